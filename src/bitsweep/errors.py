@@ -7,3 +7,10 @@ class BitsweepError(Exception):
 
 class ConfigError(BitsweepError):
     """The sweep is described wrongly, so no work starts."""
+
+
+def missing_extra(extra: str, needed_for: str) -> BitsweepError:
+    return BitsweepError(
+        f"{needed_for} need the extra `{extra}`. Install bitsweep again with [{extra}] after "
+        f"its path, as in: pip install '.[{extra}]'"
+    )

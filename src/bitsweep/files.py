@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ FORMAT = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _LIBRARIES = (
     *("bitsweep", "apache-tvm", "onnx", "onnxruntime", "openvino"),
-    *("numpy", "pillow", "timm", "torch"),
+    *("numpy", "pillow", "timm", "torch", "torchvision", "transformers"),
 )
 
 
@@ -35,8 +36,11 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def read_typed_text(path: Path) -> str:
-    """Read a file that a person saved: UTF-8 or UTF-16, with or without a mark, or Windows text."""
-    data = path.read_bytes()
+    return decode_typed_text(path.read_bytes())
+
+
+def decode_typed_text(data: bytes) -> str:
+    """What a person saved: UTF-8 or UTF-16, with or without a mark, or Windows text."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     try:
@@ -57,12 +61,20 @@ def csv_cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
+@cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def write_result(path: Path, settings: Mapping[str, Any], result: Mapping[str, Any]) -> None:
     document = {
         "format": FORMAT,
         "settings": settings,
         "hardware": describe_hardware(),
-        "versions": {name: metadata.version(name) for name in _LIBRARIES},
+        "versions": {name: installed_version(name) for name in _LIBRARIES},
         **result,
     }
     write_text(path, json.dumps(document, indent=1) + "\n")
@@ -88,6 +100,11 @@ def record_files(place: Path) -> list[Path]:
             return files
     problem = "holds no tuning records" if place.exists() else "does not exist"
     raise BitsweepError(f"{place} {problem}. Name the results/tuning folder of a tuned sweep.")
+
+
+def cache_folder() -> Path:
+    """For downloads, which every results folder shares."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bitsweep"
 
 
 def fingerprint(path: Path) -> str:

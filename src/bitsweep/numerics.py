@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 FLOAT_TOLERANCE = 1e-3
+HALF_TOLERANCE = 2e-2
 QUANTIZED_ERROR_RATIO = 2
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -28,16 +28,36 @@ _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _Positive = Annotated[_Finite, Field(gt=0)]
 
 
+ImageLayout = Literal["nchw", "nhwc"]
+LIBRARIES = ("timm", "torchvision", "hf")
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _square(value: object) -> object:
+    return (value, value) if isinstance(value, int) else value
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class Preprocessing(Settings):
-    """How an image becomes an input. The size is the model's; the defaults are ImageNet's."""
+    """How an image becomes an input. The defaults are ImageNet's.
 
+    `size` is for a model that leaves it open. `mean` and `std` are in the `channel_order`, for
+    pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0.
+    """
+
+    size: Annotated[tuple[Count, Count] | None, BeforeValidator(_square)] = None
+    layout: Annotated[ImageLayout | None, _ANY_CASE] = None
+    channel_order: Annotated[Literal["rgb", "bgr"], _ANY_CASE] = "rgb"
+    pixel_range: Annotated[Literal[1, 255], BeforeValidator(_reject_booleans)] = 1
+    first_class: Whole | None = None
     crop: _Positive = Field(default=0.875, le=1)
-    crop_mode: Literal["center", "squash"] = "center"
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    crop_mode: Annotated[Literal["center", "squash"], _ANY_CASE] = "center"
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], _ANY_CASE] = (
+        "bilinear"
+    )
     mean: tuple[_Finite, _Finite, _Finite] = (0.485, 0.456, 0.406)
     std: tuple[_Positive, _Positive, _Positive] = (0.229, 0.224, 0.225)
 
@@ -65,30 +85,68 @@ class Layer(Settings):
         return self
 
 
-class Model(Settings):
-    """`source` is timm:NAME, a path, or the word layer.
+class Input(Settings):
+    """One argument of a torch module, with the batch first."""
 
-    Keys set in `preprocessing` replace the model's own.
+    shape: tuple[Count, ...] = Field(min_length=1)
+    dtype: Literal["float32", "int64", "int32", "uint8", "bool"] = "float32"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shape_alone(cls, value: object) -> object:
+        return {"shape": value} if isinstance(value, list | tuple) else value
+
+
+class Model(Settings):
+    """`source` is LIBRARY:NAME, the path of an ONNX file, or the word layer or module.
+
+    Keys set in `preprocessing` replace the model's own, and `data` the sweep's data set.
     """
 
-    source: str
+    source: str = "module"
     pretrained: bool = True
     preprocessing: Preprocessing = Preprocessing()
     layer: Layer | None = None
+    module: dict[str, Any] | None = None
+    inputs: dict[str, Input] | None = None
+    checkpoint: str | None = None
+    data: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _target_is_nested(cls, value: object) -> object:
+        if isinstance(value, dict) and "_target_" in value:
+            raise ValueError("put `_target_` and its arguments under the key `module`")
+        return value
 
     @model_validator(mode="after")
-    def _layer_has_its_settings(self) -> Model:
+    def _source_has_its_settings(self) -> Model:
         if (self.source == "layer") != (self.layer is not None):
             raise ValueError("`source: layer` and the key `layer` go together")
+        if (self.source == "module") != isinstance((self.module or {}).get("_target_"), str):
+            raise ValueError("give either `source`, or `module` with a `_target_`")
+        if self.inputs and not self.module:
+            raise ValueError("`inputs` describes a `module`; other models take `shapes`")
+        if self.checkpoint and (self.is_file or self.library == "hf"):
+            raise ValueError("`checkpoint` is for a module, or a timm or torchvision model")
         return self
 
     @property
-    def is_file(self) -> bool:
-        return not (self.timm_name or self.layer)
+    def library(self) -> str | None:
+        return library_of(self.source)
 
     @property
-    def timm_name(self) -> str | None:
-        return self.source.removeprefix("timm:") if self.source.startswith("timm:") else None
+    def name_in_library(self) -> str:
+        return self.source.partition(":")[2]
+
+    @property
+    def is_file(self) -> bool:
+        return not (self.library or self.layer or self.module)
+
+
+def library_of(source: str) -> str | None:
+    prefix, _, name = source.partition(":")
+    return prefix if name and prefix in LIBRARIES else None
 
 
 class Target(Settings):
@@ -219,9 +277,19 @@ class PassList(Settings):
 
 
 class Dataset(Settings):
+    """Without a `path`, the archive at `url` is downloaded."""
+
     path: str | None = None
+    url: str | None = None
+    checksum: str | None = Field(None, pattern="^(md5|sha256):[0-9a-f]+$")
     limit: Count | None = None
     seed: Whole = 0
+
+    @model_validator(mode="after")
+    def _download_is_checked(self) -> Dataset:
+        if self.url and not self.checksum:
+            raise ValueError("a url needs a checksum, such as sha256:HEX")
+        return self
 
 
 class Calibration(Settings):

@@ -2,6 +2,7 @@ rule compile:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
+        inputs=paths.CHECK.output,
         target=paths.PROBE.output,
         choices=tuned_choices,
     output:

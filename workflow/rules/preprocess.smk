@@ -8,7 +8,7 @@ rule preprocess:
     conda:
         CONDA
     params:
-        split=lambda wildcards: SWEEP.splits[wildcards.split].model_dump(),
+        split=lambda wildcards: SWEEP.split(wildcards.model, wildcards.split).model_dump(),
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
         code=code_key("datasets.preprocess"),
     script:

@@ -12,4 +12,5 @@ with job(snakemake) as (inputs, outputs, params):
         int(snakemake.wildcards.batch),
         outputs.library,
         outputs.result,
+        inputs.inputs,
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm.ir import Call, Expr
 
-from bitsweep.compiler.constants import ARITHMETIC, scalar
+from bitsweep.compiler.constants import ARITHMETIC, evaluate, is_constant, scalar
 from bitsweep.compiler.graph import Graph, op_name, shape_of
 from bitsweep.compiler.kernels.epilogue import Step, StepKind
 
@@ -26,6 +26,7 @@ _CURVES: dict[StepKind, _Function] = {
     "silu": lambda x: x * _sigmoid(x),
     "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
 }
 _OPERATORS: dict[str, _Function] = {
@@ -34,6 +35,11 @@ _OPERATORS: dict[str, _Function] = {
     "clip": np.clip,
     "erf": _erf,
     "tanh": np.tanh,
+    "exp": np.exp,
+    "log": np.log,
+    "abs": np.abs,
+    "negative": np.negative,
+    "maximum": np.maximum,
     "sigmoid": _sigmoid,
     "nn.relu": lambda x: np.maximum(x, 0),
     "nn.gelu": _CURVES["gelu"],
@@ -49,6 +55,8 @@ def match_activation(graph: Graph, call: Call) -> tuple[Expr, Step] | None:
     """If the call ends an activation function: that function's input, and the step for it."""
     if op_name(call) == "nn.leakyrelu":
         return call.args[0], Step.of("leaky_relu", float(call.attrs.alpha), 0)
+    if op_name(call) == "nn.prelu":
+        return _learned_slope(graph, call)
     if op_name(call) not in _LAST_OPERATORS:
         return None
     value: Expr = call
@@ -65,6 +73,17 @@ def match_activation(graph: Graph, call: Call) -> tuple[Expr, Step] | None:
         if op_name(value := graph.value(tensors[0])) not in _OPERATORS:
             break
     return None
+
+
+def _learned_slope(graph: Graph, call: Call) -> tuple[Expr, Step] | None:
+    """The channels of a kernel of its own are an image's second axis, and otherwise the last."""
+    source, slope = call.args
+    rank = len(shape_of(source) or ())
+    if not rank or not is_constant(graph, slope):
+        return None
+    slopes = evaluate(graph, slope)
+    is_by_channel = call.attrs.axis % rank == (1 if rank == 4 else rank - 1)
+    return (source, Step.of("leaky_relu", slopes, 0)) if is_by_channel or slopes.size == 1 else None
 
 
 def _sampled(graph: Graph, expr: Expr, source: Expr, depth: int) -> np.ndarray | float | None:

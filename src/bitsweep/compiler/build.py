@@ -18,6 +18,7 @@ from bitsweep.compiler.context import Context
 from bitsweep.compiler.importer import import_onnx
 from bitsweep.compiler.kernels.spec import Choice
 from bitsweep.compiler.pipeline import lower
+from bitsweep.description import append_description
 from bitsweep.files import atomically, read_result, write_result
 from bitsweep.models.info import ModelInfo
 from bitsweep.models.normal_form import with_batch
@@ -42,6 +43,20 @@ def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
     return relax.build(lower(module, context), context.target, relax_pipeline=None)
 
 
+def _description(
+    info_path: Path, inputs_path: Path | None, probed: Mapping[str, Any], batch: int
+) -> dict[str, Any]:
+    exported = read_result(info_path)
+    used = read_result(inputs_path)["inputs"] if inputs_path else exported["model"]
+    return {
+        "model": exported["model"],
+        "tokenizer": exported.get("tokenizer"),
+        "preprocessing": used["preprocessing"],
+        "batch": batch,
+        "target": {key: value for key, value in probed.items() if key != "peaks"},
+    }
+
+
 def compile_model(
     onnx_path: Path,
     info_path: Path,
@@ -51,7 +66,9 @@ def compile_model(
     batch: int,
     library_path: Path,
     result_path: Path,
+    inputs_path: Path | None = None,
 ) -> None:
+    """The library describes its preprocessing as `inputs_path` does, or else as the model's own."""
     started = time.monotonic()
     probed = read_result(target_path)
     context = context_for(probed, passes)
@@ -66,6 +83,7 @@ def compile_model(
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
     with atomically(library_path) as partial:
         executable.export_library(str(partial))
+        append_description(partial, _description(info_path, inputs_path, probed, batch))
 
     total = sum(entry.multiply_adds for entry in context.implementations)
     integer = sum(entry.multiply_adds for entry in context.implementations if entry.is_integer)

@@ -28,6 +28,11 @@ def shape_of(value: Expr) -> tuple[int, ...] | None:
     return tuple(int(size) for size in shape.values)
 
 
+def sizes_of(value: Expr) -> list[int]:
+    """Of a tensor whose sizes are known."""
+    return [int(size) for size in value.ty.shape.values]
+
+
 def dtype_of(value: Expr) -> str:
     return str(value.ty.dtype.dtype)
 

@@ -15,18 +15,23 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 from bitsweep.compiler import graph
 from bitsweep.compiler.constants import HALVES
 from bitsweep.compiler.graph import dtype_of, shape_of
+from bitsweep.compiler.respelling import inline_constants, respell
 from bitsweep.compiler.widening import widen
 from bitsweep.errors import BitsweepError
+from bitsweep.models.onnx_file import default_opset
+from bitsweep.models.recurrent import unroll
 
 
 def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
     """The model's shapes must be fixed. It is edited in place."""
+    inline_constants(model.graph)
+    unroll(model)
     widen(model.graph)
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    respell(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Renaming name")
         try:
-            return _Importer({}, "float32").from_onnx(model.graph, opset)
+            return _Importer({}, "float32").from_onnx(model.graph, default_opset(model))
         except tvm.error.OpNotImplemented as error:
             operators = str(error).rpartition(": ")[2]
             raise BitsweepError(

@@ -17,6 +17,7 @@ from bitsweep.compiler.passes.lower_integers import lower_integers
 from bitsweep.compiler.passes.lower_narrow_floats import lower_narrow_floats
 from bitsweep.compiler.passes.record_fallbacks import record_fallbacks
 from bitsweep.compiler.passes.record_work import record_work
+from bitsweep.compiler.passes.restate_convolutions import restate_convolutions
 from bitsweep.compiler.passes.schedule_generic import schedule_generic
 from bitsweep.compiler.passes.select_kernels import select_kernels
 from bitsweep.compiler.passes.sink_transposes import sink_transposes
@@ -34,6 +35,7 @@ def _graph_stages(context: Context) -> list[_Stage]:
         ("select_kernels", transform.DecomposeOpsForInference()),
         ("select_kernels", transform.CanonicalizeBindings()),
         ("select_kernels", sink_transposes()),
+        ("select_kernels", restate_convolutions()),
         ("select_kernels", select_kernels()),
         ("lower_integers", lower_integers()),
         ("lower_narrow_floats", lower_narrow_floats()),

@@ -24,11 +24,15 @@ _FLOAT8 = (
 
 def widen(graph: onnx.GraphProto) -> None:
     """Edits the graph in place."""
-    editor = GraphEditor(graph)
+    editor, outputs = GraphEditor(graph), {value.name for value in graph.output}
     for node in graph.node:
         if node.op_type == "DequantizeLinear" and _needs_respelling(editor, node):
             _dequantize_constant(editor, node)
-        elif node.op_type == "QuantizeLinear" and _stored_type(editor, node) in _FOUR_BITS:
+        elif (
+            node.op_type == "QuantizeLinear"
+            and _stored_type(editor, node) in _FOUR_BITS
+            and node.output[0] not in outputs
+        ):
             _quantize_and_clip(editor, node)
         else:
             editor.nodes.append(node)

@@ -1,48 +1,58 @@
-"""One folder for each class, named by its WordNet id or its index. Any subset will do."""
+"""Labels that are in an image's path: a class folder, or a wnid in the file's name."""
 
 from __future__ import annotations
 
 import re
-from pathlib import Path
+from collections.abc import Callable
 
-from bitsweep.datasets.image_set import Entry, ImageSet, class_indices, image_files, left_out
+from bitsweep.datasets.classes import WNID, class_indices, index_of
+from bitsweep.datasets.image_set import Entry, ImageSet, left_out
+from bitsweep.datasets.listing import Listing
 from bitsweep.errors import BitsweepError
 
-_WNID = re.compile(r"n\d{8}", re.IGNORECASE)
 _NUMBER = re.compile(r"[0-9]+")
+_WNID_IN_NAME = re.compile(rf"^({WNID.pattern})(?:_|$)|_({WNID.pattern})$", re.IGNORECASE)
 
 
-def read_wnid_folders(folder: Path) -> ImageSet | None:
-    wnids = _folder_names(folder, _WNID)
-    if foreign := [wnid for wnid in wnids if wnid.lower() not in class_indices()]:
-        raise BitsweepError(f"{folder / foreign[0]} is not an ImageNet-1k class. Move it away.")
-    return _read(folder, {wnid: class_indices()[wnid.lower()] for wnid in wnids})
+def read_wnid_folders(listing: Listing) -> ImageSet | None:
+    def label(entry: Entry) -> int | None:
+        wnid = _folder(listing, entry, WNID)
+        return index_of(wnid, entry.name) if wnid else None
+
+    return _labelled(listing, label, "are in no class folder")
 
 
-def read_numbered_folders(folder: Path) -> ImageSet | None:
-    labels = {name: int(name) for name in _folder_names(folder, _NUMBER)}
-    if beyond := [name for name, label in labels.items() if label >= len(class_indices())]:
-        raise BitsweepError(
-            f"{folder / beyond[0]} is not a class index. Number the folders from 0 to 999, "
-            "in the order of their sorted wnids."
-        )
-    return _read(folder, labels)
+def read_numbered_folders(listing: Listing) -> ImageSet | None:
+    def label(entry: Entry) -> int | None:
+        number = _folder(listing, entry, _NUMBER)
+        if number and int(number) >= len(class_indices()):
+            raise BitsweepError(
+                f"{entry.name}: the folder {number} is not a class index. Number the folders "
+                "from 0 to 999, in the order of their sorted wnids."
+            )
+        return int(number) if number else None
+
+    return _labelled(listing, label, "are in no class folder")
 
 
-def _folder_names(folder: Path, pattern: re.Pattern[str]) -> list[str]:
-    return sorted(p.name for p in folder.iterdir() if pattern.fullmatch(p.name) and p.is_dir())
+def read_wnid_names(listing: Listing) -> ImageSet | None:
+    return _labelled(listing, label_in_name, "have no wnid in their name")
 
 
-def _read(folder: Path, labels: dict[str, int]) -> ImageSet | None:
-    if not labels:
-        return None
-    entries, unlabelled = [], []
-    for path in image_files(folder):
-        relative = path.relative_to(folder)
-        if relative.parts[0] in labels:
-            entries.append(Entry(str(path), labels[relative.parts[0]]))
-        else:
-            unlabelled.append(str(relative))
-    if not entries:
-        raise BitsweepError(f"The class folders in {folder} hold no images.")
-    return ImageSet(folder.name, tuple(entries), left_out(unlabelled, "are in no class folder"))
+def label_in_name(entry: Entry) -> int | None:
+    match = _WNID_IN_NAME.search(entry.stem)
+    return index_of(match[1] or match[2], entry.name) if match else None
+
+
+def _folder(listing: Listing, entry: Entry, pattern: re.Pattern[str]) -> str | None:
+    folders = entry.name.removeprefix(str(listing.root)).split("/")[:-1]
+    return next(filter(pattern.fullmatch, reversed(folders)), None)
+
+
+def _labelled(
+    listing: Listing, label_of: Callable[[Entry], int | None], why_not: str
+) -> ImageSet | None:
+    entries = [entry._replace(label=label_of(entry)) for entry in listing.images]
+    known = tuple(entry for entry in entries if entry.label is not None)
+    unknown = [entry.name for entry in entries if entry.label is None]
+    return ImageSet(listing.root.name, known, left_out(unknown, why_not)) if known else None

@@ -3,24 +3,60 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bitsweep.errors import BitsweepError
 from bitsweep.files import fingerprint
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
-    """`box` is the part of the picture to use, as fractions: left, top, right and bottom."""
+    """A file, or a `member` of one that takes `size` bytes from `offset`; in a table, a row.
+
+    `box` is the part of the picture to use, as fractions: left, top, right and bottom.
+    """
 
     path: str
     label: int | None = None
     box: tuple[float, float, float, float] | None = None
+    member: str = ""
+    offset: int = 0
+    size: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else self.path
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return self.base_name.rpartition(".")[0] or self.base_name
+
+    @property
+    def validation_number(self) -> int | None:
+        match = _VALIDATION_IMAGE.search(self.base_name)
+        return int(match[1]) if match else None
+
+    @property
+    def identity(self) -> str:
+        """The same for one image in every form of its data set."""
+        number = self.validation_number
+        return self.stem if number is None else f"ILSVRC2012_val_{number:08}"
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """Sorted by this, entries are read without going back in an archive."""
+        return self.path, self.offset
+
+    def labelled(self, label: int) -> Entry:
+        return self._replace(label=label)
 
 
 @dataclass(frozen=True)
@@ -32,36 +68,9 @@ class ImageSet:
     notes: tuple[str, ...] = ()
 
     def fingerprint(self) -> str:
-        state = [(*entry, fingerprint(Path(entry.path))) for entry in self.entries]
-        return hashlib.sha256(ascii((state, self.notes)).encode()).hexdigest()[:16]
+        files = [fingerprint(Path(path)) for path in dict.fromkeys(e.path for e in self.entries)]
+        return hashlib.sha256(ascii((self.entries, files, self.notes)).encode()).hexdigest()[:16]
 
 
-def image_files(folder: Path) -> list[Path]:
-    """Every image at any depth, in a fixed order, without hidden files."""
-    if not folder.is_dir():
-        problem = "is not a folder" if folder.exists() else "does not exist"
-        raise BitsweepError(f"{folder} {problem}. Give a folder of images.")
-    found: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        images = (n for n in names if n.lower().endswith(_SUFFIXES) and not n.startswith("."))
-        found += (Path(parent, name) for name in sorted(images))
-    if not found:
-        raise BitsweepError(f"{folder} holds no images ({', '.join(_SUFFIXES)}).")
-    return found
-
-
-@cache
-def class_indices() -> dict[str, int]:
-    """A class is its wnid's place among all thousand, never among the folders that are present."""
-    wnids = Path(__file__).with_name("wnids.txt").read_text().split()
-    return {wnid: index for index, wnid in enumerate(wnids)}
-
-
-def left_out(paths: list[str], why: str) -> tuple[str, ...]:
-    return (f"{len(paths)} {why}, such as {paths[0]}",) if paths else ()
+def left_out(names: Sequence[str], why: str) -> tuple[str, ...]:
+    return (f"{len(names)} {why}, such as {names[0]}",) if names else ()

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from bitsweep.datasets.arrays import read_arrays
 from bitsweep.datasets.image_set import Entry
 from bitsweep.datasets.random_inputs import random_sample, stack
-from bitsweep.datasets.transform import load_image
+from bitsweep.datasets.storage import read_bytes
+from bitsweep.datasets.transform import load_input
 from bitsweep.files import read_result
 from bitsweep.models.info import ModelInfo
 from bitsweep.settings import Preprocessing, Settings
 
+_SAMPLES = ("images", "seeds", "rows", "tokens")
+
 
 class Inputs(Settings):
-    """Either `images` with their `preprocessing`, or the `seeds` of random inputs."""
+    """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
+    .npz file `arrays`, or windows of `tokens`.
+    """
 
     model: ModelInfo
     dataset: str
@@ -25,37 +33,52 @@ class Inputs(Settings):
     preprocessing: Preprocessing | None = None
     images: tuple[Entry, ...] = ()
     seeds: tuple[int, ...] = ()
+    arrays: str = ""
+    rows: tuple[int, ...] = ()
+    tokens: tuple[tuple[int, ...], ...] = ()
 
     @staticmethod
     def read(path: Path) -> Inputs:
         return Inputs.model_validate(read_result(path)["inputs"])
 
     def __len__(self) -> int:
-        return len(self.images) + len(self.seeds)
+        return sum(len(getattr(self, kind)) for kind in _SAMPLES)
 
     def only(self, wanted: Callable[[int], bool]) -> Inputs:
         """Those whose index is wanted."""
-        images = tuple(entry for index, entry in enumerate(self.images) if wanted(index))
-        seeds = tuple(seed for index, seed in enumerate(self.seeds) if wanted(index))
-        return self.model_copy(update={"images": images, "seeds": seeds})
+        kept: dict[str, Any] = {
+            kind: tuple(each for index, each in enumerate(getattr(self, kind)) if wanted(index))
+            for kind in _SAMPLES
+        }
+        return self.model_copy(update=kept)
 
     @property
     def names(self) -> list[str]:
-        return [entry.path for entry in self.images] + [f"seed {seed}" for seed in self.seeds]
+        return [
+            *(entry.name for entry in self.images),
+            *(f"seed {seed}" for seed in self.seeds),
+            *(f"row {row}" for row in self.rows),
+            *(f"window {index}" for index in range(len(self.tokens))),
+        ]
 
     @property
     def labels(self) -> np.ndarray | None:
         """The right output index of each image, if the model and the data both have them."""
         labels = [entry.label for entry in self.images]
-        if not self.model.is_imagenet_classifier or None in labels:
+        if not self.preprocessing or not self.model.is_imagenet_classifier or None in labels:
             return None
-        return np.array(labels) + self.model.background_classes
+        return np.array(labels) + self.model.first_class(self.preprocessing)
 
-    def sample(self, index: int) -> list[np.ndarray]:
-        if self.preprocessing is None:
-            return random_sample(self.model.inputs, self.seeds[index])
-        height, width = self.model.inputs[0].shape[2:]
-        return [load_image(self.images[index], (height, width), self.preprocessing)]
+    def sample(self, index: int, image_bytes: bytes | None = None) -> list[np.ndarray]:
+        tensors = self.model.inputs
+        if self.preprocessing:
+            return [load_input(self.images[index], tensors[0], self.preprocessing, image_bytes)]
+        if self.arrays:
+            return [np.array(each[self.rows[index]]) for each in read_arrays(self.arrays, tensors)]
+        if self.tokens:
+            ids = np.array([self.tokens[index]])
+            return [ids, np.ones_like(ids), np.zeros_like(ids)][: len(tensors)]
+        return random_sample(tensors, self.seeds[index])
 
     def batches(self, batch: int | None = None) -> Iterator[tuple[list[np.ndarray], int]]:
         """Yield whole batches and how many of their rows count; a short one repeats its last row.
@@ -64,9 +87,11 @@ class Inputs(Settings):
         """
         size = batch or self.model.fixed_batch or 1
         self.model.require_batch(size)
+        fetched = self._out_of_order()
 
         def decode(start: int) -> list[np.ndarray]:
-            samples = [self.sample(i) for i in range(start, min(start + size, len(self)))]
+            indices = range(start, min(start + size, len(self)))
+            samples = [self.sample(index, fetched.get(index)) for index in indices]
             return stack(samples + samples[-1:] * (size - len(samples)))
 
         with ThreadPoolExecutor(1) as pool:
@@ -76,3 +101,10 @@ class Inputs(Settings):
                 if start + size < len(self):
                     upcoming = pool.submit(decode, start + size)
                 yield arrays, min(size, len(self) - start)
+
+    def _out_of_order(self) -> dict[int, bytes]:
+        """Calibration keeps the order of its draw, so its archives are read beforehand."""
+        inside = [(entry.place, index) for index, entry in enumerate(self.images) if entry.member]
+        if all(first <= second for first, second in pairwise(inside)):
+            return {}
+        return {index: read_bytes(self.images[index]) for _, index in sorted(inside)}

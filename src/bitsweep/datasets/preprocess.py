@@ -2,85 +2,100 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bitsweep.datasets.image_set import Entry, ImageSet
+from bitsweep.datasets.arrays import read_arrays
+from bitsweep.datasets.draw import draw_images, draw_indices
 from bitsweep.datasets.inputs import Inputs
-from bitsweep.datasets.readers import read_dataset, read_unlabelled
+from bitsweep.datasets.readers import NO_LABELS, kind_of, read_dataset, read_unlabelled
 from bitsweep.datasets.sample import bundled_sample
+from bitsweep.datasets.text import token_windows
 from bitsweep.errors import BitsweepError
-from bitsweep.files import write_result
-from bitsweep.models.info import ModelInfo
+from bitsweep.files import read_result, write_result
+from bitsweep.models.info import ModelInfo, TensorInfo
 from bitsweep.settings import Preprocessing, Split
 from bitsweep.steplog import terminal
 
-_POOL_SHARE = 10
-_LARGEST_POOL = 1024
 _RANDOM_SCORED = 128
 _FIRST_SEEDS = {"check": 1 << 28, "calibration": 2 << 28, "evaluation": 3 << 28}
+_TEXT_POOL_SHARE = 3
+"""Texts are short, so a third calibrates."""
 
 
 def preprocess(
     info_path: Path, split: Split, overrides: Mapping[str, Any], inputs_path: Path
 ) -> None:
     """`overrides` replace parts of the model's own preprocessing."""
-    model = ModelInfo.read(info_path)
-    if model.takes_images:
-        images = _choose(split)
-        # The bundled sample's note offers top-1, which only an ImageNet classifier can have.
-        notes = list(images.notes) if split.path or model.is_imagenet_classifier else []
-        if not model.is_imagenet_classifier:
-            notes.append("no top-1, as it is no trained ImageNet classifier")
-        if model.preprocessing is None and not overrides:
-            notes.append("assumed the usual ImageNet preprocessing")
-        if model.has_random_weights:
-            notes.append("seeded random weights")
-        own = model.preprocessing or Preprocessing()
-        inputs = Inputs(
-            model=model,
-            dataset=images.name,
-            notes=tuple(notes),
-            preprocessing=Preprocessing(**{**own.model_dump(), **overrides}),
-            images=images.entries,
-        )
+    model, kind = ModelInfo.read(info_path), kind_of(split.path)
+    if kind == "arrays" and split.path:
+        rows = draw_indices(len(read_arrays(split.path, model.inputs)[0]), split)
+        inputs = Inputs(model=model, dataset=Path(split.path).name, arrays=split.path, rows=rows)
+    elif model.text and split.name != "check":
+        inputs = _text(model, split, read_result(info_path)["tokenizer"])
+    elif kind == "text":
+        raise BitsweepError(f"The model has no tokenizer for {split.path}. Give images or an .npz.")
+    elif model.takes_images:
+        inputs = _images(model, split, overrides)
     else:
-        count = split.count or _RANDOM_SCORED
-        first = _FIRST_SEEDS[split.name] + (split.seed << 32)
-        inputs = Inputs(
-            model=model,
-            dataset="seeded random inputs",
-            notes=("takes no RGB image, so it is calibrated and scored on seeded random inputs",),
-            seeds=tuple(range(first, first + count)),
-        )
+        inputs = _random(model, split)
+    if model.has_random_weights:
+        inputs = inputs.model_copy(update={"notes": (*inputs.notes, "seeded random weights")})
     if split.name == "evaluation":
         terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
     settings = {**split.model_dump(), "preprocessing": overrides}
     write_result(inputs_path, settings, {"inputs": inputs.model_dump()})
 
 
-def _shuffled(entries: Sequence[Entry], seed: int) -> list[Entry]:
-    """Ordered by file name and seed alone, so every form of a data set gives the same draw."""
+def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
+    path = split.path if kind_of(split.path) == "text" else None
+    windows = token_windows(path, tokenizer, model.inputs[0].shape[1])
+    own = split if path else split.model_copy(update={"pooled": True})
+    tokens = tuple(windows[i] for i in sorted(draw_indices(len(windows), own, _TEXT_POOL_SHARE)))
+    return Inputs(model=model, dataset=Path(path).name if path else "bundled text", tokens=tokens)
 
-    def rank(entry: Entry) -> bytes:
-        return hashlib.sha256(ascii((seed, Path(entry.path).stem, entry.box)).encode()).digest()
 
-    return sorted(entries, key=rank)
-
-
-def _choose(split: Split) -> ImageSet:
-    if split.name == "check":
-        return ImageSet("bundled sample", bundled_sample().entries[: split.count])
-    is_own_folder = split.name == "calibration" and not split.pooled
-    images = (
-        read_unlabelled(split.path) if is_own_folder and split.path else read_dataset(split.path)
+def _random(model: ModelInfo, split: Split) -> Inputs:
+    first = _FIRST_SEEDS[split.name] + (split.seed << 32)
+    return Inputs(
+        model=model,
+        dataset="seeded random inputs",
+        notes=("takes no image and was given no .npz, so its inputs are seeded random numbers",),
+        seeds=tuple(range(first, first + (split.count or _RANDOM_SCORED))),
     )
-    entries = _shuffled(images.entries, split.seed)
-    if split.pooled:
-        if len(entries) < 2:
-            raise BitsweepError("One image cannot both calibrate and score. Set calibration.path.")
-        pool = min(max(len(entries) // _POOL_SHARE, 1), _LARGEST_POOL)
-        entries = entries[:pool] if split.name == "calibration" else entries[pool:]
-    return ImageSet(images.name, tuple(entries[: split.count]), images.notes)
+
+
+def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inputs:
+    if split.name == "check":
+        images = bundled_sample()
+        entries = images.entries[: split.count]
+    else:
+        own_folder = split.name == "calibration" and not split.pooled and split.path
+        images = read_unlabelled(own_folder) if own_folder else read_dataset(split.path)
+        entries = draw_images(images.entries, split)
+    notes = list(images.notes)
+    if not model.is_imagenet_classifier:
+        # These notes offer top-1, which only an ImageNet classifier can have.
+        notes = [note for note in notes if split.path and note != NO_LABELS]
+        notes.append("no top-1, as it is no trained ImageNet classifier")
+    own = model.preprocessing or Preprocessing()
+    preprocessing = Preprocessing(**{**own.model_dump(), **overrides})
+    if model.preprocessing is None:
+        notes += _assumptions(model.inputs[0], preprocessing, overrides)
+    return Inputs(
+        model=model,
+        dataset=images.name,
+        notes=tuple(notes),
+        preprocessing=preprocessing,
+        images=entries,
+    )
+
+
+def _assumptions(tensor: TensorInfo, used: Preprocessing, given: Mapping[str, Any]) -> list[str]:
+    values = used.model_dump(mode="json") | {"layout": tensor.image_layout(used.layout)}
+    keys = ["layout", "channel_order", "crop"]
+    if tensor.dtype != "uint8":
+        keys += ["pixel_range", "mean", "std"]
+    assumed = ", ".join(f"{key} {values[key]}" for key in keys if key not in given)
+    return [f"assumed the usual ImageNet preprocessing: {assumed}"] if assumed else []

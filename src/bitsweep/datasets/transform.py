@@ -2,36 +2,60 @@
 
 from __future__ import annotations
 
+import io
 import math
 
 import numpy as np
 from PIL import Image
 
 from bitsweep.datasets.image_set import Entry
+from bitsweep.datasets.storage import read_bytes
 from bitsweep.errors import BitsweepError
+from bitsweep.models.info import TensorInfo
 from bitsweep.settings import Preprocessing
 
 
-def load_image(entry: Entry, size: tuple[int, int], preprocessing: Preprocessing) -> np.ndarray:
-    """Return [1, 3, height, width]. Like timm's loader, this ignores EXIF rotation."""
+def load_input(
+    entry: Entry, tensor: TensorInfo, preprocessing: Preprocessing, data: bytes | None = None
+) -> np.ndarray:
+    """In the tensor's layout and type. Bytes are the pixels themselves, without mean or std."""
+    is_first = tensor.image_layout(preprocessing.layout) == "nchw"
+    channels, height, width = np.roll(tensor.shape[1:], 0 if is_first else 1).tolist()
+    image = _cut_out(_decoded(entry, data), (height, width), preprocessing)
+    mean, std = (np.array(v, np.float32) for v in (preprocessing.mean, preprocessing.std))
+    if channels == 1:
+        image, mean, std = image.convert("L"), mean.mean(), std.mean()
+    pixels = np.atleast_3d(np.asarray(image))
+    if preprocessing.channel_order == "bgr":
+        pixels = pixels[..., ::-1]
+    if tensor.dtype != "uint8":
+        pixels = (pixels.astype(np.float32) / (255 // preprocessing.pixel_range) - mean) / std
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1) if is_first else pixels, tensor.dtype)[
+        None
+    ]
+
+
+def _decoded(entry: Entry, data: bytes | None) -> Image.Image:
+    """Like timm's loader, this ignores EXIF rotation."""
     try:
-        with Image.open(entry.path) as file:
+        with Image.open(io.BytesIO(read_bytes(entry) if data is None else data)) as file:
             image = file.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise BitsweepError(
-            f"{entry.path} is not a readable image ({error}). Replace it or remove it."
+            f"{entry.name} is not a readable image ({cause}). Replace it or remove it."
         ) from error
-    if entry.box:
-        left, top, right, bottom = (round(v) for v in np.multiply(entry.box, image.size * 2))
-        image = image.crop((left, top, right, bottom))
+    if not entry.box:
+        return image
+    left, top, right, bottom = (round(v) for v in np.multiply(entry.box, image.size * 2))
+    return image.crop((left, top, right, bottom))
 
+
+def _cut_out(image: Image.Image, size: tuple[int, int], how: Preprocessing) -> Image.Image:
     height, width = size
-    resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    image = image.resize(_resized(image, size, preprocessing), resampling)
+    image = image.resize(_resized(image, size, how), Image.Resampling[how.interpolation.upper()])
     left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    pixels = np.asarray(image.crop((left, top, left + width, top + height)), np.float32) / 255
-    mean, std = (np.array(v, np.float32) for v in (preprocessing.mean, preprocessing.std))
-    return np.ascontiguousarray(((pixels - mean) / std).transpose(2, 0, 1)[None])
+    return image.crop((left, top, left + width, top + height))
 
 
 def _resized(

@@ -11,12 +11,12 @@ import numpy as np
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.files import read_result, write_result
 from bitsweep.hardware import why_not_runnable
+from bitsweep.measure.scores import NO_ANSWER, class_scores, surprise
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.steplog import Progress
 
 _TOP = 5
-_NO_ANSWER = -1
 
 
 def predict_reference(float_path: Path, inputs_path: Path, threads: int, result_path: Path) -> None:
@@ -24,7 +24,7 @@ def predict_reference(float_path: Path, inputs_path: Path, threads: int, result_
     inputs, top1 = Inputs.read(inputs_path), None
     if inputs.model.classes:
         runner = _reference_runner(float_path, inputs, threads)
-        top1 = _top_classes(runner, inputs, inputs.model.fixed_batch or 1)[:, 0].tolist()
+        top1 = _Tally(inputs).of(runner, None, inputs.model.fixed_batch or 1).best[:, 0].tolist()
     write_result(result_path, {"runtime": "onnxruntime"}, {"top1_classes": top1})
 
 
@@ -46,13 +46,13 @@ def measure_accuracy(
     if reason := why_not_runnable(read_result(target_path)["cpu_flags"]):
         write_result(result_path, settings, {"status": "compiled", "reason": reason})
         return
-    runner = artifact.open(threads)
+    is_imagenet = inputs.model.is_imagenet_classifier
+    float_runner = None if is_imagenet else _reference_runner(float_path, inputs, threads)
+    tally = _Tally(inputs).of(artifact.open(threads), float_runner, artifact.batch)
+    scores = tally.against_float()
     if inputs.model.classes:
         reference = np.array(read_result(reference_path)["top1_classes"])
-        scores = _class_scores(_top_classes(runner, inputs, artifact.batch), inputs, reference)
-    else:
-        float_runner = _reference_runner(float_path, inputs, threads)
-        scores = {"snr_db": _signal_to_noise(runner, float_runner, inputs, artifact.batch)}
+        scores |= class_scores(tally.best, reference, inputs.labels)
     described = {"dataset": inputs.dataset, "notes": inputs.notes, "images": len(inputs)}
     write_result(
         result_path, settings, {"status": "ok", **described, **scores, "scored": inputs.names}
@@ -61,61 +61,80 @@ def measure_accuracy(
 
 def _reference_runner(path: Path, inputs: Inputs, threads: int) -> Runner:
     # Optimized, a quantized file runs on integer kernels that can saturate.
-    return OnnxRuntime(path, threads, optimize=not inputs.model.is_quantized)
+    return OnnxRuntime(path, threads, optimize=not inputs.model.is_quantized, spins=False)
 
 
-def _percent(hits: np.ndarray) -> float:
-    return 100 * int(hits.sum()) / len(hits)
+class _Tally:
+    """Keeps a few numbers for each input, and none of its outputs."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs, self._labels = inputs, inputs.labels
+        self._best: list[list[int]] = []
+        self._hits = self._other_shapes = 0
+        self._energy = np.zeros((len(inputs.model.outputs), 2))
+        self._surprises: list[list[float]] = []
+
+    @property
+    def best(self) -> np.ndarray:
+        return np.array(self._best)
+
+    def of(self, runner: Runner, float_runner: Runner | None, batch: int) -> _Tally:
+        progress, done, model = Progress(len(self._inputs), "scored"), 0, self._inputs.model
+        for arrays, count in self._inputs.batches(batch):
+            outputs = runner.run(arrays)
+            if model.classes:
+                self._add_answers(outputs[model.answer_output].reshape(batch, -1)[:count])
+            if float_runner:
+                pairs = list(_counted(outputs, float_runner.run(arrays), batch, count))
+                self._add_errors(pairs)
+                if model.text == "causal":
+                    self._surprises += np.transpose(
+                        [surprise(each, arrays[0][:count]) for each in pairs[0]]
+                    ).tolist()
+            done += count
+            progress.update(done, "" if self._labels is None else f"top-1 {self._hits / done:.1%}")
+        return self
+
+    def _add_answers(self, scores: np.ndarray) -> None:
+        """Scores with a NaN give no answer. A single number is the winning class itself."""
+        best = scores.astype(np.int64) if scores.shape[1] == 1 else None
+        if best is None:
+            best = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :_TOP]
+            best[np.isnan(scores).any(axis=1)] = NO_ANSWER
+        if self._labels is not None:
+            self._hits += int((best[:, 0] == self._labels[len(self._best) :][: len(best)]).sum())
+        self._best += best.tolist()
+
+    def _add_errors(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._other_shapes += any(got.shape != want.shape for got, want in pairs)
+        for energy, (got, want) in zip(self._energy, pairs, strict=True):
+            if got.shape == want.shape:
+                finite = np.isfinite(want)
+                signal = want[finite].astype(np.float64)
+                noise = got[finite] - signal
+                energy += np.vdot(signal, signal), np.vdot(noise, noise)
+
+    def against_float(self) -> dict[str, Any]:
+        """The signal-to-noise ratio is the worst output's. One without noise has none."""
+        scores: dict[str, Any] = {"snr_db": None}
+        if not np.isfinite(self._energy).all():
+            scores["warning"] = "its outputs hold NaN or infinity where the float model's do not"
+        elif ratios := [signal / noise for signal, noise in self._energy if signal and noise]:
+            scores["snr_db"] = float(10 * np.log10(min(ratios)))
+        if self._other_shapes:
+            scores["warning"] = (
+                f"{self._other_shapes} batches gave outputs of other shapes than the float model, and are not in the SNR"
+            )
+        if self._surprises:
+            scores["perplexity"], scores["reference_perplexity"] = np.exp(
+                np.mean(self._surprises, axis=0)
+            ).tolist()
+        return scores
 
 
-def _top_classes(runner: Runner, inputs: Inputs, batch: int) -> np.ndarray:
-    """The five best classes of each input. Scores with a NaN give no answer."""
-    labels, progress = inputs.labels, Progress(len(inputs), "scored")
-    rows: list[np.ndarray] = []
-    hits = 0
-    for arrays, count in inputs.batches(batch):
-        scores = runner.run(arrays)[0].reshape(batch, -1)[:count].astype(np.float64)
-        best = np.argsort(-scores, axis=1, kind="stable")[:, :_TOP].copy()
-        best[np.isnan(scores).any(axis=1)] = _NO_ANSWER
-        if labels is not None:
-            hits += int((best[:, 0] == labels[len(rows) : len(rows) + count]).sum())
-        rows += list(best)
-        progress.update(len(rows), "" if labels is None else f"top-1 {hits / len(rows):.1%}")
-    return np.array(rows)
-
-
-def _class_scores(best: np.ndarray, inputs: Inputs, reference: np.ndarray) -> dict[str, Any]:
-    agrees = (best[:, 0] == reference) & (reference != _NO_ANSWER)
-    scores: dict[str, Any] = {"agreement": _percent(agrees), "top1": None, "top5": None}
-    if (labels := inputs.labels) is not None:
-        scores["top1"] = _percent(best[:, 0] == labels)
-        scores["top5"] = _percent((best == labels[:, None]).any(axis=1))
-        scores["reference_top1"] = _percent(reference == labels)
-        scores["labels"] = labels.tolist()
-    return {**scores, "predictions": best.tolist()}
-
-
-def _signal_to_noise(
-    runner: Runner, float_runner: Runner, inputs: Inputs, batch: int
-) -> float | None:
-    """In decibels, of the worst output. None where there is no signal or no noise to compare."""
-    energy = np.zeros((len(inputs.model.outputs), 2))
-    for index, got, want in _output_pairs(runner, float_runner, inputs, batch):
-        finite = np.isfinite(want)
-        energy[index] += np.square(want[finite]).sum(), np.square((got - want)[finite]).sum()
-    ratios = [signal / noise for signal, noise in energy if signal > 0 and noise > 0]
-    return float(10 * np.log10(min(ratios))) if ratios else None
-
-
-def _output_pairs(
-    runner: Runner, float_runner: Runner, inputs: Inputs, batch: int
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    progress, done = Progress(len(inputs), "scored"), 0
-    for arrays, count in inputs.batches(batch):
-        pairs = zip(runner.run(arrays), float_runner.run(arrays), strict=True)
-        for index, (got, want) in enumerate(pairs):
-            if want.shape[:1] == (batch,):
-                got, want = got[:count], want[:count]
-            yield index, got.astype(np.float64), want.astype(np.float64)
-        done += count
-        progress.update(done)
+def _counted(
+    outputs: list[np.ndarray], expected: list[np.ndarray], batch: int, count: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for got, want in zip(outputs, expected, strict=True):
+        has_rows = batch > 1 and want.shape[:1] == (batch,)
+        yield (got[:count], want[:count]) if has_rows else (got, want)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,44 @@ from bitsweep.numerics import FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_e
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.steplog import log
+
+_Outputs = list[list[np.ndarray]]
+"""By batch, and then by output."""
+_MOST_OTHER_PICKS = 0.5
+
+
+def _error(got: _Outputs, want: _Outputs) -> float:
+    """Each output is taken over all the batches, between which its shape may change."""
+    if [[a.shape for a in each] for each in got] != [[a.shape for a in each] for each in want]:
+        return np.inf
+    ours, theirs = (
+        [np.concatenate(each, axis=None) for each in zip(*side, strict=True)]
+        for side in (got, want)
+    )
+    return relative_error(ours, theirs)
+
+
+def _quantized_error(got: _Outputs, simulated: _Outputs, expected: _Outputs) -> tuple[float, float]:
+    """The error and its limit. An index, such as the winning class, is right or not, but not near."""
+    are_floats = [array.dtype.kind == "f" for array in expected[0]]
+    if not any(are_floats):
+        others = (
+            np.mean((ours != theirs) & (ours != exact))
+            if ours.shape == theirs.shape == exact.shape
+            else 1
+            for batch in zip(got, simulated, expected, strict=True)
+            for ours, theirs, exact in zip(*batch, strict=True)
+        )
+        return float(np.mean(list(others))), _MOST_OTHER_PICKS
+    got, simulated, expected = (
+        [list(compress(each, are_floats)) for each in side] for side in (got, simulated, expected)
+    )
+    if not np.isfinite(own := _error(simulated, expected)):
+        raise BitsweepError(
+            "The quantized file gives NaN, infinity or other shapes than the float model, so "
+            "nothing can be checked against it. Try a wider precision."
+        )
+    return _error(got, expected), max(FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO * own)
 
 
 def verify(
@@ -40,17 +79,21 @@ def verify(
     inputs = Inputs.read(inputs_path)
     batches = [arrays for arrays, _ in inputs.batches(artifact.batch)]
 
-    def outputs(runner: Runner) -> list[np.ndarray]:
-        return [np.stack(each) for each in zip(*map(runner.run, batches), strict=True)]
+    def outputs(runner: Runner) -> _Outputs:
+        return [runner.run(arrays) for arrays in batches]
 
-    expected = outputs(OnnxRuntime(float_path, threads, optimize=False))
-    error, limit = relative_error(outputs(artifact.open(threads)), expected), FLOAT_TOLERANCE
-    if source_path != float_path or inputs.model.is_quantized:
+    expected, got = (
+        outputs(OnnxRuntime(float_path, threads, optimize=False)),
+        outputs(artifact.open(threads)),
+    )
+    if source_path == float_path and not inputs.model.is_quantized:
+        error, limit = _error(got, expected), FLOAT_TOLERANCE
+    else:
         source: Path | bytes = source_path
         if inputs.model.is_quantized:
             source = dithered(onnx.load(source_path)).SerializeToString()
         simulated = outputs(OnnxRuntime(source, threads, optimize=False))
-        limit = max(limit, QUANTIZED_ERROR_RATIO * relative_error(simulated, expected))
+        error, limit = _quantized_error(got, simulated, expected)
     log.info("relative error against the exported model: %.2e, limit %.2e", error, limit)
     if not error <= limit or not np.isfinite(error):
         raise BitsweepError(

@@ -72,6 +72,12 @@ class GraphEditor:
         self.constants[name] = self._graph.initializer[-1]
         return name
 
+    def shared_constant(self, name: str, value: np.ndarray) -> str:
+        """As `constant`, but one that has this name and value already is used again."""
+        if name in self.constants and (known := self.array(name)).dtype == value.dtype:
+            return name if np.array_equal(known, value) else self.constant(name, value)
+        return self.constant(name, value)
+
     def node(self, operator: str, inputs: Sequence[str], name: str, **attributes: Any) -> str:
         """Add a node with a new name like `name`. Attributes that are None are left out."""
         name = self.fresh(name)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,6 +15,7 @@ from bitsweep.datasets.random_inputs import random_batch
 from bitsweep.errors import BitsweepError
 from bitsweep.files import atomically, write_result
 from bitsweep.models.dither import dithered
+from bitsweep.models.halves import computes_in_halves
 from bitsweep.models.info import ModelInfo, TensorInfo
 from bitsweep.models.normal_form import normalize
 from bitsweep.models.onnx_file import (
@@ -20,45 +24,43 @@ from bitsweep.models.onnx_file import (
     declared_shape,
     is_quantized,
     read_whole,
+    real_inputs,
+    require_one_file,
+    winner_among,
 )
 from bitsweep.models.qoperators import to_qdq
-from bitsweep.numerics import FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
+from bitsweep.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from bitsweep.settings import Model
+from bitsweep.settings import Model, Preprocessing
 from bitsweep.steplog import last_line, log
 
 _Forward = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
+@dataclass
+class _Exported:
+    """`forward` runs the source, and `facts` are what only the source knows for ModelInfo."""
+
+    normal: onnx.ModelProto
+    forward: _Forward
+    tolerance: float = FLOAT_TOLERANCE
+    facts: dict[str, Any] = field(default_factory=dict)
+    tokenizer: str | None = None
+
+
 def export_model(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path) -> None:
-    preprocessing = None
-    if model.timm_name:
-        from bitsweep.models.timm_source import export_timm
-
-        source, preprocessing, forward = export_timm(model.timm_name, model.pretrained, shapes)
-        normal = normalize(source, shapes)
-    elif model.layer:
-        from bitsweep.models.layer_source import create_layer
-        from bitsweep.models.torch_export import export_module
-
-        source, forward = export_module(create_layer(model.layer), model.layer.input, "output")
-        normal = normalize(source, shapes)
-    else:
-        source = read_whole(Path(model.source))
-        if is_quantized(source):
-            to_qdq(source)
-        normal = normalize(source, shapes)
-        forward = OnnxRuntime(source.SerializeToString(), threads=1, optimize=False).run
+    exported = (_from_file if model.is_file else _from_torch)(model, shapes)
+    normal = exported.normal
     runner = OnnxRuntime(normal.SerializeToString(), threads=1, optimize=False)
-
     fixed_batch = declared_batch(normal)
     batch = fixed_batch or 1
     inputs = tuple(_input_info(value, batch) for value in normal.graph.input)
     samples = random_batch(inputs, range(batch))
     outputs = runner.run(samples)
-    error = relative_error(outputs, forward(samples))
+    if not all(isinstance(output, np.ndarray) for output in outputs):
+        raise BitsweepError("An output is a sequence or a map. Export the model with tensors only.")
+    error, limit = relative_error(outputs, exported.forward(samples)), exported.tolerance
     log.info("relative error against the source model: %.2e", error)
-    limit = FLOAT_TOLERANCE
     if is_quantized(normal):
         nudged = OnnxRuntime(dithered(normal).SerializeToString(), threads=1, optimize=False)
         limit = max(limit, QUANTIZED_ERROR_RATIO * relative_error(nudged.run(samples), outputs))
@@ -66,7 +68,6 @@ def export_model(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path)
         raise BitsweepError(f"The exported graph differs from the source by {error:.1e}.")
     if fixed_batch is None and not _runs_in_batches(runner.run, inputs, outputs):
         fixed_batch = 1
-
     info = ModelInfo(
         inputs=inputs,
         outputs=tuple(
@@ -74,14 +75,63 @@ def export_model(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path)
             for value, array in zip(normal.graph.output, outputs, strict=True)
         ),
         fixed_batch=fixed_batch,
-        preprocessing=preprocessing,
-        has_random_weights=not model.pretrained or model.layer is not None,
         is_quantized=is_quantized(normal),
+        winner_among=winner_among(normal) if outputs[0].size == batch else None,
+        **exported.facts,
     )
-    with atomically(onnx_path) as partial:
-        onnx.save(normal, partial)
-    settings = {**model.model_dump(exclude={"preprocessing"}), "shapes": shapes}
-    write_result(info_path, settings, {"model": info.model_dump(), "error": error})
+    with atomically(onnx_path) as partial_path:
+        onnx.save(normal, partial_path)
+    settings = {**model.model_dump(exclude={"preprocessing", "data"}), "shapes": shapes}
+    result = {"model": info.model_dump(), "error": error, "tokenizer": exported.tokenizer}
+    write_result(info_path, settings, result)
+
+
+def _from_file(model: Model, shapes: Shapes) -> _Exported:
+    source = read_whole(Path(model.source))
+    if is_quantized(source):
+        to_qdq(source)
+    first = real_inputs(source)[0]
+    shapes = {**_sized(first.name, declared_shape(first), model.preprocessing), **shapes}
+    normal = normalize(source, shapes)
+    forward = OnnxRuntime(source.SerializeToString(), threads=1, optimize=False).run
+    return _Exported(
+        normal, forward, HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
+    )
+
+
+def _from_torch(model: Model, shapes: Shapes) -> _Exported:
+    from bitsweep.models.gpt2 import gpt2_graph
+    from bitsweep.models.sources.create import create
+    from bitsweep.models.torch_export import export_module, run_module
+
+    source = create(model)
+    if unknown := sorted(shapes.keys() - source.inputs.keys()):
+        raise BitsweepError(
+            f"shapes: the model has no input {unknown[0]!r}, only {', '.join(source.inputs)}."
+        )
+    name, first = next(iter(source.inputs.items()))
+    shapes = {**_sized(name, list(first.shape), model.preprocessing), **shapes}
+    if source.text and shapes:
+        shapes = dict.fromkeys(source.inputs, next(iter(shapes.values())))
+    inputs = {
+        name: each.model_copy(update={"shape": tuple(shapes.get(name, each.shape))})
+        for name, each in source.inputs.items()
+    }
+    graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs)
+    require_one_file(graph)
+    facts = {key: getattr(source, key) for key in ("preprocessing", "has_random_weights", "text")}
+    forward = partial(run_module, source.module)
+    return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
+
+
+def _sized(name: str, declared: list[int | None], how: Preprocessing) -> Shapes:
+    """The shape that preprocessing.size asks of an image input."""
+    if not how.size:
+        return {}
+    batch, first, _, last = declared if len(declared) == 4 else [None] * 4
+    is_last = how.layout == "nhwc" or (not how.layout and last in (1, 3) and first not in (1, 3))
+    sizes = (*how.size, last or 3) if is_last else (first or 3, *how.size)
+    return {name: (batch or 1, *sizes)}
 
 
 def _sample(shape: tuple[int, ...], batch: int) -> tuple[int, ...]:

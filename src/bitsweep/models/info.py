@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from math import prod
 from pathlib import Path
+from typing import Literal
 
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result
-from bitsweep.settings import Preprocessing, Settings
+from bitsweep.settings import ImageLayout, Preprocessing, Settings
 
 IMAGENET_CLASSES = 1000
 BATCH_AXIS = "batch"
+_IMAGENET_OUTPUTS = (1000, 1001, 1008)
+"""Models that come from TensorFlow have a background class first, and some have spare outputs."""
+_SMALLEST_GREY_SIDE = 16
 
 
 class TensorInfo(Settings):
@@ -20,9 +24,44 @@ class TensorInfo(Settings):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def image_layouts(self) -> list[ImageLayout]:
+        """The ways in which it could hold one colour or grey image."""
+        if len(self.shape) != 4 or self.dtype not in ("float32", "float16", "uint8"):
+            return []
+        batch, first, middle, last = self.shape
+
+        def fits(channels: int, *sides: int) -> bool:
+            is_grey = channels == 1 and min(sides) >= _SMALLEST_GREY_SIDE
+            return batch == 1 and (channels == 3 or is_grey)
+
+        layouts: dict[ImageLayout, bool] = {
+            "nchw": fits(first, middle, last),
+            "nhwc": fits(last, first, middle) and min(first, middle) >= _SMALLEST_GREY_SIDE,
+        }
+        return [layout for layout, is_possible in layouts.items() if is_possible]
+
+    def image_layout(self, wanted: ImageLayout | None) -> ImageLayout:
+        if not self.image_layouts or wanted not in (None, *self.image_layouts):
+            raise BitsweepError(
+                f"Input {self.name!r} is {list(self.shape)}, which is no image in the layout "
+                f"{wanted}. Remove preprocessing.layout from the model's file."
+            )
+        return wanted or self.image_layouts[0]
+
+    @property
+    def scores(self) -> int | None:
+        """Its length, if it is one score for each class."""
+        shape, is_float = self.shape, self.dtype.startswith("float")
+        is_scores = is_float and len(shape) >= 2 and shape[0] == 1 and 1 < max(shape) == prod(shape)
+        return max(shape) if is_scores else None
+
 
 class ModelInfo(Settings):
-    """`fixed_batch` is the only batch size that the graph runs at, if there is only one."""
+    """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
+
+    `winner_among` counts the classes of a model whose first output is the winning one.
+    """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -30,6 +69,8 @@ class ModelInfo(Settings):
     preprocessing: Preprocessing | None = None
     has_random_weights: bool = False
     is_quantized: bool = False
+    winner_among: int | None = None
+    text: Literal["encoder", "causal"] | None = None
 
     @staticmethod
     def read(path: Path) -> ModelInfo:
@@ -37,27 +78,32 @@ class ModelInfo(Settings):
 
     @property
     def takes_images(self) -> bool:
-        """Whether the only input is float RGB, channels first."""
-        first = self.inputs[0]
-        is_rgb = len(first.shape) == 4 and first.shape[:2] == (1, 3)
-        return len(self.inputs) == 1 and first.dtype == "float32" and is_rgb
+        return len(self.inputs) == 1 and bool(self.inputs[0].image_layouts)
+
+    @property
+    def answer_output(self) -> int:
+        """Which output names the class. Scores are preferred to the winner that they give."""
+        matching = (i for i, each in enumerate(self.outputs) if each.scores == self.winner_among)
+        return next(matching, 0) if self.winner_among else 0
 
     @property
     def classes(self) -> int | None:
-        """The length of the first output, if it is one score for each class."""
-        shape = self.outputs[0].shape
-        is_scores = len(shape) >= 2 and shape[0] == 1 and 1 < max(shape) == prod(shape)
-        return max(shape) if is_scores else None
+        return self.winner_among or self.outputs[0].scores
 
     @property
     def is_imagenet_classifier(self) -> bool:
-        has_classes = self.classes in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1)
+        has_classes = self.classes in _IMAGENET_OUTPUTS
         return self.takes_images and has_classes and not self.has_random_weights
 
-    @property
-    def background_classes(self) -> int:
-        """Models that come from TensorFlow have one more output, before the real classes."""
-        return int(self.classes == IMAGENET_CLASSES + 1)
+    def first_class(self, preprocessing: Preprocessing) -> int:
+        """The output that stands for ImageNet's class 0."""
+        spare = (self.classes or 0) - IMAGENET_CLASSES
+        first = int(spare > 0) if preprocessing.first_class is None else preprocessing.first_class
+        if first > spare:
+            raise BitsweepError(
+                f"preprocessing.first_class is {first}, but the model has {self.classes} outputs."
+            )
+        return first
 
     def require_batch(self, batch: int) -> None:
         if self.fixed_batch not in (None, batch):

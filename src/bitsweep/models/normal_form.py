@@ -7,27 +7,39 @@ import onnx.version_converter
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.editing import copy_of
+from bitsweep.models.halves import HALVES, compute_in_float32, computes_in_halves
 from bitsweep.models.info import BATCH_AXIS
-from bitsweep.models.onnx_file import Shapes, declared_shape, real_inputs
+from bitsweep.models.onnx_file import (
+    Shapes,
+    declared_shape,
+    default_opset,
+    is_batch_inside,
+    names_batch,
+    real_inputs,
+)
+from bitsweep.models.removed_operators import respell_removed_operators
 from bitsweep.steplog import last_line
 
 OPSET = 21
 _IR_VERSION = 10
 _FOLDED_ELEMENTS = 2**26
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
-    _refuse_unsupported(source)
     model = copy_of(source)
+    respell_removed_operators(model)
+    _refuse_unsupported(model)
+    if computes_in_halves(model):
+        compute_in_float32(model)
+    has_one_sample = any(map(is_batch_inside, real_inputs(model)))
     inputs = real_inputs(model)
     for value in inputs:
-        _fix_sizes(value, shapes)
+        _fix_sizes(value, shapes, has_one_sample)
     _forget_inferred_shapes(model)
     model.ir_version = _IR_VERSION
     for value in [value for value in model.graph.input if value not in inputs]:
         model.graph.input.remove(value)
-    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
+    opset = default_opset(model)
     if opset != OPSET:
         try:
             model = onnx.version_converter.convert_version(model, OPSET)
@@ -38,7 +50,7 @@ def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
             ) from error
     model = _fold(model)
     _name_global_pooling(model.graph)
-    return _fold(model)
+    return _fold_fully(model)
 
 
 def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
@@ -48,8 +60,19 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
             if not dim.HasField("dim_value"):
                 dim.dim_value = batch
     _forget_inferred_shapes(model)
-    computes_shapes = any(node.op_type in ("Shape", "Size") for node in model.graph.node)
-    return _fold(model) if computes_shapes else model
+    return _fold_fully(model) if _shape_readers(model) else model
+
+
+def _shape_readers(model: onnx.ModelProto) -> int:
+    return sum(node.op_type in ("Shape", "Size") for node in model.graph.node)
+
+
+def _fold_fully(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A folded shape can make the next one known."""
+    while True:
+        before, model = _shape_readers(model), _fold(model)
+        if _shape_readers(model) in (0, before):
+            return model
 
 
 def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -59,7 +82,7 @@ def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
     def should_fold(node: ir.Node) -> bool | None:
         """Half-precision weights stay narrow, as dequantized ones do."""
         source = node.inputs[0] if node.op_type == "Cast" else None
-        return False if source is not None and source.dtype in _HALVES else None
+        return False if source is not None and source.dtype in HALVES else None
 
     folded = ir.serde.deserialize_model(model)
     optimizer.optimize_ir(
@@ -69,7 +92,7 @@ def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
         output_size_limit=_FOLDED_ELEMENTS,
         should_fold=should_fold,
     )
-    return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(folded))
+    return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(folded), data_prop=True)
 
 
 def _name_global_pooling(graph: onnx.GraphProto) -> None:
@@ -94,12 +117,19 @@ def _forget_inferred_shapes(model: onnx.ModelProto) -> None:
         value.type.tensor_type.ClearField("shape")
 
 
-def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes) -> None:
-    tensor, declared = value.type.tensor_type, declared_shape(value)
+def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes, has_one_sample: bool) -> None:
+    tensor = value.type.tensor_type
+    if not value.type.HasField("tensor_type"):
+        raise BitsweepError(f"Input {value.name!r} is no tensor. Export the model with tensors.")
+    for dim in filter(names_batch, tensor.shape.dim if has_one_sample else ()):
+        dim.dim_value = 1
+    declared, first = declared_shape(value), int(not has_one_sample)
     given = shapes.get(value.name)
     if given is None:
-        if None in declared[1:] or not tensor.HasField("shape"):
-            example = ",".join(str(size or ("SIZE" if i else 1)) for i, size in enumerate(declared))
+        if None in declared[first:] or not tensor.HasField("shape"):
+            example = ",".join(
+                str(size or ("SIZE" if i >= first else 1)) for i, size in enumerate(declared)
+            )
             raise BitsweepError(
                 f"Input {value.name!r} has open dimensions. Give their sizes, as in "
                 f"'+shapes={{MODEL:{{{value.name}:[{example or 'SIZES'}]}}}}'."
@@ -115,21 +145,13 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes) -> None:
                 f"shapes gives {list(given)} for input {value.name!r}, which the model declares "
                 f"as {[size or 'open' for size in declared]}. Only open sizes can be set."
             )
-        for dim, size in zip(tensor.shape.dim[1:], given[1:], strict=True):
+        for dim, size in zip(tensor.shape.dim[first:], given[first:], strict=True):
             dim.dim_value = size
-    if declared and declared[0] is None:
+    if first and declared and declared[0] is None:
         tensor.shape.dim[0].dim_param = BATCH_AXIS
 
 
 def _refuse_unsupported(model: onnx.ModelProto) -> None:
-    types = {value.type.tensor_type.elem_type for value in model.graph.input}
-    widening = ("Cast", "DequantizeLinear")
-    computed_with = {
-        name for n in model.graph.node if n.op_type not in widening for name in n.input
-    }
-    types |= {each.data_type for each in model.graph.initializer if each.name in computed_with}
-    if types.intersection(_HALVES):
-        raise BitsweepError("The model has half-precision tensors. Export it in float32.")
     functions = {(function.domain, function.name) for function in model.functions}
     called = {(node.domain, node.op_type) for node in model.graph.node} - functions
     if foreign := sorted(n for d, n in called if d not in ("", "ai.onnx") or not onnx.defs.has(n)):

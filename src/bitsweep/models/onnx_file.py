@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from bitsweep.errors import BitsweepError
+from bitsweep.models.editing import attribute
 
 Shapes = Mapping[str, Sequence[int]]
 
+_LARGEST_SHAPE_TENSOR = 1024
 _QUANTIZED = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
     *("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm"),
@@ -34,12 +37,45 @@ def read_whole(path: Path) -> onnx.ModelProto:
     for weights in external_files(model, path):
         if not weights.exists():
             raise BitsweepError(f"{path} keeps its weights in {weights}, which is missing.")
-    onnx.load_external_data_for_model(model, str(path.parent))
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        raise BitsweepError(f"The weights beside {path} cannot be read: {error}") from error
+    require_one_file(model)
     return model
 
 
+def require_one_file(model: onnx.ModelProto) -> None:
+    if (
+        sum(tensor.ByteSize() for tensor in model.graph.initializer)
+        >= onnx.checker.MAXIMUM_PROTOBUF
+    ):
+        raise BitsweepError("The weights pass 2 GB, the most that one ONNX file holds. Split it.")
+
+
+def default_opset(model: onnx.ModelProto) -> int:
+    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if not versions:
+        raise BitsweepError("The model names no ONNX opset. Export it again.")
+    return int(versions[0])
+
+
+def winner_among(model: onnx.ModelProto) -> int | None:
+    """How many scores the first output picks from, if it is the index of the highest."""
+    graph = model.graph
+    makers = {node.output[0]: node for node in graph.node}
+    node = makers.get(graph.output[0].name)
+    while node and node.op_type in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        node = makers.get(node.input[0])
+    if not node or node.op_type != "ArgMax":
+        return None
+    scores = (v for v in (*graph.value_info, *graph.output) if v.name == node.input[0])
+    shape = next(map(declared_shape, scores), [])
+    return shape[attribute(node, "axis", 0)] if shape else None
+
+
 def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
-    attributes = [attribute.t for node in model.graph.node for attribute in node.attribute]
+    attributes = [each.t for node in model.graph.node for each in node.attribute]
     entries = [
         e for tensor in (*model.graph.initializer, *attributes) for e in tensor.external_data
     ]
@@ -56,8 +92,40 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
     return [d.dim_value if d.dim_value > 0 else None for d in value.type.tensor_type.shape.dim]
 
 
+def tensor_types(model: onnx.ModelProto) -> dict[str, tuple[int, list[int | None]]]:
+    """Each tensor's element type and shape, as far as they can be inferred."""
+    source = model.graph
+    light = onnx.GraphProto(name="shapes", node=source.node, input=source.input)
+    types = {}
+    for tensor in source.initializer:
+        types[tensor.name] = tensor.data_type, [*tensor.dims]
+        # Only small constants can be shapes, and copying the others would take long.
+        if prod(tensor.dims) <= _LARGEST_SHAPE_TENSOR:
+            light.initializer.append(tensor)
+        else:
+            light.input.append(onnx.helper.make_tensor_value_info(tensor.name, *types[tensor.name]))
+    shell = onnx.helper.make_model(
+        light, opset_imports=model.opset_import, ir_version=model.ir_version
+    )
+    inferred = onnx.shape_inference.infer_shapes(shell, data_prop=True).graph
+    values = (*inferred.input, *inferred.value_info)
+    return {**types, **{v.name: (v.type.tensor_type.elem_type, declared_shape(v)) for v in values}}
+
+
+def is_batch_inside(value: onnx.ValueInfoProto) -> bool:
+    """As in a recurrent network's [steps, batch, features]."""
+    dims = value.type.tensor_type.shape.dim
+    return [names_batch(dim) for dim in dims[:2]] == [False, True]
+
+
+def names_batch(dim: onnx.TensorShapeProto.Dimension) -> bool:
+    return "batch" in dim.dim_param.lower()
+
+
 def declared_batch(model: onnx.ModelProto) -> int | None:
     """None if the batch is open. Inputs that share no leading size make one sample together."""
+    if any(map(is_batch_inside, real_inputs(model))):
+        return 1
     leading = {(declared_shape(value) or [1])[0] for value in real_inputs(model)}
     if None in leading:
         return None

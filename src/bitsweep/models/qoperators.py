@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.editing import GraphEditor, attribute, attributes_of
+from bitsweep.models.onnx_file import default_opset
 
 _MICROSOFT = "com.microsoft"
 _BY_TRIPLES = (
@@ -53,9 +54,8 @@ def to_qdq(model: onnx.ModelProto) -> None:
 
 
 def _raise_opset(model: onnx.ModelProto) -> None:
-    opset = next(entry for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     blocked = any(attribute(node, "block_size", 0) for node in model.graph.node)
-    if opset.version >= (needed := 21 if blocked else 13):
+    if default_opset(model) >= (needed := 21 if blocked else 13):
         return
     # The converter refuses attributes that the old opset lacks, so they wait outside.
     waiting = {}

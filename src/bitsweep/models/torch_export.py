@@ -2,40 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from torch.utils import _pytree as pytree
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.normal_form import OPSET
-
-INPUT = "input"
-
-Forward = Callable[[list[np.ndarray]], list[np.ndarray]]
+from bitsweep.settings import Input
+from bitsweep.steplog import last_line, log
 
 
-def export_module(
-    module: torch.nn.Module, sample_shape: Sequence[int], output: str
-) -> tuple[onnx.ModelProto, Forward]:
-    """Return the graph, with an open batch, and torch's forward pass to check it with."""
-    module = module.eval().requires_grad_(False)
-    program = torch.onnx.export(
-        module,
+class Flattened(torch.nn.Module):
+    """Gives a module's tensors as a tuple, however it nests them."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(filter(torch.is_tensor, pytree.tree_leaves(self.module(*tensors))))
+
+
+def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    with torch.no_grad():
+        return [each.numpy() for each in Flattened(module)(*map(torch.from_numpy, inputs))]
+
+
+def export_module(module: torch.nn.Module, inputs: Mapping[str, Input]) -> onnx.ModelProto:
+    """The batch is left open, unless the module only works with the one that `inputs` give."""
+
+    def examples(batch: int | None) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            torch.ones(batch or each.shape[0], *each.shape[1:], dtype=getattr(torch, each.dtype))
+            for each in inputs.values()
+        )
+
+    def export(batch: int | None, open_axes: Any) -> onnx.ModelProto:
+        program = torch.onnx.export(
+            Flattened(module).eval(),
+            examples(batch),
+            input_names=list(inputs),
+            output_names=names,
+            opset_version=OPSET,
+            dynamic_shapes=open_axes,
+            optimize=False,
+            verbose=False,
+        )
+        return program.model_proto
+
+    try:
+        names = _output_names(module(*examples(None)))
+    except Exception as error:
+        shapes = {name: list(each.shape) for name, each in inputs.items()}
+        raise BitsweepError(
+            f"The module does not run on {shapes}: {last_line(error).rstrip('.')}. Give the right "
+            "`inputs` in the model's file, or the right `shapes`."
+        ) from error
+    try:
         # A batch of one would be taken for a constant.
-        (torch.zeros(2, *sample_shape),),
-        input_names=[INPUT],
-        output_names=[output],
-        opset_version=OPSET,
-        dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-        optimize=False,
-        verbose=False,
-    )
-    if program is None:
-        raise BitsweepError("torch could not export the model.")
+        return export(2, (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),))
+    except torch.onnx.OnnxExporterError:
+        log.info("the module cannot be exported with an open batch", exc_info=True)
+    try:
+        return export(None, None)
+    except torch.onnx.OnnxExporterError as error:
+        log.info("nor with a fixed one", exc_info=True)
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise BitsweepError(f"torch cannot export the module: {cause}") from error
 
-    def forward(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        return [module(torch.from_numpy(inputs[0])).numpy()]
 
-    return program.model_proto, forward
+def _output_names(outputs: Any) -> list[str]:
+    if isinstance(outputs, Mapping) and all(map(torch.is_tensor, outputs.values())):
+        return list(map(str, outputs))
+    count = sum(map(torch.is_tensor, pytree.tree_leaves(outputs)))
+    return ["logits"] if count == 1 else [f"output{index}" for index in range(count)]

@@ -31,16 +31,26 @@ class _Reader(quantization.CalibrationDataReader):
 def quantize_for_onnx_runtime(
     float_path: Path, calibration_path: Path, precision: Precision, out_path: Path
 ) -> None:
-    """Unsigned activations and signed weights: the form that its x86 kernels are fastest with."""
+    """Unsigned activations and signed weights: the form that its x86 kernels are fastest with.
+
+    Transformers and recurrent networks get its dynamic quantization, as its makers advise.
+    """
+    # Given a path, it would write a scratch file beside it, where other jobs read.
+    model = onnx.load(float_path)
+    weights = {
+        "per_channel": bool(precision.weights and precision.weights.per_channel),
+        "reduce_range": bool(precision.weights and precision.weights.bits == 7),
+        "weight_type": quantization.QuantType.QInt8,
+    }
     with atomically(out_path) as partial:
+        if all(node.op_type != "Conv" for node in model.graph.node):
+            quantization.quantize_dynamic(model, partial, **weights)
+            return
         quantization.quantize_static(
-            # Given a path, it would write a scratch file beside it, where other jobs read.
-            onnx.load(float_path),
+            model,
             partial,
             _Reader(Inputs.read(calibration_path)),
             quant_format=quantization.QuantFormat.QDQ,
-            per_channel=bool(precision.weights and precision.weights.per_channel),
-            reduce_range=bool(precision.weights and precision.weights.bits == 7),
             activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
+            **weights,
         )

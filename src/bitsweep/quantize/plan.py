@@ -14,6 +14,7 @@ import onnx
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
 from bitsweep.models.editing import copy_of
+from bitsweep.models.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
 from bitsweep.quantize.compensation import Compensation
 from bitsweep.quantize.layers import Layer, find_layers
@@ -50,6 +51,7 @@ class Plan:
         if precision.weights is None:
             raise ValueError("a float precision has nothing to quantize")
         self.model, self._precision, self._weights = model, precision, precision.weights
+        unroll(model)
         if precision.equalize:
             equalize(model.graph)
         if precision.smoothing is not None:

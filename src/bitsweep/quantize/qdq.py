@@ -80,7 +80,7 @@ def _dequantize(
     editor: GraphEditor, name: str, arrays: tuple[np.ndarray, np.ndarray, np.ndarray], **axes: int
 ) -> str:
     parts = zip(("quantized", "scale", "zero"), arrays, strict=True)
-    inputs = [editor.constant(f"{name}_{part}", array) for part, array in parts]
+    inputs = [editor.shared_constant(f"{name}_{part}", array) for part, array in parts]
     return editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axes)
 
 

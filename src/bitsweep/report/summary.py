@@ -19,6 +19,7 @@ Line = dict[str, Any]
 
 _IDENTITY = ("model", "target", "precision", "passes", "batch", "runtime")
 _STATISTICS = ("median", "p90", "mean", "std", "min", "max")
+_INTERVALS = ("top1_low", "top1_high", "top1_change", "top1_change_low", "top1_change_high")
 COLUMNS = (
     *_IDENTITY,
     "status",
@@ -36,6 +37,8 @@ COLUMNS = (
     "integer_share",
     "roofline_share",
     "snr_db",
+    *_INTERVALS,
+    "perplexity",
     "threads",
     "cpu",
     "dataset",
@@ -77,6 +80,7 @@ def _measurements(row: Row) -> Line:
     latency = read_result(Path(row.path(paths.LATENCY.output)))
     accuracy = read_result(Path(row.path(paths.ACCURACY.output)))
     notes = [*accuracy.get("notes", ()), *_precision_notes(row), *_collapse(accuracy)]
+    notes += filter(None, [accuracy.get("warning")])
     cells: Line = {"status": latency["status"], "reason": latency.get("reason")}
     if row.is_baseline:
         if latency["status"] == "compiled":
@@ -100,6 +104,7 @@ def _measurements(row: Row) -> Line:
         key: latency.get(key) for key in ("throughput", "speedup", "size_mb", "peak_memory_mb")
     }
     cells |= {key: accuracy.get(key) for key in ("top1", "top5", "agreement", "images", "snr_db")}
+    cells |= {key: accuracy.get(key) for key in (*_INTERVALS, "perplexity")}
     if latency["status"] == "ok":
         cells |= {"threads": latency["settings"]["threads"], "cpu": latency["hardware"]["cpu"]}
     return {**cells, "dataset": accuracy.get("dataset"), "notes": "; ".join(notes)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from bitsweep.models.torch_export import Flattened
 from bitsweep.models.torch_file import load_module
 
 
@@ -16,13 +17,20 @@ class Eager:
 
     def __init__(self, path: Path, threads: int, batch: int) -> None:
         torch.set_num_threads(threads)
-        module = load_module(path).to(memory_format=torch.channels_last)
-        self._forward: Callable[..., torch.Tensor] = module
+        module = Flattened(load_module(path))
+        for tensor in module.parameters():
+            tensor.data = _channels_last(tensor.data)
+        self._forward: Callable[..., Sequence[torch.Tensor]] = module
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        images = torch.from_numpy(inputs[0]).contiguous(memory_format=torch.channels_last)
+        tensors = (_channels_last(torch.from_numpy(array)) for array in inputs)
         with torch.no_grad():
-            return [self._forward(images).contiguous().numpy()]
+            return [output.contiguous().numpy() for output in self._forward(*tensors)]
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
 
 
 class Inductor(Eager):

@@ -5,22 +5,21 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import os
-import re
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
-from bitsweep.files import fingerprint
+from bitsweep.files import fingerprint, installed_version
+from bitsweep.user_code import imported_names
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
 _DISTRIBUTIONS = {
     "tvm": ("apache-tvm", "apache-tvm-ffi"),
     "ml_dtypes": ("ml-dtypes",),
     "PIL": ("pillow",),
     "onnxscript": ("onnxscript", "onnx-ir"),
     **{name: (name,) for name in ("numpy", "onnx", "onnxruntime", "openvino")},
-    **{name: (name,) for name in ("timm", "torch", "matplotlib")},
+    **{name: (name,) for name in ("timm", "torch", "torchvision", "matplotlib")},
+    **{name: (name,) for name in ("transformers", "tokenizers")},
 }
 """The libraries whose version can change a result, by the name that is imported."""
 
@@ -69,9 +68,7 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
     if path.suffix != ".py":
         return [], set()
     text = path.read_text(encoding="utf-8")
-    modules = []
-    for package, names, whole in _IMPORT.findall(text):
-        modules += [whole or package, *(f"{package}.{name}" for name in re.findall(r"\w+", names))]
+    modules = list(imported_names(text))
     own = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
     data = [other for other in path.parent.iterdir() if f'"{other.name}"' in text]
     libraries = {module.partition(".")[0] for module in modules} & _DISTRIBUTIONS.keys()
@@ -80,7 +77,7 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
 
 @cache
 def _library_state(name: str, portable: bool) -> str:
-    state = [metadata.version(distribution) for distribution in _DISTRIBUTIONS[name]]
+    state = [installed_version(distribution) or "absent" for distribution in _DISTRIBUTIONS[name]]
     spec = importlib.util.find_spec(name) if name == "tvm" and not portable else None
     if spec and spec.origin:
         # A TVM that the user rebuilt keeps its version number.

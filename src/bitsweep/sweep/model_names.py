@@ -10,9 +10,11 @@ from pathlib import Path
 
 from bitsweep.errors import BitsweepError, ConfigError
 from bitsweep.files import fingerprint
-from bitsweep.settings import Model
+from bitsweep.settings import Model, library_of
 from bitsweep.sweep.schema import ResolvedModel, nearest, require_known
+from bitsweep.user_code import code_state
 
+_HUGGING_FACE_INPUTS = ("input", "input_ids", "attention_mask", "token_type_ids")
 _Shapes = Mapping[str, dict[str, tuple[int, ...]]]
 
 
@@ -38,13 +40,13 @@ def resolve_models(
 
 
 def _source(entry: str, catalog: Mapping[str, Model]) -> str:
-    if entry.startswith("timm:") and entry != "timm:":
+    if library_of(entry):
         return entry
     if entry.lower().endswith(".onnx"):
         return absolute(entry)
     raise ConfigError(
         f"models: {entry!r} is unknown. The nearest is {nearest(entry, catalog)!r}. Give a name "
-        "under config/model/, timm:NAME, or the path of an .onnx file."
+        "under config/model/, timm:NAME, torchvision:NAME, hf:NAME, or an .onnx file."
     )
 
 
@@ -52,8 +54,8 @@ def _names(sources: list[str], taken: list[str]) -> dict[str, str]:
     """A file is named by its stem, and by as many of its folders as tell it from the others."""
 
     def name(source: str, depth: int) -> str:
-        is_timm = source.startswith("timm:")
-        parts = source.split(":", 1) if is_timm else Path(source).with_suffix("").parts[1:]
+        is_named = library_of(source)
+        parts = source.split(":", 1) if is_named else Path(source).with_suffix("").parts[1:]
         # Snakemake reads braces as wildcards.
         return re.sub(r"[/{}\x00-\x1f]|^\.", "_", "-".join(parts[-depth:]))
 
@@ -76,17 +78,38 @@ def _resolve(
         pretrained=model.pretrained,
         preprocessing=model.preprocessing.model_dump(mode="json", exclude_unset=True),
         layer=model.layer,
+        module=model.module,
+        inputs=model.inputs,
+        checkpoint=model.checkpoint and absolute(model.checkpoint),
+        data=model.data and absolute(model.data),
+        is_file=model.is_file,
         shapes=shapes,
     )
     if model.layer and shapes:
         raise ConfigError(f"shapes.{name}: a layer's size is the key layer.input in its file.")
     if not model.is_file:
+        inputs = _HUGGING_FACE_INPUTS if model.library == "hf" else model.inputs or ["input"]
         for key in shapes:
-            require_known(f"shapes.{name}", key, ["input"])
-        return resolved
+            require_known(f"shapes.{name}", key, inputs)
+        return resolved.model_copy(update={"files": _torch_files(name, resolved, is_chosen)})
     if is_chosen and not os.path.isfile(resolved.source):
         raise ConfigError(f"models: the file {resolved.source} does not exist.")
     return _with_file_facts(name, resolved)
+
+
+def _torch_files(name: str, model: ResolvedModel, is_chosen: bool) -> tuple[str, ...]:
+    files = [Path(model.checkpoint)] if model.checkpoint else []
+    if is_chosen and files and not files[0].is_file():
+        raise ConfigError(f"config/model/{name}.yaml: checkpoint: {files[0]} does not exist.")
+    folder = Path(model.source.removeprefix("hf:"))
+    if library_of(model.source) == "hf" and folder.is_dir():
+        files += sorted(folder.iterdir())
+    try:
+        return (*map(fingerprint, files), *filter(None, [code_state(model.module)]))
+    except BitsweepError as error:
+        if is_chosen:
+            raise ConfigError(f"config/model/{name}.yaml: module: {error}") from error
+        return ()
 
 
 def _with_file_facts(name: str, model: ResolvedModel) -> ResolvedModel:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _NEXT_KEY = re.compile(r"\s+(?=[+~]*[A-Za-z_][\w.@-]*=)")
-_PATH_KEYS = ("dataset.path", "calibration.path")
+_PATH_KEYS = ("dataset.path", "dataset.url", "calibration.path")
 _PATH_LIST_KEYS = ("models", "tuning.records")
 
 

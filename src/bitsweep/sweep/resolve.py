@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from bitsweep.compiler.pass_names import OPTIONAL_PASSES
-from bitsweep.datasets.image_set import ImageSet
-from bitsweep.datasets.readers import read_dataset, read_unlabelled
-from bitsweep.errors import BitsweepError, ConfigError
+from bitsweep.errors import ConfigError
 from bitsweep.files import fingerprint, record_files
 from bitsweep.hardware import physical_cores
-from bitsweep.settings import PassList, Split
+from bitsweep.settings import PassList
 from bitsweep.sweep.bundle import bundle_root
 from bitsweep.sweep.compose import compose_config
 from bitsweep.sweep.model_names import absolute, resolve_models
 from bitsweep.sweep.paths import TUNING_RECORDS
-from bitsweep.sweep.schema import Axes, Config, Sweep, require_known
-
-_CHECKED_INPUTS = 4
-_Read = TypeVar("_Read")
+from bitsweep.sweep.schema import Axes, Sweep, require_known
+from bitsweep.sweep.splits import read_setting, resolve_splits
 
 
 def resolve_sweep(overrides: Sequence[str]) -> Sweep:
@@ -32,9 +26,15 @@ def resolve_sweep(overrides: Sequence[str]) -> Sweep:
     for name, pass_list in composed.pass_lists.items():
         _check_passes(f"config/pass_list/{name}.yaml: passes", pass_list)
     names, models = resolve_models(config.models, composed.models, config.shapes)
+    for name in names:
+        if data := models[name].data:
+            own = resolve_splits(config, data, f"config/model/{name}.yaml: data")
+            models[name] = models[name].model_copy(update={"splits": own})
     threads = config.threads or physical_cores()
     places = tuple(map(absolute, config.tuning.records))
-    named = [f for p in places for f in _read("tuning.records", partial(record_files, Path(p)))]
+    named = [
+        f for p in places for f in read_setting("tuning.records", partial(record_files, Path(p)))
+    ]
     # The sweep's own records grow as it tunes, and would rerun it every time.
     foreign = [file for file in named if file.resolve().parent != Path(TUNING_RECORDS).resolve()]
     sweep = Sweep(
@@ -46,7 +46,7 @@ def resolve_sweep(overrides: Sequence[str]) -> Sweep:
         },
         precisions=composed.precisions,
         pass_lists=composed.pass_lists,
-        splits={split.name: split for split in _splits(config)},
+        splits=resolve_splits(config),
         threads=threads,
         tuning=config.tuning.model_copy(update={"records": places}),
         record_fingerprints=tuple(map(fingerprint, foreign)),
@@ -62,45 +62,3 @@ def _check_passes(where: str, pass_list: PassList) -> None:
     ordered = tuple(name for name in OPTIONAL_PASSES if name in pass_list.passes)
     if pass_list.passes != ordered:
         raise ConfigError(f"{where}: each runs once, in this order: {', '.join(ordered)}.")
-
-
-def _read(key: str, read: Callable[[], _Read]) -> _Read:
-    try:
-        return read()
-    except (BitsweepError, OSError) as error:
-        raise ConfigError(f"{key}: {error}") from error
-
-
-def _splits(config: Config) -> list[Split]:
-    path, own_path = (
-        absolute(p) if p else None for p in (config.dataset.path, config.calibration.path)
-    )
-    scored = _read("dataset.path", lambda: read_dataset(path))
-    evaluation = Split(
-        name="evaluation",
-        path=path,
-        count=config.dataset.limit,
-        seed=config.dataset.seed,
-        pooled=own_path is None,
-        fingerprint=scored.fingerprint(),
-    )
-    calibration = {"name": "calibration", "count": config.calibration.count}
-    if own_path:
-        own = _read("calibration.path", lambda: read_unlabelled(own_path))
-        _require_disjoint(scored, own)
-        calibration |= {"path": own_path, "fingerprint": own.fingerprint()}
-    check = Split(name="check", count=_CHECKED_INPUTS)
-    return [evaluation, evaluation.model_copy(update=calibration), check]
-
-
-def _require_disjoint(scored: ImageSet, calibrating: ImageSet) -> None:
-    def identity(path: str) -> tuple[int, int] | str:
-        status = os.stat(path) if os.path.exists(path) else None
-        return (status.st_dev, status.st_ino) if status else path
-
-    files = {identity(entry.path) for entry in scored.entries}
-    if shared := next((e.path for e in calibrating.entries if identity(e.path) in files), None):
-        raise ConfigError(
-            f"calibration.path: {shared} would be scored too. Use other images, or leave the key "
-            "unset to reserve a part of the data set."
-        )

@@ -16,6 +16,7 @@ from bitsweep.settings import (
     Calibration,
     Count,
     Dataset,
+    Input,
     Latency,
     Layer,
     PassList,
@@ -65,20 +66,36 @@ class Config(Axes):
 
 
 class ResolvedModel(Settings):
-    """`files` fingerprints an ONNX file and its weights. `preprocessing` holds only overrides."""
+    """`files` fingerprints the user's files behind it. `preprocessing` holds only overrides.
+
+    `splits` replace the sweep's, for a model with `data` of its own.
+    """
 
     source: str
     pretrained: bool
     preprocessing: dict[str, Any]
     layer: Layer | None = None
+    module: dict[str, Any] | None = None
+    inputs: dict[str, Input] | None = None
+    checkpoint: str | None = None
+    data: str | None = None
+    splits: dict[str, Split] = Field(default_factory=dict)
+    is_file: bool = False
     shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     files: tuple[str, ...] = ()
     fixed_batch: int | None = None
     is_quantized: bool = False
 
     def export_settings(self) -> dict[str, Any]:
+        model = self.model_dump(
+            include={"source", "pretrained", "layer", "module", "inputs", "checkpoint"}
+        )
+        if "size" in self.preprocessing:
+            model["preprocessing"] = {
+                key: self.preprocessing.get(key) for key in ("size", "layout")
+            }
         return {
-            "model": self.model_dump(include={"source", "pretrained", "layer"}),
+            "model": model,
             "shapes": {name: list(self.shapes[name]) for name in sorted(self.shapes)},
             "files": list(self.files),
         }
@@ -101,6 +118,9 @@ class Sweep(Settings):
     def model(self, name: str) -> ResolvedModel:
         require_known("models", name, self.models)
         return self.models[name]
+
+    def split(self, model: str, name: str) -> Split:
+        return self.model(model).splits.get(name, self.splits[name])
 
     def target(self, name: str) -> Target:
         require_known("targets", name, self.targets)
@@ -165,7 +185,7 @@ def _why_unsupported(
         return "The precision source is for an ONNX file that is already quantized. Use fp32."
     if model.fixed_batch not in (None, batch):
         return fixed_batch_reason(model.fixed_batch)
-    if runtime in TORCH_RUNTIMES and model.files:
+    if runtime in TORCH_RUNTIMES and model.is_file:
         return f"{runtime} runs torch modules, and this model is an ONNX file."
     if runtime in TORCH_RUNTIMES and precision.is_quantized:
         return f"The {runtime} baseline runs only the float model."

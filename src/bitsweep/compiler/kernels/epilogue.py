@@ -10,7 +10,7 @@ import numpy as np
 
 from bitsweep.compiler.kernels.layout import BLOCK
 
-Curve = Literal["sigmoid", "silu", "hard_swish", "gelu", "gelu_tanh"]
+Curve = Literal["sigmoid", "silu", "hard_swish", "gelu", "gelu_tanh", "mish"]
 StepKind = Literal[
     "affine", "clamp", "quantize", "quantize16", "add", "multiply", "leaky_relu", Curve
 ]

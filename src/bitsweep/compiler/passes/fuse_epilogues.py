@@ -97,6 +97,9 @@ def _merged(graph: Graph, own: KernelCall) -> KernelCall | None:
     """An activation's kernel of its own is needless after another kernel."""
     if own.kernel.op != ELEMENTWISE or not own.steps or not (host := _host(graph, own.inputs[0])):
         return None
+    varies = any(step.values.shape[1] > 1 for step in own.steps)
+    if varies and own.channel_axis != host.call.channel_axis:
+        return None
     return reduce(_extended, own.steps, host.call)
 
 

@@ -13,7 +13,7 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.activations import match_activation
 from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.constants import evaluate, is_constant
-from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of, sizes_of
 from bitsweep.compiler.kernels.epilogue import Step
 from bitsweep.compiler.kernels.layout import BLOCK, NO_MARGINS, Layout, Margins
 from bitsweep.compiler.kernels.spec import (
@@ -111,7 +111,7 @@ def _select(graph: Graph, var: Var, call: Call) -> Expr | None:
     if not (activation := match_activation(graph, call)) or _is_inside_activation(graph, var):
         return None
     source, step = activation
-    layout, axis = (_image(call), 1) if len(_sizes(call)) == 4 else _rows(call)
+    layout, axis = (_image(call), 1) if len(sizes_of(call)) == 4 else _rows(call)
     kernel = Kernel(ELEMENTWISE, layout, layout)
     return KernelCall(kernel, (source,), None, (step,), axis).build(call.ty)
 
@@ -123,19 +123,15 @@ def _is_inside_activation(graph: Graph, var: Var) -> bool:
     return graph.has_one_reader(var) and any(m and not m[0].same_as(var) for m in matches)
 
 
-def _sizes(value: Expr) -> list[int]:
-    return [int(size) for size in value.ty.shape.values]
-
-
 def _image(value: Expr, block: int = BLOCK, halo: Margins = NO_MARGINS) -> Layout:
-    batch, channels, *space = _sizes(value)
+    batch, channels, *space = sizes_of(value)
     height, width = (1, 1, *space)[-2:]
     return Layout(batch, channels, height, width, block=block, halo=halo)
 
 
 def _rows(value: Expr) -> tuple[Layout, int]:
     """The layout whose channels are the last axis, and that axis."""
-    *leading, channels = _sizes(value)
+    *leading, channels = sizes_of(value)
     return Layout(prod(leading), channels, 1, 1), len(leading)
 
 
@@ -152,7 +148,7 @@ def _window(call: Call, size: list[int]) -> Window:
 
 def _convolution(graph: Graph, call: Call) -> KernelCall:
     source, weights = call.args
-    outputs, inputs, *size = _sizes(weights)
+    outputs, inputs, *size = sizes_of(weights)
     conv = Conv(_window(call, size), int(call.attrs.groups))
     if len(size) == 1:
         weights = graph.emit(relax.op.reshape(weights, [outputs, inputs, *conv.window.size]))
@@ -166,7 +162,7 @@ def _matmul(graph: Graph, call: Call) -> KernelCall:
     source, matrix = call.args
     if not is_constant(graph, matrix):
         return _product(graph, call)
-    inputs, outputs = _sizes(matrix)
+    inputs, outputs = sizes_of(matrix)
     transposed = graph.emit(relax.op.permute_dims(matrix, [1, 0]))
     weights = graph.emit(relax.op.reshape(transposed, [outputs, inputs, 1, 1]))
     (src, axis), (dst, _) = _rows(source), _rows(call)
@@ -175,7 +171,7 @@ def _matmul(graph: Graph, call: Call) -> KernelCall:
 
 def _product(graph: Graph, call: Call) -> KernelCall:
     left, right = (origin_of(graph, source) for source in call.args)
-    shape, inner = tuple(_sizes(call)[:-1]), _sizes(call.args[0])[-1]
+    shape, inner = tuple(sizes_of(call)[:-1]), sizes_of(call.args[0])[-1]
     op = Product(
         shape, tuple(range(len(shape))), inner, left.view(shape[:-1]), right.view(shape[:-1])
     )
@@ -194,7 +190,7 @@ def _concat(graph: Graph, call: Call) -> KernelCall:
 
 
 def _normalization(graph: Graph, call: Call) -> KernelCall:
-    rank = len(_sizes(call))
+    rank = len(sizes_of(call))
     layout, axis = _rows(call) if _axes(call, rank) == [rank - 1] else (_image(call), 1)
     op, steps = Normalize("softmax"), []
     if op_name(call) == "nn.layer_norm":

@@ -61,6 +61,12 @@ class Curves:
     def hard_swish(self, x: Expr) -> Expr:
         return x * clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))
 
+    def mish(self, x: Expr) -> Expr:
+        # With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2); it is 1 well before 20.
+        power = held(self.exp2(cap(x, self._of(20)) * self._of(LOG2_E)))
+        n = held(power * (power + self._of(2)))
+        return x * (n / (n + self._of(2)))
+
     def gelu(self, x: Expr) -> Expr:
         # Further out the tail is nothing, and computing it would meet slow denormal numbers.
         size, zero = held(cap(tirx.abs(x), self._of(8))), self._of(0)

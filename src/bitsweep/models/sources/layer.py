@@ -17,7 +17,6 @@ _ACTIVATIONS = {
 
 
 def create_layer(layer: Layer) -> torch.nn.Module:
-    torch.manual_seed(0)
     convolution = torch.nn.Conv2d(
         layer.input[0],
         layer.outputs,

@@ -1,0 +1,53 @@
+"""Which samples of a data set calibrate, and which are scored."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from bitsweep.datasets.image_set import Entry
+from bitsweep.errors import BitsweepError
+from bitsweep.settings import Split
+
+_POOL_SHARE = 10
+_LARGEST_POOL = 1024
+_Sample = TypeVar("_Sample")
+
+
+def draw_images(entries: Sequence[Entry], split: Split) -> tuple[Entry, ...]:
+    """By name and seed alone, so every form of a data set gives the same draw."""
+    part = _own_part(entries, split, lambda entry: (entry.identity, entry.box), _POOL_SHARE)
+    if split.name == "calibration":
+        return tuple(part[: split.count])
+    # No class has a second image before every class has had its first.
+    taken: Counter[int | None] = Counter()
+    turns = {}
+    for entry in part:
+        turns[entry] = taken[entry.label]
+        taken[entry.label] += 1
+    drawn = sorted(part, key=turns.__getitem__)[: split.count]
+    return tuple(sorted(drawn, key=lambda entry: entry.place))
+
+
+def draw_indices(count: int, split: Split, pool_share: int = _POOL_SHARE) -> tuple[int, ...]:
+    return tuple(_own_part(range(count), split, lambda index: (index,), pool_share)[: split.count])
+
+
+def _own_part(
+    samples: Sequence[_Sample],
+    split: Split,
+    identity: Callable[[_Sample], tuple[object, ...]],
+    pool_share: int,
+) -> list[_Sample]:
+    def rank(sample: _Sample) -> bytes:
+        return hashlib.sha256(ascii((split.seed, *identity(sample))).encode()).digest()
+
+    shuffled = sorted(samples, key=rank)
+    if not split.pooled:
+        return shuffled
+    if len(shuffled) < 2:
+        raise BitsweepError("One input cannot both calibrate and score. Set calibration.path.")
+    pool = min(max(len(shuffled) // pool_share, 1), _LARGEST_POOL)
+    return shuffled[:pool] if split.name == "calibration" else shuffled[pool:]

@@ -1,0 +1,45 @@
+"""What a library says about itself. It follows the code in the file, so nothing is loaded to read it."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitsweep.errors import BitsweepError
+from bitsweep.files import FORMAT
+
+_MARK = b"bitsweep"
+_END = struct.Struct(f"<Q{len(_MARK)}s")
+
+
+def append_description(library: Path, description: Mapping[str, Any]) -> None:
+    packed = zlib.compress(json.dumps({"format": FORMAT, **description}).encode())
+    with library.open("ab") as file:
+        file.write(packed + _END.pack(len(packed), _MARK))
+
+
+def read_description(library: Path) -> dict[str, Any]:
+    if not library.is_file():
+        raise BitsweepError(f"{library} does not exist. Name a model.so under results/runs/.")
+    try:
+        with library.open("rb") as file:
+            file.seek(-_END.size, os.SEEK_END)
+            size, mark = _END.unpack(file.read())
+            if mark != _MARK:
+                raise ValueError("no mark")
+            file.seek(-_END.size - size, os.SEEK_END)
+            description: dict[str, Any] = json.loads(zlib.decompress(file.read(size)))
+    except (OSError, ValueError, zlib.error) as error:
+        raise BitsweepError(
+            f"{library} is no library of bitsweep's, or was cut off or stripped. Compile it again."
+        ) from error
+    if description["format"] != FORMAT:
+        raise BitsweepError(
+            f"{library} has format {description['format']}: it needs a newer bitsweep."
+        )
+    return description

@@ -1,0 +1,1 @@
+"""Torch modules from libraries, from users and of our own."""

@@ -1,0 +1,70 @@
+"""From a model's settings to its torch module, in eval mode."""
+
+from __future__ import annotations
+
+import torch
+
+from bitsweep.errors import BitsweepError
+from bitsweep.models.sources.checkpoint import load_checkpoint
+from bitsweep.models.sources.layer import create_layer
+from bitsweep.models.sources.source import Source, one_input
+from bitsweep.settings import Model
+from bitsweep.user_code import instantiate
+
+_USUAL_IMAGE = (3, 224, 224)
+_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+_PIXELS_FOR_STATISTICS = 2**20
+
+
+def create(model: Model) -> Source:
+    source = architecture(model, model.pretrained and not model.checkpoint)
+    if model.checkpoint:
+        load_checkpoint(source.module, model.checkpoint)
+    elif not model.pretrained:
+        source.has_random_weights = True
+        _give_plausible_statistics(source)
+    elif model.module:
+        # A user's function may load weights itself. If it does, another seed changes nothing.
+        other = architecture(model, pretrained=True, seed=1).module.parameters()
+        source.has_random_weights = not all(map(torch.equal, source.module.parameters(), other))
+    source.module.eval().requires_grad_(False)
+    return source
+
+
+def architecture(model: Model, pretrained: bool, seed: int = 0) -> Source:
+    """Each library takes seconds to import, so only the one that is needed is."""
+    torch.manual_seed(seed)
+    if model.layer:
+        return Source(create_layer(model.layer), one_input(model.layer.input), None, True)
+    if model.module:
+        module = instantiate(model.module)
+        if not isinstance(module, torch.nn.Module):
+            raise BitsweepError(f"{model.module['_target_']} must give a torch.nn.Module.")
+        return Source(module, model.inputs or one_input(_USUAL_IMAGE))
+    if model.library == "timm":
+        from bitsweep.models.sources.from_timm import from_timm
+
+        return from_timm(model.name_in_library, pretrained)
+    if model.library == "torchvision":
+        from bitsweep.models.sources.from_torchvision import from_torchvision
+
+        return from_torchvision(model.name_in_library, pretrained)
+    from bitsweep.models.sources.from_transformers import from_transformers
+
+    return from_transformers(model.name_in_library, pretrained)
+
+
+def _give_plausible_statistics(source: Source) -> None:
+    """Untrained, many networks zero their residual branches or let activations vanish."""
+    norms = [layer for layer in source.module.modules() if isinstance(layer, _NORMS)]
+    if not norms or any(each.dtype != "float32" for each in source.inputs.values()):
+        return
+    for layer in norms:
+        if layer.affine:
+            torch.nn.init.uniform_(layer.weight, 0.25, 0.75)
+            torch.nn.init.uniform_(layer.bias, 0.0, 0.5)
+        layer.momentum = None
+    shapes = [torch.Size(each.shape[1:]) for each in source.inputs.values()]
+    count = 8 if shapes[0].numel() < _PIXELS_FOR_STATISTICS // 2 else 2
+    with torch.no_grad():
+        source.module.train()(*(torch.randn(count, *shape) for shape in shapes))

@@ -1,0 +1,68 @@
+"""Models from torchvision: classifiers of images and of video, segmenters, and SSD."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torchvision import models
+
+from bitsweep.errors import BitsweepError
+from bitsweep.models.sources.source import (
+    Source,
+    crop_fraction,
+    not_loaded,
+    one_input,
+    unknown_model,
+)
+from bitsweep.settings import Preprocessing
+
+_FRAMES = 16
+
+
+def from_torchvision(name: str, pretrained: bool) -> Source:
+    """`name` may end in a dot and the name of its weights."""
+    architecture, _, tag = name.partition(".")
+    if architecture not in models.list_models():
+        raise unknown_model("torchvision", architecture, models.list_models())
+    choices = models.get_model_weights(architecture).__members__
+    if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
+        raise BitsweepError(f"The weights of {architecture} are {', '.join(choices)}, not {tag}.")
+    builder = models.get_model_builder(architecture)
+    family = builder.__module__.split(".")[2]
+    if family in ("optical_flow", "quantization") or (family == "detection" and "ssd" not in name):
+        raise BitsweepError(f"{architecture} cannot be exported here. Give it as an ONNX file.")
+    arguments: dict[str, Any] = {"weights": weights if pretrained else None}
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        arguments["weights_backbone"] = None
+    try:
+        module = builder(**arguments)
+    except Exception as error:
+        raise not_loaded("torchvision", name, error) from error
+    if family == "detection":
+        own = module.transform
+        how = Preprocessing(crop=1, crop_mode="squash", mean=own.image_mean, std=own.image_std)
+        return Source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
+    own = weights.transforms()
+    if family == "video":
+        return Source(module, one_input((3, _FRAMES, *own.crop_size)))
+    size = getattr(own, "crop_size", own.resize_size)[0]
+    how = Preprocessing(
+        crop=crop_fraction(size, max(own.resize_size[0], size)),
+        interpolation=own.interpolation.value,
+        mean=own.mean,
+        std=own.std,
+    )
+    return Source(module, one_input((3, size, size)), how)
+
+
+class _RawDetections(torch.nn.Module):
+    """Each anchor's box offsets and class scores, before decoding and suppression."""
+
+    def __init__(self, detector: torch.nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = detector.backbone, detector.head
+
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(self.head(list(self.backbone(images).values())))

@@ -1,0 +1,49 @@
+"""What every source of torch modules gives."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from bitsweep.errors import BitsweepError
+from bitsweep.settings import Input, Preprocessing
+from bitsweep.steplog import last_line
+
+
+@dataclass
+class Source:
+    """The module takes `inputs` in their order. `tokenizer` is in the tokenizers library's JSON."""
+
+    module: torch.nn.Module
+    inputs: dict[str, Input]
+    preprocessing: Preprocessing | None = None
+    has_random_weights: bool = False
+    text: Literal["encoder", "causal"] | None = None
+    tokenizer: str | None = None
+
+
+def one_input(sample_shape: Sequence[int]) -> dict[str, Input]:
+    return {"input": Input(shape=(1, *sample_shape))}
+
+
+def crop_fraction(size: int, resized: int) -> float:
+    """The fraction from which preprocessing gets exactly this size before the crop."""
+    crop = size / resized
+    return crop if math.floor(size / crop) == resized else math.nextafter(crop, 0)
+
+
+def unknown_model(library: str, name: str, known: Iterable[str]) -> BitsweepError:
+    nearest = difflib.get_close_matches(name, list(known), 1, 0)[0]
+    return BitsweepError(f"{library} has no model {name!r}. The nearest is {nearest!r}.")
+
+
+def not_loaded(library: str, name: str, error: Exception) -> BitsweepError:
+    return BitsweepError(
+        f"{library} could not load {name}: {last_line(error).rstrip('.')}. Check the name and the "
+        "network, or set `pretrained: false` in a file under config/model/ for random weights."
+    )
