@@ -11,6 +11,7 @@ rule all:
         ROW_RESULTS,
         paths.SUMMARY,
         paths.SUMMARY_JSON,
+        paths.SUMMARY_MARK,
         paths.REPORT,
 
 

@@ -17,7 +17,7 @@ from bitsweep.compiler.build import context_for
 from bitsweep.compiler.pass_names import OPTIONAL_PASSES
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.hardware import physical_cores
-from bitsweep.measure.probe import resolve
+from bitsweep.measure.cpu_features import resolve
 from bitsweep.mixed.layer_times import time_layers
 from bitsweep.models.export import export_model
 from bitsweep.models.info import ModelInfo

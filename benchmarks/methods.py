@@ -21,7 +21,7 @@ from bitsweep.datasets.inputs import Inputs
 from bitsweep.files import read_result
 from bitsweep.models.normal_form import with_batch
 from bitsweep.quantize.plan import Plan
-from bitsweep.runtimes.tvm_local import use_threads
+from bitsweep.runtimes.device import use_threads
 from bitsweep.sweep import paths
 from bitsweep.sweep.resolve import resolve_sweep
 

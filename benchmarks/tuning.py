@@ -21,8 +21,8 @@ from bitsweep.compiler.build import build, context_for, open_model
 from bitsweep.compiler.context import Context
 from bitsweep.files import read_result
 from bitsweep.measure.timing import time_in_turns
+from bitsweep.runtimes.device import use_threads
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.runtimes.tvm_local import use_threads
 from bitsweep.settings import Latency, Tuning
 from bitsweep.sweep import paths
 from bitsweep.sweep.resolve import resolve_sweep

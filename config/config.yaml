@@ -34,3 +34,16 @@ tuning:
 latency:
   rounds: 10
   seconds: 3
+
+# The report recommends the fastest row that keeps this share of the float model's top-1.
+report:
+  accuracy_limit: 0.99
+  # For a model that is scored by its signal-to-noise ratio.
+  least_snr_db: 20
+# Names this sweep's entry under results/history/.
+label: null
+# Keep the IR after each phase, and each kernel's code.
+dump_ir: false
+# Seconds that one call of a compiled model may take before its row fails.
+timeout: 600
+max_combinations: 2000

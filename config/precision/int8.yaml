@@ -6,3 +6,4 @@ weights:
 activations:
   bits: 8
 smoothing: 0.5
+embeddings: true

@@ -4,3 +4,4 @@ weights:
   group_size: 32
   rounding: compensated
 first_and_last_bits: 8
+embeddings: true

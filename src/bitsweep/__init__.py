@@ -1,7 +1,22 @@
 """Sweep bit-widths and compiler passes over neural networks.
 
-The public interface is the command line, the configuration and the files under `results/`.
-Every Python module of this package is private and may change in any release.
+The public interface is the command line, the configuration, the files under `results/` and
+`load_results`. Every module of this package is private and may change in any release.
 """
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas
+
+__all__ = ["load_results"]
+
+
+def load_results(folder: str | os.PathLike[str]) -> pandas.DataFrame:
+    """The rows of a results folder, or of one under its history/, with summary.csv's columns."""
+    from bitsweep.report.frame import as_frame
+
+    return as_frame(folder)

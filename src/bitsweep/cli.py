@@ -1,72 +1,164 @@
-"""The `bitsweep` command."""
+"""The `bitsweep` command: its arguments, and its exit status."""
 
 from __future__ import annotations
 
 import argparse
-import signal
-import subprocess
+import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from bitsweep.errors import ConfigError
+from bitsweep.errors import BitsweepError, ConfigError
 
 _RUN_HELP = """\
 examples:
   bitsweep run models=[resnet18,resnet50] dataset.path=~/imagenet/val
   bitsweep run models=[my_model.onnx] precisions=[int8] passes=[O2,O3] batches=[1,8]
-  bitsweep run experiment=pass_lists -- --dry-run
+  bitsweep run experiment=ablation -- --dry-run
+  bitsweep run experiment=full -- --profile slurm
 
 Reads ./config over the bundled configuration and writes ./results.
 Exit status: 0 if no row failed, 1 if one did, 2 for a bad configuration.
 """
+_PREDICT_HELP = """\
+examples:
+  bitsweep predict model.so cat.jpg photos/
+  bitsweep predict model.so inputs.npz --output outputs.npz
+  bitsweep predict gpt2.so "The first stone bridge" --tokens 40
+"""
+_LISTED = ("models", "targets", "precisions", "passes", "experiments", "datasets")
+_WORKFLOWS = ("run", "compile")
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     own = list(sys.argv[1:] if arguments is None else arguments)
-    cut = own.index("--") if "--" in own else len(own)
+    cut = own.index("--") if "--" in own and own[0] in _WORKFLOWS else len(own)
+    parser = _parser()
+    options, rest = parser.parse_known_args(own[:cut])
+    # argparse stops reading a list at the first option.
+    if unknown := [
+        each
+        for each in rest
+        if each.startswith("-") or options.command not in (*_WORKFLOWS, "predict")
+    ]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    getattr(options, "overrides", getattr(options, "inputs", [])).extend(rest)
+    options.for_snakemake = own[cut + 1 :]
+    try:
+        return int(importlib.import_module(f"bitsweep.commands.{options.command}").main(options))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (BitsweepError, OSError) as error:
+        print(f"bitsweep: {error}", file=sys.stderr)
+        has_worked = options.command in _WORKFLOWS and not isinstance(error, ConfigError)
+        return _FAILED if has_worked else _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bitsweep", description="Find the bit-width and passes that make a model fastest."
     )
     parser.add_argument("--version", action="version", version=metadata.version("bitsweep"))
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, about: str, **more: Any) -> Any:
+        formatter = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=about, description=about, formatter_class=formatter, **more
+        ).add_argument
+
+    add = command(
         "run",
-        help="run a sweep",
+        "run a sweep",
         usage="bitsweep run [KEY=VALUE ...] [-- SNAKEMAKE OPTIONS]",
         epilog=_RUN_HELP,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    return _run(parser.parse_args(own[:cut]).overrides, own[cut + 1 :])
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+
+    add = command("compile", "build and check one combination")
+    add("model", metavar="MODEL", help="a name, LIBRARY:NAME, or an .onnx file")
+    add(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="as for run, such as calibration.path=FOLDER",
+    )
+    for name, default in (
+        ("precision", "fp32"),
+        ("target", "host"),
+        ("passes", "O3"),
+        ("batch", 1),
+    ):
+        add(f"--{name}", default=default, type=type(default), help="default: %(default)s")
+    add("-o", "--output", type=Path, help="copy the library here")
+
+    add = command(
+        "predict", "run a compiled library on images, an .npz or text", epilog=_PREDICT_HELP
+    )
+    add("library", type=Path, metavar="MODEL.so")
+    add("inputs", nargs="+", metavar="INPUT")
+    add("-o", "--output", type=Path, help="write the outputs to this .npz")
+    add(
+        "--tokens",
+        type=_positive,
+        default=32,
+        help="the most tokens to generate (default: %(default)s)",
+    )
+    add(
+        "--workloads",
+        type=Path,
+        metavar="CSV",
+        help="write the sizes of the matrix products that ran",
+    )
+
+    add = command("inspect", "show a run's kernels, or those in a TorchInductor dump")
+    add(
+        "path",
+        type=Path,
+        metavar="PATH",
+        help="a folder under results/runs/, or an ir_post_fusion.txt",
+    )
+    add("other", type=Path, nargs="?", metavar="OTHER", help="a second one, to set beside it")
+    add("--kernel", metavar="NAME", help="print this kernel's code")
+    add("--json", action="store_true", help="for scripts")
+
+    add = command("report", "write one report over several sweeps")
+    add(
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="DIR",
+        help="results folders, or ones under history/",
+    )
+    add("-o", "--output", type=Path, default=Path("report"), help="default: %(default)s")
+    add("--accuracy-limit", type=float, metavar="SHARE", help="default: the first sweep's")
+    add("--model", help="leave the other models out")
+
+    add = command("compare", "list regressions, and exit with 1 if there is one")
+    add("old", type=Path, metavar="OLD", help="a results folder, or one under history/")
+    add("new", type=Path, metavar="NEW")
+    add(
+        "--tolerance",
+        type=float,
+        default=0.1,
+        help="the share of speed that may be lost (default: %(default)s)",
+    )
+
+    command("list", "show the models, targets, precisions, passes and experiments")(
+        "kind", nargs="?", choices=_LISTED
+    )
+    command("init", "copy the configuration here, to edit")
+    return parser
 
 
-def _run(overrides: list[str], snakemake_options: list[str]) -> int:
-    from bitsweep.files import fingerprint
-    from bitsweep.sweep import paths
-    from bitsweep.sweep.bundle import bundle_root
-    from bitsweep.sweep.freeze import BAD_CONFIG, freeze
-    from bitsweep.sweep.resolve import resolve_sweep
-
-    try:
-        sweep = resolve_sweep(overrides)
-        frozen = freeze(sweep)
-    except (ConfigError, OSError) as error:
-        print(f"bitsweep: {error}", file=sys.stderr)
-        return BAD_CONFIG
-    command = [sys.executable, "-m", "snakemake", *snakemake_options]
-    command += ["--snakefile", str(bundle_root() / "Snakefile"), "--config", f"frozen={frozen}"]
-    before = fingerprint(Path(paths.REPORT))
-    with subprocess.Popen(command) as snakemake:
-        # Ctrl-C reaches Snakemake directly, which stops its jobs and cleans up.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, lambda *_: snakemake.terminate())
-    if snakemake.returncode:
-        return 1
-    if not snakemake_options and fingerprint(Path(paths.REPORT)) == before:
-        # With nothing to do, Snakemake calls no handler, so nobody has shown the table.
-        from bitsweep.report.summary import collect
-        from bitsweep.report.terminal import print_table
-
-        print_table(collect(sweep.rows()))
-    return 0
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+    return int(text)

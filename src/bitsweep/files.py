@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
@@ -52,6 +54,14 @@ def decode_typed_text(data: bytes) -> str:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(map(csv_cell, row) for row in rows)
+    write_text(path, text.getvalue())
 
 
 def csv_cell(value: object) -> object:

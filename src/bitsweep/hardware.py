@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,29 @@ from typing import Any
 
 @cache
 def _cpu_fields() -> dict[str, str]:
-    first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    pairs = (line.partition(":") for line in first_cpu.splitlines())
+    return fields_of(Path("/proc/cpuinfo").read_text())
+
+
+def fields_of(cpuinfo: str) -> dict[str, str]:
+    """Those of the first CPU."""
+    pairs = (line.partition(":") for line in cpuinfo.split("\n\n")[0].splitlines())
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
+def flags_in(fields: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(fields.get("flags", fields.get("Features", "")).split())
+
+
 def cpu_flags() -> frozenset[str]:
-    return frozenset(_cpu_fields().get("flags", _cpu_fields().get("Features", "")).split())
+    return flags_in(_cpu_fields())
+
+
+def architecture_of(triple: str | None = None) -> str:
+    """Of an LLVM triple, or else of this machine."""
+    name = (triple or platform.machine()).partition("-")[0]
+    if name in ("arm64", "aarch64"):
+        return "aarch64"
+    return "arm" if name.startswith(("arm", "thumb")) else name
 
 
 def why_not_runnable(required_flags: Iterable[str]) -> str | None:
@@ -39,13 +55,16 @@ def physical_cores() -> int:
 
 
 def describe_hardware() -> dict[str, Any]:
-    fields = _cpu_fields()
+    return describe_cpu(_cpu_fields(), platform.machine(), physical_cores())
+
+
+def describe_cpu(fields: Mapping[str, str], architecture: str, cores: int) -> dict[str, Any]:
     identity = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
-    vector_prefixes = ("sse", "ssse", "avx", "fma", "f16c", "amx", "asimd", "sve", "i8mm")
+    vector_prefixes = ("sse", "ssse", "avx", "fma", "f16c", "amx", "asimd", "sve", "i8mm", "neon")
     return {
-        "cpu": fields.get("model name", platform.machine()),
+        "cpu": fields.get("model name", architecture),
         "cpu_id": " ".join(fields[name] for name in identity if name in fields),
-        "architecture": platform.machine(),
-        "cores": physical_cores(),
-        "vector_features": sorted(f for f in cpu_flags() if f.startswith(vector_prefixes)),
+        "architecture": architecture,
+        "cores": cores,
+        "vector_features": sorted(f for f in flags_in(fields) if f.startswith(vector_prefixes)),
     }

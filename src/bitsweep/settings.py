@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from bitsweep.hardware import architecture_of
+
 
 def _reject_booleans(value: object) -> object:
     if isinstance(value, bool):
@@ -149,11 +151,50 @@ def library_of(source: str) -> str | None:
     return prefix if name and prefix in LIBRARIES else None
 
 
+class Rpc(Settings):
+    """A TVM RPC server or, with a `key`, a tracker. `patience` is the seconds to wait for it."""
+
+    host: str
+    port: Annotated[Count, Field(le=65535)] = 9090
+    key: str | None = None
+    patience: Seconds = 60
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" + (f" (key {self.key})" if self.key else "")
+
+
+class Placement(Settings):
+    """Where a cluster runs the target's jobs."""
+
+    partition: str | None = Field(default=None, pattern=r"^[\w.,@-]+$")
+    constraint: str | None = Field(default=None, pattern=r"^[\w.,&|*=()\[\]-]+$")
+    gpus: Whole = 0
+
+
 class Target(Settings):
-    """`cpu` is host or an LLVM name. `threads` replaces the sweep's."""
+    """`cpu` is host or an LLVM name, and `cuda` a GPU's architecture or native.
+
+    `threads` replaces the sweep's. `qemu` names the CPU to emulate where the real one is absent.
+    """
 
     cpu: str
+    triple: str | None = Field(default=None, pattern=r"^[\w.]+(-[\w.]+)+$")
+    attributes: tuple[Annotated[str, Field(pattern=r"^[+-][\w.-]+$")], ...] = ()
+    linker: str | None = None
     threads: Count | None = None
+    cuda: str | None = Field(default=None, pattern=r"^(native|sm_\d+[a-z]?)$")
+    rpc: Rpc | None = None
+    qemu: str | None = None
+    emulated_inputs: Count = 16
+    cluster: Placement = Placement()
+
+    @model_validator(mode="after")
+    def _is_reached_one_way(self) -> Target:
+        if self.qemu and (self.rpc or self.cuda):
+            raise ValueError("`qemu` goes with neither `rpc` nor `cuda`")
+        if self.qemu and architecture_of(self.triple or "none") != "aarch64":
+            raise ValueError("`qemu` needs an aarch64 `triple`, as only that has a TVM runtime")
+        return self
 
 
 Bits = Annotated[Literal[1, 2, 3, 4, 5, 6, 7, 8, 16], BeforeValidator(_reject_booleans)]
@@ -227,6 +268,7 @@ class Precision(Settings):
     activations: Activations | None = None
     first_and_last_bits: Literal[8, 16] | None = None
     equalize: bool = False
+    embeddings: bool = False
     smoothing: Annotated[float, BeforeValidator(_reject_booleans), Field(ge=0, le=1)] | None = None
     mixed: Mixed | None = None
     source: bool = False
@@ -244,6 +286,8 @@ class Precision(Settings):
             raise ValueError("integer activations need integer weights without a group_size")
         if self.first_and_last_bits and not is_integer:
             raise ValueError("first_and_last_bits is for integer weights")
+        if self.embeddings and not (is_integer and self.weights.bits <= 8):
+            raise ValueError("`embeddings` needs integer weights of at most 8 bits")
         if self.mixed and not self.has_integer_activations:
             raise ValueError("`mixed` needs integer weights and activations")
         if is_integer and self.weights.bits > 8 and not self.has_integer_activations:
@@ -272,8 +316,51 @@ class Precision(Settings):
         return "bf16" if is_bfloat else "other"
 
 
+class PassEntry(Settings):
+    """One of our passes or TVM's by `name`, or a user's own by `_target_`."""
+
+    name: str | None = None
+    target: str | None = Field(default=None, alias="_target_")
+    args: dict[str, Any] = Field(default_factory=dict)
+    level: Literal["graph", "tir", "kernel"] | None = None
+    before: str | None = None
+    after: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> PassEntry:
+        if bool(self.name) == bool(self.target) or (self.before and self.after):
+            raise ValueError(
+                "give either `name` or `_target_`, and at most one of before and after"
+            )
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or self.target or ""
+
+
 class PassList(Settings):
-    passes: tuple[str, ...]
+    """Either `passes` in their order, or a `base` list; then some are removed and some added."""
+
+    passes: tuple[PassEntry, ...] | None = None
+    base: str | None = None
+    remove: Several[str] = ()
+    add: tuple[PassEntry, ...] = ()
+    opt_level: Annotated[Whole, Field(le=3)] = 2
+    required: Several[str] = ()
+    disabled: Several[str] = ()
+    vm: Literal["bytecode", "compiled"] = "bytecode"
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> PassList:
+        if (self.passes is None) == (self.base is None):
+            raise ValueError("give either `passes` or `base`")
+        return self
 
 
 class Dataset(Settings):
@@ -281,7 +368,7 @@ class Dataset(Settings):
 
     path: str | None = None
     url: str | None = None
-    checksum: str | None = Field(None, pattern="^(md5|sha256):[0-9a-f]+$")
+    checksum: str | None = Field(default=None, pattern="^(md5|sha256):[0-9a-f]+$")
     limit: Count | None = None
     seed: Whole = 0
 
@@ -319,6 +406,13 @@ class Tuning(Settings):
     trials: Whole
     searches: Several[Literal["generators", "metaschedule"]] = Field(("generators",), min_length=1)
     records: Several[str] = ()
+
+
+class Report(Settings):
+    """A row is accurate enough if it keeps `accuracy_limit` of the float model's score."""
+
+    accuracy_limit: Annotated[Seconds, Field(le=1)] = 0.99
+    least_snr_db: _Finite = 20
 
 
 class Latency(Settings):

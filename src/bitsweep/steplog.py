@@ -9,12 +9,14 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from bitsweep.errors import BitsweepError
+from bitsweep.hardware import physical_cores
+from bitsweep.watchdog import TIMEOUT_MARK, end_with_the_sweep, set_time_limit
 
 log = logging.getLogger("bitsweep")
 """Goes to the step's log file."""
@@ -36,12 +38,14 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
         }
         return SimpleNamespace(**{name: Path(p) if p else None for name, p in paths.items()})
 
+    set_time_limit(snakemake.config["timeout"])
+    end_with_the_sweep()
     with _logged(Path(snakemake.log[0])):
         yield named(snakemake.input), named(snakemake.output), snakemake.params
 
 
 def runtime_threads(snakemake: Any) -> int:
-    return min(int(snakemake.threads), int(snakemake.resources.runtime_threads))
+    return min(int(snakemake.threads), int(snakemake.resources.runtime_threads), physical_cores())
 
 
 @contextmanager
@@ -55,6 +59,7 @@ def _logged(path: Path) -> Iterator[None]:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable()
+    logging.raiseExceptions = False
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(logging.StreamHandler(sys.stderr))
@@ -63,10 +68,13 @@ def _logged(path: Path) -> Iterator[None]:
         yield
     except Exception as error:  # noqa: BLE001 (every failure must reach the summary)
         cause = str(error)
-        if not isinstance(error, BitsweepError):
+        if "No space left on device" in cause:
+            cause = "The disk is full. Free some space, and run the same command again."
+        elif not isinstance(error, BitsweepError):
             traceback.print_exc()
             cause = f"{type(error).__name__}: {last_line(error)}"
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         terminal.error("%s%s", _ERROR, " ".join(cause.split()))
         sys.exit(1)
 
@@ -81,6 +89,8 @@ def logged_cause(log_path: Path) -> str:
     for line in reversed(log_path.read_text(errors="replace").splitlines()):
         if line.startswith(_ERROR):
             return line.removeprefix(_ERROR)
+        if line.startswith(TIMEOUT_MARK):
+            return "a kernel hung, or the device stopped answering. If it is only slow, raise `timeout`"
         if line.startswith("Fatal Python error: "):
             return f"the process crashed ({line.partition(': ')[2]})"
     return "the process was stopped before it finished"

@@ -7,9 +7,9 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from bitsweep.errors import BitsweepError
 from bitsweep.steplog import last_line, log
@@ -18,20 +18,20 @@ _IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+
 _PACKAGE = Path(__file__).resolve().parent
 
 
-def instantiate(settings: Mapping[str, Any]) -> Any:
-    import hydra.utils
-
+@contextmanager
+def loading(target: str) -> Iterator[None]:
+    """Around the import and call of a user's code, whose errors are theirs to read."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return hydra.utils.instantiate(dict(settings), _convert_="all")
+        yield
     except Exception as error:
-        log.info("%s failed", settings["_target_"], exc_info=True)
+        log.info("%s failed", target, exc_info=True)
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise BitsweepError(
-            f"{settings['_target_']} could not be made: {type(cause).__name__}: {last_line(cause)}"
+            f"{target} could not be made: {type(cause).__name__}: {last_line(cause)}"
         ) from error
 
 

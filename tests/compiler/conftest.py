@@ -5,7 +5,7 @@ import pytest
 from bitsweep.compiler.kernels.cpu import arithmetic
 from bitsweep.compiler.kernels.cpu.isa import INSTRUCTION_SETS
 from bitsweep.hardware import why_not_runnable
-from bitsweep.measure.probe import required_flags, resolve
+from bitsweep.measure.cpu_features import required_flags, resolve
 from support.compiling import CPUS, Machine
 from support.emulation import emulated_intrinsic
 

@@ -4,8 +4,9 @@ import timm
 from PIL import Image
 
 from bitsweep.datasets.image_set import Entry
-from bitsweep.datasets.transform import load_image
+from bitsweep.datasets.transform import load_input
 from bitsweep.errors import BitsweepError
+from bitsweep.models.info import TensorInfo
 from bitsweep.settings import Preprocessing
 from support.data import export, inputs_for, write_listed
 from support.graphs import Builder, residual_network
@@ -31,13 +32,15 @@ def test_images_become_what_timm_makes_of_them(tmp_path, seed):
         interpolation=settings.interpolation,
     )
     expected = theirs(Image.open(path).convert("RGB")).numpy()[None]
-    np.testing.assert_allclose(load_image(Entry(str(path)), size, settings), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        load_input(Entry(str(path)), image_input(3, *size), settings), expected, atol=1e-6
+    )
 
 
 def test_an_unreadable_image_is_named(tmp_path):
     (tmp_path / "broken.JPEG").write_text("not an image")
     with pytest.raises(BitsweepError, match=r"broken\.JPEG is not a readable image"):
-        load_image(Entry(str(tmp_path / "broken.JPEG")), (8, 8), Preprocessing())
+        load_input(Entry(str(tmp_path / "broken.JPEG")), image_input(3, 8, 8), Preprocessing())
 
 
 def test_the_calibration_pool_is_never_scored_whatever_the_counts(tmp_path):
@@ -78,3 +81,33 @@ def test_a_model_that_takes_no_images_gets_seeded_inputs_and_says_so(tmp_path):
         ((3, 7), 3),
         ((3, 7), 2),
     ]
+
+
+def image_input(*shape, dtype="float32"):
+    return TensorInfo(name="x", dtype=dtype, shape=(1, *shape))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "settings", "expected"),
+    [
+        (image_input(16, 16, 3, dtype="uint8"), {}, [250, 100, 50]),
+        (
+            image_input(16, 16, 3),
+            {"channel_order": "BGR", "pixel_range": 255, "mean": [1, 2, 3], "std": [1] * 3},
+            [49, 98, 247],
+        ),
+        (
+            image_input(3, 16, 16, dtype="float16"),
+            {"mean": [0] * 3, "std": [0.5] * 3},
+            [500 / 255, 200 / 255, 100 / 255],
+        ),
+        (image_input(1, 16, 16), {"mean": [0] * 3, "std": [1] * 3}, [139 / 255]),
+    ],
+)
+def test_layouts_orders_and_ranges(tmp_path, tensor, settings, expected):
+    path = write_image(tmp_path / "a.png", colour=(250, 100, 50))
+    array = load_input(Entry(str(path)), tensor, Preprocessing(**settings))
+    assert (array.shape, array.dtype) == (tensor.shape, tensor.dtype)
+    np.testing.assert_allclose(
+        array[0, 5, 5] if tensor.shape[3] == 3 else array[0, :, 5, 5], expected, 1e-3
+    )

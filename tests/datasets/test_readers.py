@@ -83,8 +83,7 @@ def test_folders_that_are_no_data_set(tmp_path):
     with pytest.raises(BitsweepError, match="holds no images"):
         read_dataset(str(tmp_path))
     write_image(tmp_path / "a.png")
-    with pytest.raises(BitsweepError, match="have no labels"):
-        read_dataset(str(tmp_path))
+    assert "have no labels" in read_dataset(str(tmp_path)).notes[0]
     write_image(tmp_path / "n99999999" / "a.png")
     with pytest.raises(BitsweepError, match="n99999999 is not an ImageNet-1k class"):
         read_dataset(str(tmp_path))

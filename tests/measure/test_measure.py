@@ -7,7 +7,7 @@ import pytest
 from bitsweep.compiler.build import compile_model
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
-from bitsweep.measure import probe as probing
+from bitsweep.measure import cpu_features as probing
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
 from bitsweep.measure.latency import measure_latency
 from bitsweep.measure.timing import Timing, time_in_turns

@@ -6,7 +6,7 @@ import pytest
 
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
-from bitsweep.measure.probe import resolve
+from bitsweep.measure.cpu_features import resolve
 from bitsweep.mixed.expected_drop import as_logits, expected_drop
 from bitsweep.mixed.search import cheapening_picks, last_that, quantize_mixed
 from support.compiling import THREADS, Compiled

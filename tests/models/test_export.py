@@ -99,8 +99,8 @@ def test_operators_outside_the_standard_are_named(tmp_path):
     g = Builder(opset=7)
     x = g.input([1, 3, 4, 4])
     model = g.model(g("Relu", x))
-    model.graph.node[0].op_type = "ImageScaler"
-    with pytest.raises(BitsweepError, match="not in the ONNX standard: ImageScaler"):
+    model.graph.node[0].op_type = "Unheard"
+    with pytest.raises(BitsweepError, match="not in the ONNX standard: Unheard"):
         export(model, tmp_path)
 
 

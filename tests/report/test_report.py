@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from bitsweep.files import write_result, write_text
-from bitsweep.report.page import write_page
-from bitsweep.report.summary import collect, write_csv
+from bitsweep.report.outputs import write_report
+from bitsweep.report.stored import read_summary
+from bitsweep.report.summary import collect, write_csv, write_summary
 from bitsweep.report.terminal import print_table
 from bitsweep.sweep import paths
 from bitsweep.sweep.rows import Row
@@ -32,11 +33,18 @@ def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
         "arithmetic": {k: v for k, v in shares.items() if v},
     }
     write_text(Path(row.path(paths.LAYER_TABLE)), "")
+    write_result(Path(row.path(paths.PROBE.output)), {}, {})
     write_result(Path(row.path(paths.LATENCY.output)), {"threads": 2}, latency)
     write_result(Path(row.path(paths.ACCURACY.output)), {}, accuracy)
     write_result(Path(row.path(paths.COMPILE_RESULT)), {}, compiled)
     write_result(Path(row.path(paths.PROFILE.output)), {}, {"roofline_share": 70.0})
     return row
+
+
+def page_of(rows):
+    write_summary(collect(rows), {}, Path())
+    write_report([read_summary(Path())], Path())
+    return Path("report.html").read_text()
 
 
 def summary_of(rows):
@@ -101,16 +109,16 @@ def test_names_stay_text(capsys):
     name = '=cmd("x"), <script>[red]:smile:'
     rows = [finished_row(name, precision="$\\frac<script>$")]
     assert summary_of(rows)[0]["model"] == f"'{name}"
-    write_page(collect(rows), Path("report.html"))
-    page = Path("report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;[red]" in page
+    page = page_of(rows)
+    assert page.count("<script") == 1 and "&lt;script&gt;[red]" in page
+    assert r"\<script\>\[red\]" in Path("summary.md").read_text()
+    assert r"\$\textbackslash{}frac" in Path("summary.tex").read_text()
     print_table(collect(rows))
     assert re.search(rf"{re.escape(name)} .* 0\.012 +2\.50x +97\.5", capsys.readouterr().out)
 
 
 def test_the_page_holds_a_plot_for_each_model_and_needs_no_network():
-    write_page(collect([finished_row("a"), finished_row("b")]), Path("report.html"))
-    page = Path("report.html").read_text()
+    page = page_of([finished_row("a"), finished_row("b")])
     plots = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)"', page)]
     assert len(plots) == 2 and all("agreement with the float model" in plot for plot in plots)
     assert "http" not in re.sub(r'base64,[^"]+', "", page)

@@ -2,25 +2,26 @@
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import tvm
 import yaml
 from tvm import relax
 
-from bitsweep.compiler.build import build
+from bitsweep.compiler.build import build, context_for
 from bitsweep.compiler.calls import KernelCall
-from bitsweep.compiler.context import Context
 from bitsweep.compiler.graph import Graph
 from bitsweep.compiler.importer import import_onnx
-from bitsweep.compiler.kernels.cpu.choices import ranked_choices
+from bitsweep.compiler.kernels.backends import Cuda
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.pipeline import plan_kernels
-from bitsweep.measure.probe import resolve
+from bitsweep.measure.cpu_features import resolve
 from bitsweep.models.normal_form import with_batch
-from bitsweep.runtimes.tvm_local import use_threads
+from bitsweep.runtimes.device import use_threads
+from bitsweep.settings import PassList
 from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.pass_lists import resolve_pass_list
 
 THREADS = 2
 CPUS = {
@@ -38,20 +39,43 @@ class Machine:
 
     cpu: str = "host"
     isa: InstructionSet | None = None
+    triple: str | None = None
+    as_cuda: bool = False
 
 
 HOST = Machine()
 
 
+@cache
+def bundled_plan(name):
+    files = (bundle_root() / "config" / "pass_list").iterdir()
+    return resolve_pass_list(
+        name, {f.stem: PassList(**yaml.safe_load(f.read_text())) for f in files}
+    )
+
+
 def pass_list(name):
-    path = bundle_root() / "config" / "pass_list" / f"{name}.yaml"
-    return tuple(yaml.safe_load(path.read_text())["passes"])
+    return bundled_plan(name).passes
 
 
 def context_of(machine=HOST, passes="tuned"):
-    names = pass_list(passes) if isinstance(passes, str) else passes
-    context = Context(tvm.target.Target(resolve(machine.cpu)), THREADS, tuple(names))
+    """`passes` is a bundled list's name, the names of our passes, or a plan."""
+    plan = bundled_plan(passes) if isinstance(passes, str) else passes
+    context = context_for({"llvm": resolve(machine.cpu, machine.triple), "threads": THREADS}, plan)
     context.isa = machine.isa or context.isa
+    context.cuda = Cuda(on_gpu=False) if machine.as_cuda else None
+    return context
+
+
+def chosen_context(module, machine, passes, choose):
+    """`choose` picks from the list of each kernel's choices, in place of the rule."""
+    context = context_of(machine, passes)
+    if choose:
+        values = (value for _, value in Graph(plan_kernels(module, context)).calls())
+        context.tuned = {
+            call.key: choose(context.backend.choices(call.kernel, True))
+            for call in filter(None, map(KernelCall.match, values))
+        }
     return context
 
 
@@ -60,18 +84,10 @@ def imported(model, batch=1):
 
 
 class Compiled:
-    """`choose` picks from the list of each kernel's choices, in place of the rule."""
-
     def __init__(self, model, machine=HOST, passes="tuned", choose=None, batch=1):
         use_threads(THREADS)
-        self.context = context = context_of(machine, passes)
         module = imported(model, batch)
-        if choose:
-            values = (value for _, value in Graph(plan_kernels(module, context)).calls())
-            context.tuned = {
-                call.key: choose(ranked_choices(call.kernel, context.isa, THREADS, True))
-                for call in filter(None, map(KernelCall.match, values))
-            }
+        self.context = context = chosen_context(module, machine, passes, choose)
         self.executable = build(module, context)
         self.operators = context.implementations
 

@@ -13,7 +13,7 @@ import pytest
 from bitsweep.compiler.build import compile_model
 from bitsweep.files import read_result, write_result
 from bitsweep.hardware import why_not_runnable
-from bitsweep.measure.probe import required_flags, resolve
+from bitsweep.measure.cpu_features import required_flags, resolve
 from bitsweep.numerics import relative_error
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.settings import Tuning

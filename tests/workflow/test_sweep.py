@@ -1,12 +1,10 @@
 """Whole runs of a small sweep. The tests share one folder and leave it as they found it."""
 
-import csv
 import fcntl
 import json
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -17,6 +15,7 @@ from bitsweep.sweep.bundle import bundle_root
 from support.data import write_listed
 from support.graphs import Builder, residual_network
 from support.precisions import quantized
+from support.sweeps import jobs, run, summary
 
 pytestmark = pytest.mark.xdist_group("sweep")
 
@@ -35,17 +34,6 @@ SETTINGS = [
 REPORTING = {"summary": 1, "report": 1}
 
 
-def run(folder, *command):
-    return subprocess.run(
-        [sys.executable, "-m", *map(str, command)],
-        cwd=folder,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
-    )
-
-
 def bitsweep(folder, *arguments):
     return run(folder, "bitsweep", "run", *SETTINGS, *arguments)
 
@@ -56,19 +44,10 @@ def snakemake(folder, *options, overrides=()):
     return run(folder, "snakemake", *options, "--cores", 8, "-s", snakefile, "--config", config)
 
 
-def jobs(result):
-    return Counter(re.findall(r"^(?:local)?rule (?!all:)(\w+):", result.stdout, re.MULTILINE))
-
-
 def planned(folder, *options, overrides=()):
     result = snakemake(folder, *options, "--dry-run", overrides=overrides)
     assert result.returncode == 0, result.stdout
     return jobs(result)
-
-
-def summary(folder):
-    with (folder / "results/summary.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")

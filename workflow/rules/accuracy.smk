@@ -10,6 +10,7 @@ rule reference:
         CONDA
     threads: machine_share
     resources:
+        **needs("run"),
         runtime_threads=SWEEP.threads,
     params:
         code=code_key("measure.accuracy"),
@@ -33,6 +34,7 @@ rule accuracy:
         CONDA
     threads: machine_share
     resources:
+        **needs("run", on_target=True),
         runtime_threads=SWEEP.threads,
     params:
         runtime=runtime_name,

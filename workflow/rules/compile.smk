@@ -12,8 +12,11 @@ rule compile:
         paths.COMPILE.log,
     conda:
         CONDA
+    resources:
+        **needs("compile"),
     params:
-        passes=pass_names,
+        passes=pass_plan,
+        dump_ir=SWEEP.dump_ir,
         code=code_key("compiler.build"),
     script:
         "../scripts/compile.py"

@@ -6,6 +6,8 @@ rule export:
         paths.EXPORT.log,
     conda:
         CONDA
+    resources:
+        **needs("export"),
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
         code=code_key("models.export"),
@@ -23,6 +25,8 @@ rule export_torch:
         paths.EXPORT_TORCH.log,
     conda:
         CONDA
+    resources:
+        **needs("export"),
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
         code=code_key("models.torch_file"),

@@ -12,6 +12,8 @@ rule latency:
     conda:
         CONDA
     threads: ALL_CORES
+    resources:
+        **needs("run", on_target=True, is_timed=True),
     params:
         runtime=runtime_name,
         least=SWEEP.latency.model_dump(),

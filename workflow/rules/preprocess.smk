@@ -7,6 +7,8 @@ rule preprocess:
         paths.PREPROCESS.log,
     conda:
         CONDA
+    resources:
+        **needs("light"),
     params:
         split=lambda wildcards: SWEEP.split(wildcards.model, wildcards.split).model_dump(),
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,

@@ -6,9 +6,12 @@ rule probe:
     conda:
         CONDA
     threads: ALL_CORES
+    resources:
+        **needs("light", on_target=True, is_timed=True),
     params:
-        target=lambda wildcards: SWEEP.target(wildcards.target).model_dump(),
+        target=target_settings,
         hardware=describe_hardware(),
+        tools=lambda wildcards: installed_tools(SWEEP.target(wildcards.target)),
         code=code_key("measure.probe"),
     script:
         "../scripts/probe.py"

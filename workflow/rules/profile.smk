@@ -12,6 +12,8 @@ rule profile:
     conda:
         CONDA
     threads: ALL_CORES
+    resources:
+        **needs("run", on_target=True, is_timed=True),
     params:
         code=code_key("measure.profile"),
     script:

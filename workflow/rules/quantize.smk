@@ -11,6 +11,7 @@ rule quantize:
         CONDA
     threads: machine_share
     resources:
+        **needs("quantize"),
         runtime_threads=SWEEP.threads,
     params:
         precision=precision_settings,
@@ -33,6 +34,8 @@ rule quantize_mixed:
     conda:
         CONDA
     threads: ALL_CORES
+    resources:
+        **needs("quantize", on_target=True, is_timed=True),
     params:
         precision=precision_settings,
         code=code_key("mixed.search"),
@@ -52,6 +55,7 @@ rule quantize_for_onnxruntime:
         CONDA
     threads: machine_share
     resources:
+        **needs("quantize"),
         runtime_threads=SWEEP.threads,
     params:
         precision=precision_settings,

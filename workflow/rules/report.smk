@@ -2,12 +2,20 @@ rule report:
     input:
         summary=paths.SUMMARY_JSON,
     output:
-        result=paths.REPORT,
+        result=report(paths.REPORT, caption="../report/page.rst", category="Results"),
+        tables=paths.TABLES,
+        figures=report(
+            directory(paths.FIGURES),
+            patterns=["{name}.svg"],
+            caption="../report/figure.rst",
+            category="Figures",
+        ),
     log:
         paths.REPORT_LOG,
+    localrule: True
     conda:
         CONDA
     params:
-        code=code_key("report.page"),
+        code=code_key("report.outputs"),
     script:
         "../scripts/report.py"

@@ -12,8 +12,10 @@ rule tune:
     conda:
         CONDA
     threads: ALL_CORES
+    resources:
+        **needs("tune", on_target=True, is_timed=True),
     params:
-        passes=pass_names,
+        passes=pass_plan,
         budget=SWEEP.tuning.model_dump(),
         records=list(SWEEP.record_fingerprints),
         kernel_code=kernel_code_key(),

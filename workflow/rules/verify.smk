@@ -13,6 +13,7 @@ rule verify:
         CONDA
     threads: machine_share
     resources:
+        **needs("run", on_target=True),
         runtime_threads=SWEEP.threads,
     params:
         code=code_key("measure.verify"),

@@ -1,7 +1,8 @@
 from bitsweep.measure.accuracy import measure_accuracy
-from bitsweep.runtimes.runner import Artifact
+from bitsweep.runtimes.runner import Artifact, without_compiler
 from bitsweep.steplog import job, runtime_threads
 
+without_compiler()
 with job(snakemake) as (inputs, outputs, params):
     measure_accuracy(
         Artifact(params.runtime, inputs.artifact, int(snakemake.wildcards.batch)),

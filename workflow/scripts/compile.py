@@ -1,5 +1,6 @@
 import bitsweep.runtimes.lean_tvm  # noqa: F401
 from bitsweep.compiler.build import compile_model
+from bitsweep.compiler.pass_names import PassPlan
 from bitsweep.steplog import job
 
 with job(snakemake) as (inputs, outputs, params):
@@ -8,9 +9,10 @@ with job(snakemake) as (inputs, outputs, params):
         inputs.info,
         inputs.target,
         inputs.choices,
-        params.passes,
+        PassPlan.model_validate_json(params.passes),
         int(snakemake.wildcards.batch),
         outputs.library,
         outputs.result,
         inputs.inputs,
+        params.dump_ir,
     )

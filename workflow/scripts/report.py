@@ -1,6 +1,6 @@
-from bitsweep.files import read_result
-from bitsweep.report.page import write_page
+from bitsweep.report.outputs import write_report
+from bitsweep.report.stored import read_summary
 from bitsweep.steplog import job
 
 with job(snakemake) as (inputs, outputs, _):
-    write_page(read_result(inputs.summary)["rows"], outputs.result)
+    write_report([read_summary(inputs.summary)], outputs.result.parent)

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import bitsweep.runtimes.lean_tvm  # noqa: F401
+from bitsweep.compiler.pass_names import PassPlan
 from bitsweep.settings import Tuning
 from bitsweep.steplog import job
 from bitsweep.sweep.paths import TUNING_RECORDS
@@ -12,7 +13,7 @@ with job(snakemake) as (inputs, outputs, params):
         inputs.info,
         inputs.inputs,
         inputs.target,
-        params.passes,
+        PassPlan.model_validate_json(params.passes),
         int(snakemake.wildcards.batch),
         Tuning(**params.budget),
         Path(TUNING_RECORDS),

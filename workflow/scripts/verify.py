@@ -1,7 +1,8 @@
 from bitsweep.measure.verify import verify
-from bitsweep.runtimes.runner import Artifact
+from bitsweep.runtimes.runner import Artifact, without_compiler
 from bitsweep.steplog import job, runtime_threads
 
+without_compiler()
 with job(snakemake) as (inputs, outputs, _):
     verify(
         Artifact("tvm", inputs.library, int(snakemake.wildcards.batch)),

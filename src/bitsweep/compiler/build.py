@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,47 +15,57 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from bitsweep.compiler import cuda_build
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.dumps import dump_code
 from bitsweep.compiler.importer import import_onnx
 from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.compiler.pipeline import lower
+from bitsweep.compiler.pass_names import PassPlan
+from bitsweep.compiler.pipeline import lower, settings_of
+from bitsweep.compiler.segments import cut_out_attention
 from bitsweep.description import append_description
-from bitsweep.files import atomically, read_result, write_result
+from bitsweep.files import atomically, read_result, write_result, write_text
+from bitsweep.machine_code import assembly, by_cuda_kernel
 from bitsweep.models.info import ModelInfo
 from bitsweep.models.normal_form import with_batch
+from bitsweep.runtimes.place import Place
 from bitsweep.steplog import log
 
 _LLVM_OPTIONS = ["-vectorize-slp:bool=false"]
 """Our kernels are already vectorized. LLVM would go on to their index arithmetic, and slow it."""
 
 
-def open_model(onnx_path: Path, info_path: Path, batch: int) -> tvm.IRModule:
+def open_model(
+    onnx_path: Path, info_path: Path, batch: int, context: Context | None = None
+) -> tvm.IRModule:
+    """A `context` is given the segments of a language model, for its prefill and decode."""
     ModelInfo.read(info_path).require_batch(batch)
-    return import_onnx(with_batch(onnx.load(onnx_path), batch))
+    model = onnx.load(onnx_path)
+    if context:
+        context.segments = cut_out_attention(model)
+    return import_onnx(with_batch(model, batch))
 
 
-def context_for(probed: Mapping[str, Any], passes: Sequence[str]) -> Context:
-    return Context(
-        Target({**probed["llvm"], "cl-opt": _LLVM_OPTIONS}), probed["threads"], tuple(passes)
-    )
+def context_for(probed: Mapping[str, Any], passes: Sequence[str] | PassPlan) -> Context:
+    plan = passes if isinstance(passes, PassPlan) else PassPlan(passes=tuple(passes))
+    target = Target({**probed["llvm"], "cl-opt": _LLVM_OPTIONS})
+    if arch := probed.get("cuda"):
+        cuda_build.point_tvm_at_the_toolkit()
+        limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
+        target = Target({"kind": "cuda", "arch": arch, **limits}, host=target)
+    return Context(target, probed["threads"], plan.passes, plan=plan)
 
 
 def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
-    return relax.build(lower(module, context), context.target, relax_pipeline=None)
-
-
-def _description(
-    info_path: Path, inputs_path: Path | None, probed: Mapping[str, Any], batch: int
-) -> dict[str, Any]:
-    exported = read_result(info_path)
-    used = read_result(inputs_path)["inputs"] if inputs_path else exported["model"]
-    return {
-        "model": exported["model"],
-        "tokenizer": exported.get("tokenizer"),
-        "preprocessing": used["preprocessing"],
-        "batch": batch,
-        "target": {key: value for key, value in probed.items() if key != "peaks"},
-    }
+    lowered, started = lower(module, context), time.perf_counter()
+    with settings_of(context):
+        executable = relax.build(
+            lowered, context.target, relax_pipeline=None, exec_mode=context.plan.vm
+        )
+    context.pass_seconds.append(
+        ("code", "TIR lowering and code generation", time.perf_counter() - started)
+    )
+    return executable
 
 
 def compile_model(
@@ -62,47 +73,77 @@ def compile_model(
     info_path: Path,
     target_path: Path,
     choices_path: Path | None,
-    passes: Sequence[str],
+    passes: Sequence[str] | PassPlan,
     batch: int,
     library_path: Path,
     result_path: Path,
     inputs_path: Path | None = None,
+    dump_ir: bool = False,
 ) -> None:
     """The library describes its preprocessing as `inputs_path` does, or else as the model's own."""
-    started = time.monotonic()
-    probed = read_result(target_path)
-    context = context_for(probed, passes)
+    started, probed, place = time.monotonic(), read_result(target_path), Place.read(target_path)
+    context, dumps = context_for(probed, passes), library_path.with_name("ir")
+    shutil.rmtree(dumps, ignore_errors=True)
+    context.dump_folder = dumps if dump_ir else None
     if choices_path:
         tuned = read_result(choices_path)
         context.tuned = {key: Choice(**fields) for key, fields in tuned["choices"].items()}
         context.schedules = tuned["schedules"]
     try:
-        executable = build(open_model(onnx_path, info_path, batch), context)
+        executable = build(open_model(onnx_path, info_path, batch, context), context)
     finally:
         for entry in context.implementations:
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
+    if place.cuda:
+        source = cuda_build.cuda_source(executable.mod)
+        write_text(library_path.with_suffix(".ptx"), cuda_build.to_ptx(source, place.cuda))
+        if dump_ir:
+            dump_code(by_cuda_kernel(source), dumps, ".cu")
     with atomically(library_path) as partial:
-        executable.export_library(str(partial))
-        append_description(partial, _description(info_path, inputs_path, probed, batch))
+        executable.export_library(str(partial), cc=place.linker)
+        append_description(partial, _description(info_path, inputs_path, place, batch, context))
+        if dump_ir and not place.cuda:
+            dump_code(assembly(partial, place.linker, context.work), dumps, ".s")
+    settings = {
+        **context.plan.model_dump(),
+        **place.model_dump(include={"llvm", "threads", "cuda", "linker"}),
+        "batch": batch,
+    }
+    write_result(result_path, settings, {"seconds": time.monotonic() - started, **_record(context)})
 
+
+def _description(
+    info_path: Path, inputs_path: Path | None, place: Place, batch: int, context: Context
+) -> dict[str, Any]:
+    exported = read_result(info_path)
+    used = read_result(inputs_path)["inputs"] if inputs_path else exported["model"]
+    generates = context.segments if context.open_kernels else None
+    return {
+        "model": exported["model"],
+        "tokenizer": exported.get("tokenizer"),
+        "decoder": generates and generates.decoder.model_dump(),
+        "preprocessing": used["preprocessing"],
+        "batch": batch,
+        "passes": context.passes,
+        "target": place.model_dump(include={"llvm", "threads", "cpu_flags", "cuda"}),
+    }
+
+
+def _record(context: Context) -> dict[str, Any]:
     total = sum(entry.multiply_adds for entry in context.implementations)
     integer = sum(entry.multiply_adds for entry in context.implementations if entry.is_integer)
     by_kind: Counter[str] = Counter()
     for entry in context.implementations:
         by_kind[entry.arithmetic] += entry.multiply_adds
-    settings = {
-        "passes": passes,
-        "batch": batch,
-        "llvm": probed["llvm"],
-        "threads": context.threads,
-    }
-    result = {
-        "seconds": time.monotonic() - started,
+    return {
         "instruction_set": context.isa.name,
         "multiply_adds": total,
         "integer_share": 100 * integer / total if total else None,
         "arithmetic": {kind: 100 * count / total for kind, count in by_kind.most_common() if count},
         "operators": [asdict(entry) for entry in context.implementations],
         "functions": {name: asdict(work) for name, work in context.work.items()},
+        "pass_seconds": [
+            dict(zip(("place", "pass", "seconds"), each, strict=True))
+            for each in context.pass_seconds
+        ],
     }
-    write_result(result_path, settings, result)

@@ -2,95 +2,157 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
 import tvm
 from tvm import relax
-from tvm.ir.transform import Pass, Sequential
+from tvm.ir.transform import Pass, PassContext, Sequential
 from tvm.relax import transform
 
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.dumps import dump_module
+from bitsweep.compiler.graph import Graph
+from bitsweep.compiler.kernels.layout import blocks_of
+from bitsweep.compiler.pass_names import OPTIONAL_PASSES
+from bitsweep.compiler.passes.add_generation import add_generation
 from bitsweep.compiler.passes.cancel_layouts import cancel_layouts
 from bitsweep.compiler.passes.choose_kernels import choose_by_rule, use_tuned_kernels
 from bitsweep.compiler.passes.emit_kernels import emit_kernels
+from bitsweep.compiler.passes.extras import extra_pass
 from bitsweep.compiler.passes.fuse_epilogues import fuse_epilogues
 from bitsweep.compiler.passes.keep_bfloat_rounding import keep_bfloat_rounding
+from bitsweep.compiler.passes.lower_embeddings import lower_embeddings
 from bitsweep.compiler.passes.lower_integers import lower_integers
 from bitsweep.compiler.passes.lower_narrow_floats import lower_narrow_floats
 from bitsweep.compiler.passes.record_fallbacks import record_fallbacks
 from bitsweep.compiler.passes.record_work import record_work
+from bitsweep.compiler.passes.record_workloads import record_workloads
 from bitsweep.compiler.passes.restate_convolutions import restate_convolutions
-from bitsweep.compiler.passes.schedule_generic import schedule_generic
+from bitsweep.compiler.passes.schedule_generic import schedule_for_gpu, schedule_generic
 from bitsweep.compiler.passes.select_kernels import select_kernels
 from bitsweep.compiler.passes.sink_transposes import sink_transposes
 from bitsweep.compiler.passes.use_tuned_schedules import use_tuned_schedules
 from bitsweep.compiler.passes.wrap_layouts import wrap_layouts
 
-_ALWAYS = None
-_Stage = tuple[str | None, Pass]
-"""A pass, and the name under which a pass list asks for it."""
+_Stages = dict[str, list[Pass]]
+"""By place. One whose name is that of an optional pass runs only if the pass list asks for it."""
 
 
-def _graph_stages(context: Context) -> list[_Stage]:
-    return [
+def _graph_stages(context: Context) -> _Stages:
+    is_cuda, args = bool(context.cuda), context.plan.args
+    return {
+        "start": [],
         # 1. Decide what our kernels compute.
-        ("select_kernels", transform.DecomposeOpsForInference()),
-        ("select_kernels", transform.CanonicalizeBindings()),
-        ("select_kernels", sink_transposes()),
-        ("select_kernels", restate_convolutions()),
-        ("select_kernels", select_kernels()),
-        ("lower_integers", lower_integers()),
-        ("lower_narrow_floats", lower_narrow_floats()),
-        ("fuse_epilogues", fuse_epilogues()),
+        "select_kernels": [
+            transform.DecomposeOpsForInference(),
+            transform.CanonicalizeBindings(),
+            sink_transposes(),
+            restate_convolutions(),
+            select_kernels(is_cuda),
+        ],
+        "lower_integers": [
+            lower_integers(not is_cuda, args.lower_integers.requantization == "fixed")
+        ],
+        "lower_narrow_floats": [lower_narrow_floats(), lower_embeddings()],
+        "fuse_epilogues": [fuse_epilogues(args.fuse_epilogues.requantize)],
         # 2. Decide how their tensors are stored.
-        (_ALWAYS, wrap_layouts()),
-        ("cancel_layouts", cancel_layouts()),
+        "wrap_layouts": [wrap_layouts()],
+        "cancel_layouts": [cancel_layouts()],
         # 3. Decide how they compute it.
-        (_ALWAYS, choose_by_rule(context, with_winograd=False)),
-        ("use_winograd", choose_by_rule(context, with_winograd=True)),
-        ("use_tuned_kernels", use_tuned_kernels(context)),
-    ]
+        "choose_kernels": [choose_by_rule(context, with_winograd=False)],
+        "use_winograd": [choose_by_rule(context, with_winograd=True)],
+        "use_tuned_kernels": [use_tuned_kernels(context)],
+    }
 
 
-def _lowering_stages(context: Context) -> list[_Stage]:
-    return [
+def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
+    def plan(segments: tvm.IRModule) -> tvm.IRModule:
+        return plan_kernels(segments, replace(context.fresh(), dump_folder=None))
+
+    return {
         # 4. Generate our kernels and pack their weights.
-        (_ALWAYS, emit_kernels(context)),
+        "emit_kernels": [emit_kernels(context), add_generation(context, plan, Graph(planned))],
         # 5. Give every other operator TVM's lowering.
-        (_ALWAYS, keep_bfloat_rounding()),
-        (_ALWAYS, record_fallbacks(context)),
-        (_ALWAYS, relax.backend.DispatchSortScan()),
-        (_ALWAYS, transform.LegalizeOps()),
-        ("fold_constants", transform.FoldConstant()),
-        ("fuse_operators", transform.AnnotateTIROpPattern()),
-        ("fuse_operators", transform.FuseOps()),
-        ("fuse_operators", transform.FuseTIR()),
-        (_ALWAYS, transform.RewriteDataflowReshape()),
-        (_ALWAYS, transform.DeadCodeElimination()),
-        (_ALWAYS, record_work(context)),
-    ]
+        "legalize": [
+            keep_bfloat_rounding(),
+            record_fallbacks(context),
+            relax.backend.DispatchSortScan(),
+            transform.LegalizeOps(),
+        ],
+        "fold_constants": [transform.FoldConstant()],
+        "fuse_operators": [
+            transform.AnnotateTIROpPattern(),
+            transform.FuseOps(),
+            transform.FuseTIR(),
+        ],
+        "tidy": [
+            transform.RewriteDataflowReshape(),
+            transform.DeadCodeElimination(),
+            record_work(context),
+        ],
+    }
 
 
-def _final_stages(context: Context) -> list[_Stage]:
-    return [
+def _final_stages(context: Context) -> _Stages:
+    return {
         # 6. Schedule those, and lower to the virtual machine.
-        (_ALWAYS, use_tuned_schedules(context)),
-        ("schedule_generic", schedule_generic(context)),
-        (_ALWAYS, transform.ToNonDataflow()),
-        (_ALWAYS, transform.RemovePurityChecking()),
-        (_ALWAYS, transform.CallTIRRewrite()),
-        ("plan_memory", transform.StaticPlanBlockMemory()),
-        (_ALWAYS, transform.LowerAllocTensor()),
-        (_ALWAYS, transform.KillAfterLastUse()),
-        (_ALWAYS, transform.LowerRuntimeBuiltin()),
-        (_ALWAYS, transform.ComputePrimValue()),
-        (_ALWAYS, transform.VMShapeLower()),
-        (_ALWAYS, transform.AttachGlobalSymbol()),
-    ]
+        "schedule_first": [schedule_for_gpu() if context.is_gpu else use_tuned_schedules(context)],
+        "schedule_generic": [schedule_generic(context)],
+        "allocate": [
+            transform.ToNonDataflow(),
+            transform.RemovePurityChecking(),
+            transform.CallTIRRewrite(),
+        ],
+        "plan_memory": [transform.StaticPlanBlockMemory()],
+        "record_workloads": [record_workloads(context)],
+        "to_machine": [
+            transform.LowerAllocTensor(),
+            transform.KillAfterLastUse(),
+            transform.LowerRuntimeBuiltin(),
+            transform.ComputePrimValue(),
+            transform.VMShapeLower(),
+            transform.AttachGlobalSymbol(),
+        ],
+    }
 
 
-def _run(module: tvm.IRModule, context: Context, stages: list[_Stage]) -> tvm.IRModule:
-    wanted = [stage for name, stage in stages if name is _ALWAYS or name in context.passes]
-    with context.target:
-        return Sequential(wanted)(module)
+@contextmanager
+def settings_of(context: Context) -> Iterator[None]:
+    """What TVM's passes and our generators read from their surroundings."""
+    plan = context.plan
+    # TVM's own name for a pass has its package in some cases and not in others.
+    required, disabled = (
+        [spelling for name in names for spelling in _spellings(name)]
+        for names in (plan.required, plan.disabled)
+    )
+    with context.target, PassContext(plan.opt_level, required, disabled), blocks_of(context.block):
+        yield
+
+
+def _spellings(name: str) -> list[str]:
+    bare = name.rpartition(".")[2]
+    return [name, bare] if "." in name else [bare, f"tirx.{bare}", f"s_tir.{bare}"]
+
+
+def _run(module: tvm.IRModule, context: Context, stages: _Stages) -> tvm.IRModule:
+    with settings_of(context):
+        for place, own in stages.items():
+            passes = own if place in context.passes or place not in OPTIONAL_PASSES else []
+            passes += [
+                extra_pass(each, context) for each in context.plan.extras if each.after == place
+            ]
+            for each in passes:
+                started = time.perf_counter()
+                module = Sequential([each])(module)
+                context.pass_seconds.append(
+                    (place, str(each.info.name), time.perf_counter() - started)
+                )
+            if context.dump_folder and (passes or place == "start"):
+                dump_module(module, context.dump_folder, place)
+    return module
 
 
 def plan_kernels(module: tvm.IRModule, context: Context) -> tvm.IRModule:
@@ -100,7 +162,7 @@ def plan_kernels(module: tvm.IRModule, context: Context) -> tvm.IRModule:
 
 def lower_operators(planned: tvm.IRModule, context: Context) -> tvm.IRModule:
     """Go on to the point where every operator is a function, and only ours are scheduled."""
-    return _run(planned, context, _lowering_stages(context))
+    return _run(planned, context, _lowering_stages(context, planned))
 
 
 def lower(module: tvm.IRModule, context: Context) -> tvm.IRModule:

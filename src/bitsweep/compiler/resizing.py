@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
 
 from bitsweep.models.editing import GraphEditor, attribute
 
-_NEAREST = {
+_NEAREST: dict[bytes, Callable[[np.ndarray], np.ndarray]] = {
     b"round_prefer_floor": lambda x: np.ceil(x - 0.5),
     b"round_prefer_ceil": lambda x: np.floor(x + 0.5),
     b"floor": np.floor,

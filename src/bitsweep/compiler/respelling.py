@@ -91,7 +91,8 @@ class _Graph:
         if (
             operator == "Reshape"
             and attribute(node, "allowzero", 0)
-            and 0 in np.ravel(self._constant(node, 1)).tolist()
+            and (shape := self._constant(node, 1)) is not None
+            and 0 in shape
         ):
             return "its result is empty"
         if operator == "Split" and (parts := self._constant(node, 1)) is not None and 0 in parts:

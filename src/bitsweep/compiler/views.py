@@ -11,7 +11,7 @@ from tvm.ir import Call, Expr
 
 from bitsweep.compiler.constants import RESHAPES, scalar
 from bitsweep.compiler.graph import Graph, op_name, shape_of
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.spec import View
 
 
@@ -31,8 +31,13 @@ class Origin:
     @staticmethod
     def whole(tensor: Expr) -> Origin:
         *leading, last = shape_of(tensor) or ()
-        places = np.empty((*leading, last + -last % BLOCK), np.uint8)[..., :last]
-        return Origin(tensor, Layout(prod(leading), last, 1, 1), places, places.ctypes.data)
+        places = np.empty((*leading, last + -last % block_size()), np.uint8)[..., :last]
+        return Origin(
+            tensor,
+            Layout(prod(leading), last, 1, 1, block=block_size()),
+            places,
+            places.ctypes.data,
+        )
 
     def view(self, batch: tuple[int, ...]) -> View:
         """Its matrices, repeated to fill these leading axes."""

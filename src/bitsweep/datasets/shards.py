@@ -22,12 +22,14 @@ _SHARD_OF = re.compile(r"-\d+-of-(\d+)")
 def read_parquet(listing: Listing) -> ImageSet | None:
     if not (tables := listing.tables):
         return None
-    entries, names = [], []
+    entries: list[Entry] = []
     for table in tables:
         rows, names = rows_of(table.path)
         entries += rows
     total = int(match[1]) if (match := _SHARD_OF.search(tables[0].base_name)) else 0
-    notes = (f"only {len(tables)} of {total} shards are present",) if len(tables) < total else ()
+    notes: tuple[str, ...] = (
+        (f"only {len(tables)} of {total} shards are present",) if len(tables) < total else ()
+    )
     if unlabelled := [entry.name for entry in entries if entry.label is None]:
         notes = (*notes, *left_out(unlabelled, "have no label"))
         entries = [entry for entry in entries if entry.label is not None] or entries

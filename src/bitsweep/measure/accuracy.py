@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.files import read_result, write_result
-from bitsweep.hardware import why_not_runnable
 from bitsweep.measure.scores import NO_ANSWER, class_scores, surprise
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+from bitsweep.runtimes.place import Place
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.steplog import Progress
 
@@ -43,20 +44,38 @@ def measure_accuracy(
         "batch": artifact.batch,
         "preprocessing": inputs.preprocessing and inputs.preprocessing.model_dump(),
     }
-    if reason := why_not_runnable(read_result(target_path)["cpu_flags"]):
-        write_result(result_path, settings, {"status": "compiled", "reason": reason})
+    if unrun := artifact.not_run_on(place := Place.read(target_path)):
+        write_result(result_path, settings, unrun)
         return
+    kept, notes = set(range(len(inputs))), inputs.notes
+    if place.emulated_inputs and place.emulated_inputs < len(inputs):
+        kept = {
+            index * len(inputs) // place.emulated_inputs for index in range(place.emulated_inputs)
+        }
+        notes += (f"emulation is slow, so only {len(kept)} of the {len(inputs)} inputs are scored",)
+        inputs = inputs.only(kept.__contains__)
     is_imagenet = inputs.model.is_imagenet_classifier
     float_runner = None if is_imagenet else _reference_runner(float_path, inputs, threads)
-    tally = _Tally(inputs).of(artifact.open(threads), float_runner, artifact.batch)
+    with _keeping_dump(artifact, result_path.parent):
+        tally = artifact.use(
+            place, threads, lambda runner: _Tally(inputs).of(runner, float_runner, artifact.batch)
+        )
     scores = tally.against_float()
     if inputs.model.classes:
-        reference = np.array(read_result(reference_path)["top1_classes"])
+        reference = np.array(read_result(reference_path)["top1_classes"])[sorted(kept)]
         scores |= class_scores(tally.best, reference, inputs.labels)
-    described = {"dataset": inputs.dataset, "notes": inputs.notes, "images": len(inputs)}
+    described = {"dataset": inputs.dataset, "notes": notes, "images": len(inputs)}
     write_result(
         result_path, settings, {"status": "ok", **described, **scores, "scored": inputs.names}
     )
+
+
+def _keeping_dump(artifact: Artifact, folder: Path) -> AbstractContextManager[None]:
+    if artifact.runtime != "inductor":
+        return nullcontext()
+    from bitsweep.runtimes.pytorch import keeping_scheduler_dump
+
+    return keeping_scheduler_dump(folder)
 
 
 def _reference_runner(path: Path, inputs: Inputs, threads: int) -> Runner:
@@ -118,7 +137,7 @@ class _Tally:
         """The signal-to-noise ratio is the worst output's. One without noise has none."""
         scores: dict[str, Any] = {"snr_db": None}
         if not np.isfinite(self._energy).all():
-            scores["warning"] = "its outputs hold NaN or infinity where the float model's do not"
+            scores["is_broken"] = True
         elif ratios := [signal / noise for signal, noise in self._energy if signal and noise]:
             scores["snr_db"] = float(10 * np.log10(min(ratios)))
         if self._other_shapes:

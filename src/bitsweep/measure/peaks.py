@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,9 @@ from tvm.target import Target
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.kernels.cpu import bfloat
-from bitsweep.compiler.kernels.cpu.arithmetic import (
-    Arithmetic,
-    direct_arithmetic,
-    population_counts,
-    words,
-)
+from bitsweep.compiler.kernels.cpu.arithmetic import direct_arithmetic, population_counts, words
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet, instruction_set_of
+from bitsweep.compiler.kernels.cpu.multiply_add import Arithmetic
 from bitsweep.compiler.kernels.cpu.vectors import (
     Register,
     argument,
@@ -30,7 +28,8 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     store,
 )
 from bitsweep.compiler.kernels.spec import Conv, Storage, Window
-from bitsweep.runtimes.tvm_local import use_threads
+from bitsweep.runtimes.device import Device
+from bitsweep.watchdog import time_limit
 
 _STEPS = 128
 _REPEATS = 500
@@ -42,25 +41,45 @@ _ROUND_SECONDS = 0.02
 _SLOT = 1024
 """Elements between the threads' results."""
 
-_Trial = tuple[Callable[[], None], float]
-"""A call, and the operations or bytes in it."""
+_LARGEST_UPLOAD = 2**26
+
+_Trial = tuple[Callable[[], float], float]
+"""A call that gives its seconds, and the operations or bytes in it."""
 
 
-def measure_peaks(target: Target, threads: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Bench:
+    target: Target
+    threads: int
+    device: Device
+
+    @property
+    def isa(self) -> InstructionSet:
+        return instruction_set_of(self.target)
+
+    def call(self, function: tirx.PrimFunc, *arguments: Any) -> Callable[[], float]:
+        built = tirx.build(function.with_attr("global_symbol", "trial"), self.target)
+        return partial(self.device.timer(self.device.install(built), "trial"), *arguments)
+
+
+def measure_peaks(target: Target, threads: int, device: Device) -> dict[str, Any]:
     """Operations a second, two for a multiply-add, and bytes a second by the size that is read."""
-    rates, isa = measure_arithmetic(target, threads), instruction_set_of(target)
-    memory = tvm.runtime.tensor(np.ones(_FOOTPRINTS[-1] // 4, np.float32))
-    reading = _best_rates([_reading(memory, size, isa, target, threads) for size in _FOOTPRINTS])
-    pairs = zip(_FOOTPRINTS, reading, strict=True)
+    rates, bench = measure_arithmetic(target, threads, device), _Bench(target, threads, device)
+    sizes = [size for size in _FOOTPRINTS if device.is_this_cpu or size <= _LARGEST_UPLOAD]
+    memory = device.tensor(np.ones(sizes[-1] // 4, np.float32))
+    pairs = zip(sizes, _best_rates([_reading(memory, size, bench) for size in sizes]), strict=True)
     return {
         "operations_per_second": rates,
         "bandwidth": [{"bytes": size, "bytes_per_second": rate} for size, rate in pairs],
     }
 
 
-def measure_arithmetic(target: Target, threads: int) -> dict[str, float]:
-    use_threads(threads)
-    isa = instruction_set_of(target)
+def measure_arithmetic(
+    target: Target, threads: int, device: Device, kinds: Collection[str] | None = None
+) -> dict[str, float]:
+    device.use_threads(threads)
+    bench = _Bench(target, threads, device)
+    isa = bench.isa
     types = {
         "fp32": (direct_arithmetic(Conv(Window()), isa), "float32", "float32"),
         "int8": (direct_arithmetic(Conv(Window(), 1, "int8", True), isa), "uint8", "int8"),
@@ -70,8 +89,12 @@ def measure_arithmetic(target: Target, threads: int) -> dict[str, float]:
     if isa.bfloat_dot:
         halves = Conv(Window(), storage=Storage("bfloat16", 16), rounding="bfloat16")
         types["bf16"] = (direct_arithmetic(halves, isa), "uint16", "uint16")
-    trials = [_multiplying(*each, isa, target, threads) for each in types.values()]
-    return dict(zip(types, _best_rates(trials), strict=True))
+    wanted = [kind for kind in types if kinds is None or kind in kinds]
+    return dict(
+        zip(
+            wanted, _best_rates([_multiplying(*types[kind], bench) for kind in wanted]), strict=True
+        )
+    )
 
 
 def _best_rates(trials: list[_Trial]) -> list[float]:
@@ -80,21 +103,15 @@ def _best_rates(trials: list[_Trial]) -> list[float]:
     for _ in range(_ROUNDS):
         for index, (call, amount) in enumerate(trials):
             deadline = time.perf_counter() + _ROUND_SECONDS
-            while (started := time.perf_counter()) < deadline:
-                call()
-                best[index] = max(best[index], amount / (time.perf_counter() - started))
+            with time_limit():
+                while time.perf_counter() < deadline:
+                    best[index] = max(best[index], amount / call())
     return best
 
 
-def _runner(function: tirx.PrimFunc, target: Target, *arguments: Any) -> Callable[[], None]:
-    library = tirx.build(function.with_attr("global_symbol", "trial"), target)
-    return lambda: library["trial"](*arguments)
-
-
-def _multiplying(
-    math: Arithmetic, x_type: str, w_type: str, isa: InstructionSet, target: Target, threads: int
-) -> _Trial:
+def _multiplying(math: Arithmetic, x_type: str, w_type: str, bench: _Bench) -> _Trial:
     """A register tile whose operands stay in the first cache."""
+    isa, threads = bench.isa, bench.threads
     pixels, vectors = (isa.registers - 3 - math.scratch) // 2, 2
     pixels, width = min(pixels, 12), vectors * math.lanes
     arrays = [
@@ -120,15 +137,14 @@ def _multiplying(
             for row, registers in zip(places, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     store(out, at, register.get(), math.lanes)
-    call = _runner(builder.get(), target, *map(tvm.runtime.tensor, arrays), _STEPS)
+    call = bench.call(builder.get(), *map(bench.device.tensor, arrays), _STEPS)
     depth = 8 * arrays[0].itemsize if math.kind == "bit-serial" else math.depth
     return call, 2 * threads * _REPEATS * _STEPS * pixels * width * depth
 
 
-def _reading(
-    memory: tvm.runtime.Tensor, size: int, isa: InstructionSet, target: Target, threads: int
-) -> _Trial:
+def _reading(memory: tvm.runtime.Tensor, size: int, bench: _Bench) -> _Trial:
     """Each thread sums its own part, over and over."""
+    isa, threads = bench.isa, bench.threads
     lanes, repeats = isa.lanes, max(_BYTES_PER_CALL // size, 1)
     steps = max(size // (4 * threads * _STREAMS * lanes), 1)
     with prim_func() as builder:
@@ -142,5 +158,7 @@ def _reading(
                     total.set(total.get() + load(source, at, lanes))
             for index, total in enumerate(sums):
                 store(out, thread * _SLOT + index * lanes, total.get(), lanes)
-    call = _runner(builder.get(), target, memory, tvm.runtime.empty((threads * _SLOT,), "float32"))
+    call = bench.call(
+        builder.get(), memory, bench.device.tensor(np.zeros(threads * _SLOT, np.float32))
+    )
     return call, 4 * threads * repeats * steps * _STREAMS * lanes

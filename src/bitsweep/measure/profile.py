@@ -6,43 +6,77 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
+import numpy as np
 from tvm.target import Target
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.files import read_result, write_result
-from bitsweep.hardware import why_not_runnable
+from bitsweep.measure.language import decoder_of, generation_of, last_logits
 from bitsweep.measure.peaks import measure_arithmetic
-from bitsweep.runtimes.kernel_times import time_kernels
-from bitsweep.runtimes.tvm_local import use_threads
+from bitsweep.runtimes.device import Device, on_device
+from bitsweep.runtimes.kernel_times import time_apart, time_calls
+from bitsweep.runtimes.place import Place
+from bitsweep.runtimes.runner import Artifact
+from bitsweep.runtimes.tvm_library import TvmLibrary
+from bitsweep.runtimes.workloads import Workloads, listen, write_workloads
 from bitsweep.steplog import log
 
-_SECONDS = 2.0
-
+_SECONDS = 1.0
+_WORKLOADS = "workloads.csv"
 _Figures = Mapping[str, Any]
 
 
 def profile_artifact(
     library_path: Path, compiled_path: Path, inputs_path: Path, target_path: Path, result_path: Path
 ) -> None:
-    probed, compiled = read_result(target_path), read_result(compiled_path)
-    settings = {"batch": compiled["settings"]["batch"], "threads": probed["threads"]}
-    if reason := why_not_runnable(probed["cpu_flags"]):
-        write_result(result_path, settings, {"status": "compiled", "reason": reason})
+    place, compiled = Place.read(target_path), read_result(compiled_path)
+    settings = {"batch": compiled["settings"]["batch"], "threads": place.threads}
+    result_path.with_name(_WORKLOADS).unlink(missing_ok=True)
+    if untimed := place.not_timed():
+        write_result(result_path, settings, untimed)
         return
-    use_threads(probed["threads"])
-    machine, peaks = (Target(probed["llvm"]), probed["threads"]), probed["peaks"]
-    # A shared machine may be faster now than when it was probed.
-    rates = [peaks["operations_per_second"], measure_arithmetic(*machine)]
     inputs, _ = next(Inputs.read(inputs_path).batches(settings["batch"]))
-    times = time_kernels(tvm.runtime.load_module(str(library_path.resolve())), inputs, _SECONDS)
-    rates.append(measure_arithmetic(*machine))
-    rates += kernel_rates(times, compiled["functions"])
-    best = {name: max(each.get(name, 0) for each in rates) for name in rates[0]}
-    peaks["operations_per_second"] = best
-    result = roofline(times, compiled["functions"], peaks)
+    artifact, peaks = (
+        Artifact("tvm", library_path, settings["batch"]),
+        read_result(target_path)["peaks"],
+    )
+    functions = compiled["functions"]
+
+    def profile(device: Device) -> dict[str, list[float]]:
+        library = TvmLibrary(library_path, place.threads, artifact.batch, device)
+        if place.is_this_cpu and "record_workloads" in compiled["settings"]["passes"]:
+            write_workloads(
+                _workloads(artifact, library, inputs), result_path.with_name(_WORKLOADS)
+            )
+        # A compiled virtual machine calls its kernels directly, where no watcher sees them.
+        if place.is_this_cpu and compiled["settings"].get("vm") != "compiled":
+            times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)
+        else:
+            times = time_apart(library.module, functions, device)
+        if peaks:
+            # A shared machine may be faster now than when it was probed.
+            kinds = {work["peak"] for work in functions.values()}
+            rates = [
+                peaks["operations_per_second"],
+                measure_arithmetic(Target(place.llvm), place.threads, device, kinds),
+            ]
+            rates += kernel_rates(times, functions)
+            peaks["operations_per_second"] = {
+                name: max(each.get(name, 0) for each in rates) for name in rates[0]
+            }
+        return times
+
+    result = roofline(on_device(place, profile), functions, peaks)
     log.info("%s", as_table(result))
     write_result(result_path, settings, {"status": "ok", "peaks": peaks, **result})
+
+
+def _workloads(artifact: Artifact, library: TvmLibrary, inputs: list[np.ndarray]) -> Workloads:
+    seen = listen(library.machine)
+    library.run(inputs)
+    if decoder := decoder_of(artifact):
+        last_logits(generation_of(library, decoder), inputs[0][0])
+    return seen.copy()
 
 
 def kernel_rates(
@@ -57,7 +91,7 @@ def kernel_rates(
 
 
 def roofline(
-    times: Mapping[str, Sequence[float]], functions: Mapping[str, _Figures], peaks: _Figures
+    times: Mapping[str, Sequence[float]], functions: Mapping[str, _Figures], peaks: _Figures | None
 ) -> dict[str, Any]:
     """A kernel's figures are sums over its calls. The costliest comes first."""
     weights = sum(functions[n]["weight_bytes"] * len(times[n]) for n in times if n in functions)
@@ -65,11 +99,13 @@ def roofline(
     for name, seconds in times.items():
         kernel = {"name": name, "calls": len(seconds), "ms": 1000 * sum(seconds)}
         if name in functions:
+            kernel["implementation"] = functions[name]["implementation"]
+        if name in functions and peaks:
             kernel |= _against_peaks(functions[name], seconds, peaks, weights)
         kernels.append(kernel)
     kernels.sort(key=lambda kernel: -kernel["ms"])
     total, least = (sum(kernel.get(key, 0) for kernel in kernels) for key in ("ms", "least_ms"))
-    share = 100 * least / total if total else None
+    share = 100 * least / total if total and peaks else None
     return {"kernel_ms": total, "roofline_share": share, "kernels": kernels}
 
 
@@ -85,7 +121,6 @@ def _against_peaks(
     )
     least = calls * max(compute, memory)
     return {
-        "implementation": work["implementation"],
         "operations": calls * work["operations"],
         "needed_operations": calls * work["needed_operations"],
         "bytes": calls * moved,

@@ -41,6 +41,7 @@ def class_scores(
     """`best` holds each input's highest classes, and `reference` the float model's highest."""
     agrees = (best[:, 0] == reference) & (reference != NO_ANSWER)
     scores: dict[str, Any] = {"agreement": percent(agrees), "top1": None, "top5": None}
+    scores["hits"] = np.packbits(agrees if labels is None else best[:, 0] == labels).tobytes().hex()
     if labels is not None:
         hits, reference_hits = best[:, 0] == labels, reference == labels
         scores |= {"top1": percent(hits), "reference_top1": percent(reference_hits)}

@@ -2,35 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
+import psutil
 
 from bitsweep.measure.worker import Worker
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.settings import Latency
-from bitsweep.steplog import Progress
+from bitsweep.steplog import Progress, terminal
 
 _WARM_UP_SECONDS = 0.3
 _REWARM_SECONDS = 0.02
+_ATTEMPTS = 3
+_WIDEST_SPREAD = 0.2
+"""Between the quartiles of the rounds' medians, as a share of their median."""
+_MOST_FOREIGN_LOAD = 0.2
+"""Other processes' use of our CPUs, for each thread that is timed."""
+_SHORTEST_LOAD_SECONDS = 0.5
+"""Linux counts CPU time in hundredths of a second, so over less the load is not known."""
+
+Timer = Callable[[float], list[float]]
+"""Calls something for at least so many seconds, and gives each call's milliseconds."""
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The order statistics that hold the true median with about 95% confidence."""
+    ordered = sorted(values)
+    outside = max(math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))), 0)
+    return float(ordered[outside]), float(ordered[-1 - outside])
 
 
 @dataclass
 class Timing:
-    """Milliseconds. `warm_up` holds the calls that are not counted."""
+    """Milliseconds. `warm_up` holds the calls that are not counted.
+
+    `disturbed` says what was wrong with the last of its `attempts`.
+    """
 
     warm_up: list[float]
     rounds: list[list[float]] = field(default_factory=list)
     peak_memory_bytes: int = 0
+    attempts: int = 1
+    disturbed: str | None = None
 
     @property
     def samples(self) -> list[float]:
         return [sample for each in self.rounds for sample in each]
 
+    @property
+    def medians(self) -> list[float]:
+        return [float(np.median(each)) for each in self.rounds]
+
     def statistics(self) -> dict[str, float]:
-        samples = np.array(self.samples)
+        samples, (low, high) = np.array(self.samples), median_interval(self.medians)
         return {
             "median_ms": float(np.median(samples)),
             "p90_ms": float(np.percentile(samples, 90)),
@@ -38,12 +68,16 @@ class Timing:
             "std_ms": float(samples.std()),
             "min_ms": float(samples.min()),
             "max_ms": float(samples.max()),
+            "low_ms": low,
+            "high_ms": high,
         }
+
+    def ratios_over(self, other: Timing) -> list[float]:
+        return [theirs / ours for theirs, ours in zip(other.medians, self.medians, strict=True)]
 
     def speedup_over(self, other: Timing) -> float:
         """The median, over the rounds, of the ratio of the two medians."""
-        pairs = zip(other.rounds, self.rounds, strict=True)
-        return float(np.median([np.median(theirs) / np.median(ours) for theirs, ours in pairs]))
+        return float(np.median(self.ratios_over(other)))
 
 
 def time_in_turns(
@@ -51,14 +85,55 @@ def time_in_turns(
 ) -> list[Timing]:
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(Worker(a, threads, inputs))) for a in artifacts]
-        timings = [Timing(worker.time(_WARM_UP_SECONDS)) for worker in workers]
-        progress = Progress(least.rounds, "rounds timed")
-        for index in range(least.rounds):
-            for worker, timing in zip(workers, timings, strict=True):
-                # The other runtime has just emptied the caches.
-                timing.warm_up += worker.time(_REWARM_SECONDS)
-                timing.rounds.append(worker.time(least.seconds / least.rounds))
-            progress.update(index + 1, f"median {np.median(timings[0].samples):.3g} ms")
+        timings = time_undisturbed([worker.time for worker in workers], least, threads)
         for worker, timing in zip(workers, timings, strict=True):
             timing.peak_memory_bytes = worker.peak_memory_bytes()
     return timings
+
+
+def time_undisturbed(
+    timers: Sequence[Timer], least: Latency, local_threads: int = 0
+) -> list[Timing]:
+    """This machine's load counts only if the timed code runs here, on `local_threads`."""
+    warm_ups = [timer(_WARM_UP_SECONDS) for timer in timers]
+    for attempt in range(1, _ATTEMPTS + 1):
+        timings = [Timing(list(each), attempts=attempt) for each in warm_ups]
+        started, foreign = time.monotonic(), _foreign_seconds()
+        _take_turns(timers, timings, least)
+        seconds = time.monotonic() - started
+        is_known = local_threads and seconds >= _SHORTEST_LOAD_SECONDS
+        load = (_foreign_seconds() - foreign) / seconds / local_threads if is_known else 0
+        if not (problem := _disturbance(timings, load)):
+            break
+        terminal.info("the timing was disturbed: %s", problem)
+        for timing in timings:
+            timing.disturbed = problem
+    return timings
+
+
+def _take_turns(timers: Sequence[Timer], timings: Sequence[Timing], least: Latency) -> None:
+    progress = Progress(least.rounds, "rounds timed")
+    for index in range(least.rounds):
+        for timer, timing in zip(timers, timings, strict=True):
+            # The other runtime has just emptied the caches.
+            timing.warm_up += timer(_REWARM_SECONDS)
+            timing.rounds.append(timer(least.seconds / least.rounds))
+        progress.update(index + 1, f"median {np.median(timings[0].samples):.3g} ms")
+
+
+def _disturbance(timings: Sequence[Timing], load: float) -> str | None:
+    if load > _MOST_FOREIGN_LOAD:
+        return f"other processes used {load:.0%} as much CPU time as the timed threads had"
+    low, middle, high = np.transpose(
+        [np.percentile(each.medians, [25, 50, 75]) for each in timings]
+    )
+    spread = max((high - low) / middle)
+    return f"its rounds spread by {spread:.0%}" if spread > _WIDEST_SPREAD else None
+
+
+def _foreign_seconds() -> float:
+    """The time that our CPUs have spent on anything but this process and its workers."""
+    allowed, own = os.sched_getaffinity(0), psutil.Process()
+    cpus = (each for index, each in enumerate(psutil.cpu_times(percpu=True)) if index in allowed)
+    busy = sum(each.user + each.nice + each.system + each.steal for each in cpus)
+    return float(busy - sum(sum(each.cpu_times()[:2]) for each in (own, *own.children())))

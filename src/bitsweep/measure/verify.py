@@ -10,11 +10,12 @@ import onnx
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result, write_result
-from bitsweep.hardware import why_not_runnable
+from bitsweep.files import write_result
+from bitsweep.measure.language import decoder_of, generation_of, last_logits
 from bitsweep.models.dither import dithered
 from bitsweep.numerics import FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+from bitsweep.runtimes.place import Place
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.steplog import log
 
@@ -73,8 +74,8 @@ def verify(
     has no float model, so it is held to twice the change that nudging its roundings makes.
     """
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
-    if reason := why_not_runnable(read_result(target_path)["cpu_flags"]):
-        write_result(result_path, settings, {"status": "compiled", "reason": reason})
+    if unrun := artifact.not_run_on(place := Place.read(target_path)):
+        write_result(result_path, settings, unrun)
         return
     inputs = Inputs.read(inputs_path)
     batches = [arrays for arrays, _ in inputs.batches(artifact.batch)]
@@ -82,17 +83,28 @@ def verify(
     def outputs(runner: Runner) -> _Outputs:
         return [runner.run(arrays) for arrays in batches]
 
-    expected, got = (
-        outputs(OnnxRuntime(float_path, threads, optimize=False)),
-        outputs(artifact.open(threads)),
-    )
+    decoder = decoder_of(artifact) if place.is_this_cpu else None
+
+    def ours(runner: Runner) -> _Outputs:
+        if not decoder:
+            return outputs(runner)
+        generation = generation_of(runner, decoder)
+        return [[*runner.run(each), last_logits(generation, each[0][0])] for each in batches]
+
+    def theirs(model: Path | bytes) -> _Outputs:
+        """Prefill and decode must give the last rows of the whole text's logits."""
+        whole = outputs(OnnxRuntime(model, threads, optimize=False))
+        return [[*each, each[0][0, -len(got[0][-1]) :]] for each in whole] if decoder else whole
+
+    got = artifact.use(place, threads, ours)
+    expected = theirs(float_path)
     if source_path == float_path and not inputs.model.is_quantized:
         error, limit = _error(got, expected), FLOAT_TOLERANCE
     else:
         source: Path | bytes = source_path
         if inputs.model.is_quantized:
             source = dithered(onnx.load(source_path)).SerializeToString()
-        simulated = outputs(OnnxRuntime(source, threads, optimize=False))
+        simulated = theirs(source)
         error, limit = _quantized_error(got, simulated, expected)
     log.info("relative error against the exported model: %.2e, limit %.2e", error, limit)
     if not error <= limit or not np.isfinite(error):

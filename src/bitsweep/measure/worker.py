@@ -5,7 +5,6 @@ Idle thread pools spin, so two runtimes in one process, or two running processes
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -20,9 +19,8 @@ from typing import Any
 import numpy as np
 
 from bitsweep.errors import BitsweepError
-from bitsweep.runtimes.runner import Artifact
-
-_SET_PARENT_DEATH_SIGNAL = 1
+from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.watchdog import die_with_parent, time_limit
 
 
 class Worker:
@@ -55,8 +53,9 @@ class Worker:
     def _ask(self, request: object) -> Any:
         self._process.send_signal(signal.SIGCONT)
         try:
-            self._connection.send(request)
-            answer = self._connection.recv()
+            with time_limit(request if isinstance(request, float) else 0):
+                self._connection.send(request)
+                answer = self._connection.recv()
         except (EOFError, OSError) as error:
             raise BitsweepError(
                 f"{self._artifact.runtime} ended with status {self._process.wait()} "
@@ -73,8 +72,8 @@ def _memory_bytes(field: str) -> int:
 
 
 def _serve(connection: Connection) -> None:
-    # A stopped process cannot notice that its parent is gone.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()
+    without_compiler()
     faulthandler.enable()
     artifact, threads, inputs = connection.recv()
     artifact.runner_class()

@@ -19,7 +19,7 @@ from bitsweep.models.editing import GraphEditor
 from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.plan import Plan, Width, Widths
-from bitsweep.runtimes.tvm_local import use_threads
+from bitsweep.runtimes.device import use_threads
 from bitsweep.steplog import Progress
 from bitsweep.tuning.bench import time_in_rounds
 from bitsweep.tuning.generator_task import GeneratorTask

@@ -14,13 +14,13 @@ from bitsweep.compiler.pass_names import OPTIONAL_PASSES
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
-from bitsweep.hardware import why_not_runnable
 from bitsweep.mixed.expected_drop import as_logits, expected_drop
 from bitsweep.mixed.layer_times import time_layers
 from bitsweep.quantize.plan import Plan, Width
 from bitsweep.quantize.quantizer import save_quantized
 from bitsweep.quantize.sensitivity import measure_noise, write_layer_table
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+from bitsweep.runtimes.place import Place
 from bitsweep.settings import Mixed, Precision
 from bitsweep.steplog import terminal
 
@@ -48,7 +48,9 @@ def quantize_mixed(
         raise ValueError("the precision is not mixed")
     mixed, probed = precision.mixed, read_result(target_path)
     threads, inputs = probed["threads"], Inputs.read(calibration_path)
-    _require_possible(mixed, inputs, why_not_runnable(probed["cpu_flags"]))
+    place = Place.read(target_path)
+    elsewhere = None if place.is_this_cpu else "the target is not the CPU that runs the sweep"
+    _require_possible(mixed, inputs, elsewhere or place.why_not_runnable())
     # Rounding fits the images that it has seen, so others judge it.
     judging = inputs.only(lambda index: index % _JUDGING_SHARE == 0)
     fitting = inputs.only(lambda index: index % _JUDGING_SHARE > 0)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import onnx
+from typing import TYPE_CHECKING
 
 from bitsweep.settings import Settings
 
+if TYPE_CHECKING:
+    import onnx
+
 DECODER_KEY = "bitsweep.decoder"
-TOKENS, POSITIONS = "token_embedding", "position_embedding"
-"""The Gather nodes that read the two tables."""
-ATTENTION = "attention."
-"""With the layer's number, starts the name of every node between its projections."""
+PLACES = "places"
+"""The tensor of each token's position."""
+_PLACES_TOGETHER = 32
 
 
 class Decoder(Settings):
@@ -18,7 +20,29 @@ class Decoder(Settings):
     heads: int
     width: int
     positions: int
+    vocabulary: int
     end_token: int | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int, int, int]:
+        capacity = self.positions + -self.positions % _PLACES_TOGETHER
+        return self.layers, 2, self.heads, capacity, self.head_size
+
+    def projected(self, layer: int) -> str:
+        """The tensor of queries, keys and values that a layer's attention reads."""
+        return f"h.{layer}.attn.c_attn"
+
+    def mixed(self, layer: int) -> str:
+        """The tensor that it gives."""
+        return f"h.{layer}.attn.mixed"
+
+    @property
+    def final(self) -> str:
+        return f"h.{self.layers - 1}.output"
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Decoder | None:

@@ -119,7 +119,10 @@ def _from_torch(model: Model, shapes: Shapes) -> _Exported:
     }
     graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs)
     require_one_file(graph)
-    facts = {key: getattr(source, key) for key in ("preprocessing", "has_random_weights", "text")}
+    facts = {
+        key: getattr(source, key)
+        for key in ("preprocessing", "has_random_weights", "text", "class_names")
+    }
     forward = partial(run_module, source.module)
     return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
 

@@ -1,4 +1,4 @@
-"""GPT-2 written straight into ONNX, with each attention block marked so that it can be replaced."""
+"""GPT-2 written straight into ONNX, with the tensor names that `Decoder` gives."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bitsweep.models.decoder import ATTENTION, DECODER_KEY, POSITIONS, TOKENS, Decoder
+from bitsweep.models.decoder import DECODER_KEY, PLACES, Decoder
 from bitsweep.models.editing import GraphEditor
 from bitsweep.models.info import BATCH_AXIS
 from bitsweep.models.normal_form import OPSET
@@ -20,7 +20,7 @@ _MASKED = -1e9
 
 def gpt2_graph(module: Any, inputs: Mapping[str, Input]) -> onnx.ModelProto | None:
     """None unless the module is transformers' GPT-2 language model, in its usual form."""
-    network = getattr(module, "network", None)
+    network: Any = getattr(module, "network", None)
     if type(network).__name__ != "GPT2LMHeadModel":
         return None
     config, length = network.config, inputs["input_ids"].shape[1]
@@ -39,6 +39,7 @@ def gpt2_graph(module: Any, inputs: Mapping[str, Input]) -> onnx.ModelProto | No
         heads=config.n_head,
         width=config.n_embd,
         positions=config.n_positions,
+        vocabulary=config.vocab_size,
         end_token=config.eos_token_id,
     )
     helper.set_model_props(model, {DECODER_KEY: decoder.model_dump_json()})
@@ -65,12 +66,12 @@ class _Writer:
 
     def write(self) -> None:
         op, weights = self._op, self._weights
-        x = op("Gather", TOKENS, weights["wte.weight"], "input_ids")
+        x = op("Gather", "tokens", weights["wte.weight"], "input_ids")
         # The whole table is needed later, so its rows are picked by something that is not folded.
         places = op(
-            "Add", "places", op("Min", "zeros", "input_ids", np.array(0)), np.arange(self._length)
+            "Add", PLACES, op("Min", "zeros", "input_ids", np.array(0)), np.arange(self._length)
         )
-        x = op("Add", "embedded", x, op("Gather", POSITIONS, weights["wpe.weight"], places))
+        x = op("Add", "embedded", x, op("Gather", "positions", weights["wpe.weight"], places))
         for index in range(self._config.n_layer):
             block = f"h.{index}"
             mixed = self._attention(
@@ -96,7 +97,7 @@ class _Writer:
         width, heads, length = self._config.n_embd, self._config.n_head, self._length
 
         def op(operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-            return self._op(operator, f"{ATTENTION}{index}.{operator}", *inputs, **attributes)
+            return self._op(operator, f"h.{index}.attn.{operator}", *inputs, **attributes)
 
         def part(number: int, order: list[int]) -> str:
             own = op("Slice", projected, *np.array([[number * width], [(number + 1) * width], [2]]))
@@ -107,4 +108,4 @@ class _Writer:
         scaled = op("Mul", scores, np.array((width // heads) ** -0.5, np.float32))
         shares = op("Softmax", op("Add", scaled, self._mask))
         mixed = op("Transpose", op("MatMul", shares, part(2, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
-        return op("Reshape", mixed, np.array([-1, length, width]))
+        return self._op("Reshape", f"h.{index}.attn.mixed", mixed, np.array([-1, length, width]))

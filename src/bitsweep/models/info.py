@@ -69,6 +69,7 @@ class ModelInfo(Settings):
     preprocessing: Preprocessing | None = None
     has_random_weights: bool = False
     is_quantized: bool = False
+    class_names: tuple[str, ...] = ()
     winner_among: int | None = None
     text: Literal["encoder", "causal"] | None = None
 

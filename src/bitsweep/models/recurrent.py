@@ -111,7 +111,9 @@ class _Unrolled:
         if self._node.op_type == "LSTM":
             # tanh(x) is 2 sigmoid(2x) - 1, which lets one kernel end in all four gates.
             gain[3 * hidden :] = 2
-            step = partial(self._lstm, self._constant(recurrent * gain), hidden)
+            step: Callable[..., _State] = partial(
+                self._lstm, self._constant(recurrent * gain), hidden
+            )
         elif self._node.op_type == "GRU":
             step, bias[2 * hidden :] = (
                 self._gru(recurrent, biases[1, 2 * hidden :]),

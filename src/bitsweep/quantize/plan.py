@@ -17,6 +17,7 @@ from bitsweep.models.editing import copy_of
 from bitsweep.models.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
 from bitsweep.quantize.compensation import Compensation
+from bitsweep.quantize.embeddings import quantize_embeddings
 from bitsweep.quantize.layers import Layer, find_layers
 from bitsweep.quantize.placement import first_and_last, quantized_tensors
 from bitsweep.quantize.qdq import LARGEST_BIAS, NarrowLayer, insert_qdq
@@ -88,6 +89,8 @@ class Plan:
         model = copy_of(self.model)
         narrow = {layer.name: self.narrow_layer(layer, widths[layer.name]) for layer in self.layers}
         insert_qdq(model.graph, narrow, self.activations(widths))
+        if self._precision.embeddings:
+            quantize_embeddings(model.graph, self._weights)
         return model
 
     def activations(self, widths: Widths) -> dict[str, Quantization]:

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Collection
 from pathlib import Path
 
-from bitsweep.report.summary import collect, write_csv
+from bitsweep.errors import BitsweepError
+from bitsweep.report.stored import keep_in_history, read_summary
+from bitsweep.report.summary import collect, write_summary
 from bitsweep.report.terminal import print_table
 from bitsweep.sweep import paths
-from bitsweep.sweep.rows import Row
+from bitsweep.sweep.schema import Sweep
 
 
-def finish(rows: Sequence[Row], unfinished: Collection[str]) -> None:
-    """Show the table. After a failure Snakemake skips the summary and report, so write them."""
-    lines = collect(rows, unfinished)
-    if paths.SUMMARY in unfinished:
-        write_csv(lines, Path(paths.SUMMARY))
-        # Without its other output, the summary rule is due again, whatever the next sweep is.
-        Path(paths.SUMMARY_JSON).unlink(missing_ok=True)
-    if paths.REPORT in unfinished:
-        from bitsweep.report.page import write_page
+def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
+    """Show the table, and tell whether no row failed.
 
-        write_page(lines, Path(paths.REPORT))
+    After a failure Snakemake skips the summary and report, so they are written here.
+    """
+    lines, results = collect(sweep.rows(), unfinished), Path(paths.RESULTS)
+    is_whole = all(line["status"] != "failed" for line in lines)
     print_table(lines)
+    try:
+        if paths.SUMMARY in unfinished or not is_whole:
+            # Without this output, the summary rule is due again, whatever the next sweep is.
+            Path(paths.SUMMARY_MARK).unlink(missing_ok=True)
+            write_summary(lines, sweep.model_dump(include={"report", "label", "command"}), results)
+        if paths.REPORT in unfinished or not is_whole:
+            from bitsweep.report.outputs import write_report
+
+            write_report([read_summary(results)], results)
+        keep_in_history(sweep.model_dump_json(indent=1))
+    except (OSError, BitsweepError) as error:
+        print(
+            f"bitsweep: the summary, report or history could not be written: {error}",
+            file=sys.stderr,
+        )
+        return False
+    return is_whole

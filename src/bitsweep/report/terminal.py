@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bitsweep.report.cells import cell, remarks
-from bitsweep.report.summary import Line
+from bitsweep.report.stored import Line
 from bitsweep.sweep import paths
 
 _NAMES = {
@@ -27,6 +27,9 @@ _FIGURES = {
     "top1": "top-1",
     "agreement": "agree",
     "snr_db": "SNR dB",
+    "perplexity": "perplexity",
+    "prefill_tokens_per_second": "prefill tok/s",
+    "decode_tokens_per_second": "decode tok/s",
     "size_mb": "MB",
     "arithmetic": "arithmetic",
 }

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
+
+from bitsweep.runtimes.device import Device
+from bitsweep.watchdog import time_limit
 
 _FEWEST_RUNS = 5
 _PROCEED = 0
@@ -21,6 +24,11 @@ def time_kernels(
     """By function, in the order of their first calls: the median seconds of each of its calls."""
     machine = VirtualMachine(library, tvm.cpu())
     tensors = [tvm.runtime.tensor(array) for array in inputs]
+    return time_calls(machine, lambda: machine["main"](*tensors), seconds)
+
+
+def time_calls(machine: Any, run: Callable[[], object], seconds: float) -> dict[str, list[float]]:
+    """The same, for whatever `run` makes the virtual machine do."""
     runs: list[dict[str, list[float]]] = []
     started = 0.0
 
@@ -32,10 +40,28 @@ def time_kernels(
         started = time.perf_counter()
         return _PROCEED
 
-    machine["main"](*tensors)
+    with time_limit():
+        run()
     machine.set_instrument(watch)
     deadline = time.monotonic() + seconds
     while len(runs) < _FEWEST_RUNS or time.monotonic() < deadline:
         runs.append(defaultdict(list))
-        machine["main"](*tensors)
-    return {name: np.median([run[name] for run in runs], axis=0).tolist() for name in runs[0]}
+        with time_limit():
+            run()
+    return {name: np.median([each[name] for each in runs], axis=0).tolist() for name in runs[0]}
+
+
+def time_apart(
+    library: Any, functions: Mapping[str, Mapping[str, Any]], device: Device
+) -> dict[str, list[float]]:
+    """Where the virtual machine cannot be watched, each kernel is called alone, on zeros."""
+    times = {}
+    for name, work in functions.items():
+        if work.get("calls") and work["arguments"]:
+            tensors = [device.tensor(np.zeros(shape, dtype)) for shape, dtype in work["arguments"]]
+            call = device.timer(library, name)
+            with time_limit():
+                times[name] = [
+                    float(np.median([call(*tensors) for _ in range(_FEWEST_RUNS)]))
+                ] * work["calls"]
+    return times

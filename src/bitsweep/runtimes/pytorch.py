@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from bitsweep.files import write_text
 from bitsweep.models.torch_export import Flattened
 from bitsweep.models.torch_file import load_module
 
@@ -44,3 +47,18 @@ class Inductor(Eager):
         # Its pool of compiling processes would go on running while this one is stopped.
         config.compile_threads = 1
         self._forward = torch.compile(self._forward, dynamic=False)
+
+
+@contextmanager
+def keeping_scheduler_dump(folder: Path) -> Iterator[None]:
+    """What Inductor compiles inside it leaves its scheduler's nodes in the folder."""
+    from torch._inductor import config
+
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {"trace.enabled": True, "trace.debug_dir": scratch, "fx_graph_cache": False}
+        with config.patch(
+            {**settings, "trace.fx_graph": False, "trace.fx_graph_transformed": False}
+        ):
+            yield
+        for index, dump in enumerate(sorted(Path(scratch).rglob("ir_post_fusion.txt"))):
+            write_text(folder / f"ir_post_fusion{index or ''}.txt", dump.read_text())

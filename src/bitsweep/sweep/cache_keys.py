@@ -24,6 +24,7 @@ _DISTRIBUTIONS = {
 """The libraries whose version can change a result, by the name that is imported."""
 
 
+@cache
 def code_key(module: str, portable: bool = False) -> str:
     """Covers a module of bitsweep, all that it imports, their data files, and the libraries.
 
@@ -40,7 +41,7 @@ def code_key(module: str, portable: bool = False) -> str:
 
 def kernel_code_key() -> str:
     """Changes with whatever can change the time of a tuning record's kernel."""
-    modules = ("compiler.kernels.cpu.generate", "compiler.passes.schedule_generic")
+    modules = ("compiler.kernels.backends", "compiler.passes.schedule_generic")
     return "".join(code_key(module, portable=True)[:8] for module in modules)
 
 

@@ -50,7 +50,7 @@ def compose_config(folders: Sequence[Path], overrides: Sequence[str]) -> Compose
                 return {entry: _entry(root, name, entry, schema) for entry in _entries(root, name)}
 
             return Composed(
-                _validate(Config, _compose("config", checked), ""),
+                validated(Config, _compose("config", checked), ""),
                 group("model", Model),
                 group("target", Target),
                 group("precision", Precision),
@@ -85,7 +85,7 @@ def _entries(root: Path, group: str) -> list[str]:
 def _entry(root: Path, group: str, name: str, schema: type[_Schema]) -> _Schema:
     file = f"{group}/{name}.yaml"
     values = _composed_entry(file, (root / file).read_text(encoding="utf-8"))
-    return _validate(schema, values.get(group, values), f"config/{group}/{name}.yaml: ")
+    return validated(schema, values.get(group, values), f"config/{group}/{name}.yaml: ")
 
 
 def _composed_entry(file: str, text: str) -> dict[str, Any]:
@@ -109,8 +109,9 @@ def _compose(name: str, overrides: list[str]) -> dict[str, Any]:
 
 
 def _nested_schema(annotation: object) -> type[Settings] | None:
-    options = (annotation, *typing.get_args(annotation))
-    return next((o for o in options if isinstance(o, type) and issubclass(o, Settings)), None)
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        return annotation
+    return next(filter(None, map(_nested_schema, typing.get_args(annotation))), None)
 
 
 def _keys(schema: type[Settings]) -> Iterator[str]:
@@ -138,7 +139,7 @@ def _check_override(text: str, root: Path) -> str:
     return f"++{text}" if is_new_shape else text
 
 
-def _validate(schema: type[_Schema], values: object, where: str) -> _Schema:
+def validated(schema: type[_Schema], values: object, where: str) -> _Schema:
     try:
         return schema.model_validate(values)
     except ValidationError as error:

@@ -55,3 +55,10 @@ def lock_results() -> None:
         fcntl.flock(os.open(paths.LOCK, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         sys.exit("bitsweep: another sweep is running in this folder. Wait for it, or use another.")
+
+
+def remove_partial_files() -> None:
+    """What killed jobs left half written. It is never read, but can be large."""
+    for path in Path(paths.RESULTS).rglob(".*.partial*"):
+        if path.is_file():
+            path.unlink()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _NEXT_KEY = re.compile(r"\s+(?=[+~]*[A-Za-z_][\w.@-]*=)")
-_PATH_KEYS = ("dataset.path", "dataset.url", "calibration.path")
+_PATH_KEYS = ("dataset.path", "dataset.url", "calibration.path", "label")
 _PATH_LIST_KEYS = ("models", "tuning.records")
 
 
@@ -33,15 +33,15 @@ def quote_paths(override: str) -> str:
     if value in ("", "null") or value.startswith(("${", "'", '"')):
         return override
     if key.lstrip("+") in _PATH_KEYS:
-        return f"{key}={_quoted(value)}"
+        return f"{key}={quoted(value)}"
     if key.lstrip("+") in _PATH_LIST_KEYS and not re.search(r"""[\[,]\s*["']""", value):
         inner = value[1:-1] if value[0] + value[-1] == "[]" else value
-        items = [_quoted(item.strip()) for item in inner.split(",") if item.strip()]
+        items = [quoted(item.strip()) for item in inner.split(",") if item.strip()]
         return f"{key}=[{','.join(items)}]"
     return override
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     # Backslashes are literal, except before a quote or an interpolation.
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"

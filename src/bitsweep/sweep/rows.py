@@ -15,7 +15,10 @@ _FURTHER_OUTPUTS = {
 
 
 class Row(Settings):
-    """`passes` is empty for a baseline. `unsupported` says why the row cannot exist."""
+    """`passes` is empty for a baseline. `unsupported` says why the row cannot exist.
+
+    `base` is the pass list that its own was made from.
+    """
 
     model: str
     target: str
@@ -25,8 +28,10 @@ class Row(Settings):
     runtime: str
     is_quantized: bool = False
     family: Family = "int8"
+    has_integers: bool = False
     is_tuned: bool = False
     is_host: bool = True
+    base: str | None = None
     unsupported: str | None = None
 
     @property

@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
+from bitsweep.compiler.pass_names import PassPlan
 from bitsweep.errors import ConfigError
 from bitsweep.hardware import cpu_flags
 from bitsweep.models.info import fixed_batch_reason
@@ -19,8 +20,9 @@ from bitsweep.settings import (
     Input,
     Latency,
     Layer,
-    PassList,
     Precision,
+    Report,
+    Seconds,
     Settings,
     Several,
     Split,
@@ -63,6 +65,11 @@ class Config(Axes):
     calibration: Calibration
     tuning: Tuning
     latency: Latency
+    report: Report = Report()
+    label: str | None = None
+    dump_ir: bool = False
+    timeout: Annotated[Seconds, Field(gt=0, le=1e6)] = 600
+    max_combinations: Count = 2000
 
 
 class ResolvedModel(Settings):
@@ -108,12 +115,18 @@ class Sweep(Settings):
     models: dict[str, ResolvedModel]
     targets: dict[str, Target]
     precisions: dict[str, Precision]
-    pass_lists: dict[str, PassList]
+    pass_lists: dict[str, PassPlan]
+    bases: dict[str, str] = Field(default_factory=dict)
     splits: dict[str, Split]
     threads: int
     tuning: Tuning
     record_fingerprints: tuple[str, ...] = ()
     latency: Latency
+    report: Report = Report()
+    label: str | None = None
+    dump_ir: bool = False
+    timeout: float = 600
+    command: str = ""
 
     def model(self, name: str) -> ResolvedModel:
         require_known("models", name, self.models)
@@ -130,9 +143,12 @@ class Sweep(Settings):
         require_known("precisions", name, self.precisions)
         return self.precisions[name]
 
-    def pass_list(self, name: str) -> tuple[str, ...]:
+    def plan(self, name: str) -> PassPlan:
         require_known("passes", name, self.pass_lists)
-        return self.pass_lists[name].passes
+        return self.pass_lists[name]
+
+    def pass_list(self, name: str) -> tuple[str, ...]:
+        return self.plan(name).passes
 
     def rows(self) -> list[Row]:
         axes = self.axes
@@ -167,17 +183,28 @@ class Sweep(Settings):
             batch=batch,
             runtime=runtime,
             is_quantized=self.precision(precision).is_quantized,
+            has_integers=self.precision(precision).has_integer_activations,
             family=self.precision(precision).family,
             is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
+            base=self.bases.get(passes),
             is_host=self.target(target).cpu == "host",
             unsupported=_why_unsupported(
-                self.model(model), self.precision(precision), batch, runtime
+                self.model(model), self.precision(precision), self.target(target), batch, runtime
             ),
         )
 
 
+def _has_cuda_kernels(precision: Precision) -> bool:
+    if precision.weights is None or precision.has_integer_activations:
+        return precision.weights is None or precision.family == "int8"
+    kinds = [
+        (each.format, each.bits) for each in (precision.weights, precision.activations) if each
+    ]
+    return all(kind == "integer" or (kind, bits) == ("float", 16) for kind, bits in kinds)
+
+
 def _why_unsupported(
-    model: ResolvedModel, precision: Precision, batch: int, runtime: str
+    model: ResolvedModel, precision: Precision, target: Target, batch: int, runtime: str
 ) -> str | None:
     if model.is_quantized and not precision.source:
         return "The model is already quantized. Use precisions=[source], or give the float model."
@@ -185,6 +212,10 @@ def _why_unsupported(
         return "The precision source is for an ONNX file that is already quantized. Use fp32."
     if model.fixed_batch not in (None, batch):
         return fixed_batch_reason(model.fixed_batch)
+    if runtime != OWN_RUNTIME and (target.rpc or target.cuda):
+        return "Baselines run only on the CPU that runs the sweep's jobs."
+    if target.cuda and not _has_cuda_kernels(precision):
+        return "CUDA has kernels for fp32, fp16, int8 and integer weights alone."
     if runtime in TORCH_RUNTIMES and model.is_file:
         return f"{runtime} runs torch modules, and this model is an ONNX file."
     if runtime in TORCH_RUNTIMES and precision.is_quantized:

@@ -12,6 +12,8 @@ from tvm import tirx
 from tvm.target import Target
 
 from bitsweep.numerics import FLOAT_TOLERANCE, relative_error
+from bitsweep.runtimes.device import Device
+from bitsweep.watchdog import time_limit
 
 _ROUNDS = 11
 _ROUND_SECONDS = 0.003
@@ -30,21 +32,30 @@ class Program:
     """
 
     def __init__(
-        self, function: tirx.PrimFunc, constants: list[np.ndarray], target: Target, model_bytes: int
+        self,
+        function: tirx.PrimFunc,
+        constants: list[np.ndarray],
+        target: Target,
+        model_bytes: int,
+        device: Device,
     ) -> None:
-        self.library = tirx.build(function.with_attr("global_symbol", "kernel"), target)
-        self._kernel = self.library["kernel"]
+        self.device = device
+        self.library = device.install(
+            tirx.build(function.with_attr("global_symbol", "kernel"), target)
+        )
+        self._kernel = device.timer(self.library, "kernel")
         own_bytes = max(sum(array.nbytes for array in constants), 1)
         copies = max(min(min(model_bytes, _PAST_THE_CACHES) // own_bytes, _MOST_COPIES), 1)
+        # Any other device warms a kernel up before it times it, so copies would be wasted.
         self._constants = itertools.cycle(
-            [[tvm.runtime.tensor(array) for array in constants] for _ in range(copies)]
+            [
+                list(map(device.tensor, constants))
+                for _ in range(copies if device.is_this_cpu else 1)
+            ]
         )
 
     def call(self, inputs: _Tensors, outputs: _Tensors) -> float:
-        constants = next(self._constants)
-        started = time.perf_counter()
-        self._kernel(*inputs, *constants, *outputs)
-        return time.perf_counter() - started
+        return self._kernel(*inputs, *next(self._constants), *outputs)
 
 
 def compare(
@@ -54,12 +65,15 @@ def compare(
 
     `outputs` hold what the program finds in its outputs, which shows any place that it skips.
     """
-    sources, results = ([tvm.runtime.tensor(a) for a in arrays] for arrays in (inputs, outputs))
+    sources, results = (
+        list(map(programs[0].device.tensor, arrays)) for arrays in (inputs, outputs)
+    )
 
     def answer(program: Program) -> list[np.ndarray]:
         for result, before in zip(results, outputs, strict=True):
             result.copyfrom(before)
-        program.call(sources, results)
+        with time_limit():
+            program.call(sources, results)
         return [result.numpy() for result in results]
 
     expected = answer(programs[0])
@@ -75,9 +89,11 @@ def time_in_rounds(calls: Sequence[Callable[..., float]]) -> list[float]:
     running, deadline = list(range(len(calls))), time.monotonic() + _LONGEST_SECONDS
     for round_index in range(_ROUNDS):
         for index in running:
-            samples = [calls[index]() for _ in range(2)]
-            while sum(samples) < _ROUND_SECONDS:
-                samples.append(calls[index]())
+            with time_limit():
+                ends = time.monotonic() + _ROUND_SECONDS
+                samples = [calls[index]() for _ in range(2)]
+                while time.monotonic() < ends:
+                    samples.append(calls[index]())
             medians[round_index, index] = np.median(samples)
         ratios = np.nanmedian(medians / medians[:, :1], axis=0)
         if round_index >= 2:

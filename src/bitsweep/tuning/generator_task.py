@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 from tvm import tirx
@@ -11,10 +11,12 @@ from tvm import tirx
 from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.graph import Graph
-from bitsweep.compiler.kernels.cpu.choices import ranked_choices
+from bitsweep.compiler.kernels.cpu import generate
+from bitsweep.compiler.kernels.cpu.frame import OPEN, Signature
 from bitsweep.compiler.kernels.layout import Layout
 from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.compiler.passes.emit_kernels import generate_call
+from bitsweep.compiler.passes.add_generation import open_key
+from bitsweep.compiler.passes.emit_kernels import generate_call, numbers_of
 from bitsweep.tuning.bench import Program, compare
 from bitsweep.tuning.records import Candidate, Record
 from bitsweep.tuning.task import Task
@@ -33,7 +35,7 @@ class GeneratorTask(Task):
             model_bytes,
         )
         with_winograd = "use_winograd" in context.passes
-        self.choices = ranked_choices(call.kernel, context.isa, context.threads, with_winograd)
+        self.choices = context.backend.choices(call.kernel, with_winograd)
         super().__init__(call.key, call.kernel.label, context.tuned.get(call.key, self.choices[0]))
 
     def accepts(self, candidate: Candidate) -> bool:
@@ -52,7 +54,9 @@ class GeneratorTask(Task):
         return compare(programs, *self.arguments())
 
     def program(self, candidate: Candidate) -> Program:
-        return Program(*self._generated(candidate), self._context.target, self._model_bytes)
+        return Program(
+            *self._generated(candidate), self._context.target, self._model_bytes, self.device
+        )
 
     def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Seeded inputs, and the outputs as the kernel finds them."""
@@ -68,6 +72,48 @@ class GeneratorTask(Task):
 
     def _choice(self, candidate: Candidate) -> Choice:
         return self.choices[self.choices.index(candidate)]
+
+
+class OpenRowsTask(GeneratorTask):
+    """A language model's kernel for any number of rows, at the number that it was seen to get.
+
+    Only the tile's height is free, as its width decides how the shared weights are stored.
+    """
+
+    def __init__(
+        self, graph: Graph, call: KernelCall, context: Context, model_bytes: int, rows: int
+    ) -> None:
+        super().__init__(graph, call, context, model_bytes)
+        self.key, self.label, self._rows = (
+            open_key(call),
+            f"{call.kernel.label.rpartition('_')[0]}_rows at M={rows}",
+            rows,
+        )
+        self.rule = rule = call.choice or self.choices[0]
+        heights = {each.pixels for each in self.choices if each.blocks == rule.blocks} | {
+            rule.pixels
+        }
+        self.choices = tuple(
+            replace(rule, pixels=pixels) for pixels in sorted(heights, reverse=True)
+        )
+
+    def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        inputs, outputs = (
+            [
+                np.resize(array, (self._rows, array.size // self._call.kernel.dst.batch))
+                for array in arrays
+            ]
+            for arrays in super().arguments()
+        )
+        return inputs, outputs
+
+    def _generated(self, candidate: Candidate) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
+        kernel, choice, isa = self._call.kernel, self._choice(candidate), self._context.isa
+        program, constants = generate.prepare(
+            kernel, choice, isa, *numbers_of(self._graph, self._call)
+        )
+        signature = replace(Signature.of(kernel, program, constants), rows=OPEN)
+        return generate.function(signature, choice, isa), list(constants.values())
 
 
 def _distance(first: Choice, second: Choice) -> int:

@@ -65,10 +65,14 @@ class MetaScheduleTask(Task):
         return [trace for trace in dict.fromkeys(traces) if trace not in tried][:count]
 
     def measure(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        programs = {self.rule: Program(self.function(self.rule), [], self._context.target, 0)}
+        programs = {
+            self.rule: Program(self.function(self.rule), [], self._context.target, 0, self.device)
+        }
         for candidate in candidates:
             try:
-                programs[candidate] = Program(self.function(candidate), [], self._context.target, 0)
+                programs[candidate] = Program(
+                    self.function(candidate), [], self._context.target, 0, self.device
+                )
             except (RuntimeError, ValueError) as error:
                 log.info("%s: a schedule does not build: %s", self.label, last_line(error))
         rng = np.random.default_rng(0)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +19,14 @@ from bitsweep.compiler.context import Context
 from bitsweep.compiler.graph import Graph, generic_functions, op_name
 from bitsweep.compiler.kernels.spec import Choice
 from bitsweep.compiler.pipeline import lower_operators, plan_kernels
-from bitsweep.runtimes.kernel_times import time_kernels
-from bitsweep.tuning.generator_task import GeneratorTask
+from bitsweep.runtimes.device import Device
+from bitsweep.runtimes.generation import Generation
+from bitsweep.runtimes.kernel_times import time_apart, time_calls
+from bitsweep.runtimes.workloads import listen
+from bitsweep.tuning.generator_task import GeneratorTask, OpenRowsTask
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import Task
+from bitsweep.watchdog import time_limit
 
 _PROFILE_SECONDS = 1.0
 _COMPARISON_SECONDS = 4.0
@@ -38,16 +42,22 @@ class TunedModel:
         context: Context,
         inputs: list[np.ndarray],
         searches: Collection[str],
+        device: Device | None = None,
     ) -> None:
+        self._device = device or Device()
         self._module, self._context, self._inputs = module, context, inputs
-        planned = plan_kernels(module, _fresh(context))
+        planned = plan_kernels(module, context.fresh())
         self._task_of: dict[str, Task] = {}
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
             self._add_kernels(Graph(planned))
-        if "metaschedule" in searches:
-            self._add_functions(lower_operators(planned, _fresh(context)))
+            if context.segments and self._device.is_this_cpu and not self._device.place.absent:
+                self._add_recorded()
+        if "metaschedule" in searches and not context.is_gpu:
+            self._add_functions(lower_operators(planned, context.fresh()))
         self.tasks = list(dict.fromkeys(self._task_of.values()))
+        for task in self.tasks:
+            task.device = self._device
 
     def _add_kernels(self, graph: Graph) -> None:
         calls = [call for _, value in graph.calls() if (call := KernelCall.match(value))]
@@ -56,6 +66,40 @@ class TunedModel:
             task = GeneratorTask(graph, call, self._context, model_bytes)
             if len(task.choices) > 1:
                 self._task_of[key] = task
+
+    def _add_recorded(self) -> None:
+        """A kernel with open sizes is tuned at those that a prompt really gave it."""
+        executable, context = self._untuned
+        if not context.open_kernels:
+            return
+        machine = relax.VirtualMachine(executable, tvm.cpu())
+        seen = listen(machine)
+        self._runner(machine, context)()
+        model_bytes = sum(work.weight_bytes * work.calls for work in context.work.values())
+        for name, _, rows, _, _ in seen:
+            if name in context.open_kernels:
+                graph, call = context.open_kernels[name]
+                self._task_of[name] = OpenRowsTask(graph, call, self._context, model_bytes, rows)
+
+    def _runner(self, machine: Any, context: Context) -> Callable[[], float]:
+        """Runs the whole model, and a language model's prefill too, and gives the seconds."""
+        machine.set_input("main", *map(self._device.tensor, self._inputs))
+        main = self._device.timer(machine.module, "invoke_stateful")
+        generates = context.segments and context.open_kernels and self._device.is_this_cpu
+        generation = (
+            Generation(machine, context.segments.decoder)
+            if context.segments and generates
+            else None
+        )
+
+        def run() -> float:
+            started = time.perf_counter()
+            if generation:
+                generation.prefill(self._inputs[0][0].tolist())
+            with time_limit():
+                return time.perf_counter() - started + main("main")
+
+        return run
 
     def _add_functions(self, module: tvm.IRModule) -> None:
         from bitsweep.tuning.metaschedule_task import MetaScheduleTask, is_searchable
@@ -72,13 +116,25 @@ class TunedModel:
 
     @cached_property
     def _untuned(self) -> tuple[Any, Context]:
-        context = _fresh(self._context)
-        return build(self._module, context), context
+        context = self._context.fresh()
+        if context.segments:
+            context.passes = (*context.passes, "record_workloads")
+        return self._built(context), context
+
+    def _built(self, context: Context) -> Any:
+        # Only the bytecode machine can be watched.
+        context.plan = context.plan.model_copy(update={"vm": "bytecode"})
+        return self._device.install(build(self._module, context))
 
     def profile(self) -> float:
         """Set each task's time from a run of the untuned model, and return all kernels' time."""
         executable, context = self._untuned
-        times = time_kernels(executable, self._inputs, _PROFILE_SECONDS)
+        if self._device.is_this_cpu:
+            machine = relax.VirtualMachine(executable, tvm.cpu())
+            times = time_calls(machine, self._runner(machine, context), _PROFILE_SECONDS)
+        else:
+            functions = {name: asdict(work) for name, work in context.work.items()}
+            times = time_apart(executable, functions, self._device)
         seconds: Counter[str] = Counter()
         for name, calls in times.items():
             keys = context.keys.get(name, [name])
@@ -90,24 +146,25 @@ class TunedModel:
 
     def time_against_untuned(self, chosen: Mapping[Task, Candidate]) -> dict[str, Any]:
         """Both run whole, in turns. `ratio` is the median of tuned over untuned."""
-        context = _fresh(self._context)
+        context = self._context.fresh()
         choices, context.schedules = split_by_search(chosen)
         context.tuned = {**context.tuned, **choices}
-        executables = self._untuned[0], build(self._module, context)
-        machines = [relax.VirtualMachine(executable, tvm.cpu()) for executable in executables]
-        tensors = [tvm.runtime.tensor(array) for array in self._inputs]
+        context.passes = self._untuned[1].passes
+        executables = self._untuned[0], self._built(context)
+        runs = [
+            self._runner(relax.VirtualMachine(each, self._device.handle), context)
+            for each in executables
+        ]
 
-        def milliseconds(machine: Any) -> float:
+        def milliseconds(run: Callable[[], float]) -> float:
             # The first call brings the weights back into the caches.
-            machine["main"](*tensors)
-            started = time.perf_counter()
-            machine["main"](*tensors)
-            return 1000 * (time.perf_counter() - started)
+            run()
+            return 1000 * run()
 
         pairs: list[list[float]] = []
         deadline = time.monotonic() + _COMPARISON_SECONDS
         while len(pairs) < _FEWEST_PAIRS or time.monotonic() < deadline:
-            pairs.append([milliseconds(machine) for machine in machines])
+            pairs.append(list(map(milliseconds, runs)))
         untuned, tuned = np.array(pairs).T
         ratio = float(np.median(tuned / untuned))
         return {"ratio": ratio, "untuned_ms": untuned.tolist(), "tuned_ms": tuned.tolist()}
@@ -119,8 +176,3 @@ def split_by_search(chosen: Mapping[Task, Candidate]) -> tuple[dict[str, Choice]
         {task.key: each for task, each in chosen.items() if isinstance(each, Choice)},
         {task.key: each for task, each in chosen.items() if isinstance(each, str) and each},
     )
-
-
-def _fresh(context: Context) -> Context:
-    """The same settings, without what an earlier compilation recorded."""
-    return replace(context, implementations=[], work={}, keys={})

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +11,8 @@ from matplotlib.ticker import MaxNLocator
 from tvm import tirx
 from tvm.target import Target
 
-from bitsweep.files import atomically, write_text
+from bitsweep.compiler.cuda_build import cuda_source
+from bitsweep.files import atomically, write_table, write_text
 from bitsweep.tuning.records import Candidate, Record
 from bitsweep.tuning.search import Search
 from bitsweep.tuning.task import Task
@@ -42,11 +41,13 @@ def write_notebook(
     for task in tasks[:_KERNELS_WITH_SOURCE]:
         function = task.function(chosen.get(task, task.rule)).with_attr("global_symbol", task.label)
         write_text(folder / f"{task.key}.tir", function.script())
-        write_text(folder / f"{task.key}.s", tirx.build(function, target).inspect_source("s"))
+        built = tirx.build(function, target)
+        if target.kind.name == "cuda":
+            write_text(folder / f"{task.key}.cu", cuda_source(built))
+        else:
+            write_text(folder / f"{task.key}.s", built.inspect_source("s"))
 
-    points, text = _progress(search, untuned_seconds), io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_COLUMNS, *points])
-    write_text(folder / "progress.csv", text.getvalue())
+    write_table(folder / "progress.csv", _COLUMNS, points := _progress(search, untuned_seconds))
     if untuned_seconds is not None:
         _plot([1000 * untuned_seconds, *(point[-1] for point in points)], folder / "progress.svg")
 

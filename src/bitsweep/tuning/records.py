@@ -95,6 +95,9 @@ class RecordStore:
                 # A killed run left half a line, which must not swallow this one.
                 lines.insert(0, "")
             file.write("\n".join([*lines, ""]).encode())
+            # On a shared disk, the next holder of the lock must find this at the end.
+            file.flush()
+            os.fsync(file.fileno())
         self._remember(record)
 
     def _remember(self, record: Record) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
+from bitsweep.runtimes.device import Device
 from bitsweep.tuning.records import Candidate, Record
 
 _WORTHWHILE_RATIO = 0.98
@@ -21,6 +22,7 @@ class Task(ABC):
     def __init__(self, key: str, label: str, rule: Candidate) -> None:
         self.key, self.label, self.rule = key, label, rule
         self.seconds = 0.0
+        self.device = Device()
 
     @abstractmethod
     def accepts(self, candidate: Candidate) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 
 Curve = Literal["sigmoid", "silu", "hard_swish", "gelu", "gelu_tanh", "mish"]
 StepKind = Literal[
@@ -76,7 +76,9 @@ def fold(steps: Sequence[Step], channels: int) -> tuple[Program, np.ndarray]:
         for value in values:
             per_channel = bool((value != value[0]).any())
             parameters.append(Parameter(sum(map(len, chunks)), per_channel))
-            chunks.append(np.pad(value, (0, -channels % BLOCK)) if per_channel else value[:1])
+            chunks.append(
+                np.pad(value, (0, -channels % block_size())) if per_channel else value[:1]
+            )
         program.append(Operation(kind, tuple(parameters)))
     return tuple(program), np.concatenate(chunks).astype(np.float32)
 

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-BLOCK = 16
-"""Channels that are stored together: one cache line of float32, on every instruction set."""
+USUAL_BLOCK = 16
+"""One cache line of float32, on every instruction set."""
+_BLOCK: ContextVar[int] = ContextVar("block", default=USUAL_BLOCK)
 
 Margins = tuple[int, int, int, int]
 """Top, left, bottom and right."""
 
 NO_MARGINS: Margins = (0, 0, 0, 0)
-_OVERREAD = 4
+NARROW_CHANNELS = 4
+"""So few are stored as they are, not padded to a whole block."""
+_OVERREAD = 8
+
+
+def block_size() -> int:
+    """How many channels are stored together, in the compilation that is under way."""
+    return _BLOCK.get()
+
+
+@contextmanager
+def blocks_of(size: int) -> Iterator[None]:
+    token = _BLOCK.set(size)
+    try:
+        yield
+    finally:
+        _BLOCK.reset(token)
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,7 @@ class Layout:
     height: int
     width: int
     dtype: str = "float32"
-    block: int = BLOCK
+    block: int = USUAL_BLOCK
     halo: Margins = NO_MARGINS
     fill: int = 0
 
@@ -60,7 +80,7 @@ class Layout:
     @property
     def count(self) -> int:
         """Stored elements. A dot product may read a little past the last pixel of narrow blocks."""
-        spare = 0 if self.block == BLOCK else _OVERREAD
+        spare = _OVERREAD if self.block <= NARROW_CHANNELS else 0
         return self.batch * self.blocks * self.block_stride + spare
 
     @property
@@ -74,7 +94,7 @@ class Layout:
     @property
     def is_plain(self) -> bool:
         """Whether the elements lie just as in a row-major tensor."""
-        return self.block_stride == BLOCK == self.block and self.channels % BLOCK == 0
+        return self.block_stride == self.block > NARROW_CHANNELS and self.channels % self.block == 0
 
     def shared_with(self, other: Layout) -> Layout | None:
         """One layout that serves the readers of both, if there is one."""

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.spec import Storage
 
 BUNDLE = 8
@@ -43,8 +43,8 @@ def scale_group(scales: np.ndarray) -> int | None:
     if (scales == scales[:, :1, :1, :1]).all():
         return 0
     changes = np.flatnonzero((scales[:, 1:] != scales[:, :-1]).any(axis=(0, 2, 3))) + 1
-    group = int(np.gcd.reduce(changes)) or -(-scales.shape[1] // BLOCK) * BLOCK
-    return None if group % BLOCK else group
+    group = int(np.gcd.reduce(changes)) or -(-scales.shape[1] // block_size()) * block_size()
+    return None if group % block_size() else group
 
 
 def integer_storage(weights: np.ndarray, needs_zero: bool, group: int = 0) -> Storage | None:
@@ -107,7 +107,7 @@ class Packing:
         group = self.storage.group
         if not group:
             return row * 0
-        return row // (group * self.taps) * self.taps + row // BLOCK % self.taps
+        return row // (group * self.taps) * self.taps + row // block_size() % self.taps
 
     def encode(
         self, ordered: np.ndarray, weights: np.ndarray, scales: np.ndarray | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar, Literal
 
-from bitsweep.compiler.kernels.layout import BLOCK, NO_MARGINS, Layout, Margins
+from bitsweep.compiler.kernels.layout import NO_MARGINS, Layout, Margins, block_size
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Conv:
     pair of products can overflow 16 bits, and `sum_bits`, the signed width that holds every sum.
     A source of 16 bits has sums of 64. A kernel is bit-serial if it has `source_bits`, which hold
     each stored value less `source_low`. A float source is first rounded to `rounding`.
+    With `fixed_point`, it requantizes in integers where its epilogue allows.
     """
 
     window: Window
@@ -59,6 +60,7 @@ class Conv:
     rounding: Half | None = None
     source_bits: int = 0
     source_low: int = 0
+    fixed_point: bool = False
 
     @property
     def stored(self) -> Storage:
@@ -175,7 +177,7 @@ class Kernel:
     @property
     def pads_weights(self) -> bool:
         """Whether zeros stand among the weights, under inputs that do not count."""
-        return self.conv.groups > 1 or self.src.channels % BLOCK > 0
+        return self.conv.groups > 1 or self.src.channels % block_size() > 0
 
     @property
     def multiply_adds(self) -> int:
@@ -197,6 +199,24 @@ class Kernel:
     def activation_bytes(self) -> int:
         others = (*self.operands[len(self.sources) - 1 :], self.dst)
         return self.source_bytes + sum(layout.nbytes for layout in others)
+
+    def tensors(self, batch: str = "") -> str:
+        """Its sources' and result's types and shapes, for people to read."""
+        *sources, result = (
+            f"{each.dtype}[{batch or each.batch}, {each.channels}, {each.height}, {each.width}]".replace(
+                ", 1, 1]", "]"
+            )
+            for each in (self.src, *self.operands, self.dst)
+        )
+        return f"{', '.join(sources)} -> {result}"
+
+    @property
+    def matrix_product(self) -> tuple[int, int, int, int] | None:
+        """The batch, M, N and K of a product or a dense layer."""
+        if isinstance(self.op, Product):
+            return prod(self.op.shape[:-1]), self.op.shape[-1], self.dst.channels, self.op.inner
+        is_dense = self.label.startswith("dense")
+        return (1, self.dst.pixels, self.dst.channels, self.src.channels) if is_dense else None
 
     @property
     def label(self) -> str:
@@ -221,7 +241,16 @@ class Kernel:
 
 
 Algorithm = Literal[
-    "direct", "winograd", "depthwise", "bit-serial", "window", "concat", "normalize", "product"
+    "direct",
+    "winograd",
+    "depthwise",
+    "bit-serial",
+    "window",
+    "concat",
+    "normalize",
+    "product",
+    "one-row",
+    "tiled",
 ]
 
 
@@ -251,6 +280,8 @@ class Choice:
 
     def __str__(self) -> str:
         has_tile = self.algorithm not in ("window", "concat", "normalize")
+        if self.algorithm == "tiled":
+            return f"shared-memory tiles of {self.pixels * self.chunks} pixels by {self.blocks} blocks, {self.pixels} pixels a thread"
         words = {
             f"Winograd F({self.patch},3)" if self.patch else self.algorithm: True,
             f"tile {self.pixels}x{self.blocks}": has_tile,

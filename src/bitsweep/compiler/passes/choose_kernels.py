@@ -10,14 +10,13 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.graph import Graph, rewriting_pass
-from bitsweep.compiler.kernels.cpu.choices import ranked_choices
 
 
 def choose_by_rule(context: Context, with_winograd: bool) -> tvm.transform.Pass:
     def choose(_graph: Graph, _var: Var, value: Call) -> Expr | None:
         if not (call := KernelCall.match(value)):
             return None
-        choice = ranked_choices(call.kernel, context.isa, context.threads, with_winograd)[0]
+        choice = context.backend.choices(call.kernel, with_winograd)[0]
         return replace(call, choice=choice).build(value.ty)
 
     return rewriting_pass("UseWinograd" if with_winograd else "ChooseDirectKernels", choose)

@@ -18,8 +18,13 @@ from bitsweep.compiler.kernels.spec import ELEMENTWISE, Concat, Kernel, Pool, Pr
 _BINARY = ("add", "subtract", "multiply", "divide", "minimum")
 
 
-def fuse_epilogues() -> tvm.transform.Pass:
-    return rewriting_pass("FuseEpilogues", _fuse)
+def fuse_epilogues(requantize: bool = True) -> tvm.transform.Pass:
+    """Unless they `requantize`, kernels write floats, and the next one's pack rounds those."""
+
+    def fuse(graph: Graph, var: Var, call: Call) -> Expr | None:
+        return _fuse(graph, var, call) if requantize or op_name(call) != "quantize" else None
+
+    return rewriting_pass("FuseEpilogues", fuse)
 
 
 @dataclass(frozen=True, eq=False)

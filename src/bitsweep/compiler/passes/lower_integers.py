@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tvm
@@ -23,7 +24,7 @@ from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, sh
 from bitsweep.compiler.kernels.cpu.arithmetic import MOST_WORD_PRODUCTS, WORD_MIDDLE
 from bitsweep.compiler.kernels.cpu.direct import pairs_fit
 from bitsweep.compiler.kernels.epilogue import Step
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import USUAL_BLOCK
 from bitsweep.compiler.kernels.packing import integer_storage, scale_group
 from bitsweep.compiler.kernels.spec import Concat, Normalize, Pool, Product
 
@@ -34,20 +35,23 @@ _LARGEST_PACKED = 15
 _SERIAL_BITS = 2
 
 
-def lower_integers() -> tvm.transform.Pass:
-    return rewriting_pass("LowerIntegers", _lower)
+def lower_integers(packs: bool = True, fixed_point: bool = False) -> tvm.transform.Pass:
+    """Unless it `packs`, weights of fewer bits than a byte still fill one."""
+    return rewriting_pass("LowerIntegers", partial(_lower, packs, fixed_point))
 
 
-def _lower(graph: Graph, var: Var, call: Call) -> Expr | None:
+def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -> Expr | None:
     if op_name(call) in MOVES:
         return _move_integers(graph, call)
     if op_name(call) == "quantize":
         return _skip_round_trip(graph, var)
     if not (kernel := KernelCall.match(call)):
         return None
-    lowered = _integer_kernel(graph, kernel)
+    lowered = _integer_kernel(graph, kernel, packs)
     if isinstance(lowered, str):
         lowered = replace(kernel, reasons=(*kernel.reasons, f"float because {lowered}"))
+    elif fixed_point and lowered.weights is not None:
+        lowered = lowered.with_conv(fixed_point=True)
     return lowered.build(call.ty)
 
 
@@ -79,7 +83,7 @@ def _dequantized_source(graph: Graph, source: Expr) -> Conversion | None:
     return conversion(graph, source, "dequantize")
 
 
-def _integer_kernel(graph: Graph, call: KernelCall) -> KernelCall | str:
+def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall | str:
     """The integer form of a kernel, or why there is none."""
     if isinstance(call.kernel.op, Normalize | Product):
         return "it has no integer form"
@@ -106,7 +110,7 @@ def _integer_kernel(graph: Graph, call: KernelCall) -> KernelCall | str:
     call = replace(call, steps=(gain,), source_zero=read.zero)
     if read.dtype == "uint16":
         return _of_words(call, weights)
-    return _of_bytes(call, weights, *stored_range(graph, read))
+    return _of_bytes(call, weights, packs, *stored_range(graph, read))
 
 
 def _of_words(call: KernelCall, weights: np.ndarray) -> KernelCall | str:
@@ -121,7 +125,9 @@ def _of_words(call: KernelCall, weights: np.ndarray) -> KernelCall | str:
     )
 
 
-def _of_bytes(call: KernelCall, weights: np.ndarray, low: int, high: int) -> KernelCall | str:
+def _of_bytes(
+    call: KernelCall, weights: np.ndarray, packs: bool, low: int, high: int
+) -> KernelCall | str:
     kernel, largest = call.kernel, _largest_sum(weights)
     sum_bits = next((bits for bits in _SUM_BITS if largest < 2 ** (bits - 1)), None)
     if sum_bits is None:
@@ -134,10 +140,10 @@ def _of_bytes(call: KernelCall, weights: np.ndarray, low: int, high: int) -> Ker
         sum_bits=sum_bits,
     )
     call = replace(call, weights=relax.const(weights.astype(call.kernel.conv.weights)))
-    if kernel.is_depthwise or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
+    if not packs or kernel.is_depthwise or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
         return call
     source_bits = max((high - low).bit_length(), 1)
-    if source_bits <= _SERIAL_BITS and kernel.conv.groups == 1 and kernel.src.block == BLOCK:
+    if source_bits <= _SERIAL_BITS and kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK:
         storage = integer_storage(weights, needs_zero=False)
         if storage and storage.bits <= _SERIAL_BITS:
             call = call.with_conv(storage=storage, source_bits=source_bits, source_low=low)

@@ -13,7 +13,7 @@ from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.constants import half_rounding, narrow_and_scales
 from bitsweep.compiler.graph import Graph, rewriting_pass
 from bitsweep.compiler.kernels.epilogue import Step
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.packing import FLOAT_TYPES, integer_storage, scale_group
 from bitsweep.compiler.kernels.spec import Conv, Storage
 
@@ -50,9 +50,9 @@ def _with_narrow_weights(
     if kernel.is_depthwise:
         return "a depthwise layer has so few"
     is_integer = np.issubdtype(weights.dtype, np.integer)
-    can_group = is_integer and kernel.conv.groups == 1 and kernel.src.block == BLOCK
+    can_group = is_integer and kernel.conv.groups == 1 and kernel.src.block == block_size()
     if group is None or (group and not can_group):
-        return f"their scales do not cover whole blocks of {BLOCK} integer inputs"
+        return f"their scales do not cover whole blocks of {block_size()} integer inputs"
     if not is_integer:
         is_float16 = weights.dtype == np.float16
         is_float8 = (

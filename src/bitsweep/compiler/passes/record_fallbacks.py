@@ -15,6 +15,7 @@ from bitsweep.compiler.passes.select_kernels import refusal
 
 def record_fallbacks(context: Context) -> tvm.transform.Pass:
     schedule = "generic schedule" if "schedule_generic" in context.passes else "no schedule"
+    schedule = "its GPU schedule" if context.is_gpu else schedule
 
     def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         graph = Graph(module)
@@ -24,14 +25,15 @@ def record_fallbacks(context: Context) -> tvm.transform.Pass:
                 if module[call.args[0]].attrs.get("tirx.is_scheduled"):
                     continue
                 name = call.args[0].name_hint
-            elif is_constant(graph, var):
+            elif name == "reshape" or is_constant(graph, var):
                 continue
-            multiply_adds = _multiply_adds(call)
+            multiply_adds = multiply_adds_of(call)
             context.implementations.append(
                 Implementation(
                     f"{name} {shape_of(call)}",
                     f"TVM's lowering, {schedule}",
-                    refusal(graph, call) or "select_kernels is not in the pass list",
+                    refusal(graph, call, bool(context.cuda))
+                    or "select_kernels is not in the pass list",
                     multiply_adds,
                     multiply_adds > 0 and "int" in dtype_of(call),
                     dtype_of(call).replace("float", "fp") if multiply_adds else "",
@@ -42,7 +44,7 @@ def record_fallbacks(context: Context) -> tvm.transform.Pass:
     return tvm.transform.module_pass(record, opt_level=0, name="RecordFallbacks")
 
 
-def _multiply_adds(call: Call) -> int:
+def multiply_adds_of(call: Call) -> int:
     name = op_name(call)
     if name != "matmul" and not name.startswith("nn.conv"):
         return 0

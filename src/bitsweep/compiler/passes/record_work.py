@@ -1,28 +1,59 @@
-"""Counts the work of each function that TVM lowered, for the profile."""
+"""Counts the work of each function that TVM lowered, and every function's calls, for the profile."""
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import replace
+from math import prod
+
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir import GlobalVar
 
 from bitsweep.compiler.context import Context, Work
-from bitsweep.compiler.graph import argument_bytes, generic_functions, parameter_types
+from bitsweep.compiler.graph import (
+    Graph,
+    argument_bytes,
+    generic_functions,
+    op_name,
+    parameter_types,
+)
 
 
 def record_work(context: Context) -> tvm.transform.Pass:
     def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         for name, function in generic_functions(module):
-            tensors = parameter_types(function)
-            if tensors is None:
-                context.work[name.name_hint] = Work("TVM's lowering")
-                continue
-            count, moved = _operations(function), argument_bytes(function)
-            is_float = any("float" in dtype for _, dtype in tensors)
-            peak = "fp32" if is_float else "int8"
-            context.work[name.name_hint] = Work("TVM's lowering", count, count, peak, moved)
+            context.work[name.name_hint] = _generic_work(function, "matmul" in name.name_hint)
+        callees = (call.args[0] for _, call in Graph(module).calls() if op_name(call) == "call_tir")
+        for name, calls in Counter[GlobalVar](callees).items():
+            work, types = (
+                context.work.get(name.name_hint, Work("a user's pass")),
+                parameter_types(module[name]),
+            )
+            tensors = work.tensors or ", ".join(
+                f"{dtype}{list(shape)}" for shape, dtype in types or ()
+            )
+            context.work[name.name_hint] = replace(
+                work, tensors=tensors, arguments=types, calls=calls
+            )
         return module
 
     return tvm.transform.module_pass(record, opt_level=0, name="RecordWork")
+
+
+def _generic_work(function: tirx.PrimFunc, has_product: bool) -> Work:
+    if (tensors := parameter_types(function)) is None:
+        return Work("TVM's lowering")
+    count, is_float = _operations(function), any("float" in dtype for _, dtype in tensors)
+    peak = "fp32" if is_float else "int8"
+    return Work(
+        "TVM's lowering",
+        count,
+        count,
+        peak,
+        argument_bytes(function),
+        product=_product(function) if has_product else None,
+    )
 
 
 def _operations(function: tirx.PrimFunc) -> int:
@@ -31,3 +62,13 @@ def _operations(function: tirx.PrimFunc) -> int:
     except RuntimeError:
         # Loops whose length depends on the data, such as a sort's, have no count.
         return 0
+
+
+def _product(function: tirx.PrimFunc) -> tuple[int, int, int, int] | None:
+    try:
+        schedule = s_tir.Schedule(function, error_render_level="none")
+        axes = schedule.get(schedule.get_sblock("matmul")).iter_vars
+    except (RuntimeError, ValueError):
+        return None
+    *batch, rows, columns, depth = [1, 1, *(int(axis.dom.extent) for axis in axes)]
+    return prod(batch), rows, columns, depth

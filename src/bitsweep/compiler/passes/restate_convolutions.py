@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import SupportsInt
 
 import numpy as np
 import tvm
@@ -25,8 +26,8 @@ def _restate(graph: Graph, _var: Var, call: Call) -> Expr | None:
     return restate(graph, call) if is_constant(graph, weights) and shape_of(source) else None
 
 
-def _integers(values: object) -> list[int]:
-    return [int(value) for value in values]  # type: ignore[attr-defined]
+def _integers(values: Iterable[SupportsInt]) -> list[int]:
+    return [int(value) for value in values]
 
 
 def _over_frames(graph: Graph, call: Call) -> Expr:
@@ -124,10 +125,12 @@ def _by_phases(graph: Graph, call: Call) -> Expr | None:
 def _rearranged(graph: Graph, weights: Expr, arrange: Callable[..., np.ndarray]) -> Expr:
     """Quantized weights stay integers."""
     narrow = narrow_and_scales(graph, weights)
-    if not narrow or narrow[0].dtype != np.int16:
+    if not narrow or narrow[0].dtype.kind != "i" or abs(narrow[0]).max() > np.iinfo(np.int16).max:
         return relax.const(arrange(evaluate(graph, weights)))
     one, zero = relax.const(np.asarray(1, np.float32)), relax.const(np.asarray(0, np.int16))
-    integers = graph.emit(relax.op.dequantize(relax.const(arrange(narrow[0])), one, zero, axis=0))
+    integers = graph.emit(
+        relax.op.dequantize(relax.const(arrange(narrow[0].astype(np.int16))), one, zero, axis=0)
+    )
     return graph.emit(
         relax.op.multiply(integers, relax.const(arrange(narrow[1], "edge"), "float32"))
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Literal
 
@@ -15,7 +16,13 @@ from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.constants import evaluate, is_constant
 from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of, sizes_of
 from bitsweep.compiler.kernels.epilogue import Step
-from bitsweep.compiler.kernels.layout import BLOCK, NO_MARGINS, Layout, Margins
+from bitsweep.compiler.kernels.layout import (
+    NARROW_CHANNELS,
+    NO_MARGINS,
+    Layout,
+    Margins,
+    block_size,
+)
 from bitsweep.compiler.kernels.spec import (
     ELEMENTWISE,
     Concat,
@@ -35,15 +42,14 @@ _POOLS: dict[str, Literal["max", "mean"]] = {
     "nn.avg_pool1d": "mean",
     "nn.avg_pool2d": "mean",
 }
-_NARROW_CHANNELS = 4
 _MOST_ELEMENTS = 2**30
 
 
-def select_kernels() -> tvm.transform.Pass:
-    return rewriting_pass("SelectKernels", _select)
+def select_kernels(for_cuda: bool = False) -> tvm.transform.Pass:
+    return rewriting_pass("SelectKernels", partial(_select, for_cuda))
 
 
-def refusal(graph: Graph, call: Call) -> str | None:
+def refusal(graph: Graph, call: Call, for_cuda: bool = False) -> str | None:
     """Why none of our kernels takes this call, or None if one does."""
     name = op_name(call)
     if name not in _BUILDERS and not (shape_of(call) and match_activation(graph, call)):
@@ -58,6 +64,11 @@ def refusal(graph: Graph, call: Call) -> str | None:
         return "its input is a constant"
     if max(map(_padded_size, shapes)) > _MOST_ELEMENTS:
         return "its tensors are too large for 32-bit offsets"
+    is_grouped = name in _CONVOLUTIONS and call.attrs.groups > 1
+    if for_cuda and (
+        is_grouped or len(sources) > 1 or name in ("concat", "nn.softmax", "nn.layer_norm")
+    ):
+        return "bitsweep has no CUDA kernel for this form"
     return _unusual_form(graph, call, len(shapes[0]))
 
 
@@ -74,7 +85,7 @@ def _sources(graph: Graph, call: Call) -> list[Expr]:
 
 def _padded_size(shape: tuple[int, ...]) -> int:
     """With either of the axes that can hold the channels rounded up to a block."""
-    return max(prod(shape) // size * (size + BLOCK) for size in (*shape[1:2], shape[-1]))
+    return max(prod(shape) // size * (size + block_size()) for size in (*shape[1:2], shape[-1]))
 
 
 def _unusual_form(graph: Graph, call: Call, rank: int) -> str | None:
@@ -103,8 +114,8 @@ def _axes(call: Call, rank: int) -> list[int]:
     return sorted(int(axis) % rank for axis in axes)
 
 
-def _select(graph: Graph, var: Var, call: Call) -> Expr | None:
-    if refusal(graph, call):
+def _select(for_cuda: bool, graph: Graph, var: Var, call: Call) -> Expr | None:
+    if refusal(graph, call, for_cuda):
         return None
     if build := _BUILDERS.get(op_name(call)):
         return build(graph, call).build(call.ty)
@@ -123,16 +134,16 @@ def _is_inside_activation(graph: Graph, var: Var) -> bool:
     return graph.has_one_reader(var) and any(m and not m[0].same_as(var) for m in matches)
 
 
-def _image(value: Expr, block: int = BLOCK, halo: Margins = NO_MARGINS) -> Layout:
+def _image(value: Expr, block: int = 0, halo: Margins = NO_MARGINS) -> Layout:
     batch, channels, *space = sizes_of(value)
     height, width = (1, 1, *space)[-2:]
-    return Layout(batch, channels, height, width, block=block, halo=halo)
+    return Layout(batch, channels, height, width, block=block or block_size(), halo=halo)
 
 
 def _rows(value: Expr) -> tuple[Layout, int]:
     """The layout whose channels are the last axis, and that axis."""
     *leading, channels = sizes_of(value)
-    return Layout(prod(leading), channels, 1, 1), len(leading)
+    return Layout(prod(leading), channels, 1, 1, block=block_size()), len(leading)
 
 
 def _window(call: Call, size: list[int]) -> Window:
@@ -152,9 +163,8 @@ def _convolution(graph: Graph, call: Call) -> KernelCall:
     conv = Conv(_window(call, size), int(call.attrs.groups))
     if len(size) == 1:
         weights = graph.emit(relax.op.reshape(weights, [outputs, inputs, *conv.window.size]))
-    # An image's three channels are stored as they are, not padded to a whole block.
-    is_narrow = inputs <= _NARROW_CHANNELS and conv.groups == conv.window.dilation[1] == 1
-    src = _image(source, inputs if is_narrow else BLOCK, conv.window.padding)
+    is_narrow = inputs <= NARROW_CHANNELS and conv.groups == conv.window.dilation[1] == 1
+    src = _image(source, inputs if is_narrow else block_size(), conv.window.padding)
     return KernelCall(Kernel(conv, src, _image(call)), (source,), weights)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import torch
+from hydra.utils import instantiate
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.sources.checkpoint import load_checkpoint
 from bitsweep.models.sources.layer import create_layer
 from bitsweep.models.sources.source import Source, one_input
 from bitsweep.settings import Model
-from bitsweep.user_code import instantiate
+from bitsweep.user_code import loading
 
 _USUAL_IMAGE = (3, 224, 224)
 _NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
@@ -37,7 +38,8 @@ def architecture(model: Model, pretrained: bool, seed: int = 0) -> Source:
     if model.layer:
         return Source(create_layer(model.layer), one_input(model.layer.input), None, True)
     if model.module:
-        module = instantiate(model.module)
+        with loading(model.module["_target_"]):
+            module = instantiate(model.module, _convert_="all")
         if not isinstance(module, torch.nn.Module):
             raise BitsweepError(f"{model.module['_target_']} must give a torch.nn.Module.")
         return Source(module, model.inputs or one_input(_USUAL_IMAGE))

@@ -47,10 +47,20 @@ def _load(name: str, pretrained: bool) -> Source:
         network = kind.from_pretrained(name, **settings)
     else:
         network = kind._from_config(config, **settings)
+    labels = (
+        tuple(config.id2label[i] for i in range(config.num_labels))
+        if "Classification" in architecture
+        else ()
+    )
     if kind.main_input_name == "pixel_values":
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         size, preprocessing = _image_settings(processor)
-        return Source(Network(network, ["pixel_values"]), one_input((3, *size)), preprocessing)
+        return Source(
+            Network(network, ["pixel_values"]),
+            one_input((3, *size)),
+            preprocessing,
+            class_names=labels,
+        )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     is_causal = architecture.endswith(_CAUSAL)
     names = _TEXT_INPUTS[: 1 if is_causal else 2 + (getattr(config, "type_vocab_size", 0) > 1)]
@@ -61,6 +71,7 @@ def _load(name: str, pretrained: bool) -> Source:
         dict.fromkeys(names, Input(shape=(1, length), dtype="int64")),
         text="causal" if is_causal else "encoder",
         tokenizer=tokenizer.backend_tokenizer.to_str(),
+        class_names=labels,
     )
 
 
@@ -91,7 +102,7 @@ def _image_settings(processor: Any) -> tuple[tuple[int, int], Preprocessing]:
     gain = 255 * (own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1)
     mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
     mean, std = ((torch.tensor(v, dtype=torch.float64).expand(3) / gain) for v in (mean, std))
-    settings = {
+    settings: dict[str, Any] = {
         "crop": crop,
         "crop_mode": "squash" if is_squashed else "center",
         "interpolation": Image.Resampling(own["resample"]).name,

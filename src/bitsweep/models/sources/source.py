@@ -25,6 +25,7 @@ class Source:
     has_random_weights: bool = False
     text: Literal["encoder", "causal"] | None = None
     tokenizer: str | None = None
+    class_names: tuple[str, ...] = ()
 
 
 def one_input(sample_shape: Sequence[int]) -> dict[str, Input]:

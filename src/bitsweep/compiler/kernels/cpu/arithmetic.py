@@ -2,110 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
 
-from bitsweep.compiler.kernels.cpu import bfloat
+from bitsweep.compiler.kernels.cpu import bfloat, neon
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
+from bitsweep.compiler.kernels.cpu.multiply_add import Arithmetic, repeated
 from bitsweep.compiler.kernels.cpu.vectors import (
     Index,
-    Register,
     cast,
-    element_and_lanes,
     held,
     load,
     splat,
 )
 from bitsweep.compiler.kernels.spec import Conv
 
-Tile = list[list[Register]]
-"""Accumulators, by pixel and then by vector of output channels."""
-
-Kind = Literal["fp32", "bf16", "int64", "int32", "int16", "int8", "bit-serial"]
-"""The type of the operands that are multiplied."""
-
 WORD_MIDDLE = 2**15
 """Is taken from 16-bit activations before they are multiplied, which makes them signed."""
 MOST_WORD_PRODUCTS = 2**16
 
 _intrinsic = tirx.call_llvm_pure_intrin
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """One step multiplies `depth` neighbouring activations into each lane of an accumulator.
-
-    It needs `scratch` registers beside its operands, takes `cost` times as long as a fused
-    multiply-add, and hides its latency with `pipeline` independent accumulators. Each of those
-    takes `spread` registers, which `total` then joins.
-    """
-
-    name: str
-    lanes: int
-    depth: int
-    accumulator: str
-    activation: Callable[[Buffer, Index], Expr]
-    weight: Callable[[Buffer, Index], Expr]
-    multiply_add: Callable[[Expr, Expr, Expr], Expr]
-    scratch: int = 0
-    cost: float = 1.0
-    pipeline: int = 10
-    kind: Kind = "int16"
-    spread: int = 1
-    total: Callable[[Expr], Expr] | None = None
-
-    @property
-    def peak(self) -> Kind:
-        """The measured rate that bounds it."""
-        return "int16" if self.kind in ("int32", "int64") else self.kind
-
-    def add_product(self, register: Register, x: Expr, w: Expr) -> None:
-        total = self.multiply_add(register.get(), x, w)
-        register.set(_fenced(total) if self.scratch and self.kind != "int64" else total)
-
-    def step(
-        self, tile: Tile, x: Buffer, x_offsets: Sequence[Index], w: Buffer, w_offset: Index
-    ) -> None:
-        """tile[pixel][vector] += x[pixel] * w[vector], holding the shorter side in registers."""
-        pixels, vectors = range(len(tile)), range(len(tile[0]))
-
-        def activation(pixel: int) -> Expr:
-            return held(self.activation(x, x_offsets[pixel]))
-
-        def weight(vector: int) -> Expr:
-            return held(self.weight(w, w_offset + vector * self.lanes * self.depth))
-
-        if len(vectors) <= len(pixels):
-            kept = [weight(v) for v in vectors]
-            for p in pixels:
-                streamed = activation(p)
-                for v in vectors:
-                    self.add_product(tile[p][v], streamed, kept[v])
-        else:
-            kept = [activation(p) for p in pixels]
-            for v in vectors:
-                streamed = weight(v)
-                for p in pixels:
-                    self.add_product(tile[p][v], kept[p], streamed)
-
-
-def _fenced(total: Expr) -> Expr:
-    """Keeps LLVM from regrouping an unrolled chain of integer sums, which would spill registers."""
-    element, lanes = element_and_lanes(total)
-    as_floats = tirx.reinterpret(f"float32x{lanes}", total)
-    fenced = tirx.call_llvm_pure_intrin(f"float32x{lanes}", "llvm.arithmetic.fence", as_floats)
-    return tirx.reinterpret(f"{element}x{lanes}", fenced)
-
-
-def _repeat(buffer: Buffer, offset: Index, count: int, word: str, lanes: int, result: str) -> Expr:
-    """Copy `count` neighbouring elements, which make up one `word`, into every lane."""
-    packed = tirx.reinterpret(word, load(buffer, offset, count))
-    return tirx.reinterpret(f"{result}x{count * lanes}", tirx.Broadcast(packed, lanes))
 
 
 def floats(isa: InstructionSet) -> Arithmetic:
@@ -130,7 +49,7 @@ def words(isa: InstructionSet) -> Arithmetic:
         lanes,
         2,
         "uint32",
-        lambda x, at: _repeat(x, at, 2, "int32", lanes, "int16"),
+        lambda x, at: repeated(x, at, 2, "int32", lanes, "int16"),
         lambda w, at: load(w, at, 2 * lanes),
         lambda acc, x, w: acc + _intrinsic(f"uint32x{lanes}", isa.word_pairs, x, w),
         scratch=1,
@@ -155,7 +74,7 @@ def _byte_dot(isa: InstructionSet) -> Arithmetic:
         lanes,
         4,
         "int32",
-        lambda x, at: _repeat(x, at, 4, "int32", lanes, "uint8"),
+        lambda x, at: repeated(x, at, 4, "int32", lanes, "uint8"),
         lambda w, at: load(w, at, 4 * lanes),
         lambda acc, x, w: _intrinsic(f"int32x{lanes}", isa.byte_dot, acc, x, w),
         kind="int8",
@@ -176,7 +95,7 @@ def _byte_pairs(isa: InstructionSet) -> Arithmetic:
         lanes,
         4,
         "int32",
-        lambda x, at: _repeat(x, at, 4, "int32", lanes, "uint8"),
+        lambda x, at: repeated(x, at, 4, "int32", lanes, "uint8"),
         lambda w, at: load(w, at, 4 * lanes),
         multiply_add,
         scratch=2,
@@ -193,7 +112,7 @@ def _widened(isa: InstructionSet) -> Arithmetic:
         lanes,
         2,
         "int32",
-        lambda x, at: cast("int16", _repeat(x, at, 2, "int16", lanes, "uint8"), 2 * lanes),
+        lambda x, at: cast("int16", repeated(x, at, 2, "int16", lanes, "uint8"), 2 * lanes),
         lambda w, at: cast("int16", load(w, at, 2 * lanes), 2 * lanes),
         lambda acc, x, w: acc + _intrinsic(f"int32x{lanes}", isa.word_pairs, x, w),
         scratch=1,
@@ -233,7 +152,7 @@ def _long_integers(isa: InstructionSet, each_lane: bool) -> Arithmetic:
         activation=activation,
         multiply_add=lambda acc, x, w: acc + cast("int64", x * w, lanes),
         scratch=2,
-        kind="int64",
+        kind="int32",
         spread=2,
     )
 
@@ -286,7 +205,7 @@ def _bfloat_dot(isa: InstructionSet) -> Arithmetic:
         lanes,
         2,
         "float32",
-        lambda x, at: _repeat(x, at, 2, "int32", lanes, "uint16"),
+        lambda x, at: repeated(x, at, 2, "int32", lanes, "uint16"),
         lambda w, at: load(w, at, 2 * lanes),
         lambda acc, x, w: bfloat.dot(acc, x, w, lanes),
         pipeline=12,
@@ -299,6 +218,10 @@ def population_counts(isa: InstructionSet) -> Arithmetic:
     lanes = isa.lanes
 
     def multiply_add(acc: Expr, x: Expr, w: Expr) -> Expr:
+        if isa.count_pairs:
+            by_byte = _intrinsic("uint8x16", "llvm.ctpop", tirx.reinterpret("uint8x16", x & w))
+            halves = _intrinsic("uint16x8", isa.count_pairs[0], by_byte)
+            return _intrinsic("int32x4", isa.count_pairs[1], acc, halves)
         ones = tirx.popcount(tirx.reinterpret(f"uint32x{lanes}", x & w))
         return acc + tirx.reinterpret(f"int32x{lanes}", ones)
 
@@ -326,6 +249,8 @@ def direct_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
         return _long_words(isa) if isa.word_pairs else _long_integers(isa, each_lane=False)
     if conv.weights == "int8" and isa.byte_dot:
         return _byte_dot(isa)
+    if conv.weights == "int8" and isa.widening:
+        return neon.byte_arithmetic(isa)
     if conv.pairs_fit and isa.byte_pairs:
         return _byte_pairs(isa)
     return _widened(isa) if isa.word_pairs else _portable_integers(isa)

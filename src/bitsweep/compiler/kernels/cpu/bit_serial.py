@@ -15,12 +15,13 @@ from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.kernels.cpu.addressing import Pixel, offset, share
-from bitsweep.compiler.kernels.cpu.arithmetic import Tile, population_counts
+from bitsweep.compiler.kernels.cpu.arithmetic import population_counts
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
+from bitsweep.compiler.kernels.cpu.multiply_add import Tile
 from bitsweep.compiler.kernels.cpu.tiles import corner_of, tile_count, tile_pixels
 from bitsweep.compiler.kernels.cpu.vectors import Index, Register, held, load, splat, store, tasks
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.packing import own_offsets
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
@@ -47,11 +48,11 @@ def constants(
     lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
     offsets = np.broadcast_to(lowest, outputs).astype(np.int32)
     codes = ((weights - offsets[:, None, None, None]) // storage.step).astype(np.uint8)
-    padding = (0, -outputs % BLOCK), (0, 0), (0, 0), (0, -inputs % _WORD)
+    padding = (0, -outputs % block_size()), (0, 0), (0, 0), (0, -inputs % _WORD)
     codes = np.pad(codes.transpose(0, 2, 3, 1), padding)
     planes = np.stack([codes >> plane & 1 for plane in range(storage.bits)], axis=1)
     words = np.ascontiguousarray(np.packbits(planes, axis=-1, bitorder="little")).view("<i4")
-    panels = words.reshape(kernel.dst.blocks // choice.blocks, choice.blocks * BLOCK, -1)
+    panels = words.reshape(kernel.dst.blocks // choice.blocks, choice.blocks * block_size(), -1)
     return {"weights": panels.swapaxes(1, 2).ravel(), "offsets": np.pad(offsets, padding[0])}
 
 
@@ -96,7 +97,7 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
     src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
     math, storage, words = population_counts(isa), conv.stored, _words(src)
     (height, taps), (down, right) = window.size, window.dilation
-    width, panels = choice.blocks * BLOCK, dst.blocks // choice.blocks
+    width, panels = choice.blocks * block_size(), dst.blocks // choice.blocks
     plane_size, weight_plane = src.batch * src.rows * src.pitch, window.taps * words * width
     runs, run = (1, taps * words) if right == 1 else (taps, words)
     planes, sums = _split_into_planes(frame, kernel)

@@ -11,17 +11,17 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 
-from bitsweep.compiler.kernels.cpu import depthwise, winograd
+from bitsweep.compiler.kernels.cpu import depthwise, one_row, winograd
 from bitsweep.compiler.kernels.cpu.arithmetic import (
-    Arithmetic,
     direct_arithmetic,
     floats,
     lane_arithmetic,
     population_counts,
 )
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
+from bitsweep.compiler.kernels.cpu.multiply_add import Arithmetic
 from bitsweep.compiler.kernels.cpu.tiles import is_linear, tile_count
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.spec import (
     Algorithm,
     Choice,
@@ -60,6 +60,9 @@ def ranked_choices(
     if isinstance(op, Pool | Concat):
         algorithm: Algorithm = "window" if isinstance(op, Pool) else "concat"
         return tuple(Choice(algorithm, chunks=n) for n in _row_chunks(kernel.dst, threads))
+    if kernel.dst.pixels == 1 and not kernel.dst.has_halo and one_row.takes(kernel):
+        widths = (n for n in (4, 3, 2, 1) if kernel.dst.blocks % n == 0)
+        return tuple(Choice("one-row", 1, blocks) for blocks in widths)
     if isinstance(op, Product):
         options = list(_product(kernel, op, isa, threads))
     elif op.source_bits:
@@ -88,7 +91,7 @@ def ranked_choices(
 def _tiles(kernel: Kernel, isa: InstructionSet, math: Arithmetic) -> Iterator[tuple[int, int]]:
     """Every (pixels, blocks) whose accumulators and operands fit in the registers."""
     for blocks in (n for n in range(1, 9) if kernel.dst.blocks % n == 0):
-        vectors = blocks * BLOCK // math.lanes
+        vectors = blocks * block_size() // math.lanes
         for pixels in range(1, _MOST_PIXELS + 1):
             if (
                 math.spread * pixels * vectors + min(pixels, vectors) + 1 + math.scratch
@@ -98,7 +101,7 @@ def _tiles(kernel: Kernel, isa: InstructionSet, math: Arithmetic) -> Iterator[tu
 
 
 def _step_time(math: Arithmetic, pixels: int, blocks: int) -> float:
-    vectors = blocks * BLOCK // math.lanes
+    vectors, pixels = blocks * block_size() // math.lanes, _round_up(pixels, math.together)
     busy = max(max(pixels * vectors, math.pipeline) * math.cost, 1.3 * (pixels + vectors))
     return busy + 0.04 * math.lanes * vectors + 0.08 * pixels + 0.3
 
@@ -145,7 +148,9 @@ def _product(kernel: Kernel, op: Product, isa: InstructionSet, threads: int) -> 
     for pixels, blocks in _tiles(kernel, isa, math):
         tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
         for chunks in {1, min(threads, tiles)} if pixels <= rows else ():
-            time = panels * (tiles * _step_time(math, pixels, blocks) + chunks * blocks * BLOCK)
+            time = panels * (
+                tiles * _step_time(math, pixels, blocks) + chunks * blocks * block_size()
+            )
             time *= _imbalance(prod(batch) * chunks * panels, threads)
             yield time, Choice("product", pixels, blocks, chunks)
 
@@ -181,7 +186,7 @@ def _direct(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[_Rank
     for pixels, blocks in _tiles(kernel, isa, math):
         for wraps in _walks(kernel, pixels):
             tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
-            inputs = min(src.channels, max(src.channels // conv.groups, blocks * BLOCK))
+            inputs = min(src.channels, max(src.channels // conv.groups, blocks * block_size()))
             steps = inputs * conv.window.taps / math.depth
             each = steps * _step_time(math, pixels, blocks) + (10 * pixels if wraps else 0) + 20
             by_rows = _round_up(cached, threads)
@@ -200,13 +205,13 @@ def _direct(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[_Rank
                 is_cached = weight_bytes < _CACHE_BYTES_PER_LANE * isa.lanes
                 if panels > 1 and is_cached and chunks == min(by_rows, tiles):
                     yield 1.01 * time, replace(choice, panels_inside=True)
-                if not kernel.is_integer and inputs > 4 * BLOCK and dst.pixels > 1:
+                if not kernel.is_integer and inputs > 4 * block_size() and dst.pixels > 1:
                     yield 0.97 * time, replace(choice, fetches_source=True)
 
 
 def _winograd(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -> Iterator[_Ranked]:
     math, total = winograd.arithmetic(kernel, isa), winograd.patch_count(kernel, patch)
-    inputs, outputs = kernel.src.blocks * BLOCK, kernel.dst.blocks * BLOCK
+    inputs, outputs = kernel.src.blocks * block_size(), kernel.dst.blocks * block_size()
     points, itemsize = (patch + 2) ** 2, 4 // math.depth
     operand_lanes = math.lanes * math.depth
     for pixels, blocks in _tiles(kernel, isa, math):
@@ -234,7 +239,7 @@ def _winograd(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -> 
                 choice = Choice("winograd", pixels, blocks, chunks, False, patch, parts)
                 transformed = points * inputs * outputs
                 # Between two runs of late weights, the sums are stored and loaded again.
-                run = winograd.late_blocks(kernel, choice, math) * BLOCK / math.depth
+                run = winograd.late_blocks(kernel, choice, math) * block_size() / math.depth
                 late = chunks * transformed / operand_lanes * 3.5 + (0.04 + 2 / run) * multiply
                 raw_bytes = kernel.weight_bytes
                 yield _overlapped(time + late, raw_bytes), replace(choice, late_weights=True)

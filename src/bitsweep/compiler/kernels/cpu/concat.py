@@ -12,7 +12,7 @@ from bitsweep.compiler.kernels.cpu.addressing import Pixel, offset
 from bitsweep.compiler.kernels.cpu.frame import Frame, RowTask
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.kernels.cpu.vectors import load, splat, store, when
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
 _Part = tuple[Buffer, Layout, int]
@@ -23,7 +23,7 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
     starts = [0, *accumulate(source.channels for source in kernel.sources[:-1])]
     parts = list(zip(frame.sources, kernel.sources, starts, strict=True))
     with frame.row_tasks(choice, kernel.dst.count) as task:
-        if any(start % BLOCK for start in starts):
+        if any(start % block_size() for start in starts):
             _shift_lanes(frame, task, parts)
         else:
             for part in parts:
@@ -31,7 +31,7 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
 
 
 def _copy_block(frame: Frame, task: RowTask, source: Buffer, layout: Layout, start: int) -> None:
-    block = task.block - start // BLOCK
+    block = task.block - start // block_size()
     with when(tirx.all(block >= 0, block < layout.blocks)), task.rows() as (image, y):
         frame.write_row(
             task, image, y, lambda x: load(source, offset(layout, block, Pixel(image, y, x)))
@@ -43,16 +43,16 @@ def _shift_lanes(frame: Frame, task: RowTask, parts: list[_Part]) -> None:
 
     They are stored in order, so each overwrites the unused lanes of the one before.
     """
-    dtype, pitch, width = parts[0][1].dtype, 3 * BLOCK, frame.hidden(task.dst.width)
+    dtype, pitch, width = parts[0][1].dtype, 3 * block_size(), frame.hidden(task.dst.width)
     row = T.alloc_buffer((task.dst.width * pitch,), dtype)
     with T.serial(width) as x:
-        store(row, x * pitch + BLOCK, splat(0, dtype))
+        store(row, x * pitch + block_size(), splat(0, dtype))
     with task.rows() as (image, y):
         for source, layout, start in parts:
-            straddles = int(start % BLOCK > 0)
+            straddles = int(start % block_size() > 0)
             with T.serial(1 - straddles, 2) as side:
-                block = task.block - start // BLOCK + side - 1
+                block = task.block - start // block_size() + side - 1
                 with when(tirx.all(block >= 0, block < layout.blocks)), T.serial(width) as x:
                     value = load(source, offset(layout, block, Pixel(image, y, x)))
-                    store(row, x * pitch + side * BLOCK + start % BLOCK, value)
-        frame.write_row(task, image, y, lambda x: load(row, x * pitch + BLOCK))
+                    store(row, x * pitch + side * block_size() + start % block_size(), value)
+        frame.write_row(task, image, y, lambda x: load(row, x * pitch + block_size()))

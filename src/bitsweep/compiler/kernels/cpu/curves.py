@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm import tirx
 from tvm.ir import Expr
 
 from bitsweep.compiler.kernels.cpu.vectors import cap, clamp, held, splat
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 
 LOG2_E = math.log2(math.e)
 
@@ -31,7 +31,7 @@ class Curves:
     A result that is rounded to 8 bits needs no more than the `rough` form.
     """
 
-    lanes: int = BLOCK
+    lanes: int = field(default_factory=block_size)
     rough: bool = False
 
     def _of(self, value: float) -> Expr:

@@ -13,7 +13,7 @@ from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.kernels.cpu.narrow import rounded_source
 from bitsweep.compiler.kernels.cpu.vectors import Index, Register, held, load, splat, store
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
 _MOST_HELD_TAPS = 7
@@ -29,8 +29,8 @@ def constants(
     kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
 ) -> dict[str, np.ndarray]:
     """The weights are [block][tap][lane]."""
-    taps = np.pad(weights.reshape(len(weights), -1), ((0, -len(weights) % BLOCK), (0, 0)))
-    return {"weights": taps.reshape(kernel.dst.blocks, BLOCK, -1).swapaxes(1, 2).ravel()}
+    taps = np.pad(weights.reshape(len(weights), -1), ((0, -len(weights) % block_size()), (0, 0)))
+    return {"weights": taps.reshape(kernel.dst.blocks, block_size(), -1).swapaxes(1, 2).ravel()}
 
 
 def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
@@ -45,29 +45,32 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
     def accumulate(block: Index, corner: Index, lane: Index) -> list[Register]:
         initial = splat(0, "float32", math.lanes)
         if kernel.is_integer:
-            initial = load(frame.constants["starts"], block * BLOCK + lane, math.lanes)
+            initial = load(frame.constants["starts"], block * block_size() + lane, math.lanes)
         sums = [Register(initial) for _ in range(count)]
         with T.serial(height) as ky, T.serial(width // taps) as run:
-            first = ((block * height + ky) * width + run * taps) * BLOCK + lane
+            first = ((block * height + ky) * width + run * taps) * block_size() + lane
             weights = [
-                held(math.weight(frame.constants["weights"], first + tap * BLOCK))
+                held(math.weight(frame.constants["weights"], first + tap * block_size()))
                 for tap in range(taps)
             ]
-            start = corner + (ky * down * src.pitch + run * taps * right) * BLOCK + lane
+            start = corner + (ky * down * src.pitch + run * taps * right) * block_size() + lane
             for column in sorted(uses):
-                value = held(math.activation(source, start + column * BLOCK))
+                value = held(math.activation(source, start + column * block_size()))
                 for pixel, tap in uses[column]:
                     math.add_product(sums[pixel], value, weights[tap])
         return sums
 
     with frame.row_tasks(choice, kernel.multiply_adds // math.lanes) as task:
-        row = T.alloc_buffer((dst.width * BLOCK,), math.accumulator)
+        row = T.alloc_buffer((dst.width * block_size(),), math.accumulator)
         with task.rows() as (image, y):
             top = y * window.stride[0] - window.padding[0]
-            with T.serial(-(-dst.width // count)) as tile, T.serial(BLOCK // math.lanes) as part:
+            with (
+                T.serial(-(-dst.width // count)) as tile,
+                T.serial(block_size() // math.lanes) as part,
+            ):
                 x, lane = tile_start(tile, count, dst.width), part * math.lanes
                 left = x * window.stride[1] - window.padding[1]
                 corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
                 for pixel, total in enumerate(accumulate(task.block, corner, lane)):
-                    store(row, (x + pixel) * BLOCK + lane, total.get(), math.lanes)
-            frame.write_row(task, image, y, lambda x: load(row, x * BLOCK))
+                    store(row, (x + pixel) * block_size() + lane, total.get(), math.lanes)
+            frame.write_row(task, image, y, lambda x: load(row, x * block_size()))

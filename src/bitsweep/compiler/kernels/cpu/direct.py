@@ -11,9 +11,10 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.kernels.cpu import bfloat
 from bitsweep.compiler.kernels.cpu.addressing import Pixel, offset, share
-from bitsweep.compiler.kernels.cpu.arithmetic import Arithmetic, Tile, direct_arithmetic
+from bitsweep.compiler.kernels.cpu.arithmetic import direct_arithmetic
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
+from bitsweep.compiler.kernels.cpu.multiply_add import Arithmetic, Tile
 from bitsweep.compiler.kernels.cpu.narrow import rounded_source, unpacked
 from bitsweep.compiler.kernels.cpu.tiles import corner_of, is_linear, tile_count, tile_pixels
 from bitsweep.compiler.kernels.cpu.vectors import (
@@ -24,7 +25,7 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     splat,
     tasks,
 )
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.packing import FLOAT_TYPES, Packing
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
@@ -43,7 +44,7 @@ class _Panels:
 
     @property
     def count(self) -> int:
-        return self.kernel.dst.blocks * BLOCK // self.width
+        return self.kernel.dst.blocks * block_size() // self.width
 
     @property
     def span(self) -> int:
@@ -88,11 +89,11 @@ def _row_size(kernel: Kernel, width: int, depth: int) -> int:
 
 def _packing(kernel: Kernel, choice: Choice, math: Arithmetic) -> Packing | None:
     """None if the weights are multiplied as they are stored."""
-    conv, width = kernel.conv, choice.blocks * BLOCK
+    conv, width = kernel.conv, choice.blocks * block_size()
     if not conv.storage or math.kind == "bf16":
         return None
     size = _Panels(kernel, width).span * conv.window.size[0] * _row_size(kernel, width, math.depth)
-    rows, lanes = size // (width * math.depth), BLOCK * math.depth
+    rows, lanes = size // (width * math.depth), block_size() * math.depth
     return Packing(conv.storage, rows, choice.blocks, lanes, math.depth, conv.window.taps)
 
 
@@ -104,7 +105,7 @@ def constants(
     scales: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
     math = direct_arithmetic(kernel.conv, isa)
-    ordered = weight_rows(kernel, weights, choice.blocks * BLOCK, math.depth).ravel()
+    ordered = weight_rows(kernel, weights, choice.blocks * block_size(), math.depth).ravel()
     if packing := _packing(kernel, choice, math):
         return packing.encode(ordered, weights, scales)
     if math.kind == "bf16":
@@ -114,7 +115,7 @@ def constants(
 
 def pairs_fit(kernel: Kernel, weights: np.ndarray) -> bool:
     """Whether every neighbouring pair of products with uint8 values sums within int16."""
-    pairs = weight_rows(kernel, weights, BLOCK, 2).astype(np.int16)
+    pairs = weight_rows(kernel, weights, block_size(), 2).astype(np.int16)
     # A pair of unlike signs is largest with one activation zero, which always fits.
     return bool((abs(pairs[..., 0] + pairs[..., 1]) <= 128).all())
 
@@ -122,13 +123,14 @@ def pairs_fit(kernel: Kernel, weights: np.ndarray) -> bool:
 def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
     src, dst, window = kernel.src, kernel.dst, kernel.conv.window
     math = direct_arithmetic(kernel.conv, isa)
-    stored, width = frame.constants["weights"], choice.blocks * BLOCK
+    stored, width = frame.constants["weights"], choice.blocks * block_size()
     panels, packing = _Panels(kernel, width), _packing(kernel, choice, math)
     span, (height, taps) = panels.span, window.size
     row_size = _row_size(kernel, width, math.depth)
     panel_size = packing.size if packing else span * height * row_size
     stored_size = packing.stored_bytes if packing else panel_size
-    tiles = tile_count(dst, choice.pixels, choice.wraps)
+    tiles = tile_count(dst, choice.pixels, choice.wraps or frame.rows is not None)
+    tiles = frame.rows if isinstance(frame.rows, int) else tiles
     is_scattered = choice.wraps and not is_linear(kernel)
     line = _CACHE_LINE // np.dtype(str(stored.dtype)).itemsize
     row_lines = -(-stored_size // (span * height * line))
@@ -181,11 +183,13 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
         split_zero = splat(0, math.accumulator, math.spread * math.lanes)
         initial = [split_zero] * len(starts) if math.total else starts
         tile = [[Register(value) for value in initial] for _ in pixels]
+        math.interleave(tile)
         whole = span - bool(tail)
         if whole:
             accumulate(tile, corners, start, ahead, range(whole), src.block)
         if tail:
             accumulate(tile, corners, start, ahead, range(whole, span), tail)
+        math.interleave(tile)
         if total := math.total:
             tile = [
                 [
@@ -203,11 +207,13 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
         chunk = T.Bind(task // groups % choice.chunks)
         first_panel = T.Bind(task // (groups * choice.chunks) * per_part + task % groups)
         first_tile, last_tile = share(tiles, chunk, choice.chunks)
+        if frame.rows is not None:
+            first_tile, last_tile = 0, (frame.rows + choice.pixels - 1) // choice.pixels
         weights, start = stored, first_panel * panel_size
         if packing:
             weights, start = unpacked(frame, packing, kernel.conv.weights, first_panel, inside), 0
         with T.serial(first_tile, last_tile) as index:
-            pixels = tile_pixels(dst, choice, index)
+            pixels = tile_pixels(dst, choice, index, frame.rows)
             with T.serial(inside) as panel:
                 compute(first_panel + panel, start + panel * panel_size, pixels, index - first_tile)
         with T.serial(inside * choice.blocks) as block:

@@ -10,14 +10,17 @@ from typing import get_args
 import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
+from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.kernels.cpu.addressing import Pixel, fill_halo, offset, share, tile_start
-from bitsweep.compiler.kernels.cpu.arithmetic import Tile
 from bitsweep.compiler.kernels.cpu.curves import Curves
+from bitsweep.compiler.kernels.cpu.fixed_point import requantized
+from bitsweep.compiler.kernels.cpu.multiply_add import Tile
 from bitsweep.compiler.kernels.cpu.vectors import (
     Index,
     argument,
+    body,
     cap,
     cast,
     clamp,
@@ -30,7 +33,7 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     tasks,
 )
 from bitsweep.compiler.kernels.epilogue import Curve, Parameter, Program
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
 _CURVED_TOGETHER = 2
@@ -38,16 +41,22 @@ _CURVED_TOGETHER = 2
 
 LLVM breaks a vector of three blocks into scalars.
 """
+OPEN = -1
 _ONLY_ROUNDING = {"scale", "cap", "clamp", "to_stored"}
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A kernel with its epilogue, and the name, length and type of each constant argument."""
+    """A kernel with its epilogue, and the name, length and type of each constant argument.
+
+    With `rows`, a kernel over rows takes matrices of that many in place of its batch, or any
+    number if it is OPEN.
+    """
 
     kernel: Kernel
     program: Program
     constants: tuple[tuple[str, int, str], ...]
+    rows: int | None = None
 
     @staticmethod
     def of(kernel: Kernel, program: Program, constants: Mapping[str, np.ndarray]) -> Signature:
@@ -77,18 +86,48 @@ class RowTask:
 class Frame:
     """Declares the arguments: the source, the operands, the constants and the output."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, rounds: bool) -> None:
+        self._rounds = rounds
         kernel = self._kernel = signature.kernel
         self._program = signature.program
         has_curve = any(operation.kind in get_args(Curve) for operation in self._program)
         self._group = _CURVED_TOGETHER if has_curve else 1
-        self.source = argument("source", kernel.src.count, kernel.src.dtype)
-        others = [(argument("operand", o.count, o.dtype), o) for o in kernel.operands]
+        rows = tirx.Var("rows", "int64") if signature.rows == OPEN else signature.rows
+        self.rows: Index | None = tirx.Cast("int32", rows) if signature.rows == OPEN else rows
+
+        def tensor(name: str, layout: Layout) -> Buffer:
+            if rows is None:
+                return argument(name, layout.count, layout.dtype)
+            return T.arg(name, T.Buffer((rows, layout.count // layout.batch), layout.dtype))
+
+        self._declared = [
+            tensor("source", kernel.src),
+            *(tensor("operand", o) for o in kernel.operands),
+        ]
+        self.constants = {each[0]: argument(*each) for each in signature.constants}
+        self._declared.append(tensor("out", kernel.dst))
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """Inside it, every tensor is flat."""
+        with body():
+            self._name_tensors(
+                [
+                    each
+                    if self.rows is None
+                    else T.decl_buffer((each.shape[0] * each.shape[1],), each.dtype, data=each.data)
+                    for each in self._declared
+                ]
+            )
+            yield
+
+    def _name_tensors(self, tensors: list[Buffer]) -> None:
+        kernel = self._kernel
+        self.source, *operands, self._out = tensors
+        others = list(zip(operands, kernel.operands, strict=True))
         further = len(kernel.sources) - 1
         self.sources = [self.source, *(buffer for buffer, _ in others[:further])]
         self._operands = others[further:]
-        self.constants = {each[0]: argument(*each) for each in signature.constants}
-        self._out = argument("out", kernel.dst.count, kernel.dst.dtype)
 
     def fill_halo(self, block: Index, part: Index, parts: int) -> None:
         fill_halo(self._out, self._kernel.dst, block, part, parts, self.hidden(0))
@@ -103,7 +142,7 @@ class Frame:
             self.fill_halo(block, chunk, choice.chunks)
 
     def write_tile(self, tile: Tile, pixels: Sequence[Pixel], first_block: Index) -> None:
-        vectors = BLOCK // tile[0][0].lanes
+        vectors = block_size() // tile[0][0].lanes
         for block in range(len(tile[0]) // vectors):
             write = self._group_writer(first_block + block)
             values = [join([r.get() for r in row[block * vectors :][:vectors]]) for row in tile]
@@ -137,6 +176,18 @@ class Frame:
             for operation in self._program
         ]
 
+        def write_fixed(values: list[Expr], pixels: Sequence[Pixel]) -> None:
+            for value, pixel in zip(values, pixels, strict=True):
+                operands = (
+                    load(buffer, offset(layout, block, _within(layout, pixel)))
+                    for buffer, layout in self._operands
+                )
+                store(
+                    self._out,
+                    offset(dst, block, pixel),
+                    requantized(value, loaded, operands, dst.dtype),
+                )
+
         def write(values: list[Expr], pixels: Sequence[Pixel]) -> None:
             operands = iter(self._operands)
             if loaded or dst.dtype == "float32":
@@ -146,8 +197,12 @@ class Frame:
                     rest = {later for later, _ in loaded[index + 1 :]}
                     is_rough = dst.dtype == "uint8" and rest <= _ONLY_ROUNDING
                     values = _through(kind, values, is_rough)
+                elif kind == "round":
+                    values = [cast("float32", round_to_int32(v, self._rounds)) for v in values]
                 elif kind == "to_stored":
-                    values = [to_stored(dst.dtype, value, *parameters) for value in values]
+                    values = [
+                        to_stored(dst.dtype, self._rounds, value, *parameters) for value in values
+                    ]
                 elif kind in ("add", "multiply"):
                     buffer, layout = next(operands)
                     others = (
@@ -162,20 +217,25 @@ class Frame:
             for value, pixel in zip(values, pixels, strict=True):
                 store(self._out, offset(dst, block, pixel), value)
 
-        return write
+        return write_fixed if "fixed" in self.constants else write
 
     def _parameter(self, parameter: Parameter, block: Index) -> Expr:
-        buffer = self.constants["parameters"]
+        buffer = self.constants["fixed" if "fixed" in self.constants else "parameters"]
         if parameter.per_channel:
-            return load(buffer, parameter.offset + block * BLOCK)
-        return tirx.Broadcast(buffer[parameter.offset], BLOCK)
+            return load(buffer, parameter.offset + block * block_size())
+        return tirx.Broadcast(buffer[parameter.offset], block_size())
 
 
 def _through(curve: str, values: list[Expr], rough: bool) -> list[Expr]:
-    lanes = BLOCK * len(values)
-    together = held(values[0] if lanes == BLOCK else tirx.Shuffle(values, list(range(lanes))))
+    lanes = block_size() * len(values)
+    together = held(
+        values[0] if lanes == block_size() else tirx.Shuffle(values, list(range(lanes)))
+    )
     result = held(getattr(Curves(lanes, rough), curve)(together))
-    return [tirx.Shuffle([result], list(range(at, at + BLOCK))) for at in range(0, lanes, BLOCK)]
+    return [
+        tirx.Shuffle([result], list(range(at, at + block_size())))
+        for at in range(0, lanes, block_size())
+    ]
 
 
 def _leaky_relu(value: Expr, slope: Expr) -> Expr:
@@ -187,9 +247,9 @@ def _within(operand: Layout, pixel: Pixel) -> Pixel:
     return Pixel(pixel.image, 0, 0, 0) if operand.height == operand.width == 1 else pixel
 
 
-def to_stored(dtype: str, value: Expr, zero: Expr | None = None) -> Expr:
+def to_stored(dtype: str, rounds: bool, value: Expr, zero: Expr | None = None) -> Expr:
     """Round a capped value, add the zero point, and saturate."""
-    total = round_to_int32(value)
+    total = round_to_int32(value, rounds)
     if zero is not None:
         total = total + cast("int32", zero)
     top = splat(np.iinfo(dtype).max, "int32")
@@ -201,7 +261,6 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "shift": lambda value, shift: value + shift,
     "clamp": clamp,
     "cap": cap,
-    "round": lambda value: cast("float32", round_to_int32(value)),
     "add": lambda value, operand, gain: operand * gain + value,
     "multiply": lambda value, operand, gain, shift: value * (operand * gain + shift),
     "leaky_relu": _leaky_relu,

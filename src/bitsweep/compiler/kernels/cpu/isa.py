@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 from tvm.target import Target, codegen
 
+from bitsweep.compiler.kernels.layout import USUAL_BLOCK
+from bitsweep.hardware import architecture_of
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -14,6 +17,11 @@ class InstructionSet:
     `byte_dot` adds four uint8 x int8 products to an int32. `byte_pairs` adds two of them into a
     saturating int16. `word_pairs` adds two int16 products into an int32, and `word_dot` adds them
     to one. `bfloat_dot` adds two bfloat16 products to a float32.
+
+    Arm's: `signed_dot` adds four int8 x int8 products. `byte_matrix` multiplies two rows of eight
+    uint8 by two of int8. `widening` multiplies int8 into int16, and then adds pairs into int32.
+    `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
+    A set that `rounds` can convert a vector of floats to the nearest integers.
     """
 
     name: str
@@ -25,6 +33,11 @@ class InstructionSet:
     word_pairs: str | None = None
     word_dot: str | None = None
     bfloat_dot: str | None = None
+    signed_dot: str | None = None
+    byte_matrix: str | None = None
+    widening: tuple[str, str] | None = None
+    count_pairs: tuple[str, str] | None = None
+    rounds: bool = True
 
 
 _AVX2 = InstructionSet(
@@ -45,6 +58,9 @@ _AVX512 = InstructionSet(
 )
 
 
+_PORTABLE = InstructionSet("portable", (), lanes=4, registers=16)
+
+
 def _with_vnni(base: InstructionSet, feature: str) -> InstructionSet:
     return replace(
         base,
@@ -60,16 +76,47 @@ INSTRUCTION_SETS = (
     _AVX512,
     _with_vnni(_AVX2, "avxvnni"),
     _AVX2,
-    InstructionSet("portable", (), lanes=4, registers=16),
+    _PORTABLE,
 )
-"""Best first."""
+"""x86's, best first."""
+_NEON = InstructionSet(
+    "neon", (), 4, 32, widening=("llvm.aarch64.neon.smull", "llvm.aarch64.neon.saddlp")
+)
+ARM_INSTRUCTION_SETS = {
+    "aarch64": (
+        replace(
+            _NEON, name="neon-i8mm", features=("i8mm",), byte_matrix="llvm.aarch64.neon.usmmla"
+        ),
+        replace(_NEON, name="neon-dot", features=("dotprod",), signed_dot="llvm.aarch64.neon.sdot"),
+        _NEON,
+    ),
+    "arm": (
+        InstructionSet(
+            "armv7-neon",
+            ("neon",),
+            4,
+            16,
+            rounds=False,
+            count_pairs=("llvm.arm.neon.vpaddlu", "llvm.arm.neon.vpadalu"),
+            widening=("llvm.arm.neon.vmulls", "llvm.arm.neon.vpaddls"),
+        ),
+    ),
+}
 
 
-def instruction_set_of(target: Target) -> InstructionSet:
+def instruction_set_of(target: Target, most_lanes: int = USUAL_BLOCK) -> InstructionSet:
+    """A vector cannot be wider than a block of channels."""
+    if target.kind.name != "llvm":
+        return replace(_PORTABLE, name=str(target.attrs["arch"]))
+    architecture = architecture_of(target.attrs.get("mtriple"))
+    rows: tuple[InstructionSet, ...] = ARM_INSTRUCTION_SETS.get(architecture, ())
+    if architecture == "x86_64":
+        rows = (*INSTRUCTION_SETS[:2], _with_vnni(_AVX2, "avx512vnni"), *INSTRUCTION_SETS[2:])
     best = next(
         isa
-        for isa in INSTRUCTION_SETS
-        if all(codegen.target_has_features(feature, target) for feature in isa.features)
+        for isa in (*rows, _PORTABLE)
+        if isa.lanes <= most_lanes
+        and all(codegen.target_has_features(feature, target) for feature in isa.features)
     )
     if best.lanes == _AVX512.lanes and codegen.target_has_features("avx512bf16", target):
         return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")

@@ -19,7 +19,7 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     store,
     tasks,
 )
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.packing import BUNDLE, FIELDS, Packing
 from bitsweep.compiler.kernels.spec import Choice, Half, Kernel
 
@@ -63,7 +63,7 @@ def rounded_source(frame: Frame, kernel: Kernel, choice: Choice, as_bits: bool =
     # Each thread copies the rows that it goes on to read.
     planes = src.blocks if src.batch == 1 and choice.chunks > 1 else 1
     size = used // planes
-    lanes = BLOCK if size >= BLOCK else 1
+    lanes = block_size() if size >= block_size() else 1
     vectors = -(-size // lanes)
     parts = min(vectors, _MOST_PARTS)
     with tasks(parts, used) as part:
@@ -92,7 +92,9 @@ def unpacked(frame: Frame, packing: Packing, element: str, first: Index, count: 
         if storage.format == "integer":
             row = (first + panel) * packing.table_rows + packing.table_row(bundle * BUNDLE)
             entry = row * packing.table_width + column // packing.repeats * lanes
-            values = _integers(frame, packing, element, _codes(*source, storage.bits, lanes), entry)
+            values = _integers(
+                frame, packing, element, codes_in(*source, storage.bits, lanes), entry
+            )
         else:
             values = [_float(*source, storage.format, row, lanes) for row in range(BUNDLE)]
         start = panel * packing.size + (bundle * BUNDLE * columns + column) * lanes
@@ -101,16 +103,21 @@ def unpacked(frame: Frame, packing: Packing, element: str, first: Index, count: 
     return buffer
 
 
-def _codes(stored: Buffer, start: Index, bits: int, lanes: int) -> list[Expr]:
-    vectors = [held(load(stored, start + i * lanes, lanes)) for i in range(bits)]
+def codes_in(
+    stored: Buffer, start: Index, bits: int, lanes: int, dtype: str = "uint8"
+) -> list[Expr]:
+    """The rows of one bundle."""
+    vectors = [
+        held(cast(dtype, load(stored, start + i * lanes, lanes), lanes)) for i in range(bits)
+    ]
 
     def code(row: int) -> Expr:
         parts, lowest = [], 0
         for field in FIELDS[bits]:
             vector, shift = divmod(row * field, 8)
-            part = vectors[lowest + vector] >> splat(shift, "uint8", lanes)
-            part = part & splat(2**field - 1, "uint8", lanes)
-            parts.append(part << splat(lowest, "uint8", lanes))
+            part = vectors[lowest + vector] >> splat(shift, dtype, lanes)
+            part = part & splat(2**field - 1, dtype, lanes)
+            parts.append(part << splat(lowest, dtype, lanes))
             lowest += field
         return sum(parts[1:], parts[0])
 

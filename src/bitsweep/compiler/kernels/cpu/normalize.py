@@ -16,11 +16,19 @@ from bitsweep.compiler.kernels.cpu.curves import LOG2_E, Curves
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.kernels.cpu.vectors import Index, Register, held, load, splat, store, tasks
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel, Normalize
 
 _Blocks = Callable[[Index], Expr]
 """One pixel's value in each channel block."""
+
+
+def across_lanes(total: Register, combine: Callable[..., Expr]) -> Expr:
+    """Leaves the reduction over all lanes in every lane."""
+    for power in reversed(range(total.lanes.bit_length() - 1)):
+        swapped = tirx.Shuffle([total.get()], [lane ^ 2**power for lane in range(total.lanes)])
+        total.set(combine(total.get(), swapped))
+    return total.get()
 
 
 @dataclass(frozen=True)
@@ -29,18 +37,15 @@ class _Channels:
 
     def reduce(self, values: _Blocks, combine: Callable[..., Expr], neutral: float) -> Expr:
         """Every lane of the result holds the reduction over all channels."""
-        whole, tail = divmod(self.layout.channels, BLOCK)
+        whole, tail = divmod(self.layout.channels, block_size())
         total = Register(splat(neutral, "float32"))
         with T.serial(whole) as block:
             total.set(combine(total.get(), values(block)))
         if tail:
-            lanes = [lane if lane < tail else BLOCK + lane for lane in range(BLOCK)]
+            lanes = [lane if lane < tail else block_size() + lane for lane in range(block_size())]
             last = tirx.Shuffle([held(values(whole)), splat(neutral, "float32")], lanes)
             total.set(combine(total.get(), last))
-        for distance in (8, 4, 2, 1):
-            swapped = tirx.Shuffle([total.get()], [lane ^ distance for lane in range(BLOCK)])
-            total.set(combine(total.get(), swapped))
-        return total.get()
+        return across_lanes(total, combine)
 
     def mean(self, values: _Blocks) -> Expr:
         total = self.reduce(values, operator.add, 0)
@@ -60,15 +65,15 @@ def _layer_norm(channels: _Channels, read: _Blocks, epsilon: float) -> _Blocks:
 
 def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
     largest = channels.reduce(read, tirx.Max, -np.inf)
-    powers = T.alloc_buffer((channels.layout.blocks * BLOCK,), "float32")
+    powers = T.alloc_buffer((channels.layout.blocks * block_size(),), "float32")
     with T.serial(channels.layout.blocks) as block:
         # The cap keeps the unused lanes of the last block finite.
         below = held(read(block) - largest)
         below = tirx.Select(splat(0, "float32") < below, splat(0, "float32"), below)
-        store(powers, block * BLOCK, Curves().exp2(below * splat(LOG2_E, "float32")))
-    total = channels.reduce(lambda block: load(powers, block * BLOCK), operator.add, 0)
+        store(powers, block * block_size(), Curves().exp2(below * splat(LOG2_E, "float32")))
+    total = channels.reduce(lambda block: load(powers, block * block_size()), operator.add, 0)
     gain = held(splat(1, "float32") / total)
-    return lambda block: load(powers, block * BLOCK) * gain
+    return lambda block: load(powers, block * block_size()) * gain
 
 
 def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
@@ -76,7 +81,8 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
     if not isinstance(op, Normalize):
         raise TypeError(f"{op} is not a normalization")
     with tasks(choice.chunks, src.count) as chunk:
-        with T.serial(*share(src.pixels, chunk, choice.chunks)) as index:
+        own = share(src.pixels, chunk, choice.chunks) if frame.rows is None else (0, frame.rows)
+        with T.serial(*own) as index:
             pixel = nth_pixel(index, src.batch, src.height, src.width)
 
             def read(block: Index) -> Expr:

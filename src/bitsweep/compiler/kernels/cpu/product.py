@@ -12,7 +12,7 @@ from bitsweep.compiler.kernels.cpu.arithmetic import floats
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.kernels.cpu.vectors import Index, Register, join, load, splat, store, tasks
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel, Product
 
 
@@ -23,7 +23,7 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
         raise TypeError(f"{op} is not a product")
     *batch, rows = op.shape
     left, right = frame.sources
-    panels, width, chunks = dst.blocks // choice.blocks, choice.blocks * BLOCK, choice.chunks
+    panels, width, chunks = dst.blocks // choice.blocks, choice.blocks * block_size(), choice.chunks
     with tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
         matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
         place = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
@@ -37,13 +37,15 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
         packed = T.alloc_buffer((op.inner * width,), "float32")
         down, across = op.right.strides[-2:]
         with T.serial(op.inner) as k, T.serial(choice.blocks) as block:
-            row, column = right_start + k * down, (first_block + block) * BLOCK
-            if across == 1 and dst.channels % BLOCK == 0:
+            row, column = right_start + k * down, (first_block + block) * block_size()
+            if across == 1 and dst.channels % block_size() == 0:
                 value = load(right, row + column)
             else:
-                columns = (tirx.min(column + lane, dst.channels - 1) for lane in range(BLOCK))
+                columns = (
+                    tirx.min(column + lane, dst.channels - 1) for lane in range(block_size())
+                )
                 value = join([right[row + each * across] for each in columns])
-            store(packed, k * width + block * BLOCK, value)
+            store(packed, k * width + block * block_size(), value)
 
         down, across = op.left.strides[-2:]
         with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:

@@ -28,19 +28,19 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     store,
     tasks,
 )
-from bitsweep.compiler.kernels.layout import BLOCK, Layout
+from bitsweep.compiler.kernels.layout import Layout, block_size
 
 
-def _flat(buffer: Buffer, shape: Sequence[int], dtype: str) -> Buffer:
+def flat(buffer: Buffer, shape: Sequence[int], dtype: str) -> Buffer:
     return T.decl_buffer((prod(shape),), dtype, data=buffer.data)
 
 
-def _plain_offset(layout: Layout, channel: Index, pixel: Pixel) -> Index:
+def plain_offset(layout: Layout, channel: Index, pixel: Pixel) -> Index:
     plane = pixel.image * layout.channels + channel
     return (plane * layout.height + pixel.y) * layout.width + pixel.x
 
 
-def _as_type(value: Expr, dtype: str) -> Expr:
+def as_type(value: Expr, dtype: str) -> Expr:
     """Between a signed integer and the same value raised by half its range."""
     element, lanes = element_and_lanes(value)
     if element == dtype:
@@ -52,36 +52,48 @@ def _as_type(value: Expr, dtype: str) -> Expr:
 
 @cache
 def pack(
-    shape: tuple[int, ...], dtype: str, layout: Layout, quantization: tuple[float, int] | None
+    shape: tuple[int, ...],
+    dtype: str,
+    layout: Layout,
+    quantization: tuple[float, int] | None,
+    rounds: bool,
 ) -> tirx.PrimFunc:
     """`quantization` is the scale and zero point that turn a float32 source into integers."""
 
     def convert(value: Expr) -> Expr:
         if quantization is None:
-            return _as_type(value, layout.dtype)
+            return as_type(value, layout.dtype)
         scale, zero = quantization
         top = splat(np.iinfo(layout.dtype).max - zero, "float32")
         capped = cap(value / splat(scale, "float32"), top)
-        return to_stored(layout.dtype, capped, splat(zero, "float32"))
+        return to_stored(layout.dtype, rounds, capped, splat(zero, "float32"))
 
     rows = layout.batch * layout.height
     with prim_func() as builder:
         plain = T.arg("plain", T.Buffer(shape, dtype))
         out = argument("out", layout.count, layout.dtype)
         with body():
-            source = _flat(plain, shape, dtype)
+            source = flat(plain, shape, dtype)
             with tasks(rows * layout.blocks, layout.count) as task:
                 row, block = T.Bind(task // layout.blocks), T.Bind(task % layout.blocks)
                 image, y = T.Bind(row // layout.height), T.Bind(row % layout.height)
-                if layout.block < BLOCK <= layout.width:
+                if layout.block < block_size() <= layout.width:
                     # Few channels: interleave a run of pixels from each.
-                    with T.serial(-(-layout.width // BLOCK)) as run:
-                        pixel = Pixel(image, y, T.Bind(tirx.min(run * BLOCK, layout.width - BLOCK)))
+                    with T.serial(-(-layout.width // block_size())) as run:
+                        pixel = Pixel(
+                            image,
+                            y,
+                            T.Bind(tirx.min(run * block_size(), layout.width - block_size())),
+                        )
                         planes = [
-                            held(convert(load(source, _plain_offset(layout, channel, pixel))))
+                            held(convert(load(source, plain_offset(layout, channel, pixel))))
                             for channel in range(layout.block)
                         ]
-                        order = [c * BLOCK + x for x in range(BLOCK) for c in range(layout.block)]
+                        order = [
+                            c * block_size() + x
+                            for x in range(block_size())
+                            for c in range(layout.block)
+                        ]
                         store(
                             out, offset(layout, 0, pixel), tirx.Shuffle(planes, order), len(order)
                         )
@@ -89,7 +101,7 @@ def pack(
                     with T.serial(layout.width) as x:
                         pixel = Pixel(image, y, x)
                         value = held(convert(_gather(source, layout, block, pixel)))
-                        if layout.block < BLOCK:
+                        if layout.block < block_size():
                             value = tirx.Shuffle([value], list(range(layout.block)))
                         store(out, offset(layout, block, pixel), value, layout.block)
                 fill_halo(out, layout, block, row, rows)
@@ -98,12 +110,12 @@ def pack(
 
 def _gather(source: Buffer, layout: Layout, block: Index, pixel: Pixel) -> Expr:
     """One block of channels. Lanes past the last channel repeat it."""
-    channels = [block * BLOCK + lane for lane in range(BLOCK)]
-    if layout.channels % BLOCK:
+    channels = [block * block_size() + lane for lane in range(block_size())]
+    if layout.channels % block_size():
         channels = [tirx.min(channel, layout.channels - 1) for channel in channels]
     elif layout.height == layout.width == 1:
-        return load(source, _plain_offset(layout, channels[0], pixel))
-    return join([source[_plain_offset(layout, channel, pixel)] for channel in channels])
+        return load(source, plain_offset(layout, channels[0], pixel))
+    return join([source[plain_offset(layout, channel, pixel)] for channel in channels])
 
 
 @cache
@@ -112,13 +124,13 @@ def unpack(shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
         source = argument("source", layout.count, layout.dtype)
         plain = T.arg("plain", T.Buffer(shape, dtype))
         with body():
-            out = _flat(plain, shape, dtype)
+            out = flat(plain, shape, dtype)
             with tasks(layout.batch * layout.blocks * layout.height, layout.count) as task:
                 plane, y = T.Bind(task // layout.height), T.Bind(task % layout.height)
                 image, block = T.Bind(plane // layout.blocks), T.Bind(plane % layout.blocks)
-                lanes = tirx.min(BLOCK, layout.channels - block * BLOCK)
+                lanes = tirx.min(block_size(), layout.channels - block * block_size())
                 with T.serial(lanes) as lane, T.serial(layout.width) as x:
                     pixel = Pixel(image, y, x)
-                    value = _as_type(source[offset(layout, block, pixel) + lane], dtype)
-                    store(out, _plain_offset(layout, block * BLOCK + lane, pixel), value, 1)
+                    value = as_type(source[offset(layout, block, pixel) + lane], dtype)
+                    store(out, plain_offset(layout, block * block_size() + lane, pixel), value, 1)
     return builder.get()

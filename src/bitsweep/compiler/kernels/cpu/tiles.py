@@ -17,9 +17,14 @@ def tile_count(dst: Layout, pixels: int, wraps: bool) -> int:
     return dst.batch * dst.height * -(-dst.width // pixels)
 
 
-def tile_pixels(dst: Layout, choice: Choice, tile: Index) -> list[Pixel]:
-    """A tile that would overhang is moved back, and computes a few pixels again."""
+def tile_pixels(dst: Layout, choice: Choice, tile: Index, rows: Index | None = None) -> list[Pixel]:
+    """A tile that would overhang is moved back, and computes a few pixels again.
+
+    `rows` replaces the batch. There may be fewer than a tile has, so its last row is repeated.
+    """
     count = choice.pixels
+    if rows is not None:
+        return [Pixel(T.Bind(tirx.min(tile * count + i, rows - 1)), 0, 0, 0) for i in range(count)]
     if choice.wraps:
         first = T.Bind(tirx.min(tile * count, dst.pixels - count))
         return [nth_pixel(first + i, dst.batch, dst.height, dst.width) for i in range(count)]

@@ -1,6 +1,7 @@
 """Small helpers for writing explicit-vector TIR.
 
-In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop.
+In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop. Where `lanes` is
+not given, a vector holds one block of channels.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 
 Index: TypeAlias = Expr | int
 
 _OPAQUE_PATTERN = 8
+_RAISED_ZERO = 0x4B400000
 _WORTH_THREADS = 16_384
 
 
@@ -56,31 +58,41 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
-def splat(value: float, dtype: str, lanes: int = BLOCK) -> Expr:
-    scalar = tirx.const(value, dtype)
+def splat(value: float, dtype: str, lanes: int = 0) -> Expr:
+    scalar, lanes = tirx.const(value, dtype), lanes or block_size()
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 
 
-def load(buffer: Buffer, offset: Index, lanes: int = BLOCK) -> Expr:
-    return buffer[offset if lanes == 1 else tirx.Ramp(offset, 1, lanes)]
+def _places(offset: Index, lanes: int) -> Index:
+    return offset if lanes == 1 else tirx.Ramp(offset, 1, lanes or block_size())
 
 
-def store(buffer: Buffer, offset: Index, value: Expr, lanes: int = BLOCK) -> None:
-    T.buffer_store(buffer, value, [offset if lanes == 1 else tirx.Ramp(offset, 1, lanes)])
+def load(buffer: Buffer, offset: Index, lanes: int = 0) -> Expr:
+    return buffer[_places(offset, lanes)]
 
 
-def cast(dtype: str, value: Expr, lanes: int = BLOCK) -> Expr:
-    return tirx.Cast(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)
+def store(buffer: Buffer, offset: Index, value: Expr, lanes: int = 0) -> None:
+    T.buffer_store(buffer, value, [_places(offset, lanes)])
+
+
+def cast(dtype: str, value: Expr, lanes: int = 0) -> Expr:
+    return tirx.Cast(dtype if lanes == 1 else f"{dtype}x{lanes or block_size()}", value)
 
 
 def join(vectors: Sequence[Expr]) -> Expr:
     """Concatenate the native vectors, or the scalars, of one channel block."""
-    return vectors[0] if len(vectors) == 1 else tirx.Shuffle(list(vectors), list(range(BLOCK)))
+    return (
+        vectors[0] if len(vectors) == 1 else tirx.Shuffle(list(vectors), list(range(block_size())))
+    )
 
 
-def round_to_int32(value: Expr) -> Expr:
-    """Round half to even. What is below the range of int32 becomes its lowest value."""
-    return tirx.call_llvm_pure_intrin(f"int32x{BLOCK}", "llvm.lrint", value)
+def round_to_int32(value: Expr, has_instruction: bool) -> Expr:
+    """Round half to even. What is below the range of int32 stays below any stored value."""
+    if not has_instruction:
+        # The sum has no bits left for a fraction, so adding rounds. The value is capped already.
+        raised = tirx.Max(value, splat(-(2**22), "float32")) + splat(1.5 * 2**23, "float32")
+        return tirx.reinterpret(f"int32x{block_size()}", raised) - splat(_RAISED_ZERO, "int32")
+    return tirx.call_llvm_pure_intrin(f"int32x{block_size()}", "llvm.lrint", value)
 
 
 def prefetch(buffer: Buffer, offset: Index) -> None:

@@ -13,7 +13,7 @@ from bitsweep.compiler.kernels.cpu.addressing import Pixel, offset
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
 from bitsweep.compiler.kernels.cpu.vectors import Index, Register, cast, held, load, splat
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.spec import Choice, Kernel, Pool, Window
 
 _UNROLLED_TAPS = 25
@@ -23,6 +23,11 @@ def emit(frame: Frame, kernel: Kernel, choice: Choice, isa: InstructionSet) -> N
     dst, op = kernel.dst, kernel.op
     if not isinstance(op, Pool):
         raise TypeError(f"{op} is not a pooling")
+    if frame.rows is not None:
+        with T.serial(frame.rows) as row, T.serial(dst.blocks) as block:
+            pixel = Pixel(row, 0, 0, 0)
+            frame.writer(block)(load(frame.source, offset(kernel.src, block, pixel)), pixel)
+        return
     work = dst.pixels * dst.channels * op.window.taps
     with frame.row_tasks(choice, work) as task, task.rows() as (image, y):
 
@@ -105,4 +110,6 @@ def _mean(frame: Frame, kernel: Kernel, pool: Pool, block: Index, pixel: Pixel) 
         count.set(count.get() + (1 if inside is None else tirx.Cast("int32", inside)))
 
     _each_tap(pool.window, visit)
-    return cast("float32", total.get()) / tirx.Broadcast(tirx.Cast("float32", count.get()), BLOCK)
+    return cast("float32", total.get()) / tirx.Broadcast(
+        tirx.Cast("float32", count.get()), block_size()
+    )

@@ -18,9 +18,10 @@ from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.kernels.cpu.addressing import Pixel, nth_pixel, offset
-from bitsweep.compiler.kernels.cpu.arithmetic import Arithmetic, direct_arithmetic, floats, words
+from bitsweep.compiler.kernels.cpu.arithmetic import direct_arithmetic, floats, words
 from bitsweep.compiler.kernels.cpu.frame import Frame
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet
+from bitsweep.compiler.kernels.cpu.multiply_add import Arithmetic
 from bitsweep.compiler.kernels.cpu.narrow import rounded, unpacked
 from bitsweep.compiler.kernels.cpu.vectors import (
     Index,
@@ -34,7 +35,7 @@ from bitsweep.compiler.kernels.cpu.vectors import (
     tasks,
 )
 from bitsweep.compiler.kernels.cpu.winograd_transforms import TRANSFORMS, both_axes
-from bitsweep.compiler.kernels.layout import BLOCK
+from bitsweep.compiler.kernels.layout import block_size
 from bitsweep.compiler.kernels.packing import Packing
 from bitsweep.compiler.kernels.spec import Choice, Kernel
 
@@ -47,7 +48,11 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
     if (window.size, window.stride, window.dilation, conv.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return []
     has_groups = conv.storage and conv.storage.group
-    if kernel.src.block != BLOCK or has_groups or direct_arithmetic(conv, isa).kind == "bf16":
+    if (
+        kernel.src.block != block_size()
+        or has_groups
+        or direct_arithmetic(conv, isa).kind == "bf16"
+    ):
         return []
     if not kernel.is_integer:
         return list(TRANSFORMS)
@@ -66,7 +71,9 @@ def patch_count(kernel: Kernel, m: int) -> int:
 
 def late_blocks(kernel: Kernel, choice: Choice, math: Arithmetic) -> int:
     """How many input blocks of weights are transformed at a time, so that they stay cached."""
-    block_bytes = (choice.patch + 2) ** 2 * BLOCK * choice.blocks * BLOCK * 4 // math.depth
+    block_bytes = (
+        (choice.patch + 2) ** 2 * block_size() * choice.blocks * block_size() * 4 // math.depth
+    )
     limit = max(_LATE_WEIGHT_BYTES_PER_LANE * math.lanes // block_bytes, 1)
     return max(n for n in range(1, limit + 1) if kernel.src.blocks % n == 0)
 
@@ -74,7 +81,10 @@ def late_blocks(kernel: Kernel, choice: Choice, math: Arithmetic) -> int:
 def _packing(kernel: Kernel, choice: Choice, math: Arithmetic) -> Packing | None:
     if not kernel.conv.storage:
         return None
-    steps, vectors = kernel.src.blocks * BLOCK // math.depth, choice.blocks * BLOCK // math.lanes
+    steps, vectors = (
+        kernel.src.blocks * block_size() // math.depth,
+        choice.blocks * block_size() // math.lanes,
+    )
     lanes = math.lanes * math.depth
     return Packing(kernel.conv.storage, steps, 9 * vectors, lanes, math.depth, repeats=9)
 
@@ -83,10 +93,11 @@ def constants(
     kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
 ) -> dict[str, np.ndarray]:
     """[panel][point][input][output] once transformed, or else [panel][step][vector][tap][lane]."""
-    math, width = arithmetic(kernel, isa), choice.blocks * BLOCK
+    math, width = arithmetic(kernel, isa), choice.blocks * block_size()
     outputs, inputs = weights.shape[:2]
     taps = np.pad(
-        weights.reshape(outputs, inputs, 9), ((0, -outputs % BLOCK), (0, -inputs % BLOCK), (0, 0))
+        weights.reshape(outputs, inputs, 9),
+        ((0, -outputs % block_size()), (0, -inputs % block_size()), (0, 0)),
     )
     if choice.late_weights:
         shape = (-1, width // math.lanes, math.lanes, taps.shape[1] // math.depth, math.depth, 9)
@@ -116,15 +127,15 @@ class _Winograd:
         choice = self.choice
         self.transform = TRANSFORMS[choice.patch]
         self.side = choice.patch + 2
-        self.width = choice.blocks * BLOCK
+        self.width = choice.blocks * block_size()
         self.total = patch_count(self.kernel, choice.patch)
         self.patches = -(-self.total // choice.chunks)
         self.tiles = -(-self.patches // choice.pixels)
         self.slots = self.tiles * choice.pixels
         self.operand = "int16" if self.kernel.is_integer else "float32"
         # A spare cache line per point keeps the points of a patch in different cache sets.
-        self.input_pitch = (self.kernel.src.blocks * self.slots + 2) * BLOCK
-        self.sum_pitch = self.slots * self.width + BLOCK
+        self.input_pitch = (self.kernel.src.blocks * self.slots + 2) * block_size()
+        self.sum_pitch = self.slots * self.width + block_size()
 
     def emit(self) -> None:
         choice, points = self.choice, self.side**2
@@ -155,8 +166,8 @@ class _Winograd:
 
     def halves(self, emit_one: Callable[[Index, int], None]) -> None:
         """Transform one native vector at a time, which halves the register pressure on AVX2."""
-        lanes = min(BLOCK, self.math.lanes * self.math.depth)
-        with T.serial(BLOCK // lanes) as part:
+        lanes = min(block_size(), self.math.lanes * self.math.depth)
+        with T.serial(block_size() // lanes) as part:
             emit_one(part * lanes, lanes)
 
     def transform_inputs(self, inputs: Buffer, chunk: Index) -> None:
@@ -174,14 +185,14 @@ class _Winograd:
             at = self.origin(chunk, slot)
             ys, xs = along(at.y, dst.height, top), along(at.x, dst.width, left)
             rows = [T.Bind(offset(src, block, Pixel(at.image, y, 0))) for y in ys]
-            columns = [x * BLOCK for x in xs]
+            columns = [x * block_size() for x in xs]
 
             def emit_one(lane: Index, lanes: int) -> None:
                 def read(i: int, j: int) -> Expr:
                     value = load(self.frame.source, rows[i] + columns[j] + lane, lanes)
                     return cast(self.operand, rounded(value, self.kernel.conv.rounding), lanes)
 
-                start = (block * self.slots + slot) * BLOCK + lane
+                start = (block * self.slots + slot) * block_size() + lane
                 for i, j, value in both_axes(self.transform.inputs, self.side, read):
                     store(inputs, (i * self.side + j) * self.input_pitch + start, value, lanes)
 
@@ -201,7 +212,7 @@ class _Winograd:
         """
         inputs, weights, sums = buffers
         math, pixels, (first, count) = self.math, self.choice.pixels, blocks
-        steps = BLOCK // math.depth
+        steps = block_size() // math.depth
         with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
             start = point * self.sum_pitch + index * pixels * self.width
             places = [
@@ -217,9 +228,14 @@ class _Winograd:
                 each_block((point * self.tiles + index) * count + block)
                 with T.serial(steps) as step:
                     slot = (first + block) * self.slots + index * pixels
-                    x = point * self.input_pitch + slot * BLOCK + step * math.depth
-                    w = weight_offset(point) + (block * BLOCK + step * math.depth) * self.width
-                    math.step(tile, inputs, [x + p * BLOCK for p in range(pixels)], weights, w)
+                    x = point * self.input_pitch + slot * block_size() + step * math.depth
+                    w = (
+                        weight_offset(point)
+                        + (block * block_size() + step * math.depth) * self.width
+                    )
+                    math.step(
+                        tile, inputs, [x + p * block_size() for p in range(pixels)], weights, w
+                    )
             for row, registers in zip(places, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     store(sums, at, register.get(), math.lanes)
@@ -241,12 +257,12 @@ class _Winograd:
         if packing := _packing(self.kernel, self.choice, self.math):
             taps = unpacked(self.frame, packing, self.kernel.conv.weights, panel)
             return taps, 0, packing.stored_bytes
-        size = self.kernel.src.blocks * BLOCK * self.width * 9
+        size = self.kernel.src.blocks * block_size() * self.width * 9
         return self.frame.constants["weights"], panel * size, size
 
     def multiply_stored(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
         blocks, points = self.kernel.src.blocks, self.side**2
-        slab = blocks * BLOCK * self.width
+        slab = blocks * block_size() * self.width
         start = T.Bind(panel * points * slab)
         fetch = self.prefetcher(start + slab, points * slab, points * self.tiles * blocks)
         buffers = inputs, self.frame.constants["weights"], sums
@@ -255,13 +271,13 @@ class _Winograd:
     def multiply_late(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
         math, total, points = self.math, self.kernel.src.blocks, self.side**2
         blocks = late_blocks(self.kernel, self.choice, math)
-        slab, lanes = blocks * BLOCK * self.width, math.lanes * math.depth
-        pitch = slab + 2 * BLOCK
+        slab, lanes = blocks * block_size() * self.width, math.lanes * math.depth
+        pitch = slab + 2 * block_size()
         weights = T.alloc_buffer((points * pitch,), self.operand)
         taps, first, stored = self.late_weights(panel)
         stored_slab = stored // (total // blocks)
-        with T.serial(points * self.sum_pitch // BLOCK) as i:
-            store(sums, i * BLOCK, splat(0, math.accumulator))
+        with T.serial(points * self.sum_pitch // block_size()) as i:
+            store(sums, i * block_size(), splat(0, math.accumulator))
         with T.serial(total // blocks) as part:
             start = T.Bind(first + part * slab * 9)
             with T.serial(slab // lanes) as vector:
@@ -285,7 +301,7 @@ class _Winograd:
         The panel is read once for each row of points, whose sums make up the register tile.
         """
         math, pixels, side = self.math, self.choice.pixels, self.side
-        blocks, steps = self.kernel.src.blocks, BLOCK // math.depth
+        blocks, steps = self.kernel.src.blocks, block_size() // math.depth
         lanes, vectors = math.lanes * math.depth, self.width // math.lanes
         weights, start, stored = self.late_weights(panel)
         passes = self.tiles * vectors * side
@@ -306,10 +322,10 @@ class _Winograd:
                         (((index * vectors + vector) * side + row) * blocks + block) * steps + step
                     )
                     first = start + ((block * steps + step) * vectors + vector) * 9 * lanes
-                    x = (block * self.slots + index * pixels) * BLOCK + step * math.depth
+                    x = (block * self.slots + index * pixels) * block_size() + step * math.depth
                     for column, weight in enumerate(map(held, row_of_weights(first, row))):
                         for p, total in enumerate(tile[column]):
-                            at = (row * side + column) * self.input_pitch + x + p * BLOCK
+                            at = (row * side + column) * self.input_pitch + x + p * block_size()
                             math.add_product(total, math.activation(inputs, at), weight)
                 for column, p in np.ndindex(side, pixels):
                     at = (row * side + column) * self.sum_pitch + (index * pixels + p) * self.width
@@ -319,21 +335,21 @@ class _Winograd:
         dst, m, lanes = self.kernel.dst, self.choice.patch, self.math.lanes
         channel_block = T.Bind(panel * self.choice.blocks + block)
         write = self.frame.writer(channel_block)
-        patch = T.alloc_buffer((m * m * BLOCK,), self.math.accumulator)
+        patch = T.alloc_buffer((m * m * block_size(),), self.math.accumulator)
         with T.serial(self.patches) as slot:
-            with T.serial(BLOCK // lanes) as half:
-                start = slot * self.width + block * BLOCK + half * lanes
+            with T.serial(block_size() // lanes) as half:
+                start = slot * self.width + block * block_size() + half * lanes
 
                 def read(i: int, j: int) -> Expr:
                     return load(sums, (i * self.side + j) * self.sum_pitch + start, lanes)
 
                 for i, j, value in both_axes(self.transform.outputs, self.side, read):
-                    store(patch, (i * m + j) * BLOCK + half * lanes, value, lanes)
+                    store(patch, (i * m + j) * block_size() + half * lanes, value, lanes)
             at = self.origin(chunk, slot)
             height = tirx.min(m, dst.height - at.y) if dst.height % m else m
             width = tirx.min(m, dst.width - at.x) if dst.width % m else m
             with T.serial(height) as i, T.serial(width) as j:
-                total = self.true_sum(load(patch, (i * m + j) * BLOCK), channel_block)
+                total = self.true_sum(load(patch, (i * m + j) * block_size()), channel_block)
                 write(total, Pixel(at.image, at.y + i, at.x + j))
 
     def true_sum(self, multiple: Expr, block: Index) -> Expr:
@@ -341,6 +357,6 @@ class _Winograd:
         if not self.kernel.is_integer:
             return multiple * splat(1 / transform.factor, "float32")
         inverse = pow(transform.factor >> transform.shift, -1, 2**32)
-        shifted = tirx.reinterpret(f"int32x{BLOCK}", multiple * splat(inverse, "uint32"))
-        start = load(self.frame.constants["starts"], block * BLOCK)
+        shifted = tirx.reinterpret(f"int32x{block_size()}", multiple * splat(inverse, "uint32"))
+        start = load(self.frame.constants["starts"], block * block_size())
         return (shifted >> splat(transform.shift, "int32")) + start

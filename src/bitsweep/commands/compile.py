@@ -1,0 +1,52 @@
+"""bitsweep compile: one combination, built and checked but not measured."""
+
+from __future__ import annotations
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from bitsweep.commands.run import run_workflow
+from bitsweep.errors import BitsweepError, ConfigError
+from bitsweep.files import atomically, read_result
+from bitsweep.report.summary import failed_step
+from bitsweep.sweep import paths
+from bitsweep.sweep.overrides import quoted
+from bitsweep.sweep.resolve import resolve_sweep
+
+
+def main(options: Namespace) -> int:
+    axes = {
+        "models": options.model,
+        "targets": options.target,
+        "precisions": options.precision,
+        "passes": options.passes,
+    }
+    own = [f"{key}=[{quoted(name)}]" for key, name in axes.items()]
+    sweep = resolve_sweep([*own, f"batches=[{options.batch}]", "baselines=[]", *options.overrides])
+    row, *others = sweep.rows()
+    if others or row.unsupported:
+        raise ConfigError(
+            row.unsupported or "compile builds one combination. Use `bitsweep run` for several."
+        )
+    wanted = row.results()[: row.results().index(row.path(paths.VERIFY.output)) + 1]
+    if run_workflow(sweep, [*wanted, *options.for_snakemake]):
+        raise BitsweepError(
+            failed_step(row) or "The workflow was stopped. Run the same command again."
+        )
+    library, checked = Path(row.artifact_file()), Path(wanted[-1])
+    if not checked.exists():
+        return 0
+    if options.output:
+        with atomically(
+            options.output / library.name if options.output.is_dir() else options.output
+        ) as partial:
+            shutil.copy(library, partial)
+    result = read_result(checked)
+    verdict = (
+        "checked against ONNX Runtime"
+        if result["status"] == "ok"
+        else f"not checked, because {result['reason']}"
+    )
+    print(f"{options.output or library} ({verdict})")
+    return 0

@@ -1,0 +1,26 @@
+"""bitsweep init: copies the configuration and the cluster profiles here, to edit."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from bitsweep.files import write_text
+from bitsweep.sweep.bundle import bundle_root
+
+
+def main(options: Namespace) -> int:
+    root, copied, kept = bundle_root(), 0, 0
+    for folder in ("config", "profiles/slurm", "profiles/cluster"):
+        for file in sorted((root / folder).rglob("*.yaml")):
+            own = Path(file.relative_to(root))
+            if own.exists() or own.with_suffix(".yml").exists():
+                kept += 1
+            else:
+                write_text(own, file.read_text(encoding="utf-8"))
+                copied += 1
+    print(
+        f"Copied {copied} files to ./config and ./profiles."
+        + f" Kept {kept} of yours as they are." * bool(kept)
+    )
+    return 0

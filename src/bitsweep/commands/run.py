@@ -1,0 +1,75 @@
+"""bitsweep run."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from bitsweep.errors import ConfigError, missing_extra
+from bitsweep.files import fingerprint, installed_version
+from bitsweep.report.finish import finish
+from bitsweep.sweep import paths
+from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.freeze import freeze
+from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.schema import Sweep
+from bitsweep.watchdog import die_with_parent
+
+_PLUGINS = {
+    "slurm": "snakemake-executor-plugin-slurm",
+    "cluster": "snakemake-executor-plugin-cluster-generic",
+}
+
+
+def main(options: Namespace) -> int:
+    sweep, before = resolve_sweep(options.overrides), fingerprint(Path(paths.REPORT))
+    if run_workflow(sweep, options.for_snakemake):
+        return 1
+    if not options.for_snakemake and fingerprint(Path(paths.REPORT)) == before:
+        # With nothing to do, Snakemake calls no handler, so nobody has shown the table.
+        return int(not finish(sweep, ()))
+    return 0
+
+
+def run_workflow(sweep: Sweep, for_snakemake: Sequence[str]) -> int:
+    given = [
+        word
+        for each in for_snakemake
+        for word in (each.split("=", 1) if each.startswith("--profile=") else [each])
+    ]
+    words = [
+        _profile(word) if before == "--profile" else word for before, word in pairwise(["", *given])
+    ]
+    command = [sys.executable, "-m", "snakemake", *words]
+    command += [
+        "--snakefile",
+        str(bundle_root() / "Snakefile"),
+        "--config",
+        f"frozen={freeze(sweep)}",
+    ]
+    # A profile's commands must find this installation's Python, activated or not.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    with subprocess.Popen(
+        command, env={**os.environ, "PATH": path}, preexec_fn=die_with_parent
+    ) as snakemake:
+        # Ctrl-C reaches Snakemake directly, which stops its jobs and cleans up.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: snakemake.terminate())
+    return snakemake.returncode
+
+
+def _profile(name: str) -> str:
+    """A bundled profile, unless the user has a folder of that name."""
+    bare = name.removeprefix("profiles/").rstrip("/")
+    if bare not in _PLUGINS:
+        return name
+    if not installed_version(_PLUGINS[bare]):
+        raise ConfigError(str(missing_extra(bare, f"Sweeps under the {bare} profile")))
+    own = (Path(name), Path("profiles", bare), bundle_root() / "profiles" / bare)
+    return str(next(filter(Path.is_dir, own)))

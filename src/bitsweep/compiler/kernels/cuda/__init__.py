@@ -1,0 +1,1 @@
+"""Kernels for CUDA, on the same blocked tensors as those for the CPU."""

@@ -1,0 +1,252 @@
+"""Convolution and dense layers as a matrix product over tiles in shared memory.
+
+A block of threads makes a tile of pixels by channels. Stage by stage it copies a slice of the
+inputs under those pixels, and of the weights, and each thread multiplies its part into registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.kernels.cpu.addressing import nth_pixel, offset
+from bitsweep.compiler.kernels.cpu.direct import weight_rows
+from bitsweep.compiler.kernels.cpu.tiles import corner_of
+from bitsweep.compiler.kernels.cpu.vectors import store, when
+from bitsweep.compiler.kernels.cuda.grid import Block, blocks
+from bitsweep.compiler.kernels.cuda.output import Arguments, stored_position
+from bitsweep.compiler.kernels.layout import NARROW_CHANNELS
+from bitsweep.compiler.kernels.spec import Choice, Kernel
+
+LOWERED_BY = 128
+"""dp4a takes signed bytes, so this is taken from each activation."""
+_SIGN_BITS = -0x7F7F7F80
+_CHANNELS_PER_THREAD = 4
+_MOST_THREADS = 256
+_BUSY_THREADS = 2**16
+"""With fewer than about this many, a large GPU has idle cores."""
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """A thread has `pixels` of the tile's, which `chunks` threads share; `blocks` give its width."""
+
+    kernel: Kernel
+    choice: Choice
+
+    @property
+    def depth(self) -> int:
+        """The inputs in one step: a word of bytes, or one float."""
+        return 4 if self.kernel.is_integer else 1
+
+    @property
+    def stage(self) -> int:
+        """Steps. A stage of floats is a block of channels, which never straddles a group."""
+        return 8 if self.kernel.is_integer else self.kernel.dst.block
+
+    @property
+    def run(self) -> int:
+        """The steps under one row of the window, in one block of channels."""
+        return -(-self.kernel.conv.window.size[1] * self.kernel.src.block // self.depth)
+
+    @property
+    def steps(self) -> int:
+        return self.kernel.src.blocks * self.kernel.conv.window.size[0] * self.run
+
+    @property
+    def stages(self) -> int:
+        return -(-self.steps // self.stage)
+
+    @property
+    def height(self) -> int:
+        return self.choice.pixels * self.choice.chunks
+
+    @property
+    def width(self) -> int:
+        return self.choice.blocks * self.kernel.dst.block
+
+    @property
+    def threads(self) -> int:
+        return self.choice.chunks * self.width // _CHANNELS_PER_THREAD
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.kernel.dst.pixels // self.height)
+
+    @property
+    def panels(self) -> int:
+        return self.kernel.dst.blocks // self.choice.blocks
+
+
+@cache
+def ranked_choices(kernel: Kernel) -> tuple[Choice, ...]:
+    """By a rough count of what a thread multiplies and moves, and of the threads that are idle."""
+
+    def time(tiling: _Tiling) -> float:
+        pixels, threads = tiling.choice.pixels, tiling.tiles * tiling.panels * tiling.threads
+        copied = (tiling.height + tiling.width) / tiling.threads
+        each = pixels * _CHANNELS_PER_THREAD + 2 * (pixels + _CHANNELS_PER_THREAD) + 12 * copied
+        return each * max(threads, _BUSY_THREADS)
+
+    sizes = product(
+        (1, 2, 4, 8), (n for n in (1, 2, 4, 8) if kernel.dst.blocks % n == 0), (1, 4, 8, 16, 32)
+    )
+    tilings = (_Tiling(kernel, Choice("tiled", *each)) for each in sizes)
+    return tuple(each.choice for each in sorted(tilings, key=time) if each.threads <= _MOST_THREADS)
+
+
+def constants(
+    kernel: Kernel, choice: Choice, weights: np.ndarray, scales: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """The weights are [panel][step][channel]. Each stage has one offset and scale a channel."""
+    tiling, storage = _Tiling(kernel, choice), kernel.conv.storage
+
+    def by_stage(values: np.ndarray) -> np.ndarray:
+        rows = weight_rows(kernel, values, tiling.width, tiling.depth)
+        rows = np.pad(rows, ((0, 0), (0, -tiling.steps % tiling.stage), (0, 0), (0, 0)))
+        return np.ascontiguousarray(rows).reshape(-1, tiling.stage, tiling.width * tiling.depth)
+
+    ordered = by_stage(weights)
+    if kernel.is_integer:
+        return {"weights": ordered.view(np.int32).ravel()}
+    if not storage or storage.format != "integer":
+        return {"weights": ordered.astype(np.float16 if storage else np.float32).ravel()}
+    lowest = ordered.min(axis=1, keepdims=True)
+    codes = (ordered - lowest).astype(np.uint8)
+    if codes.max() < 16:
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    tables = {"offsets": lowest.astype(np.int8 if abs(lowest).max() < 128 else np.int16).ravel()}
+    if scales is not None:
+        tables["scales"] = by_stage(scales)[:, 0].astype(storage.scales).ravel()
+    return {"weights": codes.ravel(), **tables}
+
+
+def emit(arguments: Arguments, choice: Choice, on_gpu: bool) -> None:
+    kernel = arguments.kernel
+    tiling, dst = _Tiling(kernel, choice), kernel.dst
+    dtype, across = (
+        "int32" if kernel.is_integer else "float32",
+        tiling.width // _CHANNELS_PER_THREAD,
+    )
+    # An odd pitch spreads a stage's steps over the banks of shared memory.
+    pitch, pixels, channels = tiling.height | 1, range(choice.pixels), range(_CHANNELS_PER_THREAD)
+    words = _as_words(arguments)
+    with blocks(tiling.tiles * tiling.panels, tiling.threads, on_gpu) as block:
+        tile, panel = block.index // tiling.panels, block.index % tiling.panels
+        inputs = block.shared(tiling.stage * pitch, dtype)
+        weights = block.shared(tiling.stage * tiling.width, dtype)
+        sums = block.private(choice.pixels * _CHANNELS_PER_THREAD, dtype)
+        cell = block.private(1, "float32")
+        with block.threads() as thread:
+            for index in range(choice.pixels * _CHANNELS_PER_THREAD):
+                sums.set(thread, index, tirx.const(0, dtype))
+        with T.serial(tiling.stages) as stage:
+            with block.threads() as thread:
+                with _shared_out(block, thread, tiling.stage * tiling.height) as index:
+                    row, step = index // tiling.stage, index % tiling.stage
+                    value = _input(
+                        arguments,
+                        words,
+                        tiling,
+                        tile * tiling.height + row,
+                        stage * tiling.stage + step,
+                    )
+                    store(inputs, step * pitch + row, value, 1)
+                with _shared_out(block, thread, tiling.stage * tiling.width) as index:
+                    store(
+                        weights,
+                        index,
+                        _weight(arguments, tiling, panel * tiling.stages + stage, index),
+                        1,
+                    )
+            with block.threads() as thread, T.unroll(tiling.stage) as step:
+                for p, c in product(pixels, channels):
+                    x = inputs[step * pitch + thread // across + p * choice.chunks]
+                    w = weights[step * tiling.width + thread % across * _CHANNELS_PER_THREAD + c]
+                    total = sums.get(thread, p * _CHANNELS_PER_THREAD + c)
+                    total = block.byte_dot(total, x, w) if kernel.is_integer else total + x * w
+                    sums.set(thread, p * _CHANNELS_PER_THREAD + c, total)
+        with block.threads() as thread, T.unroll(choice.pixels) as p:
+            index = tile * tiling.height + thread // across + p * choice.chunks
+            with when(index < dst.pixels), T.unroll(_CHANNELS_PER_THREAD) as c:
+                channel = panel * tiling.width + thread % across * _CHANNELS_PER_THREAD + c
+                total = sums.get(thread, p * _CHANNELS_PER_THREAD + c)
+                if kernel.is_integer:
+                    total = total + arguments.constants["starts"][channel]
+                arguments.write(
+                    cell, thread, total, channel, nth_pixel(index, dst.batch, dst.height, dst.width)
+                )
+        if dst.has_halo:
+            _fill_halo(arguments, block, tiling.tiles * tiling.panels)
+
+
+@contextmanager
+def _shared_out(block: Block, thread: Expr, count: int) -> Iterator[Expr]:
+    """This thread's part of `count` places, beside those of its neighbours."""
+    with T.unroll(-(-count // block.size)) as turn, when(turn * block.size + thread < count):
+        yield turn * block.size + thread
+
+
+def _as_words(arguments: Arguments) -> Buffer | None:
+    """Whole blocks of bytes are aligned, and can be read four at a time."""
+    src = arguments.kernel.src
+    if not arguments.kernel.is_integer or src.block <= NARROW_CHANNELS:
+        return None
+    return T.decl_buffer((src.count // 4,), "int32", data=arguments.source.data)
+
+
+def _input(
+    arguments: Arguments, words: Buffer | None, tiling: _Tiling, index: Expr, step: Expr
+) -> Expr:
+    """Places past the end repeat the last. Their pixels are not stored, and their weights are 0."""
+    kernel = arguments.kernel
+    src, dst, window = kernel.src, kernel.dst, kernel.conv.window
+    pixel = nth_pixel(tirx.min(index, dst.pixels - 1), dst.batch, dst.height, dst.width)
+    step = tirx.min(step, tiling.steps - 1)
+    row, along = step // tiling.run, step % tiling.run * tiling.depth
+    down = row % window.size[0] * window.dilation[0] * src.pitch * src.block
+    right = along // src.block * window.dilation[1] * src.block + along % src.block
+    at = offset(src, row // window.size[0], corner_of(window, pixel)) + down + right
+    if not kernel.is_integer:
+        value = arguments.source[at]
+        return tirx.Cast("float32", tirx.Cast("float16", value)) if kernel.conv.rounding else value
+    if words is not None:
+        return words[at // 4] ^ _SIGN_BITS
+    parts = [
+        tirx.Cast("uint32", arguments.source[at + i]) << tirx.const(8 * i, "uint32")
+        for i in range(4)
+    ]
+    return tirx.reinterpret("int32", sum(parts[1:], parts[0])) ^ _SIGN_BITS
+
+
+def _weight(arguments: Arguments, tiling: _Tiling, stage: Expr, index: Expr) -> Expr:
+    """Narrow weights are widened on their way into shared memory."""
+    tables, size = arguments.constants, tiling.stage * tiling.width
+    stored, at = tables["weights"], stage * size + index
+    if "offsets" not in tables:
+        return stored[at] if arguments.kernel.is_integer else tirx.Cast("float32", stored[at])
+    code = tirx.Cast("int32", stored[at])
+    if int(stored.shape[0]) < tiling.panels * tiling.stages * size:
+        code = tirx.Cast("int32", stored[at // 2]) >> index % 2 * 4 & 15
+    entry = stage * tiling.width + index % tiling.width
+    value = tirx.Cast("float32", code + tirx.Cast("int32", tables["offsets"][entry]))
+    return value * tirx.Cast("float32", tables["scales"][entry]) if "scales" in tables else value
+
+
+def _fill_halo(arguments: Arguments, block: Block, count: int) -> None:
+    dst = arguments.kernel.dst
+    places = dst.count // dst.block
+    with block.threads() as thread, T.serial(-(-places // (count * block.size))) as turn:
+        place = (turn * count + block.index) * block.size + thread
+        is_inside = stored_position(dst, place * dst.block)[2]
+        with when(tirx.all(place < places, tirx.Not(is_inside))), T.serial(dst.block) as lane:
+            arguments.write_halo(place * dst.block + lane)

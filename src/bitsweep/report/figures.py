@@ -1,0 +1,267 @@
+"""The figures of one group of rows, as SVG."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from bitsweep.report.cells import choice_name
+from bitsweep.report.groups import Group, is_tie, ratio, speed
+from bitsweep.report.stored import Line
+
+_MEASURES = {
+    "top1": ("top-1 (%)", 1),
+    "perplexity": ("perplexity (lower is better)", -1),
+    "agreement": ("agreement with the float model (%)", 1),
+    "snr_db": ("signal-to-noise ratio (dB)", 1),
+}
+"""Each with the sign that makes more better."""
+_STYLE: Any = {
+    "svg.hashsalt": "bitsweep",
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_WIDE_RANGE, _MOST_BARS, _MOST_CURVES, _LONGEST_NAME = 8, 30, 10, 32
+_GREY = "#8a93a3"
+
+
+def figures_of(group: Group) -> Iterator[tuple[str, str, bytes]]:
+    """Each one's name, caption and image. One that the rows give no data for is left out."""
+    for name, (draw, caption) in _FIGURES.items():
+        with matplotlib.rc_context(_STYLE):
+            if figure := draw(group):
+                image = io.BytesIO()
+                figure.savefig(image, format="svg", metadata={"Date": None})
+                yield name, caption, image.getvalue()
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """The places of those that no other beats in both time and score, fastest first."""
+    front: list[int] = []
+    for index in sorted(range(len(points)), key=lambda i: (points[i][0], -points[i][1])):
+        if not front or points[index][1] > points[front[-1]][1]:
+            front.append(index)
+    return front
+
+
+def _figure(height: float = 3.6) -> Figure:
+    return Figure(figsize=(6.4, height), layout="constrained")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+
+
+def _logarithmic(axis: Any) -> None:
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=8))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _by_precision(group: Group, lines: Sequence[Line]) -> Iterator[tuple[str, str, list[Line]]]:
+    for index, name in enumerate(dict.fromkeys(line["precision"] for line in group.lines)):
+        if own := [line for line in lines if line["precision"] == name]:
+            yield _short(name), f"C{index}", own
+
+
+def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray:
+    ends = [
+        [line[middle] if line.get(end) is None else line[end] for line in lines]
+        for end in (low, high)
+    ]
+    return abs(np.array(ends) - [line[middle] for line in lines])
+
+
+def _tradeoff(group: Group) -> Figure | None:
+    measure = next(
+        (m for m in _MEASURES if any(line.get(m) is not None for line in group.timed)), None
+    )
+    if measure is None:
+        return None
+    (label, sign), figure = _MEASURES[measure], _figure()
+    axes, points = (
+        figure.subplots(),
+        [line for line in group.timed if line.get(measure) is not None],
+    )
+    for name, colour, lines in _by_precision(group, points):
+        for runtime in dict.fromkeys(line["runtime"] for line in lines):
+            own = [line for line in lines if line["runtime"] == runtime]
+            axes.errorbar(
+                [line["latency_median_ms"] for line in own],
+                [line[measure] for line in own],
+                xerr=_bars(own, "latency_median_ms", "latency_low_ms", "latency_high_ms"),
+                yerr=_bars(own, measure, f"{measure}_low", f"{measure}_high"),
+                fmt={"tvm": "o", "onnxruntime": "s", "openvino": "D"}.get(runtime, "^"),
+                color=colour,
+                markerfacecolor=colour if runtime == "tvm" else "white",
+                elinewidth=0.5,
+                label=name if runtime == "tvm" else f"{name}, {runtime}",
+            )
+    front = [
+        points[i]
+        for i in pareto_front([(p["latency_median_ms"], sign * p[measure]) for p in points])
+    ]
+    times, scores = ([line[key] for line in front] for key in ("latency_median_ms", measure))
+    axes.step(
+        times, scores, where="post", color="black", linewidth=1, label="Pareto front", zorder=1
+    )
+    for index, line in enumerate(front[:5]):
+        place = line["latency_median_ms"], line[measure]
+        axes.annotate(
+            _short(choice_name(line)),
+            place,
+            (5, -16 if index % 2 else 9),
+            textcoords="offset points",
+            fontsize=8,
+        )
+    latencies = [line["latency_median_ms"] for line in points]
+    if max(latencies) > _WIDE_RANGE * min(latencies):
+        _logarithmic(axes.xaxis)
+    else:
+        axes.set_xlim(0, 1.15 * max(latencies))
+    axes.margins(y=0.15)
+    axes.set(xlabel="median latency (ms)", ylabel=label)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
+def _bit_widths(group: Group) -> Figure | None:
+    own = [line for line in group.timed if line["passes"]]
+    fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, own)][
+        :_MOST_BARS
+    ]
+    if len(fastest) < 2:
+        return None
+    names, colours, lines = zip(*fastest, strict=True)
+    figure = _figure(1 + 0.3 * len(lines))
+    columns = {
+        "latency_median_ms": "latency (ms)",
+        "size_mb": "library (MB)",
+        "peak_memory_mb": "peak memory (MB)",
+    }
+    for axes, (key, label) in zip(figure.subplots(1, 3, sharey=True), columns.items(), strict=True):
+        values = [line.get(key) or 0 for line in lines]
+        bars = axes.barh(range(len(names)), values, color=colours, tick_label=names)
+        axes.bar_label(
+            bars,
+            [f"{value:.3g}" if value < 100 else f"{value:.0f}" for value in values],
+            padding=2,
+            fontsize=8,
+        )
+        axes.set(
+            xlabel=label,
+            xticks=[],
+            xlim=(0, 1.35 * max(values) or 1),
+            ylim=(len(names) - 0.4, -0.6),
+        )
+    return figure
+
+
+def _pass_effects(group: Group) -> Figure | None:
+    effects = sorted(group.effects, key=lambda pair: (pair[0]["precision"], ratio(*pair)))[
+        :_MOST_BARS
+    ]
+    if not effects:
+        return None
+    figure = _figure(1 + 0.2 * len(effects))
+    axes = figure.subplots()
+    times = np.array([[speed(base)[1] / each for each in speed(line)] for line, base in effects])
+    colours = [_GREY if is_tie(*pair) else "C3" if ratio(*pair) < 1 else "C2" for pair in effects]
+    names = [_short(choice_name(line)) for line, _ in effects]
+    errors = abs(times[:, [2, 0]] - times[:, [1]]).T
+    axes.barh(
+        range(len(names)),
+        times[:, 1] - 1,
+        left=1,
+        xerr=errors,
+        color=colours,
+        tick_label=names,
+        error_kw={"linewidth": 0.6},
+    )
+    axes.axvline(1, color="black", linewidth=1)
+    axes.tick_params(axis="y", labelsize=8)
+    axes.set(xlabel="time, against the list that it was made from", ylim=(len(names) - 0.4, -0.6))
+    if times.max() > _WIDE_RANGE:
+        _logarithmic(axes.xaxis)
+    return figure
+
+
+def _roofline(group: Group) -> Figure | None:
+    lines = [
+        line
+        for line in group.timed
+        if (own := line.get("details")) and own["bandwidth"] and own["operations"]
+    ]
+    if not lines:
+        return None
+    figure, details = _figure(), lines[0]["details"]
+    axes, intensities = (
+        figure.subplots(),
+        [line["details"]["operations"] / line["details"]["bytes"] for line in lines],
+    )
+    along = np.geomspace(min(min(intensities) / 2, 1), max(2 * max(intensities), 100), 80)
+    for kind, dashes in (("int8", "--"), ("fp32", "-")):
+        peak = max(line["details"]["peaks"][kind] for line in lines)
+        roof = np.minimum(peak, along * max(details["bandwidth"])) / 1e9
+        axes.plot(along, roof, dashes, color="black", linewidth=1, label=f"{kind} peak")
+    axes.plot(
+        along,
+        np.minimum(roof, along * details["bandwidth"][-1] / 1e9),
+        ":",
+        color=_GREY,
+        label="from main memory",
+    )
+    for name, colour, own in _by_precision(group, lines):
+        work, moved, ms = np.transpose(
+            [[each["details"][key] for key in ("operations", "bytes", "kernel_ms")] for each in own]
+        )
+        axes.plot(work / moved, work / ms / 1e6, "o", color=colour, label=name)
+    for axis in (axes.xaxis, axes.yaxis):
+        _logarithmic(axis)
+    axes.set(xlabel="operations for each byte moved", ylabel="Gop/s")
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
+def _tuning(group: Group) -> Figure | None:
+    lines = [line for line in group.timed if (line.get("details") or {}).get("tuning")][
+        :_MOST_CURVES
+    ]
+    if not lines:
+        return None
+    figure = _figure(3)
+    axes = figure.subplots()
+    for line in lines:
+        axes.step(
+            *np.transpose(line["details"]["tuning"]), where="post", label=_short(choice_name(line))
+        )
+    axes.set(xlabel="trials", ylabel="estimated time (ms)", ylim=(0, 1.1 * axes.get_ylim()[1]))
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    return figure
+
+
+_FIGURES: dict[str, tuple[Callable[[Group], Figure | None], str]] = {
+    "tradeoff": (
+        _tradeoff,
+        "Accuracy against latency, with 95% intervals. Hollow marks are baselines.",
+    ),
+    "bit-widths": (_bit_widths, "Each precision's fastest combination."),
+    "passes": (
+        _pass_effects,
+        "Each pass list's effect. Red is slower, green faster, and grey a tie.",
+    ),
+    "roofline": (
+        _roofline,
+        "Each combination's rate under the measured peaks. The slope is the fastest cache's.",
+    ),
+    "tuning": (_tuning, "The model's time as estimated from the best kernels so far."),
+}

@@ -1,0 +1,125 @@
+"""Why a combination is as fast as it is. Each finding is computed, and absent without its cause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bitsweep.report.groups import Group, ratio
+from bitsweep.report.stored import Line
+
+_LARGE_SHARE = 0.15
+_GOOD_INTEGER_GAIN = 2.5
+_WIDER_VECTORS = (("avx512bw", "AVX-512"), ("avx2", "AVX2"))
+_BYTE_DOTS = {"avx512_vnni": "VNNI", "avx_vnni": "VNNI", "asimddp": "int8 dot product"}
+
+
+def findings(line: Line, group: Group) -> dict[str, str]:
+    """By the name of the cause."""
+    if not line.get("details"):
+        return {}
+    found = {name: find(line, group) for name, find in _FINDERS.items()}
+    return {name: text for name, text in found.items() if text}
+
+
+def _share(line: Line, kind: str) -> float:
+    details = line["details"]
+    return (
+        float(details["ms_by_kind"].get(kind, 0) / details["kernel_ms"])
+        if details["kernel_ms"]
+        else 0
+    )
+
+
+def _against_float(line: Line, group: Group) -> str:
+    if not (plain := group.twin(line, precision="fp32")) or not line.get("latency_median_ms"):
+        return ""
+    gain = ratio(line, plain)
+    return f"{line['precision']} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast as fp32: "
+
+
+def _simulated(line: Line, group: Group) -> str | None:
+    share = line.get("integer_share")
+    if not line.get("has_integers") or share is None or share > 50:
+        return None
+    is_left_out = not {"select_kernels", "lower_integers"} <= {*line["details"]["passes"]}
+    cause = (
+        "the pass list does not lower integers"
+        if is_left_out
+        else "compile.log says why for each layer"
+    )
+    return f"{_against_float(line, group)}{100 - share:.0f}% of the multiply-adds run in float, so the quantization is only simulated; {cause}."
+
+
+def _conversion(line: Line, group: Group) -> str | None:
+    if (share := _share(line, "conversion")) < _LARGE_SHARE:
+        return None
+    return f"{share:.0%} of the time goes to converting between float and {line['precision']}."
+
+
+def _layout(line: Line, group: Group) -> str | None:
+    if (share := _share(line, "layout")) < _LARGE_SHARE:
+        return None
+    return f"{share:.0%} of the time goes to moving tensors into and out of the kernels' layout."
+
+
+def _generic(line: Line, group: Group) -> str | None:
+    if (share := _share(line, "generic")) < _LARGE_SHARE:
+        return None
+    return f"{share:.0%} of the time goes to operators that no kernel of bitsweep's took, in TVM's own lowering."
+
+
+def _features(line: Line) -> tuple[set[str], set[str]]:
+    """Those that the CPU has, and those that the target lets the compiler use."""
+    return {*(line.get("hardware") or {}).get("vector_features", ())}, {
+        *line["details"]["target_flags"]
+    }
+
+
+def _narrow_target(line: Line, group: Group) -> str | None:
+    present, allowed = _features(line)
+    unused = next((name for flag, name in _WIDER_VECTORS if flag in present - allowed), None)
+    if not unused or "fp32" not in line["details"]["peaks"]:
+        return None
+    widest = next((name for flag, name in _WIDER_VECTORS if flag in allowed), "128-bit SSE")
+    peak = line["details"]["peaks"]["fp32"] / 1e9
+    return f"The target {line['target']} allows only {widest}, though this CPU has {unused}, so its fp32 peak is {peak:.0f} Gop/s."
+
+
+def _no_byte_dot(line: Line, group: Group) -> str | None:
+    peaks, (present, allowed) = line["details"]["peaks"], _features(line)
+    if not line.get("integer_share") or "int8" not in peaks or allowed & _BYTE_DOTS.keys():
+        return None
+    if (gain := peaks["int8"] / peaks["fp32"]) >= _GOOD_INTEGER_GAIN:
+        return None
+    name = "VNNI" if line["hardware"]["architecture"] == "x86_64" else _BYTE_DOTS["asimddp"]
+    cause = (
+        "the target does not use this CPU's" if present & _BYTE_DOTS.keys() else "this CPU has no"
+    )
+    text = f"{cause} {name}, so its int8 peak is {gain:.1f} times its fp32 peak."
+    return start + text if (start := _against_float(line, group)) else text[0].upper() + text[1:]
+
+
+def _bandwidth(line: Line, group: Group) -> str | None:
+    if (share := memory_bound_share(line)) is None or share <= 0.5:
+        return None
+    return f"{share:.0%} of the time is in kernels that are bound by bandwidth, so fewer bytes would help more than faster arithmetic."
+
+
+def memory_bound_share(line: Line) -> float | None:
+    details = line["details"]
+    return (
+        details["memory_bound_ms"] / details["kernel_ms"]
+        if details["peaks"] and details["kernel_ms"]
+        else None
+    )
+
+
+_FINDERS: dict[str, Callable[[Line, Group], str | None]] = {
+    "simulated": _simulated,
+    "conversion": _conversion,
+    "narrow target": _narrow_target,
+    "no byte dot product": _no_byte_dot,
+    "layout": _layout,
+    "generic": _generic,
+    "bandwidth": _bandwidth,
+}

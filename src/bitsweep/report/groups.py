@@ -1,0 +1,111 @@
+"""Rows that may be compared: one model, target and batch on one kind of hardware."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from bitsweep.report.stored import Line, Summary
+
+_LEAST_REAL_RATIO = 1.05
+"""Rows are timed at different moments, so less than this is noise whatever their own spread."""
+
+
+@dataclass
+class Group:
+    model: str
+    target: str
+    batch: int
+    machine: str
+    lines: list[Line]
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} on {self.target}, batch {self.batch}"
+
+    @cached_property
+    def timed(self) -> list[Line]:
+        """Fastest first."""
+        timed = [line for line in self.lines if line.get("latency_median_ms")]
+        return sorted(timed, key=lambda line: -speed(line)[1])
+
+    @cached_property
+    def _own(self) -> dict[tuple[str, str, str], Line]:
+        return {(each["sweep"], each["precision"], each["passes"]): each for each in self.timed}
+
+    def twin(
+        self, line: Line, precision: str | None = None, passes: str | None = None
+    ) -> Line | None:
+        """The timed row of the same sweep that differs only in this."""
+        return self._own.get(
+            (line["sweep"], precision or line["precision"], passes or line["passes"])
+        )
+
+    @cached_property
+    def effects(self) -> list[tuple[Line, Line]]:
+        """Each row whose pass list was made from another, with the row of that one."""
+        pairs = (
+            (line, self.twin(line, passes=line["base"])) for line in self.timed if line.get("base")
+        )
+        return [(line, base) for line, base in pairs if base]
+
+
+def merged(summaries: Sequence[Summary]) -> list[Line]:
+    """Each row is told its sweep. Among several, its library's path starts from where we stand."""
+    lines = []
+    for summary in summaries:
+        name = (summary.label or str(summary.path.parent)) if len(summaries) > 1 else ""
+        lines += [{**line, "sweep": name, "folder": summary.path.parent} for line in summary.lines]
+    return lines
+
+
+def machine_of(line: Line) -> str:
+    if not (hardware := line.get("hardware")):
+        return str(line.get("cpu") or "")
+    features = len(hardware["vector_features"])
+    name = (
+        hardware.get("gpu")
+        or f"{hardware['cpu']} ({hardware['cpu_id']}; {features} vector features)"
+    )
+    return f"{name}, {line['threads']} thread" + "s" * (line["threads"] > 1)
+
+
+def grouped(lines: Sequence[Line]) -> list[Group]:
+    """A row without times goes with the timed rows of its own sweep."""
+
+    def place(line: Line) -> tuple[str, str, int]:
+        return line["model"], line["target"], line["batch"]
+
+    machines = {(each["sweep"], place(each)): name for each in lines if (name := machine_of(each))}
+    members = defaultdict(list)
+    for line in lines:
+        machine = machine_of(line) or machines.get((line["sweep"], place(line)), "")
+        members[*place(line), machine].append(line)
+    return [Group(*key, own) for key, own in members.items()]
+
+
+def speed(line: Line) -> tuple[float, float, float]:
+    """Low, middle and high. The paired speedup where there is one, since it cancels drift."""
+    if line.get("speedup"):
+        middle = line["speedup"]
+        return line.get("speedup_low") or middle, middle, line.get("speedup_high") or middle
+    middle = line["latency_median_ms"]
+    return (
+        1 / (line.get("latency_high_ms") or middle),
+        1 / middle,
+        1 / (line.get("latency_low_ms") or middle),
+    )
+
+
+def ratio(line: Line, other: Line) -> float:
+    """How many times as fast as the other."""
+    return speed(line)[1] / speed(other)[1]
+
+
+def is_tie(line: Line, other: Line) -> bool:
+    (low, _, high), (other_low, _, other_high) = speed(line), speed(other)
+    overlaps = low <= other_high and other_low <= high
+    return overlaps or abs(math.log(ratio(line, other))) < math.log(_LEAST_REAL_RATIO)

@@ -1,0 +1,74 @@
+"""Summaries as they are kept: the current one, and each finished sweep's under history/."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from bitsweep.errors import BitsweepError
+from bitsweep.files import read_result, write_text
+from bitsweep.settings import Report
+from bitsweep.sweep import paths
+
+Line = dict[str, Any]
+"""A row's cells by column. What was not measured is absent or None."""
+IDENTITY = ("model", "target", "precision", "passes", "batch", "runtime")
+_SUMMARY = Path(paths.SUMMARY_JSON).name
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True)
+class Summary:
+    path: Path
+    lines: list[Line]
+    limits: Report
+    label: str | None
+    command: str
+    versions: dict[str, str | None]
+
+
+def read_summary(place: Path) -> Summary:
+    """`place` is a summary.json, or a results, history or project folder."""
+    candidates = (place, place / _SUMMARY, place / paths.SUMMARY_JSON)
+    if not (path := next(filter(Path.is_file, candidates), None)):
+        raise BitsweepError(
+            f"{place} holds no {_SUMMARY}. Name a results folder, or one under its history/."
+        )
+    document = read_result(path)
+    try:
+        lines, settings = document["rows"], document["settings"]
+        if not all(key in line for line in lines for key in (*IDENTITY, "status")):
+            raise KeyError("a row's identity")
+        limits = Report(**settings.get("report", {}))
+        return Summary(
+            path,
+            lines,
+            limits,
+            settings.get("label"),
+            settings.get("command", ""),
+            document["versions"],
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
+
+
+def keep_in_history(settings_json: str) -> None:
+    """Nothing is added if the newest entry says the same."""
+    summary, history = read_summary(Path(paths.SUMMARY_JSON)), Path(paths.HISTORY)
+    newest = max(history.glob(f"[0-9]*/{_SUMMARY}"), default=None)
+    if newest and newest.read_bytes() == summary.path.read_bytes():
+        return
+    label = re.sub(r"[^\w.-]+", "_", summary.label or "")[:_LONGEST_LABEL]
+    name = "-".join(
+        filter(None, [datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z", label])
+    )
+    partial = history / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    write_text(partial / "settings.json", settings_json)
+    for path in (paths.SUMMARY, paths.SUMMARY_JSON):
+        shutil.copy(path, partial)
+    partial.rename(history / name)

@@ -1,0 +1,170 @@
+"""One handle on this CPU, this machine's GPU, or a device behind TVM RPC."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import itertools
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import tvm
+from tvm import rpc
+
+from bitsweep.errors import BitsweepError
+from bitsweep.files import cache_folder
+from bitsweep.runtimes.place import Place
+from bitsweep.settings import Rpc
+from bitsweep.steplog import last_line, log, terminal
+from bitsweep.watchdog import time_limit
+
+_ALL_CORES = 1
+_CONNECTIONS = 3
+_SECONDS_BETWEEN_TRIES = 1.0
+_Result = TypeVar("_Result")
+
+
+def use_threads(threads: int) -> None:
+    """TVM sizes its pool once, so this must come before the process's first kernel."""
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    # TVM would pin its threads to the first CPUs, whichever ones the process was given.
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
+    tvm.get_global_func("runtime.config_threadpool")(_ALL_CORES, threads)
+
+
+class Device:
+    def __init__(self, place: Place | None = None, session: Any = None) -> None:
+        self.place, self._session = place or Place(), session
+        self._uploads = itertools.count()
+        self.handle = (session or tvm).cuda() if self.place.cuda else (session or tvm).cpu()
+
+    @property
+    def is_this_cpu(self) -> bool:
+        return self.place.is_this_cpu
+
+    @property
+    def has_gpu(self) -> bool:
+        try:
+            return bool(self.handle.exist)
+        except RuntimeError:
+            # TVM could not load CUDA's libraries.
+            return False
+
+    def use_threads(self, threads: int) -> None:
+        if not self._session:
+            return use_threads(threads)
+        self._session.get_function("runtime.config_threadpool")(_ALL_CORES, threads)
+        running = self._session.get_function("runtime.NumThreads")()
+        if running != threads:
+            raise BitsweepError(
+                f"The RPC server runs {running} threads, not {threads}. Start it with "
+                f"TVM_NUM_THREADS={threads}, or set the target's `threads` to {running}."
+            )
+
+    def most_threads(self) -> int:
+        return int(self._session.get_function("runtime.NumThreads")())
+
+    def tensor(self, array: np.ndarray) -> tvm.runtime.Tensor:
+        with time_limit():
+            return tvm.runtime.tensor(array, self.handle)
+
+    def host_tensor(self, array: np.ndarray) -> tvm.runtime.Tensor:
+        """In the CPU's memory, even beside a GPU."""
+        return tvm.runtime.tensor(array, (self._session or tvm).cpu())
+
+    def load(self, path: Path) -> Any:
+        if not self._session:
+            return tvm.runtime.load_module(str(path.resolve()))
+        # The server's loader would hand back an earlier library of the same name.
+        name = f"library{next(self._uploads)}.so"
+        with time_limit():
+            self._session.upload(str(path), name)
+            module = self._session.load_module(name)
+            self._session.remove(name)
+        return module
+
+    def install(self, built: Any) -> Any:
+        """What was built in this process, as a module that runs on the device."""
+        if not self._session:
+            return built.jit() if isinstance(built, tvm.runtime.Executable) else built
+        with tempfile.TemporaryDirectory() as folder:
+            built.export_library(f"{folder}/built.so", cc=self.place.linker)
+            return self.load(Path(folder, "built.so"))
+
+    def timer(self, module: Any, name: str) -> Callable[..., float]:
+        """Calls a function and gives its seconds, by the device's clock and once it has finished."""
+        if not self.is_this_cpu:
+            evaluate = module.time_evaluator(name, self.handle, number=1, repeat=1)
+            return lambda *arguments: float(evaluate(*arguments).mean)
+        function = module.get_function(name, query_imports=True)
+
+        def seconds(*arguments: Any) -> float:
+            started = time.perf_counter()
+            function(*arguments)
+            return time.perf_counter() - started
+
+        return seconds
+
+
+def on_device(place: Place, work: Callable[[Device], _Result]) -> _Result:
+    """One job has a device at a time. If its connection breaks, the work starts again."""
+    with ExitStack() as stack:
+        if place.rpc or place.cuda:
+            name = hashlib.sha256(str(place.rpc or socket.gethostname()).encode()).hexdigest()[:16]
+            (folder := cache_folder() / "locks").mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((folder / name).open("w")), fcntl.LOCK_EX)
+        return _over_rpc(place, place.rpc, work) if place.rpc else work(Device(place))
+
+
+def _over_rpc(place: Place, server: Rpc, work: Callable[[Device], _Result]) -> _Result:
+    for attempt in range(_CONNECTIONS):
+        session = _connect(server, was_lost=attempt > 0)
+        try:
+            return work(Device(place, session))
+        except BitsweepError:
+            raise
+        except Exception:
+            if _answers(session):
+                raise
+            log.info("the connection broke", exc_info=True)
+            terminal.warning("lost the connection to %s; connecting again", server)
+    raise BitsweepError(
+        f"The connection to {server} broke {_CONNECTIONS} times in this step. Look in the RPC "
+        "server's output for a crash or a lack of memory."
+    )
+
+
+def _answers(session: Any) -> bool:
+    try:
+        with time_limit():
+            session.get_function("runtime.NumThreads")()
+    except Exception:  # noqa: BLE001 (TVM's errors have no common type)
+        return False
+    return True
+
+
+def _connect(server: Rpc, was_lost: bool) -> Any:
+    deadline = time.monotonic() + server.patience
+    while True:
+        try:
+            with time_limit(server.patience):
+                if server.key:
+                    return rpc.connect_tracker(server.host, server.port).request(
+                        server.key, max_retry=1
+                    )
+                return rpc.connect(server.host, server.port)
+        except Exception as error:
+            if time.monotonic() >= deadline:
+                log.info("cannot connect: %s", last_line(error))
+                problem = "stopped answering midway" if was_lost else "does not answer"
+                raise BitsweepError(
+                    f"The RPC server at {server} {problem}. Start it, and run the same command again."
+                ) from error
+        time.sleep(_SECONDS_BETWEEN_TRIES)

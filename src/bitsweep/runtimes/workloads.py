@@ -1,0 +1,33 @@
+"""Listens to the markers that the pass record_workloads puts before each matrix product."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from bitsweep.files import write_table
+
+MARKER, MARKER_FUNCTION = "bitsweep.workload", "vm.builtin.make_tuple"
+Workloads = Counter[tuple[str, int, int, int, int]]
+"""Calls, by kernel, batch, M, N and K."""
+_PROCEED = 0
+
+
+def listen(machine: Any) -> Workloads:
+    """Fills as the virtual machine runs."""
+    seen: Workloads = Counter()
+
+    def watch(_function: Any, name: str, is_before: bool, _result: Any, *arguments: Any) -> int:
+        if is_before and name == MARKER_FUNCTION and arguments and isinstance(arguments[0], str):
+            batch, rows, columns, depth = map(int, arguments[2])
+            seen[str(arguments[1]), batch, rows, columns, depth] += 1
+        return _PROCEED
+
+    machine.set_instrument(watch)
+    return seen
+
+
+def write_workloads(workloads: Workloads, path: Path) -> None:
+    rows = ((*sizes, calls) for sizes, calls in workloads.items())
+    write_table(path, ("kernel", "batch", "M", "N", "K", "calls"), rows)

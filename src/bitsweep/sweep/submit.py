@@ -1,0 +1,118 @@
+"""The submit command of profiles/cluster: hands one job script to Slurm, PBS, LSF or SGE.
+
+python -m bitsweep.sweep.submit [--scheduler NAME] [THE SCHEDULER'S OWN OPTIONS] SCRIPT
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from snakemake.utils import read_job_properties
+
+from bitsweep.sweep.paths import RESULTS
+
+_LOGS = f"{RESULTS}/logs/cluster"
+_TELLTALES = {"slurm": "sbatch", "lsf": "bsub", "sge": "qconf", "pbs": "qsub"}
+
+
+def submit_command(scheduler: str, threads: int, resources: Mapping[str, Any]) -> list[str]:
+    memory, minutes = resources.get("mem_mb", 2000), resources.get("runtime", 60)
+    queue, feature = resources.get("slurm_partition"), resources.get("constraint")
+    gpus, alone = (
+        str(resources.get("gres") or "").rpartition(":")[2],
+        "--exclusive" in resources.get("slurm_extra", ""),
+    )
+    clock = f"{minutes // 60}:{minutes % 60:02}:00"
+    options: dict[tuple[str, ...], object]
+    if scheduler == "slurm":
+        options = {
+            (
+                "sbatch",
+                "--parsable",
+                f"--output={_LOGS}/%j.log",
+                f"--mem={memory}",
+                f"--time={minutes}",
+            ): True,
+            ("--exclusive",) if alone else (f"--cpus-per-task={threads}",): True,
+            (f"--partition={queue}",): queue,
+            (f"--constraint={feature}",): feature,
+            (f"--gres=gpu:{gpus}",): gpus,
+        }
+    elif scheduler == "pbs":
+        chunk = [
+            "select=1",
+            f"ncpus={threads}",
+            f"mem={memory}mb",
+            gpus and f"ngpus={gpus}",
+            feature,
+        ]
+        options = {
+            (
+                "qsub",
+                "-V",
+                "-j",
+                "oe",
+                "-o",
+                _LOGS,
+                "-l",
+                ":".join(filter(None, chunk)),
+                "-l",
+                f"walltime={clock}",
+            ): True,
+            ("-l", "place=exclhost"): alone,
+            ("-q", str(queue)): queue,
+        }
+    elif scheduler == "lsf":
+        options = {
+            ("bsub", "-o", f"{_LOGS}/%J.log", "-n", str(threads), "-W", str(minutes)): True,
+            (
+                "-R",
+                f"span[hosts=1] rusage[mem={memory}MB]"
+                + (f" select[{feature}]" if feature else ""),
+            ): True,
+            ("-x",): alone,
+            ("-q", str(queue)): queue,
+            ("-gpu", f"num={gpus}"): gpus,
+        }
+    else:
+        options = {
+            (
+                "qsub",
+                "-terse",
+                "-V",
+                "-cwd",
+                "-j",
+                "y",
+                "-o",
+                _LOGS,
+                "-l",
+                f"h_rt={clock},mem_free={memory}M",
+            ): True,
+            ("-pe", "smp", str(threads)): threads > 1,
+            ("-l", "exclusive=true"): alone,
+            ("-q", str(queue)): queue,
+            ("-l", str(feature)): feature,
+            ("-l", f"gpu={gpus}"): gpus,
+        }
+    return [word for words, applies in options.items() if applies for word in words]
+
+
+def main() -> int:
+    found = next((name for name, program in _TELLTALES.items() if shutil.which(program)), None)
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--scheduler", choices=_TELLTALES, default=found, required=not found)
+    own, (*further, script) = parser.parse_known_args()
+    job = read_job_properties(script)
+    os.makedirs(_LOGS, exist_ok=True)
+    command = submit_command(own.scheduler, job["threads"], job["resources"])
+    return subprocess.run([*command, *further, script], check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
