@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "sinfo")
 _CONFIG = """
@@ -70,7 +71,7 @@ def _wait_for(condition, folder):
 
 @contextmanager
 def cluster():
-    """Sets SLURM_CONF while it is up."""
+    """Sets SLURM_CONF and PATH while it is up."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
@@ -80,8 +81,13 @@ def cluster():
         facts = {"user": getpass.getuser(), "cpus": len(os.sched_getaffinity(0))}
         config = _CONFIG.format(host=host, folder=folder, ports=[free_port(), free_port()], **facts)
         (folder / "slurm.conf").write_text(config)
-        os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
-        stack.callback(os.environ.pop, "SLURM_CONF")
+        # Snakemake clears SLURM_CONF inside a job, where it goes on to call srun.
+        (folder / "srun").write_text(
+            f'#!/bin/sh\nSLURM_CONF={folder}/slurm.conf exec {shutil.which("srun")} "$@"\n'
+        )
+        (folder / "srun").chmod(0o755)
+        settings = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{folder}:{os.environ['PATH']}"}
+        stack.enter_context(mock.patch.dict(os.environ, settings))
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         munge = ["munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files]
         stack.enter_context(_running(munge, folder))

@@ -178,6 +178,28 @@ def test_small_graphs_with_known_answers(passes):
         np.testing.assert_allclose(got.ravel(), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("passes", PASS_LISTS)
+def test_groups_dilation_and_transposition_with_known_answers(passes):
+    g = Builder()
+    channels, five, two, cube = ([1, 2, 1, 1], [1, 1, 1, 5], [1, 1, 1, 2], [1, 8, 2, 2])
+    x, row, pair, block = map(g.input, (channels, five, two, cube))
+    spread = {"strides": [1, 2], "pads": [0, 1, 0, 1], "output_padding": [0, 1]}
+    cases = {
+        g("Conv", x, np.arange(1, 5).reshape(4, 1, 1, 1), group=2): [1, 2, 30, 40],
+        g("ConvTranspose", x, np.arange(1, 5).reshape(2, 2, 1, 1), group=2): [1, 2, 30, 40],
+        g("Conv", row, [[[[1, 1]]]], dilations=[1, 3]): [5, 7],
+        g("ConvTranspose", pair, [[[[1, 2, 3]]]], **spread): [2, 5, 4, 6],
+        g("BatchNormalization", pair, [3], [10], [1], [4], training_mode=0): [10, 11.5],
+        g("Softmax", g("Mul", x, 0)): [1, 1],
+        g("Reshape", block, g.constant([0, -1], "int64")): range(32),
+    }
+    values = [[[[1]], [[10]]]], [[[[1, 2, 3, 4, 5]]]], [[[[1, 2]]]], np.arange(32).reshape(cube)
+    outputs = Compiled(g.model(*cases), passes=passes)(*(np.array(v, "float32") for v in values))
+    for got, expected in zip(outputs, cases.values(), strict=True):
+        np.testing.assert_allclose(got.ravel(), list(expected), rtol=1e-4)
+    assert outputs[-1].shape == (1, 32)
+
+
 def test_an_operator_that_tvm_lacks_is_named():
     g = Builder()
     with pytest.raises(BitsweepError, match="cannot import these operators: Det"):

@@ -64,6 +64,7 @@ def test_a_limit_takes_every_class_before_any_twice(tmp_path, info):
 
 def test_calibration_reads_an_archive_in_the_order_of_its_draw(tmp_path, images, info):
     plain, packed = (FORMS[form](tmp_path / form, images) for form in ("flat list", "parquet"))
+    next(packed.rglob("train*")).unlink()
     first, second = (
         [a[0].tobytes() for a, _ in inputs_for(info, "calibration", path).batches()]
         for path in (plain, packed)

@@ -8,7 +8,7 @@ from bitsweep.datasets.transform import load_input
 from bitsweep.errors import BitsweepError
 from bitsweep.models.info import TensorInfo
 from bitsweep.settings import Preprocessing
-from support.data import export, inputs_for, write_listed
+from support.data import export, inputs_for, write_image, write_listed
 from support.graphs import Builder, residual_network
 
 
@@ -52,15 +52,17 @@ def test_the_calibration_pool_is_never_scored_whatever_the_counts(tmp_path):
 
     pool, scored = names("calibration", 1000), names("evaluation", None)
     assert (len(pool), len(scored), len({*pool, *scored})) == (4, 36, 40)
-    assert names("calibration", 2) == pool[:2] and names("evaluation", 5) == scored[:5]
+    assert names("calibration", 2) == pool[:2] and {*names("evaluation", 5)} < {
+        *names("evaluation", 6)
+    } < {*scored}
     assert len(inputs_for(info, "evaluation", folder)) == 40
 
 
 def test_overrides_replace_only_what_they_name(tmp_path):
     _, info = export(residual_network(), tmp_path)
-    assert "assumed the usual ImageNet preprocessing" in inputs_for(info).notes
+    assert "crop 0.875, pixel_range 1, mean [0.485" in inputs_for(info).notes[-1]
     inputs = inputs_for(info, overrides={"mean": [0, 0, 0]})
-    assert inputs.preprocessing == Preprocessing(mean=(0, 0, 0))
+    assert inputs.preprocessing == Preprocessing(mean=(0, 0, 0)) and "mean" not in inputs.notes[-1]
 
 
 @pytest.mark.parametrize("classes", [10, 1000])
@@ -76,7 +78,7 @@ def test_a_model_that_takes_no_images_gets_seeded_inputs_and_says_so(tmp_path):
     _, info = export(g.model(g("Relu", g.input(["N", 7]))), tmp_path)
     scored, calibrating = inputs_for(info, count=5), inputs_for(info, "calibration", count=5)
     assert not set(scored.seeds) & set(calibrating.seeds)
-    assert "random inputs" in scored.notes[0]
+    assert "random numbers" in scored.notes[0]
     assert [(arrays[0].shape, count) for arrays, count in scored.batches(3)] == [
         ((3, 7), 3),
         ((3, 7), 2),

@@ -14,7 +14,7 @@ STEPS = [
     "measure.verify",
     "measure.latency",
     "measure.accuracy",
-    "report.page",
+    "report.outputs",
 ]
 
 
@@ -32,7 +32,7 @@ def test_a_step_covers_exactly_the_modules_that_it_imports(step):
 
 
 def test_data_files_and_libraries_count_only_where_they_are_used():
-    assert {"report/page.html", "matplotlib"} <= names_under("report.page")
+    assert {"report/page.html", "matplotlib"} <= names_under("report.outputs")
     assert "datasets/wnids.txt" in names_under("datasets.preprocess")
     assert not any(name.startswith("report") for name in names_under("tuning.tune"))
     assert not {"tvm", "compiler/pipeline.py"} & names_under("quantize.quantizer")

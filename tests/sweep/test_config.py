@@ -178,7 +178,7 @@ def test_combinations_that_cannot_exist_are_unsupported():
 
 def test_resolving_a_sweep_imports_neither_torch_nor_tvm():
     code = (
-        "import sys, bitsweep.report.page, bitsweep.sweep.resolve as r; r.resolve_sweep([]);"
+        "import sys, bitsweep.report.outputs, bitsweep.sweep.resolve as r; r.resolve_sweep([]);"
         "print(sorted({'torch', 'tvm', 'onnx'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -169,7 +169,7 @@ def test_records_of_one_target_never_reach_another(tmp_path, monkeypatch, every_
     run = Run(tmp_path, one_convolution(), "cascadelake")
     with monkeypatch.context() as patch:
         # As if this CPU had VNNI; nothing of that target is run.
-        patch.setattr("bitsweep.tuning.tune.why_not_runnable", lambda _: None)
+        patch.setattr("bitsweep.runtimes.place.why_not_runnable", lambda _: None)
         patch.setattr(TunedModel, "profile", lambda _: 1.0)
         patch.setattr(TunedModel, "time_against_untuned", lambda *_: {"ratio": 0.5})
         assert run.tune(4)["choices"]
@@ -187,7 +187,9 @@ def test_records_of_one_target_never_reach_another(tmp_path, monkeypatch, every_
 
 def test_metaschedule_searches_what_has_no_generator_and_resumes(tmp_path, monkeypatch):
     rng, g = np.random.default_rng(0), Builder()
-    cube = g("Conv", g.input([1, 4, 6, 8, 8]), rng.normal(size=(8, 4, 3, 3, 3)), pads=[1] * 6)
+    cube = g(
+        "ConvTranspose", g.input([1, 4, 6, 8, 8]), rng.normal(size=(4, 8, 3, 3, 3)), pads=[1] * 6
+    )
     run = Run(tmp_path, g.model(g("Relu", cube)))
     assert run.tune(4)["kernels"] == 0
     # Any schedule that passed its check then counts as better than the generic one.

@@ -36,6 +36,10 @@ from bitsweep.compiler.passes.select_kernels import select_kernels
 from bitsweep.compiler.passes.sink_transposes import sink_transposes
 from bitsweep.compiler.passes.use_tuned_schedules import use_tuned_schedules
 from bitsweep.compiler.passes.wrap_layouts import wrap_layouts
+from bitsweep.errors import BitsweepError
+
+# An error that passes through TVM's own code would otherwise come back as a RuntimeError.
+tvm.error.register_error("BitsweepError", BitsweepError)
 
 _Stages = dict[str, list[Pass]]
 """By place. One whose name is that of an optional pass runs only if the pass list asks for it."""

@@ -60,8 +60,8 @@ class _Node:
 
 
 def inspect_dump(path: Path) -> dict[str, Any]:
-    """`kinds` counts the nodes at the file's top level. Older versions of torch put a fused node's
-    members there too, so `kernel_kinds` counts only what is scheduled.
+    """`kinds` counts the nodes at the file's top level, where torch writes a fused node's members
+    too. `kernel_kinds` counts only those that are scheduled.
     """
     written = [line.rstrip() for line in read_typed_text(path).splitlines() if line.strip()]
     lines = [line.strip() for line in written]

@@ -46,13 +46,14 @@ class _Exported:
     tolerance: float = FLOAT_TOLERANCE
     facts: dict[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
+    fixed_batch: int | None = None
 
 
 def export_model(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path) -> None:
     exported = (_from_file if model.is_file else _from_torch)(model, shapes)
     normal = exported.normal
     runner = OnnxRuntime(normal.SerializeToString(), threads=1, optimize=False)
-    fixed_batch = declared_batch(normal)
+    fixed_batch = exported.fixed_batch or declared_batch(normal)
     batch = fixed_batch or 1
     inputs = tuple(_input_info(value, batch) for value in normal.graph.input)
     samples = random_batch(inputs, range(batch))
@@ -94,9 +95,8 @@ def _from_file(model: Model, shapes: Shapes) -> _Exported:
     shapes = {**_sized(first.name, declared_shape(first), model.preprocessing), **shapes}
     normal = normalize(source, shapes)
     forward = OnnxRuntime(source.SerializeToString(), threads=1, optimize=False).run
-    return _Exported(
-        normal, forward, HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
-    )
+    tolerance = HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
+    return _Exported(normal, forward, tolerance, fixed_batch=declared_batch(source))
 
 
 def _from_torch(model: Model, shapes: Shapes) -> _Exported:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import itertools
 import os
 import socket
 import tempfile
@@ -27,6 +26,7 @@ from bitsweep.watchdog import time_limit
 
 _ALL_CORES = 1
 _CONNECTIONS = 3
+_BLOB_SYMBOL = b"__tvm_ffi__library_bin"
 _SECONDS_BETWEEN_TRIES = 1.0
 _Result = TypeVar("_Result")
 
@@ -42,7 +42,8 @@ def use_threads(threads: int) -> None:
 class Device:
     def __init__(self, place: Place | None = None, session: Any = None) -> None:
         self.place, self._session = place or Place(), session
-        self._uploads = itertools.count()
+        self._uploads: list[tuple[int, Path]] = []
+        self._scratch = tempfile.TemporaryDirectory() if session else None
         self.handle = (session or tvm).cuda() if self.place.cuda else (session or tvm).cpu()
 
     @property
@@ -83,20 +84,36 @@ class Device:
         if not self._session:
             return tvm.runtime.load_module(str(path.resolve()))
         # The server's loader would hand back an earlier library of the same name.
-        name = f"library{next(self._uploads)}.so"
+        name = f"library{len(self._uploads)}.so"
         with time_limit():
             self._session.upload(str(path), name)
             module = self._session.load_module(name)
             self._session.remove(name)
+        self._uploads.append((id(module), path))
         return module
 
     def install(self, built: Any) -> Any:
         """What was built in this process, as a module that runs on the device."""
         if not self._session:
             return built.jit() if isinstance(built, tvm.runtime.Executable) else built
-        with tempfile.TemporaryDirectory() as folder:
-            built.export_library(f"{folder}/built.so", cc=self.place.linker)
-            return self.load(Path(folder, "built.so"))
+        built.export_library(str(path := self._scratch_file()), cc=self.place.linker)
+        return self.load(path)
+
+    def _scratch_file(self) -> Path:
+        return Path(self._scratch.name if self._scratch else "", f"{len(self._uploads)}.so")
+
+    def kernels_of(self, library: Any) -> Any | None:
+        """The module that holds a model's kernels, where it can be reached."""
+        if not self._session:
+            return library.imports[0] if library.imports else None
+        if self.place.cuda:
+            return None
+        # RPC shows only the outermost module. Without its blob, a library is just its functions.
+        whole = dict(self._uploads)[id(library)].read_bytes()
+        (path := self._scratch_file()).write_bytes(
+            whole.replace(_BLOB_SYMBOL, _BLOB_SYMBOL.upper())
+        )
+        return self.load(path)
 
     def timer(self, module: Any, name: str) -> Callable[..., float]:
         """Calls a function and gives its seconds, by the device's clock and once it has finished."""

@@ -55,11 +55,11 @@ def time_apart(
     library: Any, functions: Mapping[str, Mapping[str, Any]], device: Device
 ) -> dict[str, list[float]]:
     """Where the virtual machine cannot be watched, each kernel is called alone, on zeros."""
-    times = {}
-    for name, work in functions.items():
+    times, kernels = {}, device.kernels_of(library)
+    for name, work in functions.items() if kernels is not None else ():
         if work.get("calls") and work["arguments"]:
             tensors = [device.tensor(np.zeros(shape, dtype)) for shape, dtype in work["arguments"]]
-            call = device.timer(library, name)
+            call = device.timer(kernels, name)
             with time_limit():
                 times[name] = [
                     float(np.median([call(*tensors) for _ in range(_FEWEST_RUNS)]))

@@ -24,7 +24,6 @@ _DISTRIBUTIONS = {
 """The libraries whose version can change a result, by the name that is imported."""
 
 
-@cache
 def code_key(module: str, portable: bool = False) -> str:
     """Covers a module of bitsweep, all that it imports, their data files, and the libraries.
 
@@ -71,7 +70,11 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
     text = path.read_text(encoding="utf-8")
     modules = list(imported_names(text))
     own = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
-    data = [other for other in path.parent.iterdir() if f'"{other.name}"' in text]
+    data = [
+        other
+        for other in path.parent.iterdir()
+        if other.suffix != ".py" and f'"{other.name}"' in text
+    ]
     libraries = {module.partition(".")[0] for module in modules} & _DISTRIBUTIONS.keys()
     return [file for file in own + data if file.is_file()], libraries
 

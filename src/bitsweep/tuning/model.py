@@ -135,6 +135,16 @@ class TunedModel:
         else:
             functions = {name: asdict(work) for name, work in context.work.items()}
             times = time_apart(executable, functions, self._device)
+            if not times:
+                # The kernels cannot be reached, so each gets the share that its operations suggest.
+                whole = self._runner(
+                    relax.VirtualMachine(executable, self._device.handle), context
+                )()
+                total = sum(work.operations * work.calls for work in context.work.values()) or 1
+                times = {
+                    name: [whole * work.operations / total] * work.calls
+                    for name, work in context.work.items()
+                }
         seconds: Counter[str] = Counter()
         for name, calls in times.items():
             keys = context.keys.get(name, [name])

@@ -11,12 +11,13 @@ from tvm import relax, tirx
 from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.calls import KernelCall, Pack, Unpack
-from bitsweep.compiler.constants import evaluate
+from bitsweep.compiler.constants import RESHAPES, evaluate
 from bitsweep.compiler.context import Context, Implementation, Work
 from bitsweep.compiler.graph import (
     Graph,
     argument_bytes,
     dtype_of,
+    op_name,
     rewriting_pass,
     shape_of,
     sizes_of,
@@ -38,6 +39,8 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             return relax.call_tir(kernel, list(arguments), value.ty)
 
         if (source := _already_in_place(value)) is not None:
+            while op_name(graph.value(source)) in RESHAPES:
+                source = graph.value(source).args[0]
             return relax.op.reshape(source, shape_of(value))
         if pack := Pack.match(value):
             shape, dtype = tuple(sizes_of(pack.source)), dtype_of(pack.source)

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import tvm
@@ -100,8 +101,12 @@ def _use_generator(
             f"user_{op_name(call).rpartition('.')[2]}_",
         )
         count, how = multiply_adds_of(call), f"the user's {name}"
+        *batch, rows, columns = (1, 1, *output[0])
+        product = (
+            (prod(batch), rows, columns, inputs[0][0][-1]) if op_name(call) == "matmul" else None
+        )
         context.work[added.name_hint] = Work(
-            how, 2 * count, 2 * count, activation_bytes=argument_bytes(function)
+            how, 2 * count, 2 * count, activation_bytes=argument_bytes(function), product=product
         )
         kind = output[1].replace("float", "fp") if count else ""
         context.implementations.append(

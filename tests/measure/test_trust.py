@@ -1,0 +1,89 @@
+"""Disturbed timings, hung kernels, other nodes and records that are written at once."""
+
+import itertools
+import multiprocessing
+import subprocess
+import sys
+
+import pytest
+
+from bitsweep.compiler.kernels.spec import Choice
+from bitsweep.errors import BitsweepError
+from bitsweep.hardware import describe_hardware
+from bitsweep.measure import timing
+from bitsweep.runtimes.place import Place
+from bitsweep.settings import Latency
+from bitsweep.steplog import logged_cause
+from bitsweep.tuning.records import Record, RecordStore
+
+LEAST = Latency(rounds=4, seconds=0)
+STEP = """
+import ctypes, sys
+from types import SimpleNamespace
+from bitsweep.steplog import job
+from bitsweep.watchdog import time_limit
+step = SimpleNamespace(log=["step.log"], input={}, output={}, params=None, config={"timeout": 0.2})
+with job(step), time_limit():
+    exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("noisy_rounds", "attempts", "is_marked"), [(0, 1, False), (4, 2, False), (99, 3, True)]
+)
+def test_a_wide_spread_is_repeated_and_marked_if_it_stays(noisy_rounds, attempts, is_marked):
+    rounds = itertools.count()
+
+    def timer(seconds):
+        index = -1 if seconds else next(rounds)
+        return [1 + index % 2 * (index < noisy_rounds)]
+
+    (result,) = timing.time_undisturbed([timer], LEAST)
+    assert (result.attempts, bool(result.disturbed)) == (attempts, is_marked)
+
+
+def test_a_busy_machine_is_noticed(monkeypatch):
+    monkeypatch.setattr(timing, "_SHORTEST_LOAD_SECONDS", 0)
+    monkeypatch.setattr(timing, "_foreign_seconds", itertools.count().__next__)
+    assert "other processes" in timing.time_undisturbed([lambda _: [1.0]], LEAST, 2)[0].disturbed
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("ctypes.PyDLL(None).sleep(60)", "a kernel hung"),
+        ("ctypes.string_at(0)", "crashed (Segmentation fault)"),
+        ("open('/dev/full', 'wb', 0).write(b'x')", "The disk is full"),
+    ],
+)
+def test_a_step_that_hangs_crashes_or_fills_the_disk_says_so(tmp_path, code, cause):
+    done = subprocess.run([sys.executable, "-c", STEP, code], cwd=tmp_path, timeout=50, check=False)
+    assert done.returncode and cause in logged_cause(tmp_path / "step.log")
+
+
+def test_a_job_on_another_kind_of_node_is_not_timed():
+    assert Place(hardware=describe_hardware()).not_timed() is None
+    elsewhere = {**describe_hardware(), "cpu_id": "another"}
+    for ask in (
+        Place(hardware=elsewhere).not_timed,
+        Place(hardware=elsewhere, cpu_flags=["absent"]).why_not_runnable,
+    ):
+        with pytest.raises(BitsweepError, match=r"probed on .*another.*cluster\.constraint"):
+            ask()
+
+
+def append_records(folder, writer):
+    store = RecordStore(folder, {"threads": 1})
+    for index in range(30):
+        store.append(
+            Record(f"{writer}-{index}" * 2000, Choice("direct"), 1.0, Choice("direct"), 1.0)
+        )
+
+
+def test_records_stay_whole_when_several_write_at_once(tmp_path):
+    writers = [multiprocessing.Process(target=append_records, args=(tmp_path, i)) for i in range(4)]
+    for act in ("start", "join"):
+        for writer in writers:
+            getattr(writer, act)()
+    assert len(RecordStore(tmp_path, {"threads": 1}).all) == 120
+    assert len(next(tmp_path.iterdir()).read_text().splitlines()) == 121
