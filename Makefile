@@ -9,8 +9,9 @@ INSTALLED := $(VENV)/.installed
 sweep: $(INSTALLED)
 	set -f; $(BIN)/bitsweep run $(ARGS)
 
+# Three workers keep two cores busy, as the tests on Slurm and RPC mostly wait.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

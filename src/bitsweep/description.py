@@ -1,4 +1,4 @@
-"""What a library says about itself. It follows the code in the file, so nothing is loaded to read it."""
+"""What a library says about itself. It follows the code, and is read without loading that."""
 
 from __future__ import annotations
 

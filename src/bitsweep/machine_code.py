@@ -1,4 +1,4 @@
-"""Each kernel's code in a compiled library, and the instructions in it that tell how it computes."""
+"""Each kernel's code in a compiled library, and the instructions that tell how it computes."""
 
 from __future__ import annotations
 

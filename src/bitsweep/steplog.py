@@ -90,7 +90,10 @@ def logged_cause(log_path: Path) -> str:
         if line.startswith(_ERROR):
             return line.removeprefix(_ERROR)
         if line.startswith(TIMEOUT_MARK):
-            return "a kernel hung, or the device stopped answering. If it is only slow, raise `timeout`"
+            return (
+                "a kernel hung, or the device stopped answering. If it is only slow, raise "
+                "`timeout`"
+            )
         if line.startswith("Fatal Python error: "):
             return f"the process crashed ({line.partition(': ')[2]})"
     return "the process was stopped before it finished"

@@ -51,7 +51,7 @@ def announce_the_sweep() -> None:
 
 
 def end_with_the_sweep() -> None:
-    """A job that outlived its sweep would race the next one for its files, and disturb its timing."""
+    """A job that outlived its sweep would race the next for its files, and disturb its timing."""
 
     def wait(sweep: int) -> None:
         with suppress(psutil.NoSuchProcess):

@@ -145,7 +145,7 @@ def test_a_square_matrix_is_scaled_by_output_column(machine, operator):
     assert compiled.is_all_integer
 
 
-def test_a_transposed_convolution_is_scaled_on_axis_1_and_marked_as_float(machine):
+def test_a_transposed_convolution_is_scaled_on_axis_1(machine):
     rng, g = np.random.default_rng(0), Builder()
     magnitudes = 10.0 ** np.arange(5)[:, None, None]
     weights = rng.uniform(-1, 1, (3, 5, 2, 2)) * magnitudes
@@ -156,7 +156,7 @@ def test_a_transposed_convolution_is_scaled_on_axis_1_and_marked_as_float(machin
     compiled = Compiled(model, machine)
     assert stored(model, "0_scale").shape == (5,)
     assert (abs(compiled(x) - expected) / magnitudes).max() < 0.1
-    assert not compiled.is_all_integer
+    assert compiled.is_all_integer
 
 
 @pytest.mark.parametrize(

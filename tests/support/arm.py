@@ -87,7 +87,8 @@ def run_on_arm(cpu, model, x, folder, choose=None):
         kind = f"{{{int(dtype.type_code)}, {dtype.bits}, 1}}"
         lines.append(
             f"static int64_t {name}s[] = {{{sizes}}};"
-            f"auto {name} = tensor({len(shape)}, {name}s, {kind}, {size}, {int(array is not None)});"
+            f"auto {name} = tensor({len(shape)}, {name}s, {kind}, {size}, "
+            f"{int(array is not None)});"
         )
         data.append(b"" if array is None else array.tobytes())
         names[value] = name

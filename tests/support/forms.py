@@ -1,4 +1,4 @@
-"""Writes labelled validation images in each form of ImageNet. Each writer returns the path to name."""
+"""Writes labelled validation images in each form of ImageNet. Each returns the path to name."""
 
 import io
 import tarfile

@@ -19,7 +19,8 @@ def plan_of(text):
 
 def test_a_derived_list_keeps_the_order_and_settings_of_its_base():
     plan = plan_of(
-        "{base: base, remove: fuse_epilogues, add: [use_winograd, {name: select_kernels, args: {block: 8}}]}"
+        "{base: base, remove: fuse_epilogues, add: [use_winograd, {name: select_kernels, args: "
+        "{block: 8}}]}"
     )
     assert plan.passes == ("select_kernels", "use_winograd", "plan_memory")
     assert (plan.opt_level, plan.args.select_kernels.block) == (3, 8)
@@ -27,7 +28,8 @@ def test_a_derived_list_keeps_the_order_and_settings_of_its_base():
 
 def test_other_passes_follow_the_entry_before_them_or_their_anchor():
     plan = plan_of(
-        "passes: [relax.FoldConstant, fuse_operators, s_tir.UnifyThreadBinding, {_target_: a.b, before: legalize}]"
+        "passes: [relax.FoldConstant, fuse_operators, s_tir.UnifyThreadBinding, {_target_: a.b, "
+        "before: legalize}]"
     )
     assert [(e.after, e.level) for e in plan.extras] == [
         ("start", "graph"),

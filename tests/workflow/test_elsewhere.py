@@ -15,6 +15,7 @@ import pytest
 import slurm_cluster
 
 from bitsweep.cli import main
+from bitsweep.datasets.classes import class_names
 from support.arm import require_programs
 from support.sweeps import (
     SMALL,
@@ -144,8 +145,6 @@ def test_predict_gives_the_scored_classes_from_a_copied_library(local, tmp_path)
     folder, answers = local
     shutil.copy(folder / SMALL_RUN / "model.so", tmp_path)
     image = json.loads((folder / SMALL_RUN / "accuracy.json").read_text())["scored"][0]
-    from bitsweep.datasets.classes import class_names
-
     printed = run(tmp_path, "bitsweep", "predict", "model.so", image).stdout
     assert re.findall(r"%  (.*)", printed) == [class_names()[index] for index in answers[0]]
     np.savez(tmp_path / "in.npz", anything=np.ones((3, 3, 16, 16)))

@@ -84,7 +84,8 @@ def _print_dump(table: _Table) -> None:
     print_rows(("kernel", "kind", "operator", "writes", "fused"), rows, widest=44)
     print(f"\n{sum(table['kinds'].values())} nodes at the top level: {_counted(table['kinds'])}")
     print(
-        f"{len(table['kernels'])} without the members of fused ones: {_counted(table['kernel_kinds'])}\n"
+        f"{len(table['kernels'])} without the members of fused ones: "
+        f"{_counted(table['kernel_kinds'])}\n"
     )
     by_type = (
         (name, own["buffers"], f"{own['bytes'] / 1e6:.2f}")
@@ -98,7 +99,8 @@ def _print_dump(table: _Table) -> None:
     )
     print_rows(("largest", "tensor", "MB"), largest)
     print(
-        f"\npeak live memory: {table['peak_live_bytes'] / 1e6:.2f} MB at {table['peak_at']}, without the graph's inputs or any reuse in place"
+        f"\npeak live memory: {table['peak_live_bytes'] / 1e6:.2f} MB at {table['peak_at']}, "
+        "without the graph's inputs or any reuse in place"
     )
     if unknown := table["buffers_of_unknown_size"]:
         print(f"{unknown} buffers have symbolic sizes, and are not counted in the bytes")

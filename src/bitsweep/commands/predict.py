@@ -152,7 +152,8 @@ def _generate(library: TvmLibrary, described: dict[str, Any], prompt: str, count
 
     if not described["decoder"]:
         raise BitsweepError(
-            "This library has no prefill and decode; its compile.log says why, for a GPT-2. Give it an .npz of input_ids."
+            "This library has no prefill and decode; its compile.log says why, for a GPT-2. Give "
+            "it an .npz of input_ids."
         )
     tokenizer, decoder = _tokenizer(described), Decoder(**described["decoder"])
     tokens = tokenizer.encode(prompt).ids

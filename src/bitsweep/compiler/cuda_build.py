@@ -1,4 +1,4 @@
-"""TVM keeps CUDA as source until the library is loaded, so nvcc is run here to prove that it builds."""
+"""TVM keeps CUDA as source until it is loaded, so nvcc is run here to prove that it builds."""
 
 from __future__ import annotations
 

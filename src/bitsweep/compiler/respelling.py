@@ -46,7 +46,8 @@ def respell(model: onnx.ModelProto) -> None:
             del node.output[1:]
         if problem := graph.problem(node, edges):
             raise BitsweepError(
-                f"{node.op_type} node {node.name or node.output[0]!r} cannot be compiled: {problem}. "
+                f"{node.op_type} node {node.name or node.output[0]!r} cannot be compiled: "
+                f"{problem}. "
                 "Export the model without it."
             )
         if not (node.op_type in _RESPELLED and graph.respelled(node)):

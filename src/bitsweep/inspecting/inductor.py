@@ -23,7 +23,7 @@ _SHARES = re.compile(r"(\w+)\.(?:mutations|aliases) = (.*)")
 _OPERATION = re.compile(r"= ops\.(\w+)\(")
 _KERNEL = re.compile(r"\w+\.node\.kernel = (.*)")
 _LAST_LINE = re.compile(
-    r"return \w+|\w+\.node\.kernel = .+|\]|\w+\.sizes = .*\)|tl\.store\(.*\)|'''.*\)|\w+\.min_order.*"
+    r"return \w+|\w+\.node\.kernel = .+|\]|\w+\.sizes = .*\)|tl\.store\(.*\)|'''.*\)"
 )
 _KINDS = {
     "ExternKernelSchedulerNode": "extern",
@@ -68,7 +68,8 @@ def inspect_dump(path: Path) -> dict[str, Any]:
     nodes, buffers = _parse(lines)
     if not nodes:
         raise BitsweepError(
-            f"{path} is no TorchInductor scheduler dump. Run torch.compile with TORCH_COMPILE_DEBUG=1, "
+            f"{path} is no TorchInductor scheduler dump. Run torch.compile with "
+            "TORCH_COMPILE_DEBUG=1, "
             "and name the ir_post_fusion.txt that it writes."
         )
     places = {
@@ -163,7 +164,7 @@ def _describe(buffer: _Buffer, layout: str, arguments: str) -> None:
 def _lifetimes(
     buffers: dict[str, _Buffer], places: dict[str, int], nodes: list[_Node]
 ) -> dict[str, int]:
-    """The last node that needs each buffer with storage of its own, through any view or mutation."""
+    """The last node that needs each buffer with storage of its own, through views and mutations."""
     ends = {
         name: max([each.made_at, *map(places.__getitem__, each.users)])
         for name, each in buffers.items()

@@ -25,7 +25,8 @@ def _code(folder: Path, compiled: dict[str, Any]) -> dict[str, str]:
 def _compiled(folder: Path) -> dict[str, Any]:
     if not (folder / "compile.json").is_file():
         raise BitsweepError(
-            f"{folder} holds no compile.json. Name a folder like results/runs/MODEL/TARGET/PRECISION/PASSES/b1."
+            f"{folder} holds no compile.json. Name a folder like "
+            "results/runs/MODEL/TARGET/PRECISION/PASSES/b1."
         )
     return read_result(folder / "compile.json")
 

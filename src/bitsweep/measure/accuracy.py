@@ -142,7 +142,8 @@ class _Tally:
             scores["snr_db"] = float(10 * np.log10(min(ratios)))
         if self._other_shapes:
             scores["warning"] = (
-                f"{self._other_shapes} batches gave outputs of other shapes than the float model, and are not in the SNR"
+                f"{self._other_shapes} batches gave outputs of other shapes than the float model, "
+                "and are not in the SNR"
             )
         if self._surprises:
             scores["perplexity"], scores["reference_perplexity"] = np.exp(

@@ -34,7 +34,7 @@ def generation_of(library: Any, decoder: Decoder) -> Generation:
 
 
 def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
-    """Those of the last few tokens: one from the prompt before it, and the others from the cache."""
+    """Those of the last few tokens: one from prefill, and the others from decode."""
     steps = min(_CHECKED_STEPS, len(tokens) - 1)
     first = generation.prefill(tokens[: len(tokens) - steps].tolist())
     return np.array([first, *map(generation.decode, tokens[len(tokens) - steps :].tolist())])

@@ -1,4 +1,4 @@
-"""The latency step: time, memory and size. On this CPU it is paired with ONNX Runtime's float run."""
+"""The latency step: time, memory and size. On this CPU it is paired with ONNX Runtime."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ def _error(got: _Outputs, want: _Outputs) -> float:
 
 
 def _quantized_error(got: _Outputs, simulated: _Outputs, expected: _Outputs) -> tuple[float, float]:
-    """The error and its limit. An index, such as the winning class, is right or not, but not near."""
+    """The error and its limit. An index, such as the winning class, is right or not, never near."""
     are_floats = [array.dtype.kind == "f" for array in expected[0]]
     if not any(are_floats):
         others = (

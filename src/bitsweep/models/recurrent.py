@@ -48,7 +48,8 @@ class _Unrolled:
         self._steps = shape[self._is_batch_first] or 0
         if problem := self._problem():
             raise BitsweepError(
-                f"{node.op_type} node {node.name or node.output[0]!r} cannot be compiled: {problem}."
+                f"{node.op_type} node {node.name or node.output[0]!r} cannot be compiled: "
+                f"{problem}."
             )
         self._recurrent = editor.array(node.input[2])
 

@@ -60,7 +60,10 @@ def answer(group: Group, limits: Report) -> Answer:
         return Answer(group, None, sentences, warnings)
     best = allowed[0]
     sentences = [
-        f"The fastest combination that {_limit(best, limits)} is {choice_name(best)}, at {cell(best, 'latency_median_ms')} ms.",
+        (
+            f"The fastest combination that {_limit(best, limits)} is {choice_name(best)}, at "
+            f"{cell(best, 'latency_median_ms')} ms."
+        ),
         *_gain(group, best),
         f"It has {_accuracy(best)}, and a library of {cell(best, 'size_mb')} MB.",
     ]
@@ -68,7 +71,8 @@ def answer(group: Group, limits: Report) -> Answer:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
     if (fastest := own[0]) is not best and not is_tie(fastest, best):
         sentences.append(
-            f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but outside the limit, with {_accuracy(fastest)}."
+            f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
+            f"outside the limit, with {_accuracy(fastest)}."
         )
     rivals = (line for line in group.timed if not line["passes"] and is_accurate(line, limits))
     if (rival := next(rivals, None)) and (is_tie(rival, best) or ratio(rival, best) > 1):
@@ -86,7 +90,10 @@ def _limit(line: Line, limits: Report) -> str:
     if line.get("top1") is not None:
         return f"keeps {share} of the float top-1"
     if line.get("perplexity") is not None:
-        return f"keeps its perplexity within {100 / max(limits.accuracy_limit, 1e-9) - 100:.2g}% of the float model's"
+        return (
+            f"keeps its perplexity within {100 / max(limits.accuracy_limit, 1e-9) - 100:.2g}% of "
+            "the float model's"
+        )
     if line.get("agreement") is not None:
         return f"gives {share} of the float model's answers (there is no top-1 to judge by)"
     return f"has a signal-to-noise ratio of {limits.least_snr_db:g} dB or more"
@@ -96,10 +103,16 @@ def _accuracy(line: Line) -> str:
     if line.get("top1_change") is not None:
         low, high = line["top1_change_low"], line["top1_change_high"]
         verdict = ", which could be chance" if line["top1_change"] and low <= 0 <= high else ""
-        change = f"{line['top1_change']:+.1f} points from float; 95% interval {low:+.1f} to {high:+.1f}{verdict}"
+        change = (
+            f"{line['top1_change']:+.1f} points from float; 95% interval {low:+.1f} to "
+            f"{high:+.1f}{verdict}"
+        )
         return f"a top-1 of {line['top1']:.1f} on {line['images']} images ({change})"
     if line.get("perplexity") is not None:
-        return f"a perplexity of {line['perplexity']:.1f}, against {line['reference_perplexity']:.1f} in float"
+        return (
+            f"a perplexity of {line['perplexity']:.1f}, against "
+            f"{line['reference_perplexity']:.1f} in float"
+        )
     if line.get("agreement") is not None:
         return f"{line['agreement']:.1f}% of the float model's answers on {line['images']} inputs"
     if line.get("snr_db") is not None:

@@ -1,4 +1,4 @@
-"""What explains a compiled row, cut down to what the report shows, so that a summary stands alone."""
+"""What explains a compiled row, as far as the report shows it, so that a summary stands alone."""
 
 from __future__ import annotations
 

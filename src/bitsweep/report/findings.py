@@ -34,7 +34,10 @@ def _against_float(line: Line, group: Group) -> str:
     if not (plain := group.twin(line, precision="fp32")) or not line.get("latency_median_ms"):
         return ""
     gain = ratio(line, plain)
-    return f"{line['precision']} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast as fp32: "
+    return (
+        f"{line['precision']} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast "
+        "as fp32: "
+    )
 
 
 def _simulated(line: Line, group: Group) -> str | None:
@@ -47,7 +50,10 @@ def _simulated(line: Line, group: Group) -> str | None:
         if is_left_out
         else "compile.log says why for each layer"
     )
-    return f"{_against_float(line, group)}{100 - share:.0f}% of the multiply-adds run in float, so the quantization is only simulated; {cause}."
+    return (
+        f"{_against_float(line, group)}{100 - share:.0f}% of the multiply-adds run in float, so "
+        f"the quantization is only simulated; {cause}."
+    )
 
 
 def _conversion(line: Line, group: Group) -> str | None:
@@ -65,7 +71,10 @@ def _layout(line: Line, group: Group) -> str | None:
 def _generic(line: Line, group: Group) -> str | None:
     if (share := _share(line, "generic")) < _LARGE_SHARE:
         return None
-    return f"{share:.0%} of the time goes to operators that no kernel of bitsweep's took, in TVM's own lowering."
+    return (
+        f"{share:.0%} of the time goes to operators that no kernel of bitsweep's took, in TVM's "
+        "own lowering."
+    )
 
 
 def _features(line: Line) -> tuple[set[str], set[str]]:
@@ -82,7 +91,10 @@ def _narrow_target(line: Line, group: Group) -> str | None:
         return None
     widest = next((name for flag, name in _WIDER_VECTORS if flag in allowed), "128-bit SSE")
     peak = line["details"]["peaks"]["fp32"] / 1e9
-    return f"The target {line['target']} allows only {widest}, though this CPU has {unused}, so its fp32 peak is {peak:.0f} Gop/s."
+    return (
+        f"The target {line['target']} allows only {widest}, though this CPU has {unused}, so its "
+        f"fp32 peak is {peak:.0f} Gop/s."
+    )
 
 
 def _no_byte_dot(line: Line, group: Group) -> str | None:
@@ -102,7 +114,10 @@ def _no_byte_dot(line: Line, group: Group) -> str | None:
 def _bandwidth(line: Line, group: Group) -> str | None:
     if (share := memory_bound_share(line)) is None or share <= 0.5:
         return None
-    return f"{share:.0%} of the time is in kernels that are bound by bandwidth, so fewer bytes would help more than faster arithmetic."
+    return (
+        f"{share:.0%} of the time is in kernels that are bound by bandwidth, so fewer bytes would "
+        "help more than faster arithmetic."
+    )
 
 
 def memory_bound_share(line: Line) -> float | None:

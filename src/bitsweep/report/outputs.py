@@ -1,4 +1,4 @@
-"""report.html, one file that works offline, and the same tables and figures as files of their own."""
+"""report.html, one file that works offline, and its table and figures as files of their own."""
 
 from __future__ import annotations
 

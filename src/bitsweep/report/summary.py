@@ -90,7 +90,9 @@ def _cells(row: Row, unfinished: Collection[str]) -> Line:
         folder = Path(row.path(paths.LATENCY.output)).parent
         return {
             "status": "failed",
-            "reason": f"A result in {folder} is damaged ({error!r}). Delete that folder and run again.",
+            "reason": (
+                f"A result in {folder} is damaged ({error!r}). Delete that folder and run again."
+            ),
         }
 
 
@@ -200,7 +202,10 @@ def _collapse(accuracy: Line) -> str | None:
     if agreement is not None and agreement < 100 * _COLLAPSE:
         return f"accuracy collapsed: only {agreement:.1f}% of the answers are the float model's"
     if perplexity is not None and not _COLLAPSE * perplexity < accuracy["reference_perplexity"]:
-        return f"accuracy collapsed: perplexity {perplexity:.1f}, against {accuracy['reference_perplexity']:.1f} for the float model"
+        return (
+            f"accuracy collapsed: perplexity {perplexity:.1f}, against "
+            f"{accuracy['reference_perplexity']:.1f} for the float model"
+        )
     return (
         "accuracy collapsed: its outputs hold NaN or infinity"
         if accuracy.get("is_broken")

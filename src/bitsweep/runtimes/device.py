@@ -116,7 +116,7 @@ class Device:
         return self.load(path)
 
     def timer(self, module: Any, name: str) -> Callable[..., float]:
-        """Calls a function and gives its seconds, by the device's clock and once it has finished."""
+        """Calls a function and gives its seconds, by the device's clock, once it has finished."""
         if not self.is_this_cpu:
             evaluate = module.time_evaluator(name, self.handle, number=1, repeat=1)
             return lambda *arguments: float(evaluate(*arguments).mean)
@@ -182,6 +182,7 @@ def _connect(server: Rpc, was_lost: bool) -> Any:
                 log.info("cannot connect: %s", last_line(error))
                 problem = "stopped answering midway" if was_lost else "does not answer"
                 raise BitsweepError(
-                    f"The RPC server at {server} {problem}. Start it, and run the same command again."
+                    f"The RPC server at {server} {problem}. Start it, and run the same command "
+                    "again."
                 ) from error
         time.sleep(_SECONDS_BETWEEN_TRIES)

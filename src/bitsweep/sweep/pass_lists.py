@@ -130,7 +130,8 @@ def _with(
     if not entry.target and name not in tvm_passes():
         closest = nearest(name, [*OPTIONAL_PASSES, *tvm_passes()])
         raise ConfigError(
-            f"{where}: {name!r} is unknown. The nearest is {closest!r}; `bitsweep list passes` shows all."
+            f"{where}: {name!r} is unknown. The nearest is {closest!r}; `bitsweep list passes` "
+            "shows all."
         )
     level = (entry.level or "graph") if entry.target else _TVM_LEVELS[name.partition(".")[0]]
     place = _place(entry, level, previous, where)

@@ -87,7 +87,7 @@ def _require_extras(sweep: Sweep) -> None:
 
 
 def _pass_lists(composed: Composed) -> tuple[list[str], dict[str, PassPlan]]:
-    """The chosen names, and all plans. A user's kernel brings its base list, to be timed against."""
+    """The chosen names, and all plans. A user's kernel brings its base, to be timed against."""
     plans = {name: resolve_pass_list(name, composed.pass_lists) for name in composed.pass_lists}
     chosen = []
     for name in composed.config.passes:

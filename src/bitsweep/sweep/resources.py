@@ -1,4 +1,4 @@
-"""What each step asks of a cluster: memory and time that follow the model, and the target's nodes."""
+"""What each step asks of a cluster: memory and time by the model, and the target's nodes."""
 
 from __future__ import annotations
 

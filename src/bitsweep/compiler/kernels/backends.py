@@ -1,4 +1,4 @@
-"""What the passes ask of a kind of hardware: a kernel's choices, its code, and how to describe it."""
+"""What the passes ask of a kind of hardware: a kernel's choices, its code and its description."""
 
 from __future__ import annotations
 

@@ -202,12 +202,14 @@ class Kernel:
 
     def tensors(self, batch: str = "") -> str:
         """Its sources' and result's types and shapes, for people to read."""
-        *sources, result = (
-            f"{each.dtype}[{batch or each.batch}, {each.channels}, {each.height}, {each.width}]".replace(
-                ", 1, 1]", "]"
+
+        def spelled(layout: Layout) -> str:
+            space = (
+                "" if layout.height == layout.width == 1 else f", {layout.height}, {layout.width}"
             )
-            for each in (self.src, *self.operands, self.dst)
-        )
+            return f"{layout.dtype}[{batch or layout.batch}, {layout.channels}{space}]"
+
+        *sources, result = map(spelled, (self.src, *self.operands, self.dst))
         return f"{', '.join(sources)} -> {result}"
 
     @property
@@ -281,7 +283,10 @@ class Choice:
     def __str__(self) -> str:
         has_tile = self.algorithm not in ("window", "concat", "normalize")
         if self.algorithm == "tiled":
-            return f"shared-memory tiles of {self.pixels * self.chunks} pixels by {self.blocks} blocks, {self.pixels} pixels a thread"
+            return (
+                f"shared-memory tiles of {self.pixels * self.chunks} pixels by {self.blocks} "
+                f"blocks, {self.pixels} pixels a thread"
+            )
         words = {
             f"Winograd F({self.patch},3)" if self.patch else self.algorithm: True,
             f"tile {self.pixels}x{self.blocks}": has_tile,

@@ -34,7 +34,7 @@ _OPAQUE_PATTERN = 8
 
 @dataclass(frozen=True)
 class Operator:
-    """What a user's kernel generator is offered: shapes and types, Relax's attributes, and where."""
+    """What a user's kernel generator is offered. Tensors are a shape and a type."""
 
     name: str
     inputs: list[tuple[tuple[int, ...], str]]
@@ -52,7 +52,8 @@ def extra_pass(extra: Extra, context: Context) -> tvm.transform.Pass:
         except Exception as error:
             log.info("%s failed", extra.name, exc_info=True)
             raise BitsweepError(
-                f"The pass {extra.name}, after {extra.after}, failed: {type(error).__name__}: {last_line(error)}"
+                f"The pass {extra.name}, after {extra.after}, failed: {type(error).__name__}: "
+                f"{last_line(error)}"
             ) from error
 
     return tvm.transform.module_pass(transform, opt_level=0, name=extra.name)

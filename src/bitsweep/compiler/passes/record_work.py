@@ -1,4 +1,4 @@
-"""Counts the work of each function that TVM lowered, and every function's calls, for the profile."""
+"""Counts the work of each function that TVM lowered, and every function's calls."""
 
 from __future__ import annotations
 

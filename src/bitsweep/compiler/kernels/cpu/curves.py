@@ -62,7 +62,7 @@ class Curves:
         return x * clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))
 
     def mish(self, x: Expr) -> Expr:
-        # With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2); it is 1 well before 20.
+        # With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2), and 1 from 20.
         power = held(self.exp2(cap(x, self._of(20)) * self._of(LOG2_E)))
         n = held(power * (power + self._of(2)))
         return x * (n / (n + self._of(2)))

@@ -1,4 +1,4 @@
-"""A grid of thread blocks. On a GPU it is real; on a CPU the same loop nest runs thread by thread."""
+"""A grid of thread blocks. On a CPU, the same loop nest runs thread by thread."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ _BUSY_THREADS = 2**16
 
 @dataclass(frozen=True)
 class _Tiling:
-    """A thread has `pixels` of the tile's, which `chunks` threads share; `blocks` give its width."""
+    """A tile is `chunks` threads of `pixels` each high, and `blocks` of channels wide."""
 
     kernel: Kernel
     choice: Choice
