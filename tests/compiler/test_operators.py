@@ -4,11 +4,17 @@ import pytest
 
 from support.operators import OPERATORS, cases_of, outcome
 
+ONCE_WRONG = ("AveragePool", "Cast", "ConvTranspose", "Dropout", "Pad", "Pow", "Resize")
+"""All of their cases run here. benchmarks/operators.py runs all of every operator's."""
+
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_no_case_gives_a_wrong_number(operator):
-    outcomes = {case.name: outcome(case) for case in cases_of(operator)}
-    assert not {
+    cases = cases_of(operator)
+    chosen = cases if operator in ONCE_WRONG else cases[:: len(cases) // 3 + 1]
+    outcomes = {case.name: outcome(case) for case in chosen}
+    assert outcomes and not {
         name: each for name, each in outcomes.items() if each[0] not in ("passed", "refused")
     }
-    assert ("passed", "") in outcomes.values()
+    # A layer norm's cases all ask for its statistics too.
+    assert operator == "LayerNormalization" or ("passed", "") in outcomes.values()

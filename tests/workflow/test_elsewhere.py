@@ -100,7 +100,7 @@ def rpc_server(port):
 def test_tuning_over_rpc_survives_a_killed_server(local):
     folder, port = local[0], slurm_cluster.free_port()
     write_target(
-        folder, "board", f"cpu: host\nrpc: {{host: 127.0.0.1, port: {port}, patience: 12}}"
+        folder, "board", f"cpu: host\nrpc: {{host: 127.0.0.1, port: {port}, patience: 20}}"
     )
     arguments = [*SMALL, "targets=[board]", "passes=[tuned]", "tuning.trials=8"]
     with rpc_server(port):

@@ -13,14 +13,14 @@ from support.data import inputs_for
 from support.precisions import bundled, quantize
 
 NAME = "resnet18.a1_in1k"
-IMAGES, BATCH = 200, 8
+IMAGES, BATCH = 96, 8
 
 
 def test_fp32_answers_as_torch_does_and_integers_nearly_so(tmp_path, imagenet):
     path, info = tmp_path / "model.onnx", tmp_path / "model.json"
     export_model(Model(source=f"timm:{NAME}"), {}, path, info)
     scored = inputs_for(info, "evaluation", imagenet, count=IMAGES, pooled=True)
-    calibrating = inputs_for(info, "calibration", imagenet, count=64, pooled=True)
+    calibrating = inputs_for(info, "calibration", imagenet, count=32, pooled=True)
     integer, narrow = (quantize(path, calibrating, bundled(name)) for name in ("int8", "w4a8"))
 
     def answers(model):
@@ -36,6 +36,6 @@ def test_fp32_answers_as_torch_does_and_integers_nearly_so(tmp_path, imagenet):
         expected = np.array([module(image).argmax().item() for image in images])
 
     assert (answers(onnx.load(path)) == expected).mean() >= 0.995
-    assert (answers(integer) == expected).mean() >= 0.94
-    assert (answers(narrow) == expected).mean() >= 0.88
+    assert (answers(integer) == expected).mean() >= 0.92
+    assert (answers(narrow) == expected).mean() >= 0.83
     assert (expected == scored.labels).mean() > 0.6

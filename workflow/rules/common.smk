@@ -98,6 +98,9 @@ onstart:
     if not ON_CLUSTER:
         announce_the_sweep()
         remove_partial_files()
+        # Snakemake's rate limiter leaves a self-renewing timer behind each job. In a long
+        # sweep they add up to half a core, which disturbs the timings.
+        workflow.scheduler.job_rate_limiter = None
 
 
 onsuccess:
