@@ -7,7 +7,7 @@ from collections.abc import Callable
 from bitsweep.report.groups import Group, ratio
 from bitsweep.report.stored import Line
 
-_LARGE_SHARE = 0.15
+_LARGE_SHARE, _NOTABLE_SHARE = 0.15, 0.05
 _GOOD_INTEGER_GAIN = 2.5
 _WIDER_VECTORS = (("avx512bw", "AVX-512"), ("avx2", "AVX2"))
 _BYTE_DOTS = {"avx512_vnni": "VNNI", "avx_vnni": "VNNI", "asimddp": "int8 dot product"}
@@ -57,13 +57,18 @@ def _simulated(line: Line, group: Group) -> str | None:
 
 
 def _conversion(line: Line, group: Group) -> str | None:
-    if (share := _share(line, "conversion")) < _LARGE_SHARE:
+    """A tensor that goes through float also leaves the kernels' layout, so both count."""
+    share, moving = _share(line, "conversion"), _share(line, "layout")
+    if share < _NOTABLE_SHARE or share + moving < _LARGE_SHARE:
         return None
-    return f"{share:.0%} of the time goes to converting between float and {line['precision']}."
+    more = f", and {moving:.0%} more to moving tensors" * (moving >= _NOTABLE_SHARE)
+    return (
+        f"{share:.0%} of the time goes to converting between float and {line['precision']}{more}."
+    )
 
 
 def _layout(line: Line, group: Group) -> str | None:
-    if (share := _share(line, "layout")) < _LARGE_SHARE:
+    if (share := _share(line, "layout")) < _LARGE_SHARE or _conversion(line, group):
         return None
     return f"{share:.0%} of the time goes to moving tensors into and out of the kernels' layout."
 
