@@ -23,6 +23,12 @@ def append_description(library: Path, description: Mapping[str, Any]) -> None:
         file.write(packed + _END.pack(len(packed), _MARK))
 
 
+def is_described(library: Path) -> bool:
+    with library.open("rb") as file:
+        file.seek(max(0, library.stat().st_size - len(_MARK)))
+        return file.read() == _MARK
+
+
 def read_description(library: Path) -> dict[str, Any]:
     if not library.is_file():
         raise BitsweepError(f"{library} does not exist. Name a model.so under results/runs/.")

@@ -229,5 +229,5 @@ def test_a_block_changes_layout_only_at_the_models_ends(block, tmp_path):
 def test_attention_reads_its_heads_in_place(tmp_path):
     for compiled in in_both_precisions(attention(), tmp_path):
         assert compiled.count("matmul_") == 2 and compiled.count("softmax_") == 1
-        assert compiled.count("elementwise") == 0 and compiled.count("unpack") == 1
+        assert compiled.count("elementwise") == 0 and compiled.count("unpack") == 0
         assert compiled.count("TVM's") == 0

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from bitsweep.compiler import pipeline
-from bitsweep.compiler.pass_names import OPTIONAL_PASSES
+from bitsweep.compiler.pass_names import OPTIONAL_PASSES, PLACES
 from bitsweep.errors import BitsweepError
 from bitsweep.numerics import relative_error
 from bitsweep.quantize.onnx_runtime_baseline import quantize_for_onnx_runtime
@@ -71,9 +71,10 @@ def test_without_integer_lowering_nothing_claims_to_be_integer(networks):
 
 def test_the_pass_names_are_the_pipelines():
     context = context_of()
-    stages = pipeline._graph_stages(context) + pipeline._lowering_stages(context)
-    stages += pipeline._final_stages(context)
-    assert tuple(dict.fromkeys(name for name, _ in stages if name)) == OPTIONAL_PASSES
+    planned = pipeline.plan_kernels(imported(residual_network()), context)
+    stages = pipeline._graph_stages(context) | pipeline._lowering_stages(context, planned)
+    stages |= pipeline._final_stages(context)
+    assert [name for name in stages if name in PLACES] == list(PLACES)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -144,7 +145,7 @@ def test_other_operators_get_tvms_lowering_and_a_reason(passes):
     compiled = Compiled(copy.deepcopy(model), passes=passes)
     assert relative_error(compiled(x), reference(model, x)) < 1e-4
     reasons = {entry.operator.split()[0]: entry.reason for entry in compiled.operators}
-    assert reasons["nn.conv3d"] == "bitsweep has no kernel for this operator"
+    assert reasons["sum"] == "bitsweep has no kernel for this operator"
     assert ("nn.softmax" in reasons) == (passes in ("O0", "O1"))
 
 

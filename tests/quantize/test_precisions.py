@@ -60,7 +60,8 @@ def test_a_transformer_block(tmp_path, name):
 def test_folding_a_computed_shape_leaves_the_weights_narrow(tmp_path, name):
     g = Builder()
     x = g.input(["N", 8, 2, 2])
-    flat = g("Reshape", x, g("Concat", g("Shape", x, end=1), g.constant([32], "int64"), axis=0))
+    shape = g("Concat", g("Shape", x, end=1), g.constant([32], "int64"), axis=0)
+    flat = g("Mul", g("Reshape", x, shape), g("Expand", np.arange(32.0), shape))
     source = g.model(g("MatMul", flat, np.random.default_rng(0).normal(size=(32, 16))))
     model, x = quantized(source, tmp_path, bundled(name, first_and_last_bits=None))
     assert "Shape" in {node.op_type for node in model.graph.node}

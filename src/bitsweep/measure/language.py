@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bitsweep.description import read_description
+from bitsweep.description import is_described, read_description
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.settings import Latency
 
@@ -20,7 +20,9 @@ _CHECKED_STEPS = 3
 
 
 def decoder_of(artifact: Artifact) -> Decoder | None:
-    if artifact.runtime != "tvm" or not (described := read_description(artifact.path)["decoder"]):
+    if artifact.runtime != "tvm" or not is_described(artifact.path):
+        return None
+    if not (described := read_description(artifact.path)["decoder"]):
         return None
     from bitsweep.models.decoder import Decoder
 
