@@ -3,6 +3,8 @@ import os
 import pytest
 
 _IMAGENET_DIR = os.environ.get("IMAGENET_DIR")
+# On busy cores TVM's idle workers take minutes to finish spinning, and a process waits for them.
+os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
 
 
 @pytest.fixture(scope="session")

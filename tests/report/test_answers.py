@@ -184,6 +184,20 @@ def test_compare_reports_only_real_regressions(capsys, change, status, text):
     assert text in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("status", ["failed", "unsupported", "compiled"])
+@pytest.mark.parametrize("precisions", [["int8"], ["fp32"], ["fp32", "int8"]])
+def test_rows_without_figures_still_get_a_page(status, precisions):
+    def unmeasured(line):
+        if line["precision"] in precisions:
+            names = ("model", "target", "precision", "passes", "batch", "runtime")
+            kept = {name: line[name] for name in names}
+            line.clear()
+            line.update(kept, status=status, reason="its own cause")
+
+    assert main(["report", edited("some", unmeasured)]) == 0
+    assert "its own cause" in Path("report/report.html").read_text()
+
+
 def test_the_history_keeps_each_different_summary_once():
     def labelled(label):
         document = json.loads(Path("results/summary.json").read_text())
