@@ -6,6 +6,7 @@ import pytest
 
 from bitsweep.compiler.pass_names import Extra, PassPlan
 from bitsweep.errors import BitsweepError
+from bitsweep.models.exact_norms import with_exact_norms
 from bitsweep.numerics import relative_error
 from support.compiling import Compiled, bundled_plan
 from support.data import export
@@ -116,6 +117,17 @@ def test_instance_norm_keeps_its_digits_on_a_large_plane():
     g, x = Builder(), np.random.default_rng(0).normal(50, 1, (1, 1, 900, 900)).astype(np.float32)
     got = Compiled(g.model(g("InstanceNormalization", g.input(x.shape), [1], [0])))(x)
     assert relative_error([got], [(x - x.mean(dtype=float)) / x.std(dtype=float)]) < 1e-4
+
+
+def test_the_reference_for_instance_norm_is_exact_too():
+    g, x = Builder(), np.random.default_rng(0).normal(50, 1, (1, 2, 900, 900)).astype(np.float32)
+    model = g.model(g("InstanceNormalization", g.input(x.shape), [2, 3], [0, -1]))
+    wide = x.astype(float)
+    normal = (wide - wide.mean((2, 3), keepdims=True)) / wide.std((2, 3), keepdims=True)
+    expected = normal * np.reshape([2, 3], (2, 1, 1)) + np.reshape([0, -1], (2, 1, 1))
+    assert relative_error(reference(with_exact_norms(model), x), [expected]) < 1e-5
+    g = Builder()
+    assert with_exact_norms(g.model(g("Relu", g.input([1, 2])))) is None
 
 
 def test_a_half_precision_file_keeps_its_edges(tmp_path):

@@ -13,6 +13,7 @@ from bitsweep.errors import BitsweepError
 from bitsweep.files import write_result
 from bitsweep.measure.language import decoder_of, generation_of, last_logits
 from bitsweep.models.dither import dithered
+from bitsweep.models.exact_norms import with_exact_norms
 from bitsweep.numerics import FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.place import Place
@@ -100,6 +101,9 @@ def verify(
     expected = theirs(float_path)
     if source_path == float_path and not inputs.model.is_quantized:
         error, limit = _error(got, expected), FLOAT_TOLERANCE
+        if error > limit and (exact := with_exact_norms(onnx.load(float_path))):
+            log.info("%.2e from ONNX Runtime; its instance norms are redone in float64", error)
+            error = _error(got, theirs(exact.SerializeToString()))
     else:
         source: Path | bytes = source_path
         if inputs.model.is_quantized:
