@@ -28,7 +28,8 @@ class Worker:
         self._artifact = artifact
         self._connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        # A group with a stopped member is hung up on when the shell that started it ends.
+        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
         try:
             self._ask((artifact, threads, inputs))
