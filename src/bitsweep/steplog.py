@@ -16,7 +16,7 @@ from typing import Any
 
 from bitsweep.errors import BitsweepError
 from bitsweep.hardware import physical_cores
-from bitsweep.watchdog import TIMEOUT_MARK, end_with_the_sweep, set_time_limit
+from bitsweep.watchdog import TIMEOUT_MARK, end_with_the_sweep, exit_at_once, set_time_limit
 
 log = logging.getLogger("bitsweep")
 """Goes to the step's log file."""
@@ -50,7 +50,7 @@ def runtime_threads(snakemake: Any) -> int:
 
 @contextmanager
 def _logged(path: Path) -> Iterator[None]:
-    """Send all of the process's output, native libraries' included, to its log."""
+    """Send all of the process's output, native libraries' included, to its log, and end it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     screen = logging.StreamHandler(os.fdopen(os.dup(2), "w"))
     name = str(path.with_suffix("")).removeprefix("results/")
@@ -76,7 +76,8 @@ def _logged(path: Path) -> Iterator[None]:
         with suppress(OSError):
             sys.stdout.flush()
         terminal.error("%s%s", _ERROR, " ".join(cause.split()))
-        sys.exit(1)
+        exit_at_once(1)
+    exit_at_once(0)
 
 
 def last_line(error: BaseException) -> str:

@@ -49,13 +49,22 @@ def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
     assert profile["roofline_share"] == pytest.approx(100 * 13.5 / 27)
 
 
+def test_weights_that_several_calls_share_count_once():
+    shared = {**work(1e5, 1e5, "fp32", 0, 6e5), "repeats": 3}
+    alone = roofline({"step": [0.001] * 4}, {"step": shared}, PEAKS)
+    assert alone["roofline_share"] == pytest.approx(60)
+    functions = {"step": shared, "other": work(0, 0, "fp32", 0, 6e5)}
+    (step, _) = roofline({"step": [0.01] * 4, "other": [0.01]}, functions, PEAKS)["kernels"]
+    assert step["least_ms"] == pytest.approx(6 + 3 * 0.6)
+
+
 def test_every_kernel_is_profiled_with_its_work(tmp_path, monkeypatch):
     monkeypatch.setattr("bitsweep.measure.profile._SECONDS", 0)
     monkeypatch.setattr("bitsweep.measure.peaks._ROUNDS", 1)
     rng, g = np.random.default_rng(0), Builder()
     x = g.input([1, 32, 5, 6])
-    for _ in range(2):
-        x = g("Conv", x, rng.normal(size=(32, 32, 1, 1)))
+    for weights in rng.normal(size=(2, 32, 32, 1, 1))[[0, 1, 0]]:
+        x = g("Conv", x, weights)
     onnx_path, info = export(g.model(g("Abs", x)), tmp_path)
     inputs_for(info, "check", count=1)
     target, library, compiled, out = (tmp_path / n for n in ("t.json", "m.so", "c.json", "p.json"))
@@ -67,7 +76,8 @@ def test_every_kernel_is_profiled_with_its_work(tmp_path, monkeypatch):
     profile = read_result(out)
     kernels = {kernel["name"].rstrip("_"): kernel for kernel in profile["kernels"]}
     convolution, tensor_bytes = kernels.pop("conv1x1s1_32to32_5x6"), 4 * 32 * 30
-    assert (convolution["calls"], convolution["operations"]) == (2, 2 * 2 * 32 * 32 * 30)
-    assert convolution["bytes"] == pytest.approx(2 * (2 * tensor_bytes + 4 * 32 * 32), rel=0.01)
+    assert (convolution["calls"], convolution["operations"]) == (3, 3 * 2 * 32 * 32 * 30)
+    assert read_result(compiled)["functions"][convolution["name"]]["repeats"] == 1
+    assert convolution["bytes"] == pytest.approx(3 * (2 * tensor_bytes + 4 * 32 * 32), rel=0.01)
     assert [kernel["bytes"] for kernel in kernels.values()] == [2 * tensor_bytes] * 3
     assert profile["kernel_ms"] == pytest.approx(sum(each["ms"] for each in profile["kernels"]))

@@ -61,6 +61,17 @@ def test_a_step_that_hangs_crashes_or_fills_the_disk_says_so(tmp_path, code, cau
     assert done.returncode and cause in logged_cause(tmp_path / "step.log")
 
 
+def test_a_finished_step_cleans_up_and_waits_for_no_thread(tmp_path):
+    code = """
+import tempfile, threading
+kept = tempfile.TemporaryDirectory(dir=".")
+threading.Thread(target=threading.Event().wait).start()
+print("last words", end="")
+"""
+    subprocess.run([sys.executable, "-c", STEP, code], cwd=tmp_path, timeout=50, check=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["last words"]
+
+
 def test_a_job_on_another_kind_of_node_is_not_timed():
     assert Place(hardware=describe_hardware()).not_timed() is None
     elsewhere = {**describe_hardware(), "cpu_id": "another"}

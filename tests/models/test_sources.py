@@ -19,6 +19,7 @@ from bitsweep.models.info import ModelInfo, TensorInfo
 from bitsweep.models.sources.create import architecture, create
 from bitsweep.models.sources.from_transformers import _image_settings
 from bitsweep.numerics import relative_error
+from bitsweep.quantize.layers import find_layers
 from bitsweep.settings import Model
 from support.compiling import Compiled
 from support.data import export, inputs_for, write_image
@@ -101,6 +102,23 @@ def test_a_module_in_training_mode_is_exported_as_in_eval_mode(tmp_path):
     export_model(model, {}, tmp_path / "model.onnx", tmp_path / "model.json")
     x = np.full((1, 3, 2, 2), 5, np.float32)
     np.testing.assert_allclose(reference(onnx.load(tmp_path / "model.onnx"), x)[0], x, 1e-4)
+
+
+def test_layers_are_known_by_their_modules(tmp_path):
+    layers = [
+        {"_target_": "torch.nn.Conv1d", "_args_": [3, 4, 1]},
+        {"_target_": "torch.nn.BatchNorm1d", "num_features": 4},
+        {
+            "_target_": "torch.nn.Sequential",
+            "_args_": [{"_target_": "torch.nn.Linear", "_args_": [5, 2]}],
+        },
+    ]
+    model = Model(
+        module={"_target_": "torch.nn.Sequential", "_args_": layers}, inputs={"x": [1, 3, 5]}
+    )
+    export_model(model, {}, tmp_path / "model.onnx", tmp_path / "model.json")
+    found = find_layers(onnx.load(tmp_path / "model.onnx").graph)
+    assert [layer.known_as for layer in found] == ["0", "2.0"]
 
 
 class Trap:

@@ -184,6 +184,15 @@ def test_compare_reports_only_real_regressions(capsys, change, status, text):
     assert text in capsys.readouterr().out
 
 
+def test_a_faster_yardstick_is_no_regression(capsys):
+    path = Path(edited("new", slower(3)), "summary.json")
+    document = json.loads(path.read_text())
+    document["versions"]["onnxruntime"] = "99"
+    path.write_text(json.dumps(document))
+    assert main(["compare", "results", "new"]) == 0
+    assert "times are compared" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("status", ["failed", "unsupported", "compiled"])
 @pytest.mark.parametrize("precisions", [["int8"], ["fp32"], ["fp32", "int8"]])
 def test_rows_without_figures_still_get_a_page(status, precisions):
@@ -218,6 +227,13 @@ def test_the_history_keeps_each_different_summary_once():
 def test_a_damaged_summary_is_named(capsys, content):
     Path("results/summary.json").write_text(content)
     assert main(["report", "results"]) == 2 and "summary.json is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("column", ["speedup", "top1", "size_mb", "model"])
+def test_a_cell_of_the_wrong_type_is_damage(capsys, column):
+    odd = edited("odd", lambda line: line.update({column: ["1,5"]}))
+    for command in (["report", odd], ["compare", "results", odd]):
+        assert main(command) == 2 and "summary.json is damaged" in capsys.readouterr().err
 
 
 def test_the_page_sorts_and_filters_in_a_browser_without_a_network(tmp_path):

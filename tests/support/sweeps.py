@@ -52,9 +52,9 @@ def predictions(folder):
     return json.loads((folder / "accuracy.json").read_text())["predictions"]
 
 
-def small_project(folder):
+def small_project(folder, seed=0):
     """A classifier of two layers, whose answers depend on the image, and twenty images."""
-    rng, g = np.random.default_rng(0), Builder()
+    rng, g = np.random.default_rng(seed), Builder()
     x = g(
         "Relu", g("Conv", g.input(["N", 3, 16, 16]), rng.normal(size=(16, 3, 4, 4)), strides=[4, 4])
     )

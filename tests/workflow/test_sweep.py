@@ -15,7 +15,7 @@ from bitsweep.sweep.bundle import bundle_root
 from support.data import write_listed
 from support.graphs import Builder, residual_network
 from support.precisions import quantized
-from support.sweeps import jobs, run, summary
+from support.sweeps import QUICK, jobs, predictions, run, small_project, summary
 
 pytestmark = pytest.mark.xdist_group("sweep")
 
@@ -187,22 +187,25 @@ def test_snakemake_refuses_a_bad_config_too(tmp_path):
 def test_a_failure_leaves_the_others_finished_and_shows_its_cause(tmp_path):
     g = Builder()
     onnx.save(g.model(g("Det", g.input(["N", 3, 3]))), tmp_path / "det.onnx")
-    onnx.save(residual_network(), tmp_path / "good.onnx")
+    for name in "ab":
+        small_project(tmp_path / name, seed=ord(name))
     (tmp_path / "damaged.onnx").write_text("no model")
-    command = ["bitsweep", "run", "models=[det.onnx,damaged.onnx,good.onnx]", "precisions=[fp32]"]
-    command += ["passes=[O3]", "baselines=[]", "dataset.limit=4", "latency.seconds=0"]
+    command = ["bitsweep", "run", "models=[det.onnx,damaged.onnx,a/net.onnx,b/net.onnx]", *QUICK]
+    command += ["precisions=[fp32]", "passes=[O3]", "dataset.limit=4"]
     result = run(tmp_path, *command)
-    det, damaged, good = summary(tmp_path)
+    det, damaged, good, twin = rows = summary(tmp_path)
     assert result.returncode == 1
-    assert [row["status"] for row in (det, damaged, good)] == ["failed", "failed", "ok"]
+    assert [row["status"] for row in rows] == ["failed", "failed", "ok", "ok"]
+    answers = [predictions(each) for each in tmp_path.glob("results/runs/*-net/host/fp32/O3/b1")]
+    assert (good["model"], twin["model"]) == ("a-net", "b-net") and answers[0] != answers[1]
     assert re.fullmatch(r"compile failed: .*operators: Det.*/compile\.log", det["reason"])
     assert "export failed" in damaged["reason"] and "not a readable ONNX" in damaged["reason"]
     assert (good["top1"], good["agreement"]) == ("", "100") and "IMAGENET_DIR" in good["notes"]
     assert det["reason"] in result.stdout
     assert "operators: Det" in (tmp_path / "results/report.html").read_text()
     assert jobs(run(tmp_path, *command)) == {"compile": 1, "export": 1}
-    assert run(tmp_path, *command, "models=[good.onnx]").returncode == 0
-    assert [row["status"] for row in summary(tmp_path)] == ["ok"]
+    assert run(tmp_path, *command, "models=[a/net.onnx,b/net.onnx]").returncode == 0
+    assert [row["status"] for row in summary(tmp_path)] == ["ok", "ok"]
 
 
 @pytest.mark.xdist_group("layer")

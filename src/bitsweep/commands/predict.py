@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from bitsweep.runtimes.tvm_library import TvmLibrary
 
 _TOP = 5
+_SPINS = "1000"
 
 
 def main(options: Namespace) -> int:
@@ -59,6 +61,8 @@ def main(options: Namespace) -> int:
 
 def _open(path: Path, place: Place, batch: int) -> TvmLibrary:
     without_compiler()
+    # On busy cores, TVM's default spin would hold the command for minutes after its answer.
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", _SPINS)
     import bitsweep.runtimes.lean_tvm  # noqa: F401
     from bitsweep.runtimes.device import Device
     from bitsweep.runtimes.tvm_library import TvmLibrary

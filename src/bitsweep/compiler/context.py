@@ -39,7 +39,8 @@ class Work:
 
     `needed_operations` are those of its algorithm, and `peak` names the rate that bounds them.
     `product` is a matrix product's batch, M, N and K; an M of 0 is known only as it runs.
-    `arguments` are shapes and types, and `calls` counts those that `main` makes.
+    `arguments` are shapes and types, and `calls` counts those that `main` makes. `repeats` of
+    them read the same weights as an earlier one, as the steps of a recurrent layer do.
     """
 
     implementation: str
@@ -52,6 +53,7 @@ class Work:
     tensors: str = ""
     arguments: list[tuple[tuple[int, ...], str]] | None = None
     calls: int = 0
+    repeats: int = 0
 
 
 @dataclass

@@ -94,7 +94,11 @@ def roofline(
     times: Mapping[str, Sequence[float]], functions: Mapping[str, _Figures], peaks: _Figures | None
 ) -> dict[str, Any]:
     """A kernel's figures are sums over its calls. The costliest comes first."""
-    weights = sum(functions[n]["weight_bytes"] * len(times[n]) for n in times if n in functions)
+    weights = sum(
+        work["weight_bytes"] * (len(times[name]) - work.get("repeats", 0))
+        for name, work in functions.items()
+        if name in times
+    )
     kernels: list[dict[str, Any]] = []
     for name, seconds in times.items():
         kernel = {"name": name, "calls": len(seconds), "ms": 1000 * sum(seconds)}
@@ -114,12 +118,11 @@ def _against_peaks(
 ) -> dict[str, Any]:
     calls, moved = len(seconds), work["activation_bytes"] + work["weight_bytes"]
     compute = work["needed_operations"] / peaks["operations_per_second"][work["peak"]]
-    # All the other weights pass through the caches between two uses of this kernel's.
-    memory = max(
-        moved / _bandwidth(peaks, moved),
-        work["weight_bytes"] / _bandwidth(peaks, model_weight_bytes),
-    )
-    least = calls * max(compute, memory)
+    warm, repeats = moved / _bandwidth(peaks, moved), work.get("repeats", 0)
+    # All the other weights pass through the caches between one run and the next.
+    cold = max(warm, work["weight_bytes"] / _bandwidth(peaks, model_weight_bytes))
+    least = (calls - repeats) * max(compute, cold) + repeats * max(compute, warm)
+    memory = warm if 2 * repeats > calls else cold
     return {
         "operations": calls * work["operations"],
         "needed_operations": calls * work["needed_operations"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from bitsweep.errors import BitsweepError
 from bitsweep.models.editing import GraphEditor, attribute
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
+_WRAPPERS = re.compile(r"^module\.(network\.)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,15 @@ class Layer:
     @property
     def output(self) -> str:
         return str(self.nodes[-1].output[0])
+
+    @property
+    def known_as(self) -> str:
+        """What the model's author calls it. An exporter numbers its outputs instead."""
+        scopes = next((e.value for e in self.node.metadata_props if e.key == _TORCH_SCOPES), "")
+        modules = re.findall(r"'([^']+)', ", scopes)
+        if (weights := self.node.input[1]).endswith(".weight"):
+            modules = [weights.removesuffix(".weight")]
+        return _WRAPPERS.sub("", modules[-1]) if modules else self.node.name or self.name
 
     @property
     def output_axis(self) -> int:

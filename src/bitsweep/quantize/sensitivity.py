@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,7 @@ import numpy as np
 import onnx
 
 from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import csv_cell, write_text
+from bitsweep.files import write_table
 from bitsweep.models.editing import GraphEditor, copy_of
 from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.plan import Plan, Widths
@@ -22,6 +20,10 @@ _MULTIPLY_ADDS = 4e11
 """What one set of widths may cost: the whole model runs once for every layer and input."""
 _FEWEST_INPUTS, _MOST_INPUTS = 2, 16
 _SILENCE = np.zeros((), np.float32)
+_COLUMNS = (
+    *("layer", "operator", "weights", "weight_bits", "activation_bits"),
+    *("snr_db", "output_snr_db", "sensitivity", "inputs", "known_as"),
+)
 
 
 @dataclass(frozen=True)
@@ -106,21 +108,7 @@ def _decibels(ratio: float) -> float | None:
 
 
 def write_layer_table(plan: Plan, widths: Widths, noises: Mapping[str, Noise], path: Path) -> None:
-    text, stored = io.StringIO(), plan.activations(widths)
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        [
-            "layer",
-            "operator",
-            "weights",
-            "weight_bits",
-            "activation_bits",
-            "snr_db",
-            "output_snr_db",
-            "sensitivity",
-            "inputs",
-        ]
-    )
+    rows, stored = [], plan.activations(widths)
     total = sum(noise.at_output for noise in noises.values())
     for layer in plan.layers:
         noise, width = noises[layer.name], widths[layer.name]
@@ -128,5 +116,5 @@ def write_layer_table(plan: Plan, widths: Widths, noises: Mapping[str, Noise], p
         cells = [layer.name, layer.node.op_type, layer.rows.size, width.weights, bits]
         share = 100 * noise.at_output / total if total else None
         figures = [_decibels(noise.own), _decibels(noise.at_output), share, noise.inputs]
-        writer.writerow(map(csv_cell, [*cells, *figures]))
-    write_text(path, text.getvalue())
+        rows.append([*cells, *figures, layer.known_as])
+    write_table(path, _COLUMNS, rows)

@@ -35,6 +35,12 @@ def compare(old: Summary, new: Summary, tolerance: float) -> Comparison:
     if before.keys().isdisjoint(after):
         raise BitsweepError(f"{old.path} and {new.path} have no row in common.")
     result = Comparison()
+    if old.versions.get("onnxruntime") != new.versions.get("onnxruntime"):
+        result.remarks.append(
+            "the versions of ONNX Runtime differ, so times are compared instead of speedups"
+        )
+        for lines in (before, after):
+            lines.update({key: {**line, "speedup": None} for key, line in lines.items()})
     for key, line in before.items():
         if key not in after:
             result.remarks.append(f"{row_name(line)}: not in the new sweep")

@@ -62,7 +62,7 @@ def _table(path: Path) -> list[dict[str, str]]:
 def _noisiest_layers(row: Row) -> list[dict[str, Any]]:
     table = _table(Path(row.source_onnx()).with_name("layers.csv")) if row.is_quantized else []
     layers: list[dict[str, Any]] = [
-        {"layer": line["layer"], "share": float(line["sensitivity"])}
+        {"layer": line.get("known_as") or line["layer"], "share": float(line["sensitivity"])}
         for line in table
         if line.get("sensitivity")
     ]

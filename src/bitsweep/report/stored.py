@@ -19,6 +19,7 @@ Line = dict[str, Any]
 IDENTITY = ("model", "target", "precision", "passes", "batch", "runtime")
 _SUMMARY = Path(paths.SUMMARY_JSON).name
 _LONGEST_LABEL = 60
+_FIGURE = re.compile(r"latency_|speedup|top[15]|agreement|images|snr_|perplexity|threads|.*_mb$")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ def read_summary(place: Path) -> Summary:
     document = read_result(path)
     try:
         lines, settings = document["rows"], document["settings"]
-        if not all(key in line for line in lines for key in (*IDENTITY, "status")):
-            raise KeyError("a row's identity")
+        if not all(map(_is_whole, lines)):
+            raise ValueError("a row")
         limits = Report(**settings.get("report", {}))
         return Summary(
             path,
@@ -50,10 +51,17 @@ def read_summary(place: Path) -> Summary:
             limits,
             settings.get("label"),
             settings.get("command", ""),
-            document["versions"],
+            dict(document["versions"]),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
+
+
+def _is_whole(line: Line) -> bool:
+    figures = (value for key, value in line.items() if _FIGURE.match(key) and value is not None)
+    return all(isinstance(line[key], str | int) for key in (*IDENTITY, "status")) and all(
+        isinstance(value, int | float) for value in figures
+    )
 
 
 def keep_in_history(settings_json: str) -> None:

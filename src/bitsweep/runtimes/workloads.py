@@ -19,13 +19,17 @@ def listen(machine: Any) -> Workloads:
     seen: Workloads = Counter()
 
     def watch(_function: Any, name: str, is_before: bool, _result: Any, *arguments: Any) -> int:
-        if is_before and name == MARKER_FUNCTION and arguments and isinstance(arguments[0], str):
+        if is_before and name == MARKER_FUNCTION and arguments and _is_marker(arguments[0]):
             batch, rows, columns, depth = map(int, arguments[2])
             seen[str(arguments[1]), batch, rows, columns, depth] += 1
         return _PROCEED
 
     machine.set_instrument(watch)
     return seen
+
+
+def _is_marker(value: object) -> bool:
+    return isinstance(value, str) and value == MARKER
 
 
 def write_workloads(workloads: Workloads, path: Path) -> None:

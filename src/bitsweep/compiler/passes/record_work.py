@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from math import prod
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.ir import GlobalVar
+from tvm.ir import Call, GenericConst, GlobalVar
+from tvm_ffi import structural_hash
 
 from bitsweep.compiler.context import Context, Work
 from bitsweep.compiler.graph import (
@@ -24,8 +25,11 @@ def record_work(context: Context) -> tvm.transform.Pass:
     def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         for name, function in generic_functions(module):
             context.work[name.name_hint] = _generic_work(function, "matmul" in name.name_hint)
-        callees = (call.args[0] for _, call in Graph(module).calls() if op_name(call) == "call_tir")
-        for name, calls in Counter[GlobalVar](callees).items():
+        calls_of: dict[GlobalVar, list[Call]] = defaultdict(list)
+        for _, call in Graph(module).calls():
+            if op_name(call) == "call_tir":
+                calls_of[call.args[0]].append(call)
+        for name, calls in calls_of.items():
             work, types = (
                 context.work.get(name.name_hint, Work("a user's pass")),
                 parameter_types(module[name]),
@@ -34,11 +38,19 @@ def record_work(context: Context) -> tvm.transform.Pass:
                 f"{dtype}{list(shape)}" for shape, dtype in types or ()
             )
             context.work[name.name_hint] = replace(
-                work, tensors=tensors, arguments=types, calls=calls
+                work, tensors=tensors, arguments=types, calls=len(calls), repeats=_repeats(calls)
             )
         return module
 
     return tvm.transform.module_pass(record, opt_level=0, name="RecordWork")
+
+
+def _repeats(calls: list[Call]) -> int:
+    def weights(call: Call) -> int:
+        constants = [each for each in call.args[1].fields if isinstance(each, GenericConst)]
+        return int(structural_hash(constants))
+
+    return len(calls) - len(set(map(weights, calls))) if calls[1:] else 0
 
 
 def _generic_work(function: tirx.PrimFunc, has_product: bool) -> Work:
