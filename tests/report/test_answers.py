@@ -113,6 +113,25 @@ def test_the_answer_is_the_fastest_within_the_limit_and_names_ties():
     assert answer(group, Report(accuracy_limit=0)).best is lines[4]
 
 
+@pytest.mark.parametrize(
+    ("speedup", "digest", "best"), [(2.06, "b", "O3"), (2.4, "a", "O3"), (2.4, "b", "mine")]
+)
+def test_a_changed_list_must_beat_its_base_with_other_code(speedup, digest, best):
+    base = row("fp32", "O3", 2, 80) | {"code_digest": "a"}
+    mine = row("fp32", "mine", speedup, 80) | {"code_digest": digest, "base": "O3"}
+    result = answer(*grouped([base, mine]), Report())
+    assert result.best["passes"] == best
+    assert any("tie with fp32 with mine" in text for text in result.sentences) == (best == "O3")
+
+
+def test_a_slow_spell_of_the_machine_is_told_and_left_out_of_the_figures():
+    lines = [row("int8", "O3", 4, 80), row("fp32", "O3", 2, 80), row("fp32", "O2", 1, 80)]
+    lines[0]["latency_median_ms"] *= 3
+    (group,) = grouped(lines)
+    assert [line["latency_median_ms"] for line in group.steadied] == [2.5, 5, 10]
+    assert "up to 3.0 times as fast" in answer(group, Report()).warnings[0]
+
+
 def test_the_pareto_front():
     assert pareto_front([(3, 9), (1, 5), (2, 5), (2, 7), (4, 9), (1, 4)]) == [1, 3, 0]
 

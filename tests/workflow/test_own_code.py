@@ -63,7 +63,8 @@ def test_the_kernel_is_checked_and_timed_beside_ours(folder, capsys):
         re.search(r"dense_32to10_1 +\d.*direct.* -\n", beside)
         and "the user's mine.matmul" in beside
     )
-    assert re.search(r"<td>own</td><td>O3</td>", (folder / "results/report.html").read_text())
+    page = (folder / "results/report.html").read_text()
+    assert re.search(r'<td>own</td><td>O3</td><td class="figure">(tie|[\d.]+x)', page)
 
 
 def test_the_pass_ran_and_the_dumps_show_it(folder, capsys):

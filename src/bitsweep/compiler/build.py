@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import shutil
 import time
 from collections import Counter
@@ -101,6 +102,8 @@ def compile_model(
             dump_code(by_cuda_kernel(source), dumps, ".cu")
     with atomically(library_path) as partial:
         executable.export_library(str(partial), cc=place.linker)
+        with partial.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         append_description(partial, _description(info_path, inputs_path, place, batch, context))
         if dump_ir and not place.cuda:
             dump_code(assembly(partial, place.linker, context.work), dumps, ".s")
@@ -109,7 +112,8 @@ def compile_model(
         **place.model_dump(include={"llvm", "threads", "cuda", "linker"}),
         "batch": batch,
     }
-    write_result(result_path, settings, {"seconds": time.monotonic() - started, **_record(context)})
+    result = {"seconds": time.monotonic() - started, "code_digest": digest, **_record(context)}
+    write_result(result_path, settings, result)
 
 
 def _description(

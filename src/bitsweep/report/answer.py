@@ -11,6 +11,7 @@ from bitsweep.report.stored import Line
 from bitsweep.settings import Report
 
 _NAMED = 4
+_NOTABLE_DRIFT = 1.25
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def answer(group: Group, limits: Report) -> Answer:
             f"The fastest is {choice_name(own[0])}, with {_accuracy(own[0])}.",
         ]
         return Answer(group, None, sentences, warnings)
-    best = allowed[0]
+    best = _plainest(group, allowed)
     sentences = [
         (
             f"The fastest combination that {_limit(best, limits)} is {choice_name(best)}, at "
@@ -67,9 +68,9 @@ def answer(group: Group, limits: Report) -> Answer:
         *_gain(group, best),
         f"It has {_accuracy(best)}, and a library of {cell(best, 'size_mb')} MB.",
     ]
-    if ties := [line for line in allowed[1:] if is_tie(line, best)]:
+    if ties := [line for line in allowed if line is not best and is_tie(line, best)]:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
-    if (fastest := own[0]) is not best and not is_tie(fastest, best):
+    if not is_accurate(fastest := own[0], limits) and not is_tie(fastest, best):
         sentences.append(
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {_accuracy(fastest)}."
@@ -82,7 +83,22 @@ def answer(group: Group, limits: Report) -> Answer:
         sentences.append(f"The baseline {choice_name(rival)} {verdict}.")
     if best.get("disturbed"):
         warnings.append(f"Its timing was disturbed: {best['disturbed']}.")
+    if group.drift > _NOTABLE_DRIFT:
+        warnings.append(
+            f"The machine ran up to {group.drift:.1f} times as fast for some rows as for others, "
+            "so compare rows by their speedup, not by their milliseconds."
+        )
     return Answer(group, best, sentences, warnings, _library(best))
+
+
+def _plainest(group: Group, allowed: list[Line]) -> Line:
+    """A pass list that only ties with the one that it was made from has gained nothing."""
+    best = fastest = allowed[0]
+    while best.get("base") and (base := group.twin(best, passes=best["base"])):
+        if base not in allowed or not is_tie(base, fastest):
+            break
+        best = base
+    return best
 
 
 def _limit(line: Line, limits: Report) -> str:

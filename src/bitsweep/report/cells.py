@@ -32,7 +32,7 @@ _FORMATS = {
     "latency_p90_ms": "{:.2f}",
     "speedup": "{:.2f}x",
     "top1": "{:.1f}",
-    "top1_change": "{:+.1f}",
+    "top1_change": "{:+z.1f}",
     "perplexity": "{:.2f}",
     "prefill_tokens_per_second": "{:.0f}",
     "decode_tokens_per_second": "{:.0f}",
@@ -74,7 +74,7 @@ def change(line: Line, base: Line, columns: Sequence[str]) -> str:
     """In the first of these columns that both have."""
     for column in columns:
         if None not in (line.get(column), base.get(column)):
-            return f"{line[column] - base[column]:+.1f}"
+            return f"{line[column] - base[column]:+z.1f}"
     return ""
 
 

@@ -90,7 +90,7 @@ def _tradeoff(group: Group) -> Figure | None:
     (label, sign), figure = _MEASURES[measure], _figure()
     axes, points = (
         figure.subplots(),
-        [line for line in group.timed if line.get(measure) is not None],
+        [line for line in group.steadied if line.get(measure) is not None],
     )
     for name, colour, lines in _by_precision(group, points):
         for runtime in dict.fromkeys(line["runtime"] for line in lines):
@@ -119,9 +119,11 @@ def _tradeoff(group: Group) -> Figure | None:
         axes.annotate(
             _short(choice_name(line)),
             place,
-            (5, -16 if index % 2 else 9),
+            (8, -24 if index % 2 else 18),
             textcoords="offset points",
             fontsize=8,
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
+            arrowprops={"arrowstyle": "-", "linewidth": 0.5, "relpos": (0, 0.5)},
         )
     latencies = [line["latency_median_ms"] for line in points]
     if max(latencies) > _WIDE_RANGE * min(latencies):
@@ -129,13 +131,13 @@ def _tradeoff(group: Group) -> Figure | None:
     else:
         axes.set_xlim(0, 1.15 * max(latencies))
     axes.margins(y=0.15)
-    axes.set(xlabel="median latency (ms)", ylabel=label)
+    axes.set(xlabel="latency (ms)", ylabel=label)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8)
     return figure
 
 
 def _bit_widths(group: Group) -> Figure | None:
-    own = [line for line in group.timed if line["passes"]]
+    own = [line for line in group.steadied if line["passes"]]
     fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, own)][
         :_MOST_BARS
     ]
@@ -252,7 +254,8 @@ def _tuning(group: Group) -> Figure | None:
 _FIGURES: dict[str, tuple[Callable[[Group], Figure | None], str]] = {
     "tradeoff": (
         _tradeoff,
-        "Accuracy against latency, with 95% intervals. Hollow marks are baselines.",
+        "Accuracy against latency, with 95% intervals. Hollow marks are baselines. The figures' "
+        "times are corrected for the machine's drift.",
     ),
     "bit-widths": (_bit_widths, "Each precision's fastest combination."),
     "passes": (

@@ -7,11 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 
 from bitsweep.report.stored import Line, Summary
 
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
+_LATENCIES = ("latency_low_ms", "latency_median_ms", "latency_high_ms")
 
 
 @dataclass
@@ -31,6 +33,28 @@ class Group:
         """Fastest first."""
         timed = [line for line in self.lines if line.get("latency_median_ms")]
         return sorted(timed, key=lambda line: -speed(line)[1])
+
+    @cached_property
+    def _yardstick_ms(self) -> list[float]:
+        """ONNX Runtime's time beside each row. Only the machine makes these differ."""
+        paired = (line for line in self.timed if line.get("speedup"))
+        return [line["speedup"] * line["latency_median_ms"] for line in paired]
+
+    @property
+    def drift(self) -> float:
+        """How many times as fast the machine was for one row as for another, at most."""
+        return max(self._yardstick_ms, default=1) / min(self._yardstick_ms, default=1)
+
+    @cached_property
+    def steadied(self) -> list[Line]:
+        """The timed rows, with the times that their speedups give at the machine's usual speed."""
+
+        def steady(line: Line) -> Line:
+            times = (usual / each for each in reversed(speed(line)))
+            return line | dict(zip(_LATENCIES, times, strict=True))
+
+        usual = median(self._yardstick_ms or [0])
+        return [steady(line) if line.get("speedup") else line for line in self.timed]
 
     @cached_property
     def _own(self) -> dict[tuple[str, str, str], Line]:
@@ -105,7 +129,15 @@ def ratio(line: Line, other: Line) -> float:
     return speed(line)[1] / speed(other)[1]
 
 
+def is_same_code(line: Line, other: Line) -> bool:
+    return bool(line.get("code_digest")) and line["code_digest"] == other.get("code_digest")
+
+
 def is_tie(line: Line, other: Line) -> bool:
+    return is_same_code(line, other) or is_within_noise(line, other)
+
+
+def is_within_noise(line: Line, other: Line) -> bool:
     (low, _, high), (other_low, _, other_high) = speed(line), speed(other)
     overlaps = low <= other_high and other_low <= high
     return overlaps or abs(math.log(ratio(line, other))) < math.log(_LEAST_REAL_RATIO)

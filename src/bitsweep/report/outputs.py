@@ -14,8 +14,8 @@ from bitsweep.report import cells
 from bitsweep.report.answer import answer
 from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
-from bitsweep.report.groups import Group, grouped, is_tie, merged, ratio
-from bitsweep.report.stored import Summary
+from bitsweep.report.groups import Group, grouped, is_same_code, is_tie, merged, ratio
+from bitsweep.report.stored import Line, Summary
 from bitsweep.report.tables import as_latex, as_markdown
 from bitsweep.settings import Report
 
@@ -43,12 +43,18 @@ def write_report(summaries: Sequence[Summary], folder: Path, limits: Report | No
         cell=cells.cell,
         findings=findings,
         memory_bound_share=memory_bound_share,
-        ratio=ratio,
-        is_tie=is_tie,
+        effect=_effect,
     )
     write_text(folder / "summary.md", as_markdown(lines))
     write_text(folder / "summary.tex", as_latex(lines))
     write_text(folder / "report.html", page)
+
+
+def _effect(line: Line, base: Line) -> str:
+    if is_same_code(line, base):
+        return "same code"
+    verdict = "tie" if is_tie(line, base) else f"{ratio(base, line):.2f}x"
+    return verdict + " (disturbed)" * bool(line.get("disturbed") or base.get("disturbed"))
 
 
 def _write_figures(groups: Sequence[Group], folder: Path) -> list[list[tuple[str, str]]]:

@@ -169,6 +169,7 @@ def _compiled_cells(row: Row, notes: list[str | None]) -> Line:
     kinds = compiled["arithmetic"].items()
     return {
         "integer_share": share,
+        "code_digest": compiled.get("code_digest"),
         "arithmetic": " + ".join(f"{_as_share(part)} {kind}" for kind, part in kinds),
         "roofline_share": profile.get("roofline_share"),
         "details": details_of(row, compiled, profile),
