@@ -1,6 +1,6 @@
 """Checks the CUDA libraries on this machine's GPU, and times them beside torch with cuDNN.
 
-python benchmarks/cuda.py models=[resnet50] batches=[32]
+python benchmarks/gpu.py models=[resnet50] batches=[32]
 """
 
 from __future__ import annotations
