@@ -81,14 +81,16 @@ def with_fused_attention(model: onnx.ModelProto, decoder: Decoder) -> onnx.Model
     )
 
 
-def onnx_runtime(float_path: str, decoder: Decoder, threads: int) -> Generate:
+def onnx_runtime(float_path: str, decoder: Decoder, threads: int, is_narrow: bool) -> Generate:
     """Groups of 32, with the activations in int8, which is its fastest accuracy level."""
     model = with_fused_attention(onnx.load(float_path), decoder)
-    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
-    quantizer.process()
+    if is_narrow:
+        quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer.process()
+        model = quantizer.model.model
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(quantizer.model.model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     binding = session.io_binding()
     binding.bind_output("logits")
     shape = (1, decoder.heads, CAPACITY, decoder.head_size)
@@ -154,7 +156,10 @@ def main() -> int:
         name: ours(artifact, decoder, sweep.threads) for name, artifact in artifacts.items()
     }
     rival = "ONNX Runtime, 4 bits"
-    runtimes[rival] = onnx_runtime(rows[0].path(paths.EXPORT.output), decoder, sweep.threads)
+    # In float it must give transformers' tokens, which shows that its graph is right.
+    for name in ("ONNX Runtime, fp32", rival):
+        exported = rows[0].path(paths.EXPORT.output)
+        runtimes[name] = onnx_runtime(exported, decoder, sweep.threads, name == rival)
     results: dict[str, list[tuple[list[int], float]]] = {name: [] for name in runtimes}
     for _ in range(ROUNDS):
         for name, generate in runtimes.items():
