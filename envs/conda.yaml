@@ -3,6 +3,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
+  - binutils
   - cxx-compiler
   - pip
   - pip:

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bitsweep.errors import BitsweepError, ConfigError
+from bitsweep.errors import DISK_FULL, BitsweepError, ConfigError, is_disk_full
 
 _RUN_HELP = """\
 examples:
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (BitsweepError, OSError) as error:
-        print(f"bitsweep: {error}", file=sys.stderr)
+        print(f"bitsweep: {DISK_FULL if is_disk_full(error) else error}", file=sys.stderr)
         has_worked = options.command in _WORKFLOWS and not isinstance(error, ConfigError)
         return _FAILED if has_worked else _BAD_INPUT
     except KeyboardInterrupt:

@@ -9,6 +9,14 @@ class ConfigError(BitsweepError):
     """The sweep is described wrongly, so no work starts."""
 
 
+DISK_FULL = "The disk is full. Free some space, and run the same command again."
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its words, as a linker's or a library's error keeps only those."""
+    return "No space left on device" in str(error)
+
+
 def missing_extra(extra: str, needed_for: str) -> BitsweepError:
     return BitsweepError(
         f"{needed_for} need the extra `{extra}`. Install bitsweep again with [{extra}] after "

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from bitsweep.errors import BitsweepError
+from bitsweep.errors import DISK_FULL, BitsweepError, is_disk_full
 from bitsweep.hardware import physical_cores
 from bitsweep.watchdog import TIMEOUT_MARK, end_with_the_sweep, exit_at_once, set_time_limit
 
@@ -68,8 +68,8 @@ def _logged(path: Path) -> Iterator[None]:
         yield
     except Exception as error:  # noqa: BLE001 (every failure must reach the summary)
         cause = str(error)
-        if "No space left on device" in cause:
-            cause = "The disk is full. Free some space, and run the same command again."
+        if is_disk_full(error):
+            cause = DISK_FULL
         elif not isinstance(error, BitsweepError):
             traceback.print_exc()
             cause = f"{type(error).__name__}: {last_line(error)}"

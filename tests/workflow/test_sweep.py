@@ -1,5 +1,6 @@
 """Whole runs of a small sweep. The tests share one folder and leave it as they found it."""
 
+import base64
 import fcntl
 import json
 import re
@@ -161,6 +162,16 @@ def test_a_missing_step_is_redone_even_if_old_results_follow_it(folder):
         assert planned(folder)["quantize"] == planned(folder)["accuracy"] == 1
     finally:
         kept.rename(path)
+
+
+def test_a_result_whose_settings_are_no_longer_known_is_redone(folder):
+    key = base64.urlsafe_b64encode(f"{RUN}/accuracy.json".encode()).decode()
+    record = folder / ".snakemake/metadata" / key
+    kept = record.rename(folder / "kept")
+    try:
+        assert planned(folder) == {"accuracy": 1, **REPORTING}
+    finally:
+        kept.rename(record)
 
 
 def test_timing_and_tuning_take_every_core(folder):

@@ -1,7 +1,7 @@
 from functools import cache
 
 from bitsweep.hardware import describe_hardware, physical_cores
-from bitsweep.sweep import paths
+from bitsweep.sweep import paths, snakemake_repairs
 from bitsweep.sweep.cache_keys import code_key, kernel_code_key
 from bitsweep.sweep.freeze import lock_results, remove_partial_files, sweep_for_workflow
 from bitsweep.sweep.resources import cluster_resources
@@ -19,6 +19,9 @@ ON_CLUSTER = workflow.resource_settings.nodes is not None
 ALL_CORES = 1 if ON_CLUSTER else 1_000_000
 CLUSTER_THREADS = 4
 config["timeout"] = SWEEP.timeout
+if workflow.is_main_process:
+    snakemake_repairs.redo_outputs_without_a_record()
+    snakemake_repairs.keep_quiet_about_an_unwritable_log()
 
 
 wildcard_constraints:
@@ -98,9 +101,7 @@ onstart:
     if not ON_CLUSTER:
         announce_the_sweep()
         remove_partial_files()
-        # Snakemake's rate limiter leaves a self-renewing timer behind each job. In a long
-        # sweep they add up to half a core, which disturbs the timings.
-        workflow.scheduler.job_rate_limiter = None
+        snakemake_repairs.stop_limiting_the_job_rate(workflow.scheduler)
 
 
 onsuccess:

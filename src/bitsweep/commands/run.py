@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from bitsweep.errors import ConfigError, missing_extra
+from bitsweep.errors import DISK_FULL, BitsweepError, ConfigError, missing_extra
 from bitsweep.files import fingerprint, installed_version
 from bitsweep.report.finish import finish
 from bitsweep.sweep import paths
@@ -25,6 +26,7 @@ _PLUGINS = {
     "slurm": "snakemake-executor-plugin-slurm",
     "cluster": "snakemake-executor-plugin-cluster-generic",
 }
+_NEARLY_FULL_BYTES = 2**16
 
 
 def main(options: Namespace) -> int:
@@ -61,6 +63,8 @@ def run_workflow(sweep: Sweep, for_snakemake: Sequence[str]) -> int:
         # Ctrl-C reaches Snakemake directly, which stops its jobs and cleans up.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: snakemake.terminate())
+    if snakemake.returncode and shutil.disk_usage(paths.RESULTS).free < _NEARLY_FULL_BYTES:
+        raise BitsweepError(DISK_FULL)
     return snakemake.returncode
 
 

@@ -255,8 +255,8 @@ _FIGURES: dict[str, tuple[Callable[[Group], Figure | None], str]] = {
     "tradeoff": (
         _tradeoff,
         (
-            "Accuracy against latency, with 95% intervals. Hollow marks are baselines. The figures' "
-            "times are corrected for the machine's drift."
+            "Accuracy against latency, with 95% intervals. Hollow marks are baselines. The "
+            "figures' times are corrected for the machine's drift."
         ),
     ),
     "bit-widths": (_bit_widths, "Each precision's fastest combination."),
