@@ -110,10 +110,19 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("content", [b"", b"\x7fELF" + bytes(100)])
-def test_predict_names_a_file_that_is_no_library(capsys, content):
-    Path("model.so").write_bytes(content)
-    assert cli.main(["predict", "model.so", "a.png"]) == 2
-    assert "no library of bitsweep's" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("file", "given", "message"),
+    [
+        ("model.so", "model.so", "no library of bitsweep's"),
+        ("model.so", ".", "model.so is no library"),
+        ("a.so", ".", "is no file"),
+        ("a.onnx", "a.onnx", "not compiled yet"),
+    ],
+)
+def test_predict_names_a_file_that_is_no_library(capsys, content, file, given, message):
+    Path(file).write_bytes(content)
+    assert cli.main(["predict", given, "a.png"]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,3 +1,4 @@
+# 16-bit integer weights and activations.
 weights:
   bits: 16
   range: minmax

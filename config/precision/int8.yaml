@@ -1,3 +1,4 @@
+# 8-bit integer weights and activations.
 weights:
   bits: 8
   range: minmax

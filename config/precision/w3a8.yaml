@@ -1,3 +1,4 @@
+# 3-bit weights and 8-bit activations.
 weights:
   bits: 3
   rounding: compensated

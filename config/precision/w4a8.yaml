@@ -1,3 +1,4 @@
+# 4-bit weights and 8-bit activations.
 weights:
   bits: 4
   rounding: compensated

@@ -21,7 +21,7 @@ examples:
   bitsweep run experiment=full -- --profile slurm
 
 Reads ./config over the bundled configuration and writes ./results.
-Exit status: 0 if no row failed, 1 if one did, 2 for a bad configuration.
+Exit status: 0 if no row failed, 1 if one did, 2 for a bad configuration, 130 after Ctrl-C.
 """
 _PREDICT_HELP = """\
 examples:
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for each in rest
         if each.startswith("-") or options.command not in (*_WORKFLOWS, "predict")
     ]:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        hint = ". Put -- before Snakemake's options." * (options.command in _WORKFLOWS)
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     getattr(options, "overrides", getattr(options, "inputs", [])).extend(rest)
     options.for_snakemake = own[cut + 1 :]
     try:
@@ -58,6 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         has_worked = options.command in _WORKFLOWS and not isinstance(error, ConfigError)
         return _FAILED if has_worked else _BAD_INPUT
     except KeyboardInterrupt:
+        if options.command in _WORKFLOWS:
+            print("bitsweep: interrupted. The same command carries on.", file=sys.stderr)
         return _INTERRUPTED
 
 
@@ -135,14 +138,14 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         nargs="+",
         metavar="DIR",
-        help="results folders, or ones under history/",
+        help="results or history folders, or sweeps' labels",
     )
     add("-o", "--output", type=Path, default=Path("report"), help="default: %(default)s")
     add("--accuracy-limit", type=float, metavar="SHARE", help="default: the first sweep's")
     add("--model", help="leave the other models out")
 
     add = command("compare", "list regressions, and exit with 1 if there is one")
-    add("old", type=Path, metavar="OLD", help="a results folder, or one under history/")
+    add("old", type=Path, metavar="OLD", help="a results or history folder, or a sweep's label")
     add("new", type=Path, metavar="NEW")
     add(
         "--tolerance",

@@ -31,7 +31,10 @@ def is_described(library: Path) -> bool:
 
 def read_description(library: Path) -> dict[str, Any]:
     if not library.is_file():
-        raise BitsweepError(f"{library} does not exist. Name a model.so under results/runs/.")
+        problem = "is no file" if library.exists() else "does not exist"
+        raise BitsweepError(f"{library} {problem}. Name a model.so under results/runs/.")
+    if library.suffix.lower() == ".onnx":
+        raise BitsweepError(f"{library} is not compiled yet. `bitsweep compile` makes its library.")
     try:
         with library.open("rb") as file:
             file.seek(-_END.size, os.SEEK_END)

@@ -132,6 +132,12 @@ def test_a_slow_spell_of_the_machine_is_told_and_left_out_of_the_figures():
     assert "up to 3.0 times as fast" in answer(group, Report()).warnings[0]
 
 
+@pytest.mark.parametrize(("speedup", "warnings"), [(0.5, 1), (0.97, 0), (2, 0)])
+def test_losing_to_onnx_runtime_is_said_plainly(speedup, warnings):
+    result = answer(*grouped([row("int8", "O3", speedup, 80)]), Report())
+    assert ["2.00 times as fast, so" in text for text in result.warnings] == [True] * warnings
+
+
 def test_the_pareto_front():
     assert pareto_front([(3, 9), (1, 5), (2, 5), (2, 7), (4, 9), (1, 4)]) == [1, 3, 0]
 
@@ -194,6 +200,7 @@ def on_other_hardware(line):
         (slower(3), 1, "int8/O3/b1: 0.33 of its speed"),
         (less_accurate(1), 0, "regressions: 0"),
         (less_accurate(12), 1, "top1 fell"),
+        (lambda line: line.update(disturbed="noise"), 0, "a loss of speed could be hidden"),
         (on_other_hardware, 0, "the hardware differs"),
         (lambda line: line.update(status="failed"), 1, "was ok, and is failed"),
     ],
@@ -238,6 +245,7 @@ def test_the_history_keeps_each_different_summary_once():
     entries = sorted(Path("results/history").iterdir())
     assert [entry.name.partition("Z-")[2] for entry in entries] == ["first", ".._a_b"]
     assert bitsweep.load_results(entries[0]).equals(bitsweep.load_results("."))
+    assert [read_summary(Path(label)).path.parent for label in ("first", "../a b")] == entries
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,15 @@ def test_old_figures_are_not_shown_after_an_earlier_step_fails(log, cause):
     assert line["status"] == "failed" and "latency_median_ms" not in line
 
 
+@pytest.mark.parametrize(
+    ("asked", "used", "is_told"), [(128, 4, True), (4, 4, False), (128, 90, False)]
+)
+def test_too_few_calibration_inputs_are_told(asked, used, is_told):
+    row = finished_row().model_copy(update={"has_integers": True})
+    write_result(Path(row.path(paths.CALIBRATION.output)), {"count": asked}, {"count": used})
+    assert summary_of([row])[0]["notes"].startswith(f"calibrated on only {used} ") == is_told
+
+
 def test_a_damaged_result_fails_only_its_row():
     rows = [finished_row("a"), finished_row("b")]
     Path(rows[0].path(paths.LATENCY.output)).write_text('{"format": 1, "sam')

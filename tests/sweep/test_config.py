@@ -44,6 +44,8 @@ def test_the_default_experiment():
         ("targets=[hots]", "The nearest is 'host'"),
         ("models=[resnet5]", "The nearest is 'resnet50'"),
         ("models=[absent.onnx]", "absent.onnx does not exist"),
+        ("models=[weights.pt]", "holds weights, not a model"),
+        ("dataset=/", "Write dataset.path=/"),
         ("models=[]", "models: "),
         ("baselines=[onnx]", "The nearest is 'onnxruntime'"),
         ("experiment=defualt", "The nearest is 'default'"),

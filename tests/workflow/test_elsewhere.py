@@ -58,6 +58,14 @@ def test_kills_at_any_moment_lose_nothing_and_redo_nothing(local, tmp_path):
     assert not list(tmp_path.rglob("*.partial*"))
 
 
+def test_ctrl_c_says_how_to_go_on_and_leaves_no_history(tmp_path):
+    process = start(small_project(tmp_path), *SMALL)
+    wait_until(lambda: any(tmp_path.glob("results/models/net/*.log")))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(120) == 130 and not (tmp_path / "results/history").exists()
+    assert "The same command carries on" in (tmp_path / "output.log").read_text()
+
+
 def test_a_sweep_on_slurm_gives_the_local_answers(local, tmp_path):
     require_programs(*slurm_cluster.PROGRAMS)
     write_target(

@@ -40,8 +40,8 @@ def main(options: Namespace) -> int:
 
 
 def _about(file: Path) -> str:
-    """Its source, and the comment that it starts with."""
+    """A model's source, and the comment that it starts with."""
     lines = read_typed_text(file).splitlines()
     source = [line.partition(":")[2].strip() for line in lines if line.startswith("source:")]
     comment = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
-    return "  ".join([*source, *comment])
+    return "  ".join(source + comment if file.parent.name == "model" else comment)

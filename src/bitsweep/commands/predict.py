@@ -34,6 +34,8 @@ _SPINS = "1000"
 
 
 def main(options: Namespace) -> int:
+    if (options.library / "model.so").is_file():
+        options.library /= "model.so"
     described = read_description(options.library)
     model, place = ModelInfo(**described["model"]), Place(**described["target"])
     if reason := place.why_not_native():
@@ -46,6 +48,10 @@ def main(options: Namespace) -> int:
         )
     is_text = model.text and kind_of(options.inputs[0]) != "arrays"
     inputs = None if is_text else _inputs(model, described, options)
+    if inputs is not None and not (options.output or model.classes):
+        raise BitsweepError(
+            "The model gives no classes to print. Name a file for its outputs: --output FILE.npz"
+        )
     library = _open(options.library, place, described["batch"])
     seen = listen(library.machine) if options.workloads else None
     if inputs is not None:
@@ -75,10 +81,6 @@ def _open(path: Path, place: Place, batch: int) -> TvmLibrary:
 
 def _inputs(model: ModelInfo, described: dict[str, Any], options: Namespace) -> Inputs:
     names = options.inputs
-    if not (options.output or model.classes):
-        raise BitsweepError(
-            "The model gives no classes to print. Name a file for its outputs: --output FILE.npz"
-        )
     if missing := [name for name in names if not Path(name).exists()]:
         raise BitsweepError(f"{missing[0]} does not exist.")
     if len(names) == 1 and kind_of(names[0]) == "arrays":

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Sequence
 from itertools import pairwise
@@ -57,12 +58,15 @@ def run_workflow(sweep: Sweep, for_snakemake: Sequence[str]) -> int:
     ]
     # A profile's commands must find this installation's Python, activated or not.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    interrupted = threading.Event()
     with subprocess.Popen(
         command, env={**os.environ, "PATH": path}, preexec_fn=die_with_parent
     ) as snakemake:
         # Ctrl-C reaches Snakemake directly, which stops its jobs and cleans up.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
         signal.signal(signal.SIGTERM, lambda *_: snakemake.terminate())
+    if snakemake.returncode and interrupted.is_set():
+        raise KeyboardInterrupt
     if snakemake.returncode and shutil.disk_usage(paths.RESULTS).free < _NEARLY_FULL_BYTES:
         raise BitsweepError(DISK_FULL)
     return snakemake.returncode

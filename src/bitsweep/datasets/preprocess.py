@@ -45,7 +45,7 @@ def preprocess(
     if split.name == "evaluation":
         terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
     settings = {**split.model_dump(), "preprocessing": overrides}
-    write_result(inputs_path, settings, {"inputs": inputs.model_dump()})
+    write_result(inputs_path, settings, {"count": len(inputs), "inputs": inputs.model_dump()})
 
 
 def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
@@ -98,4 +98,5 @@ def _assumptions(tensor: TensorInfo, used: Preprocessing, given: Mapping[str, An
     if tensor.dtype != "uint8":
         keys += ["pixel_range", "mean", "std"]
     assumed = ", ".join(f"{key} {values[key]}" for key in keys if key not in given)
-    return [f"assumed the usual ImageNet preprocessing: {assumed}"] if assumed else []
+    fix = "A file under config/model/ can set its `preprocessing`"
+    return [f"assumed the usual ImageNet preprocessing: {assumed}. {fix}"] if assumed else []

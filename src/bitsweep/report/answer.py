@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass
 
 from bitsweep.report.cells import cell, choice_name
-from bitsweep.report.groups import Group, is_tie, ratio
+from bitsweep.report.groups import Group, drift_warning, is_tie, ratio
 from bitsweep.report.stored import Line
 from bitsweep.settings import Report
 
 _NAMED = 4
-_NOTABLE_DRIFT = 1.25
+_YARDSTICK = {"speedup": 1.0}
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,12 @@ def answer(group: Group, limits: Report) -> Answer:
         sentences.append(f"The baseline {choice_name(rival)} {verdict}.")
     if best.get("disturbed"):
         warnings.append(f"Its timing was disturbed: {best['disturbed']}.")
-    if group.drift > _NOTABLE_DRIFT:
+    if (best.get("speedup") or 1) < 1 and not is_tie(best, _YARDSTICK):
         warnings.append(
-            f"The machine ran up to {group.drift:.1f} times as fast for some rows as for others, "
-            "so compare rows by their speedup, not by their milliseconds."
+            f"ONNX Runtime on the float model is {1 / best['speedup']:.2f} times as fast, so "
+            "compiling gains no speed here."
         )
+    warnings += drift_warning([group])
     return Answer(group, best, sentences, warnings, _library(best))
 
 

@@ -57,7 +57,11 @@ def cell(line: Line, column: str) -> str:
         return ""
     text = _FORMATS.get(column, "{}").format(value)
     # Two decimals would show a small model's time, or a slow one's speedup, as nothing.
-    if column in _FORMATS and column != "top1_change" and 0 < value < 0.1:
+    if (
+        column in _FORMATS
+        and column != "top1_change"
+        and 0 < value < (1 if column == "size_mb" else 0.1)
+    ):
         return f"{value:.2g}" + "x" * (column == "speedup")
     return text
 

@@ -60,16 +60,18 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
             f"was {old['status']}, and is {new['status']}: {new.get('reason')}",
         )
     if old.get("latency_median_ms") and new.get("latency_median_ms"):
+        is_disturbed = bool(old.get("disturbed") or new.get("disturbed"))
         if machine_of(old) != machine_of(new):
             yield False, "speed is not compared, as the hardware differs"
         elif ratio(new, old) < 1 - tolerance and not is_within_noise(new, old):
             times = f"{old['latency_median_ms']:.3g} ms, now {new['latency_median_ms']:.3g} ms"
-            is_sure = not (old.get("disturbed") or new.get("disturbed"))
             yield (
-                is_sure,
+                not is_disturbed,
                 f"{ratio(new, old):.2f} of its speed ({times})"
-                + ", but a timing was disturbed" * (not is_sure),
+                + ", but a timing was disturbed" * is_disturbed,
             )
+        elif is_disturbed:
+            yield False, "a timing was disturbed, so a loss of speed could be hidden"
     if old.get("images") and new.get("images"):
         if old.get("inputs_key") != new.get("inputs_key"):
             yield False, "accuracy is not compared, as the inputs differ"

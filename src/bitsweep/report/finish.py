@@ -31,7 +31,8 @@ def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
             from bitsweep.report.outputs import write_report
 
             write_report([read_summary(results)], results)
-        keep_in_history(sweep.model_dump_json(indent=1))
+        if any(line["status"] != "failed" for line in lines):
+            keep_in_history(sweep.model_dump_json(indent=1))
     except (OSError, BitsweepError) as error:
         print(
             f"bitsweep: the summary, report or history could not be written: {error}",

@@ -13,6 +13,7 @@ from bitsweep.report.stored import Line, Summary
 
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
+_NOTABLE_DRIFT = 1.25
 _LATENCIES = ("latency_low_ms", "latency_median_ms", "latency_high_ms")
 
 
@@ -109,6 +110,15 @@ def grouped(lines: Sequence[Line]) -> list[Group]:
         machine = machine_of(line) or machines.get((line["sweep"], place(line)), "")
         members[*place(line), machine].append(line)
     return [Group(*key, own) for key, own in members.items()]
+
+
+def drift_warning(groups: Sequence[Group]) -> list[str]:
+    drift = max((group.drift for group in groups), default=1)
+    text = (
+        f"The machine ran up to {drift:.1f} times as fast for some rows as for others, so compare "
+        "rows by their speedup, not by their milliseconds."
+    )
+    return [text] if drift > _NOTABLE_DRIFT else []
 
 
 def speed(line: Line) -> tuple[float, float, float]:

@@ -33,11 +33,12 @@ class Summary:
 
 
 def read_summary(place: Path) -> Summary:
-    """`place` is a summary.json, or a results, history or project folder."""
-    candidates = (place, place / _SUMMARY, place / paths.SUMMARY_JSON)
+    """`place` is a summary.json, a results, history or project folder, or a sweep's label."""
+    labelled = sorted(Path(paths.HISTORY).glob(f"*Z-{_as_folder(str(place))}/{_SUMMARY}"))
+    candidates = (place, place / _SUMMARY, place / paths.SUMMARY_JSON, *labelled[-1:])
     if not (path := next(filter(Path.is_file, candidates), None)):
         raise BitsweepError(
-            f"{place} holds no {_SUMMARY}. Name a results folder, or one under its history/."
+            f"{place} holds no {_SUMMARY}. Name a results or history folder, or a label."
         )
     document = read_result(path)
     try:
@@ -57,6 +58,10 @@ def read_summary(place: Path) -> Summary:
         raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
 
 
+def _as_folder(label: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", label)[:_LONGEST_LABEL]
+
+
 def _is_whole(line: Line) -> bool:
     figures = (value for key, value in line.items() if _FIGURE.match(key) and value is not None)
     return all(isinstance(line[key], str | int) for key in (*IDENTITY, "status")) and all(
@@ -70,7 +75,7 @@ def keep_in_history(settings_json: str) -> None:
     newest = max(history.glob(f"[0-9]*/{_SUMMARY}"), default=None)
     if newest and newest.read_bytes() == summary.path.read_bytes():
         return
-    label = re.sub(r"[^\w.-]+", "_", summary.label or "")[:_LONGEST_LABEL]
+    label = _as_folder(summary.label or "")
     name = "-".join(
         filter(None, [datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z", label])
     )

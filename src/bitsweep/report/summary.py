@@ -67,6 +67,7 @@ TEXT_COLUMNS = (
     "dataset",
     "notes",
 )
+_FEW_CALIBRATING = 32
 _COLLAPSE = 0.5
 """A row that keeps less than this of the float model's top-1, or of its answers, is flagged."""
 
@@ -187,6 +188,13 @@ def _precision_notes(row: Row) -> list[str]:
         notes.append(
             "came quantized, so speedup and agreement are against ONNX Runtime on that file"
         )
+    for file in row.files(paths.CALIBRATION) if row.has_integers else ():
+        used = read_result(Path(file))
+        if used.get("count", _FEW_CALIBRATING) < min(used["settings"]["count"], _FEW_CALIBRATING):
+            notes.append(
+                f"calibrated on only {used['count']} inputs, which can cost much accuracy: give "
+                "more with calibration.path"
+            )
     if row.family == "mixed":
         notes += read_result(Path(row.path(paths.MIXED_SEARCH)))["notes"]
     if row.is_baseline and row.is_quantized and row.family != "int8" and row.runner == row.runtime:

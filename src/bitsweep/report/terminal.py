@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bitsweep.report.cells import cell, remarks
+from bitsweep.report.groups import drift_warning, grouped
 from bitsweep.report.stored import Line
 from bitsweep.sweep import paths
 
@@ -49,6 +50,8 @@ def print_table(lines: Sequence[Line]) -> None:
     console.print()
     console.print(table)
     console.print("\nspeedup is against ONNX Runtime on the float model; agree is with that model.")
+    for text in drift_warning(grouped([{**line, "sweep": ""} for line in lines])):
+        console.print(text)
     for subject, text in remarks(lines):
         console.print(f"{subject}: {text}")
     console.print(f"Full results: {paths.SUMMARY} and {paths.REPORT}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import typing
 from collections.abc import Iterator, Sequence
@@ -134,7 +135,10 @@ def _check_override(text: str, root: Path) -> str:
     if key not in valid and not key.startswith("shapes."):
         raise ConfigError(f"{key}: unknown key. The nearest is {nearest(key, valid)!r}.")
     if key in _CHOSEN_GROUPS and not override.is_delete():
-        require_known(key, str(override.value()), _entries(root, key))
+        name, known = str(override.value()), _entries(root, key)
+        if key == "dataset" and name not in known and os.path.exists(name):
+            raise ConfigError(f"dataset: {name} is a path. Write dataset.path={name}.")
+        require_known(key, name, known)
     is_new_shape = key.startswith("shapes") and text.startswith("shapes")
     return f"++{text}" if is_new_shape else text
 

@@ -15,6 +15,7 @@ from bitsweep.sweep.schema import ResolvedModel, nearest, require_known
 from bitsweep.user_code import code_state
 
 _HUGGING_FACE_INPUTS = ("input", "input_ids", "attention_mask", "token_type_ids")
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _Shapes = Mapping[str, dict[str, tuple[int, ...]]]
 
 
@@ -44,6 +45,11 @@ def _source(entry: str, catalog: Mapping[str, Model]) -> str:
         return entry
     if entry.lower().endswith(".onnx"):
         return absolute(entry)
+    if Path(entry).suffix.lower() in _CHECKPOINTS:
+        raise ConfigError(
+            f"models: {entry} holds weights, not a model. Export it to ONNX, or give it as the "
+            "`checkpoint` of a `source` or `module` in a file under config/model/."
+        )
     raise ConfigError(
         f"models: {entry!r} is unknown. The nearest is {nearest(entry, catalog)!r}. Give a name "
         "under config/model/, timm:NAME, torchvision:NAME, hf:NAME, or an .onnx file."
