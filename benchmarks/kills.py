@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.sweeps import SMALL, kill_repeatedly, predictions, small_project, sweep
 
-KILLS, LONGEST_SECONDS = 20, 10
+KILLS, LONGEST_SECONDS = 20, 14
 ARGUMENTS = [*SMALL, "precisions=[fp32,int8]", "passes=[O2,O3]"]
 
 
@@ -28,7 +28,8 @@ def main() -> int:
         calm, killed = (small_project(Path(scratch, name)) for name in ("calm", "killed"))
         kills, redone = kill_repeatedly(killed, ARGUMENTS, KILLS, LONGEST_SECONDS)
         ended, expected = answers(killed), answers(calm)
-    print(f"{kills} kills met a running sweep; finished outputs made again: {sorted(redone)}")
+    print(f"{len(kills)} kills met a running sweep, in: {', '.join(kills)}")
+    print(f"finished outputs made again: {sorted(redone)}")
     print(f"{len(ended)} rows, with the same answers as without kills: {ended == expected}")
     return int(bool(redone) or ended != expected)
 

@@ -124,6 +124,15 @@ def test_a_changed_list_must_beat_its_base_with_other_code(speedup, digest, best
     assert any("tie with fp32 with mine" in text for text in result.sentences) == (best == "O3")
 
 
+@pytest.mark.parametrize(("again", "is_tie"), [(2.02, False), (1.6, True)])
+def test_rows_with_the_same_code_show_how_large_noise_is(again, is_tie):
+    lines = [
+        row("fp32", name, speedup, 80) | {"code_digest": digest}
+        for name, speedup, digest in (("O3", 2, "a"), ("copy", again, "a"), ("mine", 2.4, "b"))
+    ]
+    assert grouped(lines)[0].is_tie(lines[0], lines[2]) == is_tie
+
+
 def test_a_slow_spell_of_the_machine_is_told_and_left_out_of_the_figures():
     lines = [row("int8", "O3", 4, 80), row("fp32", "O3", 2, 80), row("fp32", "O2", 1, 80)]
     lines[0]["latency_median_ms"] *= 3

@@ -82,19 +82,21 @@ def wait_until(condition, seconds=180):
 def kill_repeatedly(folder, arguments, count, longest_seconds, seed=0):
     """In turn: kill -9 of everything, Ctrl-C, and kill -9 of the command alone.
 
-    Returns how many kills met a running sweep, and the finished outputs that were made again.
+    Returns the rule that had last started at each kill that met a running sweep, and the finished
+    outputs that were made again.
     """
-    rng, kills, finished, redone = np.random.default_rng(seed), 0, set(), set()
+    rng, kills, finished, redone = np.random.default_rng(seed), [], set(), set()
     for index in range(count):
         process = start(folder, *arguments)
         with suppress(subprocess.TimeoutExpired):
             process.wait(rng.uniform(1, longest_seconds))
-        if process.poll() is None:
-            kills += 1
+        if is_running := process.poll() is None:
             how = os.kill if index % 3 == 2 else os.killpg
             how(process.pid, signal.SIGINT if index % 3 == 1 else signal.SIGKILL)
             process.wait()
         text = (folder / "output.log").read_text()
+        if is_running:
+            kills.append(["none", *re.findall(r"^(?:local)?rule (\w+):", text, re.MULTILINE)][-1])
         for outputs, job in re.findall(r"    output: (.*)\n(?:    .*\n)*?    jobid: (\d+)", text):
             for path in outputs.split(", "):
                 if path in finished:

@@ -54,7 +54,7 @@ def answers_on(folder, target, passes="O3"):
 def test_kills_at_any_moment_lose_nothing_and_redo_nothing(local, tmp_path):
     kills, redone = kill_repeatedly(small_project(tmp_path), SMALL, count=3, longest_seconds=12)
     sweep(tmp_path, *SMALL)
-    assert kills >= 2 and not redone and predictions(tmp_path / SMALL_RUN) == local[1]
+    assert len(kills) >= 2 and not redone and predictions(tmp_path / SMALL_RUN) == local[1]
     assert not list(tmp_path.rglob("*.partial*"))
 
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from bitsweep.report.cells import cell, choice_name
-from bitsweep.report.groups import Group, drift_warning, is_tie, ratio
+from bitsweep.report.groups import Group, drift_warning, ratio
 from bitsweep.report.stored import Line
 from bitsweep.settings import Report
 
@@ -68,22 +68,24 @@ def answer(group: Group, limits: Report) -> Answer:
         *_gain(group, best),
         f"It has {_accuracy(best)}, and a library of {cell(best, 'size_mb')} MB.",
     ]
-    if ties := [line for line in allowed if line is not best and is_tie(line, best)]:
+    if ties := [line for line in allowed if line is not best and group.is_tie(line, best)]:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
-    if not is_accurate(fastest := own[0], limits) and not is_tie(fastest, best):
+    if not is_accurate(fastest := own[0], limits) and not group.is_tie(fastest, best):
         sentences.append(
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {_accuracy(fastest)}."
         )
     rivals = (line for line in group.timed if not line["passes"] and is_accurate(line, limits))
-    if (rival := next(rivals, None)) and (is_tie(rival, best) or ratio(rival, best) > 1):
+    if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
         verdict = (
-            "ties with it" if is_tie(rival, best) else f"is {ratio(rival, best):.2f} times as fast"
+            "ties with it"
+            if group.is_tie(rival, best)
+            else f"is {ratio(rival, best):.2f} times as fast"
         )
         sentences.append(f"The baseline {choice_name(rival)} {verdict}.")
     if best.get("disturbed"):
         warnings.append(f"Its timing was disturbed: {best['disturbed']}.")
-    if (best.get("speedup") or 1) < 1 and not is_tie(best, _YARDSTICK):
+    if (best.get("speedup") or 1) < 1 and not group.is_tie(best, _YARDSTICK):
         warnings.append(
             f"ONNX Runtime on the float model is {1 / best['speedup']:.2f} times as fast, so "
             "compiling gains no speed here."
@@ -96,7 +98,7 @@ def _plainest(group: Group, allowed: list[Line]) -> Line:
     """A pass list that only ties with the one that it was made from has gained nothing."""
     best = fastest = allowed[0]
     while best.get("base") and (base := group.twin(best, passes=best["base"])):
-        if base not in allowed or not is_tie(base, fastest):
+        if base not in allowed or not group.is_tie(base, fastest):
             break
         best = base
     return best
@@ -144,7 +146,11 @@ def _gain(group: Group, best: Line) -> list[str]:
         else []
     )
     floats = (line for line in group.timed if line["passes"] and line["precision"] == "fp32")
-    if best["precision"] != "fp32" and (plain := next(floats, None)) and not is_tie(best, plain):
+    if (
+        best["precision"] != "fp32"
+        and (plain := next(floats, None))
+        and not group.is_tie(best, plain)
+    ):
         gains.append(f"{ratio(best, plain):.2f} times as fast as the best fp32 combination")
     return [f"That is {', and '.join(gains)}."] if gains else []
 

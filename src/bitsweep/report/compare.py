@@ -10,7 +10,7 @@ import numpy as np
 from bitsweep.errors import BitsweepError
 from bitsweep.measure.scores import paired_interval
 from bitsweep.report.cells import row_name
-from bitsweep.report.groups import is_within_noise, machine_of, ratio
+from bitsweep.report.groups import is_tie, machine_of, ratio
 from bitsweep.report.stored import IDENTITY, Line, Summary
 
 _SNR_DECIBELS = 1.0
@@ -63,7 +63,7 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
         is_disturbed = bool(old.get("disturbed") or new.get("disturbed"))
         if machine_of(old) != machine_of(new):
             yield False, "speed is not compared, as the hardware differs"
-        elif ratio(new, old) < 1 - tolerance and not is_within_noise(new, old):
+        elif ratio(new, old) < 1 - tolerance and not is_tie(new, old):
             times = f"{old['latency_median_ms']:.3g} ms, now {new['latency_median_ms']:.3g} ms"
             yield (
                 not is_disturbed,

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bitsweep.report.cells import choice_name
-from bitsweep.report.groups import Group, is_tie, ratio, speed
+from bitsweep.report.groups import Group, ratio, speed
 from bitsweep.report.stored import Line
 
 _MEASURES = {
@@ -177,7 +177,9 @@ def _pass_effects(group: Group) -> Figure | None:
     figure = _figure(1 + 0.2 * len(effects))
     axes = figure.subplots()
     times = np.array([[speed(base)[1] / each for each in speed(line)] for line, base in effects])
-    colours = [_GREY if is_tie(*pair) else "C3" if ratio(*pair) < 1 else "C2" for pair in effects]
+    colours = [
+        _GREY if group.is_tie(*pair) else "C3" if ratio(*pair) < 1 else "C2" for pair in effects
+    ]
     names = [_short(choice_name(line)) for line, _ in effects]
     errors = abs(times[:, [2, 0]] - times[:, [1]]).T
     axes.barh(

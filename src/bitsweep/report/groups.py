@@ -36,6 +36,18 @@ class Group:
         return sorted(timed, key=lambda line: -speed(line)[1])
 
     @cached_property
+    def noise(self) -> float:
+        """The largest ratio between rows that have the same code, which only noise can cause."""
+        speeds = defaultdict(list)
+        for line in self.timed:
+            if line.get("code_digest") and not line.get("disturbed"):
+                speeds[line["code_digest"]].append(speed(line)[1])
+        return max((max(each) / min(each) for each in speeds.values()), default=1)
+
+    def is_tie(self, line: Line, other: Line) -> bool:
+        return is_same_code(line, other) or is_tie(line, other, max(self.noise, _LEAST_REAL_RATIO))
+
+    @cached_property
     def _yardstick_ms(self) -> list[float]:
         """ONNX Runtime's time beside each row. Only the machine makes these differ."""
         paired = (line for line in self.timed if line.get("speedup"))
@@ -143,11 +155,7 @@ def is_same_code(line: Line, other: Line) -> bool:
     return bool(line.get("code_digest")) and line["code_digest"] == other.get("code_digest")
 
 
-def is_tie(line: Line, other: Line) -> bool:
-    return is_same_code(line, other) or is_within_noise(line, other)
-
-
-def is_within_noise(line: Line, other: Line) -> bool:
+def is_tie(line: Line, other: Line, least_ratio: float = _LEAST_REAL_RATIO) -> bool:
     (low, _, high), (other_low, _, other_high) = speed(line), speed(other)
     overlaps = low <= other_high and other_low <= high
-    return overlaps or abs(math.log(ratio(line, other))) < math.log(_LEAST_REAL_RATIO)
+    return overlaps or abs(math.log(ratio(line, other))) < math.log(least_ratio)

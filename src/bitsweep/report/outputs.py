@@ -14,7 +14,7 @@ from bitsweep.report import cells
 from bitsweep.report.answer import answer
 from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
-from bitsweep.report.groups import Group, grouped, is_same_code, is_tie, merged, ratio
+from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
 from bitsweep.report.stored import Line, Summary
 from bitsweep.report.tables import as_latex, as_markdown
 from bitsweep.settings import Report
@@ -50,10 +50,10 @@ def write_report(summaries: Sequence[Summary], folder: Path, limits: Report | No
     write_text(folder / "report.html", page)
 
 
-def _effect(line: Line, base: Line) -> str:
+def _effect(group: Group, line: Line, base: Line) -> str:
     if is_same_code(line, base):
         return "same code"
-    verdict = "tie" if is_tie(line, base) else f"{ratio(base, line):.2f}x"
+    verdict = "tie" if group.is_tie(line, base) else f"{ratio(base, line):.2f}x"
     return verdict + " (disturbed)" * bool(line.get("disturbed") or base.get("disturbed"))
 
 
