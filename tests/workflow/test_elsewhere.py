@@ -52,7 +52,9 @@ def answers_on(folder, target, passes="O3"):
 
 
 def test_kills_at_any_moment_lose_nothing_and_redo_nothing(local, tmp_path):
-    kills, redone = kill_repeatedly(small_project(tmp_path), SMALL, count=3, longest_seconds=12)
+    # The probe outlasts these kills, so without this no step would finish between them.
+    sweep(small_project(tmp_path), *SMALL, "--", "results/targets/host.json")
+    kills, redone = kill_repeatedly(tmp_path, SMALL, count=3, longest_seconds=12)
     sweep(tmp_path, *SMALL)
     assert len(kills) >= 2 and not redone and predictions(tmp_path / SMALL_RUN) == local[1]
     assert not list(tmp_path.rglob("*.partial*"))
