@@ -67,7 +67,8 @@ def small_project(folder, seed=0):
 
 
 def start(folder, *arguments):
-    command = [sys.executable, "-m", "bitsweep", "run", *arguments]
+    # Tests run as a background job ignore Ctrl-C, and the sweep would inherit that.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "bitsweep", "run", *arguments]
     with (folder / "output.log").open("w") as log:
         return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True)
 
