@@ -1,5 +1,7 @@
 """Kills a small sweep at twenty seeded moments, and compares its end with an undisturbed one's.
 
+If the sweep ends before the last kill, it is run again in a new folder for the rest.
+
 python benchmarks/kills.py
 """
 
@@ -27,15 +29,22 @@ def answers(folder: Path) -> dict[Path, list[list[int]]]:
 
 
 def main() -> int:
+    kills, redone, ends = [], set(), []
     with tempfile.TemporaryDirectory() as scratch:
-        calm, killed = (small_project(Path(scratch, name)) for name in ("calm", "killed"))
-        kills, redone = kill_repeatedly(killed, ARGUMENTS, KILLS, LONGEST_SECONDS)
-        ended, expected = answers(killed), answers(calm)
-    print(f"{len(kills)} kills met a running sweep, in: {', '.join(kills)}")
+        expected = answers(small_project(Path(scratch, "calm")))
+        while left := KILLS - len(kills):
+            seed = len(ends)
+            folder = small_project(Path(scratch, f"killed{seed}"))
+            met, again = kill_repeatedly(folder, ARGUMENTS, left, LONGEST_SECONDS, seed)
+            kills += met
+            redone |= again
+            ends.append(answers(folder))
+    is_same = all(end == expected for end in ends)
+    print(f"{len(kills)} kills of {len(ends)} sweeps, in: {', '.join(kills)}")
     print(f"finished outputs made again: {sorted(redone)}")
-    print(f"{len(ended)} rows, with the same answers as without kills: {ended == expected}")
-    is_thorough = len(kills) == KILLS and len({*kills} - {"none"}) >= FEWEST_RULES
-    return int(not is_thorough or bool(redone) or ended != expected)
+    print(f"{len(expected)} rows, with the same answers as without kills: {is_same}")
+    is_thorough = len({*kills} - {"none"}) >= FEWEST_RULES
+    return int(not is_thorough or bool(redone) or not is_same)
 
 
 if __name__ == "__main__":

@@ -83,8 +83,8 @@ def wait_until(condition, seconds=180):
 def kill_repeatedly(folder, arguments, count, longest_seconds, seed=0):
     """In turn: kill -9 of everything, Ctrl-C, and kill -9 of the command alone.
 
-    Returns the rule that had last started at each kill that met a running sweep, and the finished
-    outputs that were made again.
+    Stops early if the sweep ends. Returns the rule that had last started at each kill, and the
+    finished outputs that were made again.
     """
     rng, kills, finished, redone = np.random.default_rng(seed), [], set(), set()
     for index in range(count):
@@ -104,4 +104,7 @@ def kill_repeatedly(folder, arguments, count, longest_seconds, seed=0):
                     redone.add(path)
                 if re.search(rf"Finished jobid: {job} ", text):
                     finished.add(path)
+        if not is_running:
+            assert process.returncode == 0, text[-5000:]
+            break
     return kills, redone
