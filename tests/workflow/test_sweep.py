@@ -16,7 +16,7 @@ from bitsweep.sweep.bundle import bundle_root
 from support.data import write_listed
 from support.graphs import Builder, residual_network
 from support.precisions import quantized
-from support.sweeps import QUICK, jobs, predictions, run, small_project, summary
+from support.sweeps import QUICK, SMALL, jobs, predictions, run, small_project, summary
 
 pytestmark = pytest.mark.xdist_group("sweep")
 
@@ -180,6 +180,22 @@ def test_timing_and_tuning_take_every_core(folder):
         r"^rule (?:latency|tune|probe|profile):\n(?:    .*\n)+", output, re.MULTILINE
     )
     assert len(blocks) == 9 and all("threads: 8" in block for block in blocks)
+
+
+def test_planning_reads_each_script_once_however_many_jobs_use_it(tmp_path):
+    (small_project(tmp_path) / "watched.py").write_text("""
+from snakemake import cli, script
+
+read = script.get_source
+script.get_source = lambda path, *rest: print("reads", path) or read(path, *rest)
+cli.main()
+""")
+    overrides = " ".join([*SMALL, "passes=[O1,O2,O3]"])
+    options = ["--dry-run", "--snakefile", bundle_root() / "Snakefile"]
+    result = run(tmp_path, "watched", *options, "--config", f"overrides={overrides}")
+    assert result.returncode == 0 and jobs(result)["compile"] == 3, result.stdout
+    scripts = re.findall(r"^reads (.+)", result.stdout, re.MULTILINE)
+    assert len(scripts) == len({*scripts}) == len(jobs(result))
 
 
 def test_a_second_sweep_in_the_folder_is_told_of_the_first(folder):

@@ -22,6 +22,8 @@ config["timeout"] = SWEEP.timeout
 if workflow.is_main_process:
     snakemake_repairs.redo_outputs_without_a_record()
     snakemake_repairs.keep_quiet_about_an_unwritable_log()
+    snakemake_repairs.look_for_each_script_once()
+    snakemake_repairs.collect_garbage_less_often()
 
 
 wildcard_constraints:

@@ -1,9 +1,12 @@
-"""What bitsweep needs of Snakemake and no setting gives. Each reaches into its internals."""
+"""What bitsweep needs of Snakemake and no setting gives. Most reach into its internals."""
 
 from __future__ import annotations
 
+import gc
 import logging
 from typing import Any
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def redo_outputs_without_a_record() -> None:
@@ -18,6 +21,29 @@ def redo_outputs_without_a_record() -> None:
         return [file for file in job.output if await file.exists()]
 
     PersistenceBase.incomplete = incomplete
+
+
+def look_for_each_script_once() -> None:
+    """Snakemake reads a rule's script again for each job, which is a fifth of a large plan's time.
+
+    Once is enough, as no script's path has a wildcard.
+    """
+    from snakemake.dag import ScriptProcessor
+
+    look = ScriptProcessor.process_job
+    found = set()
+
+    def process_job(self: Any, job: Any) -> None:
+        if (key := (self.script_type, job.rule)) not in found:
+            look(self, job)
+            found.add(key)
+
+    ScriptProcessor.process_job = process_job
+
+
+def collect_garbage_less_often() -> None:
+    """A plan's objects all stay alive, so Python would search them again and again for nothing."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def stop_limiting_the_job_rate(scheduler: Any) -> None:
