@@ -35,6 +35,15 @@ from bitsweep.settings import Model, Preprocessing
 from bitsweep.steplog import last_line, log
 
 _Forward = Callable[[list[np.ndarray]], list[np.ndarray]]
+_FACTS = (
+    "preprocessing",
+    "has_random_weights",
+    "text",
+    "class_names",
+    "revision",
+    "is_classifier",
+    "notes",
+)
 
 
 @dataclass
@@ -119,10 +128,7 @@ def _from_torch(model: Model, shapes: Shapes) -> _Exported:
     }
     graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs)
     require_one_file(graph)
-    facts = {
-        key: getattr(source, key)
-        for key in ("preprocessing", "has_random_weights", "text", "class_names")
-    }
+    facts = {key: getattr(source, key) for key in _FACTS}
     forward = partial(run_module, source.module)
     return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
 

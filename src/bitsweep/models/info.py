@@ -72,6 +72,9 @@ class ModelInfo(Settings):
     class_names: tuple[str, ...] = ()
     winner_among: int | None = None
     text: Literal["encoder", "causal"] | None = None
+    revision: str | None = None
+    is_classifier: bool = False
+    notes: tuple[str, ...] = ()
 
     @staticmethod
     def read(path: Path) -> ModelInfo:

@@ -17,7 +17,11 @@ from bitsweep.steplog import last_line
 
 @dataclass
 class Source:
-    """The module takes `inputs` in their order. `tokenizer` is in the tokenizers library's JSON."""
+    """The module takes `inputs` in their order. `tokenizer` is in the tokenizers library's JSON.
+
+    `is_classifier` is set when the library says that the first output has one score for each
+    class. `revision` is the hub's commit of the weights, and `notes` are shown in the model's rows.
+    """
 
     module: torch.nn.Module
     inputs: dict[str, Input]
@@ -26,6 +30,9 @@ class Source:
     text: Literal["encoder", "causal"] | None = None
     tokenizer: str | None = None
     class_names: tuple[str, ...] = ()
+    revision: str | None = None
+    is_classifier: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def one_input(sample_shape: Sequence[int]) -> dict[str, Input]:
