@@ -19,7 +19,7 @@ _Sample = TypeVar("_Sample")
 def draw_images(entries: Sequence[Entry], split: Split) -> tuple[Entry, ...]:
     """By name and seed alone, so every form of a data set gives the same draw."""
     part = _own_part(entries, split, lambda entry: (entry.identity, entry.box), _POOL_SHARE)
-    if split.name == "calibration":
+    if split.name != "evaluation":
         return tuple(part[: split.count])
     # No class has a second image before every class has had its first.
     taken: Counter[int | None] = Counter()
@@ -50,4 +50,4 @@ def _own_part(
     if len(shuffled) < 2:
         raise BitsweepError("One input cannot both calibrate and score. Set calibration.path.")
     pool = min(max(len(shuffled) // pool_share, 1), _LARGEST_POOL)
-    return shuffled[:pool] if split.name == "calibration" else shuffled[pool:]
+    return shuffled[:pool] if split.name != "evaluation" else shuffled[pool:]

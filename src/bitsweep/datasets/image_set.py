@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -74,3 +74,12 @@ class ImageSet:
 
 def left_out(names: Sequence[str], why: str) -> tuple[str, ...]:
     return (f"{len(names)} {why}, such as {names[0]}",) if names else ()
+
+
+def digest_of(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(
+            hashlib.sha256(part if isinstance(part, bytes) else ascii(part).encode()).digest()
+        )
+    return digest.hexdigest()[:16]

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from bitsweep.datasets.arrays import read_arrays
-from bitsweep.datasets.image_set import Entry
+from bitsweep.datasets.image_set import Entry, digest_of
+from bitsweep.datasets.label_order import why_no_top1
 from bitsweep.datasets.random_inputs import random_sample, stack
 from bitsweep.datasets.storage import read_bytes
 from bitsweep.datasets.transform import load_input
@@ -25,6 +26,8 @@ _SAMPLES = ("images", "seeds", "rows", "tokens")
 class Inputs(Settings):
     """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
     .npz file `arrays`, or windows of `tokens`.
+
+    `digest` is a hash of their content and labels, in order, whatever their files are called.
     """
 
     model: ModelInfo
@@ -36,6 +39,7 @@ class Inputs(Settings):
     arrays: str = ""
     rows: tuple[int, ...] = ()
     tokens: tuple[tuple[int, ...], ...] = ()
+    digest: str = ""
 
     @staticmethod
     def read(path: Path) -> Inputs:
@@ -50,6 +54,8 @@ class Inputs(Settings):
             kind: tuple(each for index, each in enumerate(getattr(self, kind)) if wanted(index))
             for kind in _SAMPLES
         }
+        if self.digest and len(indices := list(filter(wanted, range(len(self))))) < len(self):
+            kept["digest"] = digest_of([self.digest, indices])
         return self.model_copy(update=kept)
 
     @property
@@ -62,10 +68,15 @@ class Inputs(Settings):
         ]
 
     @property
+    def has_imagenet_order(self) -> bool:
+        """Whether the model's outputs are known to be ImageNet's classes, in the order of wnids."""
+        return not why_no_top1(self.model, self.preprocessing or Preprocessing())
+
+    @property
     def labels(self) -> np.ndarray | None:
         """The right output index of each image, if the model and the data both have them."""
         labels = [entry.label for entry in self.images]
-        if not self.preprocessing or not self.model.is_imagenet_classifier or None in labels:
+        if not self.preprocessing or not self.has_imagenet_order or None in labels:
             return None
         return np.array(labels) + self.model.first_class(self.preprocessing)
 

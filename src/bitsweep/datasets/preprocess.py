@@ -8,9 +8,12 @@ from typing import Any
 
 from bitsweep.datasets.arrays import read_arrays
 from bitsweep.datasets.draw import draw_images, draw_indices
+from bitsweep.datasets.image_set import digest_of
 from bitsweep.datasets.inputs import Inputs
+from bitsweep.datasets.label_order import why_no_top1
 from bitsweep.datasets.readers import NO_LABELS, kind_of, read_dataset, read_unlabelled
 from bitsweep.datasets.sample import bundled_sample
+from bitsweep.datasets.storage import read_bytes
 from bitsweep.datasets.text import token_windows
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
@@ -28,12 +31,23 @@ def preprocess(
     info_path: Path, split: Split, overrides: Mapping[str, Any], inputs_path: Path
 ) -> None:
     """`overrides` replace parts of the model's own preprocessing."""
-    model, kind = ModelInfo.read(info_path), kind_of(split.path)
+    tokenizer = read_result(info_path).get("tokenizer")
+    inputs = draw_inputs(ModelInfo.read(info_path), split, overrides, tokenizer)
+    if split.name == "evaluation":
+        terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
+    settings = {**split.model_dump(), "preprocessing": overrides}
+    write_result(inputs_path, settings, {"count": len(inputs), "inputs": inputs.model_dump()})
+
+
+def draw_inputs(
+    model: ModelInfo, split: Split, overrides: Mapping[str, Any], tokenizer: str | None = None
+) -> Inputs:
+    """The split `check` takes the first inputs that calibrate, and needs no `model.outputs`."""
+    kind = kind_of(split.path)
     if kind == "arrays" and split.path:
-        rows = draw_indices(len(read_arrays(split.path, model.inputs)[0]), split)
-        inputs = Inputs(model=model, dataset=Path(split.path).name, arrays=split.path, rows=rows)
-    elif model.text and split.name != "check":
-        inputs = _text(model, split, read_result(info_path)["tokenizer"])
+        inputs = _arrays(model, split, split.path)
+    elif model.text and tokenizer and (split.path or split.name != "check"):
+        inputs = _text(model, split, tokenizer)
     elif kind == "text":
         raise BitsweepError(f"The model has no tokenizer for {split.path}. Give images or an .npz.")
     elif model.takes_images:
@@ -42,10 +56,14 @@ def preprocess(
         inputs = _random(model, split)
     if model.has_random_weights:
         inputs = inputs.model_copy(update={"notes": (*inputs.notes, "seeded random weights")})
-    if split.name == "evaluation":
-        terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
-    settings = {**split.model_dump(), "preprocessing": overrides}
-    write_result(inputs_path, settings, {"count": len(inputs), "inputs": inputs.model_dump()})
+    return inputs
+
+
+def _arrays(model: ModelInfo, split: Split, path: str) -> Inputs:
+    arrays = read_arrays(path, model.inputs)
+    rows = draw_indices(len(arrays[0]), split)
+    digest = digest_of(each[row].tobytes() for row in rows for each in arrays)
+    return Inputs(model=model, dataset=Path(path).name, arrays=path, rows=rows, digest=digest)
 
 
 def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
@@ -53,34 +71,37 @@ def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
     windows = token_windows(path, tokenizer, model.inputs[0].shape[1])
     own = split if path else split.model_copy(update={"pooled": True})
     tokens = tuple(windows[i] for i in sorted(draw_indices(len(windows), own, _TEXT_POOL_SHARE)))
-    return Inputs(model=model, dataset=Path(path).name if path else "bundled text", tokens=tokens)
+    name = Path(path).name if path else "bundled text"
+    return Inputs(model=model, dataset=name, tokens=tokens, digest=digest_of(tokens))
 
 
 def _random(model: ModelInfo, split: Split) -> Inputs:
     first = _FIRST_SEEDS[split.name] + (split.seed << 32)
+    seeds = tuple(range(first, first + (split.count or _RANDOM_SCORED)))
     return Inputs(
         model=model,
         dataset="seeded random inputs",
         notes=("takes no image and was given no .npz, so its inputs are seeded random numbers",),
-        seeds=tuple(range(first, first + (split.count or _RANDOM_SCORED))),
+        seeds=seeds,
+        digest=digest_of([*seeds, *model.inputs]),
     )
 
 
 def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inputs:
-    if split.name == "check":
+    if split.name == "check" and not split.path:
         images = bundled_sample()
         entries = images.entries[: split.count]
     else:
-        own_folder = split.name == "calibration" and not split.pooled and split.path
+        own_folder = split.name != "evaluation" and not split.pooled and split.path
         images = read_unlabelled(own_folder) if own_folder else read_dataset(split.path)
         entries = draw_images(images.entries, split)
     notes = list(images.notes)
-    if not model.is_imagenet_classifier:
-        # These notes offer top-1, which only an ImageNet classifier can have.
-        notes = [note for note in notes if split.path and note != NO_LABELS]
-        notes.append("no top-1, as it is no trained ImageNet classifier")
     own = model.preprocessing or Preprocessing()
     preprocessing = Preprocessing(**{**own.model_dump(), **overrides})
+    if split.name != "check" and (reason := why_no_top1(model, preprocessing)):
+        # These notes offer top-1, which only an ImageNet classifier can have.
+        notes = [note for note in notes if split.path and note != NO_LABELS]
+        notes.append(f"no top-1, as {reason}")
     if model.preprocessing is None:
         notes += _assumptions(model.inputs[0], preprocessing, overrides)
     return Inputs(
@@ -89,6 +110,11 @@ def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inp
         notes=tuple(notes),
         preprocessing=preprocessing,
         images=entries,
+        digest=digest_of(
+            part
+            for entry in sorted(entries, key=lambda entry: entry.place)
+            for part in (read_bytes(entry), entry.box, entry.label)
+        ),
     )
 
 

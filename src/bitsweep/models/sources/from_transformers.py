@@ -23,17 +23,17 @@ _UNCROPPED_FROM = 384
 """ConvNeXt's processor, which ResNet uses too, squashes images of this size and more."""
 
 
-def from_transformers(name: str, pretrained: bool) -> Source:
+def from_transformers(name: str, pretrained: bool, eager_attention: bool = True) -> Source:
     """`name` is on the hub, or a folder. No code that comes with a model is run."""
     try:
-        return _load(name, pretrained)
+        return _load(name, pretrained, eager_attention)
     except BitsweepError:
         raise
     except Exception as error:
         raise not_loaded("transformers", name, error) from error
 
 
-def _load(name: str, pretrained: bool) -> Source:
+def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     architecture = (config.architectures or [""])[0]
     kind = getattr(transformers, architecture, None) or transformers.MODEL_MAPPING[type(config)]
@@ -42,7 +42,7 @@ def _load(name: str, pretrained: bool) -> Source:
             f"{name} is no image model, text encoder or causal language model. "
             "Give the part that you need as an ONNX file."
         )
-    settings = {"dtype": torch.float32, "attn_implementation": "eager"}
+    settings = {"dtype": torch.float32, "attn_implementation": "eager" if eager_attention else None}
     if pretrained:
         network = kind.from_pretrained(name, **settings)
     else:
