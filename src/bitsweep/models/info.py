@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Literal
@@ -12,17 +13,25 @@ from bitsweep.settings import ImageLayout, Preprocessing, Settings
 
 IMAGENET_CLASSES = 1000
 BATCH_AXIS = "batch"
-_IMAGENET_OUTPUTS = (1000, 1001, 1008)
-"""Models that come from TensorFlow have a background class first, and some have spare outputs."""
+_IMAGENET_OUTPUTS = (1000, 1001)
+"""Models that come from TensorFlow have a background class first."""
+_MOST_INPUT_VALUES = 2**28
+"""In one batch: 1 GiB of float32, which is two 8K frames or 1,783 images of 224x224."""
 _SMALLEST_GREY_SIDE = 16
 
 
 class TensorInfo(Settings):
-    """`shape` is that of one sample: its batch axis, if it has one, is 1."""
+    """`shape` is that of one sample: its batch axis, if it has one, is 1.
+
+    An input with a `span` is valid from 0 up to it, as an index is in its table. An output that
+    `holds_labels`, such as class numbers or a mask, is right or wrong in each place, never near.
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
+    span: int | None = None
+    holds_labels: bool = False
 
     @property
     def image_layouts(self) -> list[ImageLayout]:
@@ -51,7 +60,7 @@ class TensorInfo(Settings):
 
     @property
     def scores(self) -> int | None:
-        """Its length, if it is one score for each class."""
+        """Its length, if it could be one score for each class."""
         shape, is_float = self.shape, self.dtype.startswith("float")
         is_scores = is_float and len(shape) >= 2 and shape[0] == 1 and 1 < max(shape) == prod(shape)
         return max(shape) if is_scores else None
@@ -61,6 +70,7 @@ class ModelInfo(Settings):
     """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
 
     `winner_among` counts the classes of a model whose first output is the winning one.
+    `is_classifier` says that its library or its last operator shows that it has classes.
     """
 
     inputs: tuple[TensorInfo, ...]
@@ -92,12 +102,19 @@ class ModelInfo(Settings):
 
     @property
     def classes(self) -> int | None:
-        return self.winner_among or self.outputs[0].scores
+        """How many it has if it is a classifier, which an embedding of this shape is not."""
+        return self.winner_among or next((each.scores for each in self.outputs), None)
 
     @property
     def is_imagenet_classifier(self) -> bool:
         has_classes = self.classes in _IMAGENET_OUTPUTS
         return self.takes_images and has_classes and not self.has_random_weights
+
+    def has_imagenet_classes(self, preprocessing: Preprocessing) -> bool:
+        """Other counts, such as TensorFlow's 1,008, have another order unless the user knows."""
+        if preprocessing.first_class is None or (self.classes or 0) < IMAGENET_CLASSES:
+            return self.is_imagenet_classifier
+        return self.takes_images and not self.has_random_weights
 
     def first_class(self, preprocessing: Preprocessing) -> int:
         """The output that stands for ImageNet's class 0."""
@@ -112,6 +129,21 @@ class ModelInfo(Settings):
     def require_batch(self, batch: int) -> None:
         if self.fixed_batch not in (None, batch):
             raise BitsweepError(fixed_batch_reason(self.fixed_batch))
+        require_size({each.name: each.shape for each in self.inputs}, batch)
+
+
+def require_size(shapes: Mapping[str, Sequence[int | None]], batch: int = 1) -> None:
+    """`shapes` are the inputs' own. A first size that is 1 or open stands for the batch."""
+    sizes = {
+        name: [batch if index == 0 and n in (1, None) else n or 1 for index, n in enumerate(shape)]
+        for name, shape in shapes.items()
+    }
+    if (total := sum(map(prod, sizes.values()))) > _MOST_INPUT_VALUES:
+        name = max(sizes, key=lambda name: prod(sizes[name]))
+        raise BitsweepError(
+            f"Input {name!r} is {sizes[name]}, so a batch holds {total:,} values, and the limit is "
+            f"{_MOST_INPUT_VALUES:,}. Use a smaller {'batch' if batch > 1 else 'size'}."
+        )
 
 
 def fixed_batch_reason(size: int | None) -> str:

@@ -32,7 +32,9 @@ def create(model: Model) -> Source:
     return source
 
 
-def architecture(model: Model, pretrained: bool, seed: int = 0) -> Source:
+def architecture(
+    model: Model, pretrained: bool, seed: int = 0, eager_attention: bool = True
+) -> Source:
     """Each library takes seconds to import, so only the one that is needed is."""
     torch.manual_seed(seed)
     if model.layer:
