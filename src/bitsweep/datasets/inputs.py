@@ -38,6 +38,7 @@ class Inputs(Settings):
     seeds: tuple[int, ...] = ()
     arrays: str = ""
     rows: tuple[int, ...] = ()
+    row_labels: tuple[int, ...] = ()
     tokens: tuple[tuple[int, ...], ...] = ()
     digest: str = ""
 
@@ -52,7 +53,7 @@ class Inputs(Settings):
         """Those whose index is wanted."""
         kept: dict[str, Any] = {
             kind: tuple(each for index, each in enumerate(getattr(self, kind)) if wanted(index))
-            for kind in _SAMPLES
+            for kind in (*_SAMPLES, "row_labels")
         }
         if self.digest and len(indices := list(filter(wanted, range(len(self))))) < len(self):
             kept["digest"] = digest_of([self.digest, indices])
@@ -74,7 +75,9 @@ class Inputs(Settings):
 
     @property
     def labels(self) -> np.ndarray | None:
-        """The right output index of each image, if the model and the data both have them."""
+        """The right output index of each input, if the model and the data both have them."""
+        if self.row_labels:
+            return np.array(self.row_labels)
         labels = [entry.label for entry in self.images]
         if not self.preprocessing or not self.has_imagenet_order or None in labels:
             return None

@@ -9,11 +9,13 @@ from bitsweep.datasets.classes import class_indices, class_names
 from bitsweep.models.info import IMAGENET_CLASSES, ModelInfo
 from bitsweep.settings import Preprocessing
 
+_OUTPUTS = (1000, 1001, 1008)
 _PLACEHOLDER = re.compile(r"(label|class)?[_ ]?\d+", re.IGNORECASE)
 
 
 def why_no_top1(model: ModelInfo, preprocessing: Preprocessing) -> str | None:
-    if not model.is_imagenet_classifier:
+    is_trained = model.takes_images and not model.has_random_weights
+    if not is_trained or model.classes not in _OUTPUTS:
         return "it is no trained ImageNet classifier"
     if preprocessing.first_class is not None:
         return None

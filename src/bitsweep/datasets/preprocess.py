@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bitsweep.datasets.arrays import read_arrays
+import numpy as np
+
+from bitsweep.datasets.arrays import read_arrays, read_labels
 from bitsweep.datasets.draw import draw_images, draw_indices
 from bitsweep.datasets.image_set import digest_of
 from bitsweep.datasets.inputs import Inputs
@@ -42,7 +45,7 @@ def preprocess(
 def draw_inputs(
     model: ModelInfo, split: Split, overrides: Mapping[str, Any], tokenizer: str | None = None
 ) -> Inputs:
-    """The split `check` takes the first inputs that calibrate, and needs no `model.outputs`."""
+    """The split `check` needs no `model.outputs`, so export can draw it."""
     kind = kind_of(split.path)
     if kind == "arrays" and split.path:
         inputs = _arrays(model, split, split.path)
@@ -62,8 +65,20 @@ def draw_inputs(
 def _arrays(model: ModelInfo, split: Split, path: str) -> Inputs:
     arrays = read_arrays(path, model.inputs)
     rows = draw_indices(len(arrays[0]), split)
-    digest = digest_of(each[row].tobytes() for row in rows for each in arrays)
-    return Inputs(model=model, dataset=Path(path).name, arrays=path, rows=rows, digest=digest)
+    labels, notes = read_labels(path, model, len(arrays[0])) if model.outputs else (None, [])
+    row_labels = () if labels is None else tuple(labels[list(rows)].tolist())
+    if masked := sum(any(np.isinf(each[row]).any() for each in arrays) for row in rows):
+        notes.append(f"{masked} samples hold minus infinity")
+    contents = (each[row].tobytes() for row in rows for each in arrays)
+    return Inputs(
+        model=model,
+        dataset=Path(path).name,
+        notes=tuple(notes),
+        arrays=path,
+        rows=rows,
+        row_labels=row_labels,
+        digest=digest_of(chain(contents, row_labels)),
+    )
 
 
 def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
@@ -92,7 +107,7 @@ def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inp
         images = bundled_sample()
         entries = images.entries[: split.count]
     else:
-        own_folder = split.name != "evaluation" and not split.pooled and split.path
+        own_folder = split.name == "calibration" and not split.pooled and split.path
         images = read_unlabelled(own_folder) if own_folder else read_dataset(split.path)
         entries = draw_images(images.entries, split)
     notes = list(images.notes)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from bitsweep.datasets.download import download
+from bitsweep.datasets.draw import draw_images
 from bitsweep.datasets.image_set import Entry, ImageSet
 from bitsweep.datasets.readers import kind_of, read_dataset, read_unlabelled
 from bitsweep.errors import BitsweepError, ConfigError
@@ -17,6 +18,8 @@ from bitsweep.sweep.model_names import absolute
 from bitsweep.sweep.schema import Config
 
 _CHECKED_INPUTS = 4
+_CHECKED_WITH_SPARES = 8
+"""An image that cannot be read gives way to the next."""
 _Read = TypeVar("_Read")
 
 
@@ -54,10 +57,20 @@ def resolve_splits(
         own = read_setting("calibration.path", lambda: _contents(own_path, read_unlabelled))
         _require_disjoint(scored, own)
         calibration |= {"path": own_path, "fingerprint": own.fingerprint()}
-    check = Split(name="check", count=_CHECKED_INPUTS)
+    check = _check_split(path, scored) if path or not own_path else _check_split(own_path, own)
     return {
         each.name: each for each in (evaluation, evaluation.model_copy(update=calibration), check)
     }
+
+
+def _check_split(path: str | None, data: ImageSet) -> Split:
+    """It depends on no count or seed, and on no file but those that it may draw."""
+    split = Split(name="check", path=path, count=_CHECKED_INPUTS)
+    if not path:
+        return split
+    drawn = draw_images(data.entries, split.model_copy(update={"count": _CHECKED_WITH_SPARES}))
+    unlabelled = ImageSet(data.name, tuple(entry._replace(label=None) for entry in drawn))
+    return split.model_copy(update={"fingerprint": unlabelled.fingerprint()})
 
 
 def _dataset_path(dataset: Dataset) -> str | None:
