@@ -126,11 +126,20 @@ def _description(
         "model": exported["model"],
         "tokenizer": exported.get("tokenizer"),
         "decoder": generates and generates.decoder.model_dump(),
+        "why_no_generation": _why_no_generation(context),
         "preprocessing": used["preprocessing"],
         "batch": batch,
         "passes": context.passes,
         "target": place.model_dump(include={"llvm", "threads", "cpu_flags", "cuda"}),
+        "kernels": {
+            name: {"layouts": list(map(asdict, layouts)), "computes": name in context.keys}
+            for name, layouts in context.layouts.items()
+        },
     }
+
+
+def _why_no_generation(context: Context) -> str | None:
+    return None if context.segments and context.open_kernels else context.why_no_generation
 
 
 def _record(context: Context) -> dict[str, Any]:
@@ -141,6 +150,7 @@ def _record(context: Context) -> dict[str, Any]:
         by_kind[entry.arithmetic] += entry.multiply_adds
     return {
         "instruction_set": context.isa.name,
+        "why_no_generation": _why_no_generation(context),
         "multiply_adds": total,
         "integer_share": 100 * integer / total if total else None,
         "arithmetic": {kind: 100 * count / total for kind, count in by_kind.most_common() if count},

@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from bitsweep.compiler.kernels.backends import Cpu, Cuda
 from bitsweep.compiler.kernels.cpu.isa import InstructionSet, instruction_set_of
+from bitsweep.compiler.kernels.layout import Layout
 from bitsweep.compiler.kernels.spec import Choice
 from bitsweep.compiler.pass_names import PassPlan
 from bitsweep.compiler.segments import Segments
@@ -62,7 +63,8 @@ class Context:
 
     `tuned` maps a kernel's key to its choice, and `schedules` the key of a function that TVM
     lowered to a MetaSchedule trace. `work` is filled in by function name, and so are the `keys`
-    of the kernels that call each function, and a language model's `open_kernels`.
+    of the kernels that call each function, the `layouts` that it writes, and a language model's
+    `open_kernels`. `why_no_generation` is for a library that gets no prefill and decode.
     """
 
     target: Target
@@ -79,6 +81,8 @@ class Context:
     pass_seconds: list[tuple[str, str, float]] = field(default_factory=list)
     dump_folder: Path | None = None
     cuda: Cuda | None = None
+    layouts: dict[str, list[Layout]] = field(default_factory=dict)
+    why_no_generation: str = "bitsweep has them only for GPT-2's architecture"
 
     def __post_init__(self) -> None:
         self.isa: InstructionSet = instruction_set_of(self.target, self.block)
@@ -99,4 +103,6 @@ class Context:
 
     def fresh(self) -> Context:
         """The same settings, without what a compilation recorded."""
-        return replace(self, implementations=[], work={}, keys={}, open_kernels={}, pass_seconds=[])
+        return replace(
+            self, implementations=[], work={}, keys={}, layouts={}, open_kernels={}, pass_seconds=[]
+        )

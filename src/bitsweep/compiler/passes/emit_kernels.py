@@ -24,18 +24,24 @@ from bitsweep.compiler.graph import (
 )
 from bitsweep.compiler.kernels.backends import Generated, Numbers
 from bitsweep.compiler.kernels.cpu.generate import needed_multiply_adds
-from bitsweep.compiler.kernels.layout import blocks_of
+from bitsweep.compiler.kernels.layout import Layout, blocks_of
 from bitsweep.compiler.kernels.spec import Choice, Conv, Kernel
 
 
 def emit_kernels(context: Context) -> tvm.transform.Pass:
     def emit(graph: Graph, _var: Var, value: Call) -> Expr | None:
         def call_tir(
-            name: str, function: tirx.PrimFunc, arguments: Sequence[Expr], work: Work
+            name: str,
+            function: tirx.PrimFunc,
+            arguments: Sequence[Expr],
+            work: Work,
+            written: Layout | None = None,
         ) -> Expr:
             # add_func shares kernels that are structurally equal.
             kernel = graph.builder.add_func(function.without_attr("global_symbol"), f"{name}_")
             context.work[kernel.name_hint] = work
+            if written and written not in context.layouts.setdefault(kernel.name_hint, []):
+                context.layouts[kernel.name_hint].append(written)
             return relax.call_tir(kernel, list(arguments), value.ty)
 
         if (source := _already_in_place(value)) is not None:
@@ -47,7 +53,7 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             name = "quantize_and_pack" if pack.quantization else "pack"
             _record_repack(context, name, shape, "a kernel reads a plain tensor")
             function = context.backend.pack(shape, dtype, pack.layout, pack.quantization)
-            return call_tir(name, function, [pack.source], _copying(function))
+            return call_tir(name, function, [pack.source], _copying(function), pack.layout)
         if unpack := Unpack.match(value):
             _record_repack(context, "unpack", shape_of(value), "a result is needed in plain form")
             function = context.backend.unpack(
@@ -60,7 +66,7 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
         function, constants = generate_call(graph, call, call.choice, context)
         work = _work(context, kernel, call.choice, described.implementation, constants)
         arguments = [*call.inputs, *(relax.const(array, array.dtype.name) for array in constants)]
-        result = call_tir(kernel.label, function, arguments, work)
+        result = call_tir(kernel.label, function, arguments, work, kernel.dst)
         name = result.args[0].name_hint
         if constants[1:] and constants[1].dtype == np.int64 and kernel.conv.fixed_point:
             described = replace(described, reason=f"{described.reason}; requantizes in fixed point")
