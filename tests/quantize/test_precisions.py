@@ -93,7 +93,8 @@ def test_the_first_and_last_layers_keep_their_bits_by_a_setting(tmp_path, edges,
     table, *_ = layer_table(
         residual_network(), tmp_path, bundled("w4a4", first_and_last_bits=edges)
     )
-    widths = [(line["weight_bits"], line["activation_bits"]) for line in table]
+    layers = [line for line in table if line["weight_bits"]]
+    widths = [(line["weight_bits"], line["activation_bits"]) for line in layers]
     assert widths == [(bits, bits), *[("4", "4")] * 4, (bits, bits)]
     assert sum(float(line["sensitivity"]) for line in table) == pytest.approx(100, abs=0.01)
 

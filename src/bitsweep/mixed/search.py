@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +16,15 @@ from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
 from bitsweep.mixed.expected_drop import as_logits, expected_drop
 from bitsweep.mixed.layer_times import time_layers
+from bitsweep.models.editing import copy_of
+from bitsweep.quantize.noise_sources import expose_scores, owners_of_noise
 from bitsweep.quantize.plan import Plan, Width
 from bitsweep.quantize.quantizer import save_quantized
-from bitsweep.quantize.sensitivity import measure_noise, write_layer_table
+from bitsweep.quantize.sensitivity import Noise, measure_noise, write_layer_table
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.place import Place
 from bitsweep.settings import Mixed, Precision
-from bitsweep.steplog import terminal
+from bitsweep.steplog import log, terminal
 
 _JUDGING_SHARE = 3
 _EFFORT = 3
@@ -68,7 +70,8 @@ def quantize_mixed(
         costs = [
             {a.name: plan.weight_bytes(a, each[a.name]) for a in plan.layers} for each in options
         ]
-    sensitivities = [{name: noise.at_output for name, noise in each.items()} for each in noises]
+    owners = owners_of_noise(plan)
+    sensitivities = [_by_layer(each, owners) for each in noises]
     reference = _logits(plan.model, judging, threads)
     tried: dict[Pick, float] = {}
 
@@ -93,11 +96,19 @@ def quantize_mixed(
             f"{tried[pick]:.2g}"
         )
         terminal.warning("%s", notes[0])
-    own_noises = {a.name: noises[i][a.name] for a, i in zip(plan.layers, pick, strict=True)}
-    write_layer_table(plan, widths(pick), own_noises, table_path)
-    # With the widths settled, every image can go into the ranges and the rounding.
+    chosen = widths(pick)
+    # With the widths settled, every input can go into the ranges and the rounding.
     final = Plan(onnx.load(float_path), inputs, precision, threads)
-    save_quantized(final, widths(pick), out_path)
+    final_drop = expected_drop(reference, _logits(final.quantized(chosen), judging, threads))
+    if final_drop > max(mixed.limit, tried[pick]):
+        log.info(
+            "refitted, it may lose %.2f points, so the model that was judged is kept", final_drop
+        )
+        final = plan
+    write_layer_table(
+        final, chosen, measure_noise(final, [chosen], judging, threads)[0], table_path
+    )
+    save_quantized(final, chosen, out_path)
     result = {
         "limit_met": not notes,
         "expected_drop": tried[pick],
@@ -124,7 +135,20 @@ def _require_possible(mixed: Mixed, inputs: Inputs, unrunnable: str | None) -> N
         raise BitsweepError(f"Kernels cannot be timed, because {unrunnable}. Use mixed-size.")
 
 
+def _by_layer(
+    noises: Mapping[str, Noise], owners: Mapping[str, Collection[str]]
+) -> dict[str, float]:
+    """Narrowing a layer narrows the tensors that it owns, so their noise is its own."""
+    found: dict[str, float] = {}
+    for key, noise in noises.items():
+        for layer in owners[key]:
+            found[layer] = found.get(layer, 0) + noise.at_output
+    return found
+
+
 def _logits(model: onnx.ModelProto, inputs: Inputs, threads: int) -> np.ndarray:
+    model = copy_of(model)
+    expose_scores(model.graph)
     runner = OnnxRuntime(model.SerializeToString(), threads, optimize=False)
     rows = [
         runner.run(x)[0].reshape(-1, inputs.model.classes or 1)[:n] for x, n in inputs.batches()

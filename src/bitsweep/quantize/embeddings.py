@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx
 
 from bitsweep.models.editing import GraphEditor, attribute
-from bitsweep.quantize.weights import quantize_rows
+from bitsweep.quantize.weights import NarrowRows, quantize_rows
 from bitsweep.settings import Weights
 
 _FEWEST_ROWS = 2048
 """Smaller tables, such as those of positions, cost little and are sensitive."""
 
 
-def quantize_embeddings(graph: onnx.GraphProto, how: Weights) -> None:
-    """Edits the graph in place."""
-    editor = GraphEditor(graph)
+def lookups(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The Gather nodes that read rows of a large table."""
+    tables = {
+        tensor.name
+        for tensor in graph.initializer
+        if len(tensor.dims) == 2 and tensor.dims[0] >= _FEWEST_ROWS
+        if tensor.data_type == onnx.TensorProto.FLOAT
+    }
+    gathers = (node for node in graph.node if node.op_type == "Gather")
+    return [node for node in gathers if node.input[0] in tables and not attribute(node, "axis", 0)]
+
+
+def narrow_table(table: np.ndarray, how: Weights) -> NarrowRows:
+    how = how.model_copy(update={"pair_limit": False, "per_channel": True})
+    return quantize_rows(table[:, None], 0, how)
+
+
+def quantize_embeddings(
+    graph: onnx.GraphProto, how: Weights, narrowed: Callable[[str], NarrowRows] | None = None
+) -> None:
+    """Edits the graph in place. `narrowed` gives, by name, tables that are already rounded."""
+    editor, reading = GraphEditor(graph), {node.output[0] for node in lookups(graph)}
     for node in graph.node:
-        table = editor.constants.get(node.input[0]) if node.op_type == "Gather" else None
-        is_table = table and len(table.dims) == 2 and table.data_type == onnx.TensorProto.FLOAT
-        if table and is_table and table.dims[0] >= _FEWEST_ROWS and not attribute(node, "axis", 0):
-            node.input[0] = _narrowed(editor, table.name, how)
+        if node.output[0] in reading:
+            name = node.input[0]
+            rows = narrowed(name) if narrowed else narrow_table(editor.array(name), how)
+            node.input[0] = _dequantized(editor, name, rows)
         editor.nodes.append(node)
     editor.finish()
 
 
-def _narrowed(editor: GraphEditor, name: str, how: Weights) -> str:
-    rows = quantize_rows(
-        editor.array(name)[:, None],
-        0,
-        how.model_copy(update={"pair_limit": False, "per_channel": True}),
-    )
+def _dequantized(editor: GraphEditor, name: str, rows: NarrowRows) -> str:
     if rows.scale is None or rows.zero is None:
         raise ValueError("only integers are kept in a table")
     shape = (len(rows.values), -1) if rows.group_size else (-1,)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import onnx
 
@@ -30,10 +31,27 @@ def first_and_last(graph: onnx.GraphProto, layers: Sequence[Layer]) -> set[str]:
 
 
 def quantized_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[str, str]:
-    """Map each activation to quantize to the tensor whose range it takes.
+    """Map each activation to quantize to the tensor whose range it takes."""
+    return place(graph, layers).ranges
 
-    These are the tensors that are stored between integer kernels. Values that exist only inside
-    one, such as a convolution's sum before its residual add and ReLU, are not rounded.
+
+@dataclass(frozen=True)
+class Placement:
+    """By each activation to quantize: the tensor whose range it takes, and the layers that own it.
+
+    A tensor belongs to the layers that multiply it. If there are none, it belongs to those that it
+    is pooled or joined for, and to the convolution that it is added to.
+    """
+
+    ranges: dict[str, str] = field(default_factory=dict)
+    owners: dict[str, set[str]] = field(default_factory=dict)
+
+
+def place(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
+    """The tensors that are stored between integer kernels.
+
+    Values that exist only inside one, such as a convolution's sum before its residual add and
+    ReLU, are not rounded.
     """
     constants = {tensor.name for tensor in graph.initializer}
     readers = Counter(name for n in graph.node if n.op_type != "Shape" for name in n.input)
@@ -42,17 +60,26 @@ def quantized_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[s
     convolutions = {n.output[0]: i for i, n in enumerate(weighted) if n.op_type == "Conv"}
     ranges = {node.input[0]: node.input[0] for node in weighted}
     rounded_later: set[str] = set()
+    multiplying: dict[str, set[str]] = defaultdict(set)
+    served: dict[str, set[str]] = defaultdict(set)
+    for layer in layers:
+        multiplying[layer.source].add(layer.name)
+
+    def owners(name: str) -> set[str]:
+        return multiplying.get(name) or served[name]
 
     for node in reversed(graph.node):
         stored: list[str] = []
         is_rounded = node.output[0] in ranges or node.output[0] in rounded_later
+        serving = owners(node.output[0])
         if node.op_type == "Add" and not constants.intersection(node.input):
             fusable = [name for name in node.input if name in convolutions and readers[name] == 1]
             if fusable:
                 host = max(fusable, key=convolutions.__getitem__)
-                stored = [name for name in node.input if name != host]
+                stored, serving = [name for name in node.input if name != host], {host}
         elif node.op_type in _FUSED_AFTER_CONCAT and is_rounded:
             rounded_later.add(node.input[0])
+            served[node.input[0]] |= serving
         elif node.op_type == "Concat" and is_rounded:
             stored = list(node.input)
         elif node.output[0] in ranges and node.op_type in KEEP_VALUES + _COMBINE_VALUES:
@@ -62,4 +89,6 @@ def quantized_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[s
             ranges |= {name: ranges[node.output[0]] for name in stored if readers[name] == 1}
         for name in stored:
             ranges.setdefault(name, name)
-    return {name: source for name, source in ranges.items() if name not in constants}
+            served[name] |= serving
+    ranges = {name: source for name, source in ranges.items() if name not in constants}
+    return Placement(ranges, {name: owners(source) for name, source in ranges.items()})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -17,13 +16,13 @@ from bitsweep.models.editing import copy_of
 from bitsweep.models.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
 from bitsweep.quantize.compensation import Compensation
-from bitsweep.quantize.embeddings import quantize_embeddings
+from bitsweep.quantize.embeddings import narrow_table, quantize_embeddings
 from bitsweep.quantize.layers import Layer, find_layers
-from bitsweep.quantize.placement import first_and_last, quantized_tensors
+from bitsweep.quantize.placement import Placement, first_and_last, place
 from bitsweep.quantize.qdq import LARGEST_BIAS, NarrowLayer, insert_qdq
 from bitsweep.quantize.ranges import Quantization
 from bitsweep.quantize.rescaling import equalize, smooth
-from bitsweep.quantize.weights import half_type, quantize_rows
+from bitsweep.quantize.weights import NarrowRows, half_type, quantize_rows
 from bitsweep.settings import Precision, Weights
 
 _FEW_CHANNELS = 4
@@ -63,17 +62,21 @@ class Plan:
                 "The model has no convolution or matrix product with constant weights to quantize. "
                 "Sweep it with precisions=[fp32]."
             )
-        self._range_of: dict[str, str] = {}
+        self.placement = Placement()
         if precision.has_integer_activations:
-            self._range_of = quantized_tensors(model.graph, self.layers)
+            self.placement = place(model.graph, self.layers)
+        self._range_of = self.placement.ranges
+        self._multiplied = {layer.source for layer in self.layers}
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         counted = {*self._range_of.values()}
         if precision.activations and not counted:
-            counted = {layer.source for layer in self.layers}
+            counted = self._multiplied
         compensates = self._weights.rounding == "compensated"
         self._calibration = calibrate(model, counted, self.layers, compensates, inputs, threads)
         self._edges = first_and_last(model.graph, self.layers)
         self.narrow_layer = cache(self._narrow_layer)
         self.quantization = cache(self._quantization)
+        self.narrow_table = cache(self._narrow_table)
         self._compensation = lru_cache(1)(self._factorized)
 
     def widths(self, wanted: Width | None = None) -> dict[str, Width]:
@@ -90,21 +93,25 @@ class Plan:
         narrow = {layer.name: self.narrow_layer(layer, widths[layer.name]) for layer in self.layers}
         insert_qdq(model.graph, narrow, self.activations(widths))
         if self._precision.embeddings:
-            quantize_embeddings(model.graph, self._weights)
+            quantize_embeddings(model.graph, self._weights, self.narrow_table)
         return model
 
+    @property
+    def table_bits(self) -> int | None:
+        """The width of embedding tables, if they are narrowed."""
+        return self._weights.bits if self._precision.embeddings else None
+
     def activations(self, widths: Widths) -> dict[str, Quantization]:
-        """A tensor is as wide as its widest reader wants. Any other fills at least its byte."""
-        if not self._range_of:
-            return {}
-        wanted: dict[str, list[int]] = defaultdict(list)
-        for layer in self.layers:
-            wanted[self._range_of[layer.source]].append(widths[layer.name].activations or _BYTE)
-        others = max(_BYTE, min(map(min, wanted.values())))
-        return {
-            name: self.quantization(name, max(wanted.get(source, [others])))
-            for name, source in self._range_of.items()
-        }
+        """A tensor is as wide as the widest layer that owns it.
+
+        One that no layer multiplies fills at least its byte, since fewer bits would gain nothing.
+        """
+        found = {}
+        for name, owners in self.placement.owners.items():
+            bits = max(widths[layer].activations or _BYTE for layer in owners)
+            least = 0 if self._range_of[name] in self._multiplied else _BYTE
+            found[name] = self.quantization(name, max(bits, least))
+        return found
 
     def source_quantization(self, layer: Layer, width: Width) -> Quantization | None:
         is_integer = self._range_of and width.activations
@@ -119,6 +126,9 @@ class Plan:
             raise ValueError("the activations stay in float")
         how = self._precision.activations.model_copy(update={"bits": bits})
         return Quantization.of(self._calibration.histograms[self._range_of[tensor]], how)
+
+    def _narrow_table(self, name: str) -> NarrowRows:
+        return narrow_table(onnx.numpy_helper.to_array(self._constants[name]), self._weights)
 
     def _settings(self, layer: Layer, width: Width) -> Weights:
         how, inputs = self._weights, layer.rows.shape[2]
@@ -168,7 +178,7 @@ class Plan:
 
     def alone(self, layers: Sequence[Layer], widths: Widths) -> tuple[onnx.ModelProto, list[str]]:
         """These layers quantized side by side, and the float model's tensor for each input."""
-        constants = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        constants = self._constants
         graph, sources, activations = onnx.GraphProto(name="layers"), [], {}
         for layer in layers:
             own = len(graph.node)
@@ -183,8 +193,8 @@ class Plan:
             if source := self.source_quantization(layer, widths[layer.name]):
                 activations[graph.node[own].input[0]] = source
             graph.output.append(onnx.ValueInfoProto(name=layer.output))
-        read = {name for node in graph.node for name in node.input}
-        graph.initializer.extend(tensor for name, tensor in constants.items() if name in read)
+        read = dict.fromkeys(name for node in graph.node for name in node.input)
+        graph.initializer.extend(constants[name] for name in read if name in constants)
         narrow = {layer.name: self.narrow_layer(layer, widths[layer.name]) for layer in layers}
         insert_qdq(graph, narrow, activations)
         opsets, version = self.model.opset_import, self.model.ir_version

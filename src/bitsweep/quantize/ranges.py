@@ -31,7 +31,12 @@ class Histogram:
             min(float(values.min()), self.low),
             max(float(values.max()), self.high),
         )
-        self.counts += np.bincount(values.ravel().view(np.uint32) >> 16, minlength=_BINS)
+        keys = values.ravel().view(np.uint32) >> 16
+        if len(keys) < _BINS:
+            # Passing over all the bins would cost a small tensor more than its values do.
+            np.add.at(self.counts, keys, 1)
+        else:
+            self.counts += np.bincount(keys, minlength=_BINS)
         return self
 
     def filled_bins(self) -> tuple[np.ndarray, np.ndarray]:
@@ -50,6 +55,10 @@ class Quantization:
     scale: np.float32
     zero: int
     bits: int
+
+    def rounded(self, values: np.ndarray) -> np.ndarray:
+        steps = np.clip(np.rint(values / self.scale), -self.zero, 2**self.bits - 1 - self.zero)
+        return np.asarray(steps * self.scale)
 
     @staticmethod
     def of(histogram: Histogram, how: Activations) -> Quantization:

@@ -36,6 +36,11 @@ class NarrowRows:
             np.float32(default) if parameter is None else parameter, self.values.shape
         )
 
+    def only(self, outputs: np.ndarray) -> NarrowRows:
+        """Of rows that each have a scale of their own."""
+        scale, zero = (None if each is None else each[outputs] for each in (self.scale, self.zero))
+        return NarrowRows(self.values[outputs], scale, zero, self.group_size)
+
     def real(self) -> np.ndarray:
         return (self.values.astype(np.float32) - self.spread(self.zero, 0)) * self.spread(
             self.scale, 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,12 @@ class OnnxRuntime:
             ) from error
         self._names = [value.name for value in self._session.get_inputs()]
 
-    def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    def run(
+        self, inputs: list[np.ndarray], optional: Mapping[str, np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """`optional` are values for inputs that have a default in the graph."""
         try:
-            return list(self._session.run(None, dict(zip(self._names, inputs, strict=True))))
+            feeds = dict(zip(self._names, inputs, strict=True), **optional or {})
+            return list(self._session.run(None, feeds))
         except Exception as error:
             raise BitsweepError(f"ONNX Runtime cannot run the model: {last_line(error)}") from error

@@ -1,0 +1,126 @@
+"""The places where a quantized model rounds, and a float model that takes each one's error."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from bitsweep.models.editing import GraphEditor, copy_of
+from bitsweep.quantize.embeddings import lookups
+from bitsweep.quantize.layers import Layer
+from bitsweep.quantize.plan import Plan
+
+_KEEP_THE_WINNER = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A rounded activation, as the nodes read it that do not multiply it by weights."""
+
+    name: str
+    readers: tuple[onnx.NodeProto, ...]
+
+    @property
+    def output(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """The rows that `ids` pick from a rounded embedding table."""
+
+    name: str
+    table: str
+    ids: str
+    output: str
+
+
+NoiseSource = Layer | Stored | Lookup
+
+
+def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
+    """In the order of the graph. A layer's key is its name; no other key is a layer's."""
+    graph, ranges = plan.model.graph, plan.placement.ranges
+    layers = {layer.name: layer for layer in plan.layers}
+    looked_up = {node.output[0] for node in lookups(graph)} if plan.table_bits else set()
+    readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(node.input[node.output[0] in layers :]):
+            # One that takes a later tensor's range is rounded once, which is counted there.
+            if ranges.get(name) == name and node.op_type != "Shape":
+                readers[name].append(node)
+    found: dict[str, NoiseSource] = {}
+    editor = GraphEditor(graph)
+    for node in graph.node:
+        for name in node.input:
+            if nodes := readers.pop(name, None):
+                found[editor.fresh(f"{name} stored")] = Stored(name, tuple(nodes))
+        if (name := node.output[0]) in layers:
+            found[name] = layers[name]
+        elif name in looked_up:
+            found[name] = Lookup(name, node.input[0], node.input[1], name)
+    return found
+
+
+def owners_of_noise(plan: Plan) -> dict[str, Collection[str]]:
+    """By the keys of `noise_sources`: the layers whose widths decide each source's."""
+    owners: dict[str, Collection[str]] = {}
+    for key, source in noise_sources(plan).items():
+        if isinstance(source, Stored):
+            owners[key] = plan.placement.owners[source.name]
+        else:
+            owners[key] = [key] if isinstance(source, Layer) else []
+    return owners
+
+
+def with_noise_inputs(
+    plan: Plan, sources: Sequence[NoiseSource]
+) -> tuple[onnx.ModelProto, list[str]]:
+    """The float model, and an optional input for each source, which is added where it rounds."""
+    model = copy_of(plan.model)
+    expose_scores(model.graph)
+    editor, layers = GraphEditor(model.graph), {layer.name for layer in plan.layers}
+    noises = {each: editor.constant(f"{each.output}_noise", np.float32(0)) for each in sources}
+    on_reading = {s.name: noise for s, noise in noises.items() if isinstance(s, Stored)}
+    on_writing = {s.output: noise for s, noise in noises.items() if not isinstance(s, Stored)}
+    noisy: dict[str, str] = {}
+    for node in model.graph.node:
+        for index in range(node.output[0] in layers, len(node.input)):
+            if (name := node.input[index]) in on_reading:
+                if name not in noisy:
+                    noisy[name] = editor.node("Add", [name, on_reading[name]], f"{name}_noisy")
+                node.input[index] = noisy[name]
+        editor.nodes.append(node)
+        if (name := node.output[0]) in on_writing:
+            node.output[0] = editor.fresh(f"{name}_clean")
+            editor.nodes.append(helper.make_node("Add", [node.output[0], on_writing[name]], [name]))
+    model.graph.input.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in noises.values()
+    )
+    editor.finish()
+    return model, list(noises.values())
+
+
+def expose_scores(graph: onnx.GraphProto) -> None:
+    """Replaces each output that names a winner by the scores that it is picked from.
+
+    The difference between two class numbers says nothing about how near a model came.
+    """
+    makers = {name: node for node in graph.node for name in node.output}
+
+    def scores(output: str) -> str:
+        name = output
+        while (node := makers.get(name)) and node.op_type in _KEEP_THE_WINNER:
+            name = node.input[0]
+        if node and node.op_type in ("ArgMax", "TopK") and name == node.output[-1]:
+            return str(node.input[0])
+        return output
+
+    names = dict.fromkeys([scores(value.name) for value in graph.output])
+    del graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
