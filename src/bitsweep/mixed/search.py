@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from bitsweep.compiler.pass_names import OPTIONAL_PASSES
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
+from bitsweep.measure.judging import is_stated_classifier
 from bitsweep.mixed.expected_drop import as_logits, expected_drop
 from bitsweep.mixed.layer_times import time_layers
 from bitsweep.models.editing import copy_of
@@ -96,6 +98,8 @@ def quantize_mixed(
             f"{tried[pick]:.2g}"
         )
         terminal.warning("%s", notes[0])
+    if not is_stated_classifier(inputs) and inputs.labels is None and not inputs.has_imagenet_order:
+        notes.append("its widths keep a limit on top-1, but nothing shows that it has classes")
     chosen = widths(pick)
     # With the widths settled, every input can go into the ranges and the rounding.
     final = Plan(onnx.load(float_path), inputs, precision, threads)
@@ -110,7 +114,7 @@ def quantize_mixed(
     )
     save_quantized(final, chosen, out_path)
     result = {
-        "limit_met": not notes,
+        "limit_met": tried[pick] <= mixed.limit,
         "expected_drop": tried[pick],
         "notes": notes,
         "judged_on": judging.names,
@@ -147,12 +151,19 @@ def _by_layer(
 
 
 def _logits(model: onnx.ModelProto, inputs: Inputs, threads: int) -> np.ndarray:
-    model = copy_of(model)
+    model, info = copy_of(model), inputs.model
+    model.graph.output.insert(0, model.graph.output.pop(info.answer_output))
     expose_scores(model.graph)
-    runner = OnnxRuntime(model.SerializeToString(), threads, optimize=False)
-    rows = [
-        runner.run(x)[0].reshape(-1, inputs.model.classes or 1)[:n] for x, n in inputs.batches()
-    ]
+    runner, rows = OnnxRuntime(model.SerializeToString(), threads, optimize=False), []
+    shape = (info.fixed_batch or 1, info.classes or 1)
+    for arrays, count in inputs.batches():
+        fitting = [y for y in runner.run(arrays) if y.dtype.kind == "f" and y.size == prod(shape)]
+        if not fitting:
+            raise BitsweepError(
+                f"A mixed precision needs the {info.classes} scores behind the model's answer. "
+                "Export the model with them as an output."
+            )
+        rows.append(fitting[0].reshape(shape)[:count])
     return as_logits(np.concatenate(rows))
 
 

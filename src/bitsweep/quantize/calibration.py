@@ -10,7 +10,8 @@ import onnx
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import copy_of
+from bitsweep.models.editing import GraphEditor, copy_of
+from bitsweep.quantize.embeddings import tables_behind
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.ranges import Histogram
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
@@ -93,7 +94,16 @@ def calibrate(
         for layer in layers:
             if layer.has_patches:
                 moments[layer.name].add(values[layer.source])
+    _cover_tables(model.graph, histograms)
     return Calibration(histograms, moments)
+
+
+def _cover_tables(graph: onnx.GraphProto, histograms: dict[str, Histogram]) -> None:
+    """Any row of a table may be read later, though no calibration input read it."""
+    constants, tables = GraphEditor(graph), tables_behind(graph)
+    for name, histogram in histograms.items():
+        for table in map(constants.array, sorted(tables.get(name, ()))):
+            histogram.add(table[np.isfinite(table)])
 
 
 def observe(

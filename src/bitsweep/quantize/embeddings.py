@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 
 from bitsweep.models.editing import GraphEditor, attribute
+from bitsweep.quantize.placement import KEEP_VALUES
 from bitsweep.quantize.weights import NarrowRows, quantize_rows
 from bitsweep.settings import Weights
 
 _FEWEST_ROWS = 2048
 """Smaller tables, such as those of positions, cost little and are sensitive."""
+_LOOKING_UP = ("Gather", "GatherElements", "GatherND")
 
 
 def lookups(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -25,6 +27,18 @@ def lookups(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     }
     gathers = (node for node in graph.node if node.op_type == "Gather")
     return [node for node in gathers if node.input[0] in tables and not attribute(node, "axis", 0)]
+
+
+def tables_behind(graph: onnx.GraphProto) -> dict[str, set[str]]:
+    """By tensor: the constants of any size whose looked-up values it holds unchanged."""
+    constants = {each.name for each in graph.initializer if each.data_type == each.FLOAT}
+    found: dict[str, set[str]] = {}
+    for node in graph.node:
+        if node.op_type in _LOOKING_UP and node.input[0] in constants:
+            found[node.output[0]] = {node.input[0]}
+        elif node.op_type in KEEP_VALUES:
+            found[node.output[0]] = set().union(*(found.get(name, ()) for name in node.input))
+    return found
 
 
 def narrow_table(table: np.ndarray, how: Weights) -> NarrowRows:

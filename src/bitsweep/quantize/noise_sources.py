@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bitsweep.models.editing import GraphEditor, copy_of
+from bitsweep.models.editing import GraphEditor, attribute, copy_of
 from bitsweep.quantize.embeddings import lookups
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.plan import Plan
 
+_PICKING = ("ArgMax", "ArgMin", "TopK")
 _KEEP_THE_WINNER = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -111,15 +112,19 @@ def expose_scores(graph: onnx.GraphProto) -> None:
 
     The difference between two class numbers says nothing about how near a model came.
     """
-    makers = {name: node for node in graph.node for name in node.output}
+    makers, editor = {name: node for node in graph.node for name in node.output}, GraphEditor(graph)
 
     def scores(output: str) -> str:
         name = output
         while (node := makers.get(name)) and node.op_type in _KEEP_THE_WINNER:
             name = node.input[0]
-        if node and node.op_type in ("ArgMax", "TopK") and name == node.output[-1]:
-            return str(node.input[0])
-        return output
+        if not node or node.op_type not in _PICKING or name != node.output[-1]:
+            return output
+        if node.op_type == "ArgMin" or not attribute(node, "largest", 1):
+            negated = editor.fresh(f"{node.input[0]}_negated")
+            graph.node.append(helper.make_node("Neg", node.input[:1], [negated]))
+            return negated
+        return str(node.input[0])
 
     names = dict.fromkeys([scores(value.name) for value in graph.output])
     del graph.output[:]

@@ -28,8 +28,8 @@ class Histogram:
 
     def add(self, values: np.ndarray) -> Histogram:
         self.low, self.high = (
-            min(float(values.min()), self.low),
-            max(float(values.max()), self.high),
+            min(float(values.min(initial=0)), self.low),
+            max(float(values.max(initial=0)), self.high),
         )
         keys = values.ravel().view(np.uint32) >> 16
         if len(keys) < _BINS:
