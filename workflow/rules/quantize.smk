@@ -49,13 +49,14 @@ rule quantize_for_onnxruntime:
         calibration=paths.CALIBRATION.output,
     output:
         result=paths.QUANTIZE_BASELINE.output,
+        trials=paths.BASELINE_TRIALS,
     log:
         paths.QUANTIZE_BASELINE.log,
     conda:
         CONDA
-    threads: machine_share
+    threads: ALL_CORES
     resources:
-        **needs("quantize"),
+        **needs("quantize", is_timed=True),
         runtime_threads=SWEEP.threads,
     params:
         precision=precision_settings,

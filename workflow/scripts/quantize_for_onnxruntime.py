@@ -1,7 +1,14 @@
 from bitsweep.quantize.onnx_runtime_baseline import quantize_for_onnx_runtime
 from bitsweep.settings import Precision
-from bitsweep.steplog import job
+from bitsweep.steplog import job, runtime_threads
 
 with job(snakemake) as (inputs, outputs, params):
     precision = Precision(**params.precision)
-    quantize_for_onnx_runtime(inputs.onnx, inputs.calibration, precision, outputs.result)
+    quantize_for_onnx_runtime(
+        inputs.onnx,
+        inputs.calibration,
+        precision,
+        outputs.result,
+        runtime_threads(snakemake),
+        outputs.trials,
+    )

@@ -42,6 +42,7 @@ QUANTIZE_MIXED = _step("quantize_mixed", _MODEL + "/{precision}/{target}", "mode
 MIXED_LAYER_TABLE = _MODEL + "/{precision}/{target}/layers.csv"
 MIXED_SEARCH = _MODEL + "/{precision}/{target}/search.json"
 QUANTIZE_BASELINE = _step("quantize_for_onnxruntime", _MODEL + "/{precision}", "onnxruntime.onnx")
+BASELINE_TRIALS = _MODEL + "/{precision}/onnxruntime.json"
 TUNE = _step("tune", _RUN, "choices.json")
 TUNING_NOTEBOOK = f"{_RUN}/search"
 COMPILE = _step("compile", _RUN, "model.so")

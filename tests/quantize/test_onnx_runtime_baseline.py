@@ -1,0 +1,67 @@
+"""The choice among ONNX Runtime's own quantizers."""
+
+import numpy as np
+import onnx
+import pytest
+
+from bitsweep.files import read_result
+from bitsweep.numerics import relative_error
+from bitsweep.quantize import onnx_runtime_baseline as baseline
+from support.data import export, inputs_for
+from support.graphs import Builder, reference, residual_network
+from support.precisions import INT8
+
+
+def vision_transformer():
+    """As in trained ones, a channel of the residual stream is far louder than the rest."""
+    rng, g = np.random.default_rng(0), Builder()
+    kept = np.arange(32) > 0
+    patches = g("Conv", g.input([1, 2, 8, 8]), rng.normal(0, 0.3, (32, 2, 2, 2)), strides=[2, 2])
+    tokens = g("Transpose", g("Reshape", patches, g.constant([1, 32, 16], "int64")), perm=[0, 2, 1])
+    stream = g("Add", g("Tanh", tokens), 2000.0 * ~kept)
+    mixed = g("MatMul", g("Mul", stream, kept), rng.normal(0, 0.2, (32, 32)))
+    return g.model(g("MatMul", g("Tanh", mixed), rng.normal(0, 0.2, (32, 32))))
+
+
+def quantized(source, folder, *further):
+    path, info = export(source, folder)
+    inputs, out = inputs_for(info, "calibration", count=4), folder / "theirs.onnx"
+    baseline.quantize_for_onnx_runtime(path, folder / "calibration.json", INT8, out, *further)
+    return onnx.load(out), inputs.sample(0)
+
+
+def test_a_patch_convolution_does_not_force_the_static_quantizer(tmp_path):
+    source = vision_transformer()
+    model, x = quantized(source, tmp_path)
+    assert relative_error(reference(model, *x), reference(source, *x)) < 0.2
+    assert {"Conv", "MatMulInteger"} <= {node.op_type for node in model.graph.node}
+
+
+@pytest.mark.parametrize(("flags", "count"), [({"avx2"}, 4), ({"avx2", "avx_vnni"}, 2)])
+def test_without_vnni_seven_bit_weights_are_tried_too(tmp_path, monkeypatch, flags, count):
+    monkeypatch.setattr(baseline, "architecture_of", lambda: "x86_64")
+    monkeypatch.setattr(baseline, "cpu_flags", lambda: flags)
+    model, _ = quantized(residual_network(classes=10), tmp_path, 1, tmp_path / "trials.json")
+    result = read_result(tmp_path / "trials.json")
+    snrs = {each["quantizer"]: each["snr_db"] for each in result["tried"]}
+    assert len(snrs) == count and result["chosen"] in snrs
+    assert count == 2 or snrs["quantize_static with reduce_range"] > 20
+    # Whichever is kept, the row is an int8 one.
+    floats = {each.name for each in model.graph.initializer if each.data_type == each.FLOAT}
+    assert not [n for n in model.graph.node if n.op_type == "Conv" and n.input[1] in floats]
+
+
+@pytest.mark.parametrize(
+    ("static", "dynamic", "best"),
+    [
+        ((14.8, 12), (10.5, 17), "dynamic"),
+        ((5, 18), (40, 25), "static"),
+        ((8, 10), (10, 20), "dynamic"),
+        ((8, 35), (10, 45), "static"),
+        ((1, 0), (10, 15), "dynamic"),
+        ((8, 20), (8.1, 20.5), "static"),
+    ],
+)
+def test_the_fastest_is_kept_unless_it_is_much_less_accurate(static, dynamic, best):
+    trials = [baseline.Trial("static", *static), baseline.Trial("dynamic", *dynamic)]
+    assert baseline.best_of(trials).quantizer == best
