@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from bitsweep.files import atomically
-from bitsweep.models.sources.create import architecture, create
+from bitsweep.models.sources.create import create, rebuild
 from bitsweep.settings import Model
 
 
@@ -22,6 +22,6 @@ def save_module(model: Model, path: Path) -> None:
 
 def load_module(path: Path) -> torch.nn.Module:
     saved = torch.load(path, weights_only=True)
-    module = architecture(Model.model_validate_json(saved["model"]), pretrained=False).module
+    module = rebuild(Model.model_validate_json(saved["model"]))
     module.load_state_dict(saved["state"], assign=True)
     return module.eval().requires_grad_(False)

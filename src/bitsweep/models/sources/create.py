@@ -18,7 +18,7 @@ _PIXELS_FOR_STATISTICS = 2**20
 
 
 def create(model: Model) -> Source:
-    source = architecture(model, model.pretrained and not model.checkpoint)
+    source = architecture(model, _takes_library_weights(model))
     if model.checkpoint:
         load_checkpoint(source.module, model.checkpoint)
     elif not model.pretrained:
@@ -32,8 +32,22 @@ def create(model: Model) -> Source:
     return source
 
 
+def rebuild(model: Model) -> torch.nn.Module:
+    """The module that `create` gives, without its weights and with its fastest attention."""
+    as_trained = _takes_library_weights(model)
+    return architecture(model, False, eager_attention=False, as_trained=as_trained).module
+
+
+def _takes_library_weights(model: Model) -> bool:
+    return model.pretrained and not model.checkpoint
+
+
 def architecture(
-    model: Model, pretrained: bool, seed: int = 0, eager_attention: bool = True
+    model: Model,
+    pretrained: bool,
+    seed: int = 0,
+    eager_attention: bool = True,
+    as_trained: bool = False,
 ) -> Source:
     """Each library takes seconds to import, so only the one that is needed is."""
     torch.manual_seed(seed)
@@ -52,10 +66,10 @@ def architecture(
     if model.library == "torchvision":
         from bitsweep.models.sources.from_torchvision import from_torchvision
 
-        return from_torchvision(model.name_in_library, pretrained)
+        return from_torchvision(model.name_in_library, pretrained, as_trained)
     from bitsweep.models.sources.from_transformers import from_transformers
 
-    return from_transformers(model.name_in_library, pretrained)
+    return from_transformers(model.name_in_library, pretrained, eager_attention)
 
 
 def _give_plausible_statistics(source: Source) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torchvision import models
@@ -21,8 +24,11 @@ from bitsweep.settings import Preprocessing
 _FRAMES = 16
 
 
-def from_torchvision(name: str, pretrained: bool) -> Source:
-    """`name` may end in a dot and the name of its weights."""
+def from_torchvision(name: str, pretrained: bool, as_trained: bool = False) -> Source:
+    """`name` may end in a dot and the name of its weights.
+
+    `as_trained` builds the model with its weights' settings even if they are not to be loaded.
+    """
     architecture, _, tag = name.partition(".")
     if architecture not in models.list_models():
         raise unknown_model("torchvision", architecture, models.list_models())
@@ -33,11 +39,12 @@ def from_torchvision(name: str, pretrained: bool) -> Source:
     family = builder.__module__.split(".")[2]
     if family in ("optical_flow", "quantization") or (family == "detection" and "ssd" not in name):
         raise BitsweepError(f"{architecture} cannot be exported here. Give it as an ONNX file.")
-    arguments: dict[str, Any] = {"weights": weights if pretrained else None}
+    arguments: dict[str, Any] = {"weights": weights if pretrained or as_trained else None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         arguments["weights_backbone"] = None
     try:
-        module = builder(**arguments)
+        with nullcontext() if pretrained else _without_loading(weights):
+            module = builder(**arguments)
     except Exception as error:
         raise not_loaded("torchvision", name, error) from error
     if family == "detection":
@@ -46,7 +53,7 @@ def from_torchvision(name: str, pretrained: bool) -> Source:
         return Source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
     own = weights.transforms()
     if family == "video":
-        return Source(module, one_input((3, _FRAMES, *own.crop_size)))
+        return Source(module, one_input((3, _FRAMES, *own.crop_size)), is_classifier=True)
     size = getattr(own, "crop_size", own.resize_size)[0]
     how = Preprocessing(
         crop=crop_fraction(size, max(own.resize_size[0], size)),
@@ -54,7 +61,17 @@ def from_torchvision(name: str, pretrained: bool) -> Source:
         mean=own.mean,
         std=own.std,
     )
-    return Source(module, one_input((3, size, size)), how)
+    return Source(module, one_input((3, size, size)), how, is_classifier=family != "segmentation")
+
+
+@contextmanager
+def _without_loading(weights: models.WeightsEnum) -> Iterator[None]:
+    """Each builder derives settings from the weights in its own way, and then loads them."""
+    with (
+        patch.object(type(weights), "get_state_dict", return_value={}),
+        patch.object(torch.nn.Module, "load_state_dict"),
+    ):
+        yield
 
 
 class _RawDetections(torch.nn.Module):
