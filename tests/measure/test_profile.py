@@ -27,7 +27,7 @@ def work(operations, needed, peak, activations, weights):
     }
 
 
-def test_a_kernel_shows_a_rate_that_the_peak_must_reach():
+def test_only_our_own_kernels_rates_are_held_against_the_peak():
     functions = {"ours": work(9e6, 4e6, "int8", 0, 10), "estimated": work(9e9, 9e9, "fp32", 0, 0)}
     assert kernel_rates({"ours": [2, 0.5], "estimated": [1]}, functions) == [{"int8": 8e6}]
 

@@ -22,6 +22,8 @@ from bitsweep.runtimes.workloads import Workloads, listen, write_workloads
 from bitsweep.steplog import log
 
 _SECONDS = 1.0
+_DRIFT = 1.25
+"""How far a clock's changing speed can carry a kernel past a measured peak."""
 _WORKLOADS = "workloads.csv"
 _Figures = Mapping[str, Any]
 
@@ -60,15 +62,16 @@ def profile_artifact(
                 peaks["operations_per_second"],
                 measure_arithmetic(Target(place.llvm), place.threads, device, kinds),
             ]
-            rates += kernel_rates(times, functions)
             peaks["operations_per_second"] = {
                 name: max(each.get(name, 0) for each in rates) for name in rates[0]
             }
         return times
 
-    result = roofline(on_device(place, profile), functions, peaks)
-    log.info("%s", as_table(result))
-    write_result(result_path, settings, {"status": "ok", "peaks": peaks, **result})
+    times = on_device(place, profile)
+    result = roofline(times, functions, peaks)
+    notes = _past_the_peaks(times, functions, peaks["operations_per_second"]) if peaks else []
+    log.info("%s", "\n".join([as_table(result), *notes]))
+    write_result(result_path, settings, {"status": "ok", "peaks": peaks, "notes": notes, **result})
 
 
 def _workloads(artifact: Artifact, library: TvmLibrary, inputs: list[np.ndarray]) -> Workloads:
@@ -82,11 +85,30 @@ def _workloads(artifact: Artifact, library: TvmLibrary, inputs: list[np.ndarray]
 def kernel_rates(
     times: Mapping[str, Sequence[float]], functions: Mapping[str, _Figures]
 ) -> list[dict[str, float]]:
-    """Those that our kernels reached. A peak below one of them was measured in a slow moment."""
+    """Those that our kernels reached, by their own count of operations."""
     return [
         {work["peak"]: work["needed_operations"] / min(times[name])}
         for name, work in functions.items()
         if name in times and work["weight_bytes"]
+    ]
+
+
+def _past_the_peaks(
+    times: Mapping[str, Sequence[float]],
+    functions: Mapping[str, _Figures],
+    peaks: Mapping[str, float],
+) -> list[str]:
+    excess = [
+        (rate / peaks[kind], name, kind)
+        for name, work in functions.items()
+        for rates in kernel_rates(times, {name: work})
+        for kind, rate in rates.items()
+        if rate > _DRIFT * peaks[kind]
+    ]
+    return [
+        f"its roofline share is in doubt: {name} ran at {ratio:.0%} of the {kind} peak, so its "
+        "operations are overcounted or the peak was measured on a busy machine"
+        for ratio, name, kind in sorted(excess)[-1:]
     ]
 
 
