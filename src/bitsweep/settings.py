@@ -47,7 +47,8 @@ class Preprocessing(Settings):
     """How an image becomes an input. The defaults are ImageNet's.
 
     `size` is for a model that leaves it open. `mean` and `std` are in the `channel_order`, for
-    pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0.
+    pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0. A
+    `crop` over 1 pads. Libraries differ in how they round the resized length and the crop's offset.
     """
 
     size: Annotated[tuple[Count, Count] | None, BeforeValidator(_square)] = None
@@ -55,7 +56,9 @@ class Preprocessing(Settings):
     channel_order: Annotated[Literal["rgb", "bgr"], _ANY_CASE] = "rgb"
     pixel_range: Annotated[Literal[1, 255], BeforeValidator(_reject_booleans)] = 1
     first_class: Whole | None = None
-    crop: _Positive = Field(default=0.875, le=1)
+    crop: _Positive = Field(default=0.875, le=2)
+    crop_rounding: Annotated[Literal["nearest", "down"], _ANY_CASE] = "nearest"
+    resize_rounding: Annotated[Literal["nearest", "down"], _ANY_CASE] = "down"
     crop_mode: Annotated[Literal["center", "squash"], _ANY_CASE] = "center"
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], _ANY_CASE] = (
         "bilinear"

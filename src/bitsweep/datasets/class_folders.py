@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from bitsweep.datasets.classes import WNID, class_indices, index_of
 from bitsweep.datasets.image_set import Entry, ImageSet, left_out
 from bitsweep.datasets.listing import Listing
+from bitsweep.datasets.split_names import OTHER_SPLIT
 from bitsweep.errors import BitsweepError
 
 _NUMBER = re.compile(r"[0-9]+")
+_DATE = re.compile(r"(?<![A-Za-z0-9])(19|20)[0-9]{2}(?![0-9])")
+_DAYS = 31
 _WNID_IN_NAME = re.compile(rf"^({WNID.pattern})(?:_|$)|_({WNID.pattern})$", re.IGNORECASE)
 
 
@@ -23,6 +27,9 @@ def read_wnid_folders(listing: Listing) -> ImageSet | None:
 
 
 def read_numbered_folders(listing: Listing) -> ImageSet | None:
+    if not (numbers := _class_numbers(listing)):
+        return None
+
     def label(entry: Entry) -> int | None:
         number = _folder(listing, entry, _NUMBER)
         if number and int(number) >= len(class_indices()):
@@ -32,7 +39,32 @@ def read_numbered_folders(listing: Listing) -> ImageSet | None:
             )
         return int(number) if number else None
 
-    return _labelled(listing, label, "are in no class folder")
+    images = _labelled(listing, label, "are in no class folder")
+    if images and len(numbers) < len(class_indices()):
+        note = f"the numbers of {len(numbers)} folders are taken for ImageNet's class indices"
+        return replace(images, notes=(*images.notes, note))
+    return images
+
+
+def _class_numbers(listing: Listing) -> set[str]:
+    """The names of the numbered folders, unless they look like dates, or like parts of albums."""
+    parents, numbers, inside = set(), set(), 0
+    for entry in listing.images:
+        folders = (entry.member or listing.relative(entry.name)).split("/")[:-1]
+        if depths := [depth for depth, name in enumerate(folders) if _NUMBER.fullmatch(name)]:
+            above = folders[: depths[-1]]
+            parents.add(tuple(name for name in above if not OTHER_SPLIT.fullmatch(name)))
+            numbers.add(folders[depths[-1]])
+            inside += 1
+    if len(parents) != 1 or 2 * inside < len(listing.images):
+        return set()
+    highest = max(map(int, numbers))
+    parent = [listing.root.parent.name, listing.root.name, *parents.pop()][-2:]
+    is_padded = any(re.fullmatch(r"0[1-9]", number) for number in numbers)
+    is_dated = _DATE.search(parent[-1]) or (_DATE.search(parent[0]) and _NUMBER.match(parent[1]))
+    are_days = min(map(int, numbers)) >= 1 and highest <= _DAYS and (is_padded or is_dated)
+    # 1000 is a class folder that is numbered from 1, which is refused.
+    return set() if are_days or highest > len(class_indices()) else numbers
 
 
 def read_wnid_names(listing: Listing) -> ImageSet | None:

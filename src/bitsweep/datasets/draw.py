@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from bitsweep.datasets.image_set import Entry
@@ -17,18 +17,26 @@ _Sample = TypeVar("_Sample")
 
 
 def draw_images(entries: Sequence[Entry], split: Split) -> tuple[Entry, ...]:
-    """By name and seed alone, so every form of a data set gives the same draw."""
+    return in_reading_order(in_drawing_order(entries, split)[: split.count], split)
+
+
+def in_drawing_order(entries: Sequence[Entry], split: Split) -> list[Entry]:
+    """All of the split's, by name and seed alone, so every form of a data set gives one draw."""
     part = _own_part(entries, split, lambda entry: (entry.identity, entry.box), _POOL_SHARE)
     if split.name != "evaluation":
-        return tuple(part[: split.count])
+        return part
     # No class has a second image before every class has had its first.
     taken: Counter[int | None] = Counter()
     turns = {}
     for entry in part:
         turns[entry] = taken[entry.label]
         taken[entry.label] += 1
-    drawn = sorted(part, key=turns.__getitem__)[: split.count]
-    return tuple(sorted(drawn, key=lambda entry: entry.place))
+    return sorted(part, key=turns.__getitem__)
+
+
+def in_reading_order(drawn: Iterable[Entry], split: Split) -> tuple[Entry, ...]:
+    is_scored = split.name == "evaluation"
+    return tuple(sorted(drawn, key=lambda entry: entry.place) if is_scored else drawn)
 
 
 def draw_indices(count: int, split: Split, pool_share: int = _POOL_SHARE) -> tuple[int, ...]:

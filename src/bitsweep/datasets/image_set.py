@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,11 @@ from typing import NamedTuple
 from bitsweep.files import fingerprint
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
+_IMAGENETS = re.compile(
+    r"(ILSVRC20\d\d_(val|test)_\d{8}|(^|[/_])n\d{8}[_.])[^/]*$|/\d{1,3}/[0-9a-f]{40}\.jpeg$",
+    re.IGNORECASE,
+)
+"""The names of validation images, of training images and of ImageNetV2's."""
 
 
 class Entry(NamedTuple):
@@ -48,7 +54,14 @@ class Entry(NamedTuple):
     def identity(self) -> str:
         """The same for one image in every form of its data set."""
         number = self.validation_number
-        return self.stem if number is None else f"ILSVRC2012_val_{number:08}"
+        if number is None:
+            return unicodedata.normalize("NFC", self.stem)
+        return f"ILSVRC2012_val_{number:08}"
+
+    @property
+    def is_imagenets(self) -> bool:
+        """By its name alone, so that it is read alike wherever it lies."""
+        return bool(_IMAGENETS.search(self.name))
 
     @property
     def place(self) -> tuple[str, int]:

@@ -27,12 +27,14 @@ class Inputs(Settings):
     """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
     .npz file `arrays`, or windows of `tokens`.
 
-    `digest` is a hash of their content and labels, in order, whatever their files are called.
+    `digest` is a hash of their content and labels, however their files are called or packed.
+    `calibration_notes` are on data that only calibrates, for the rows that it calibrates.
     """
 
     model: ModelInfo
     dataset: str
     notes: tuple[str, ...] = ()
+    calibration_notes: tuple[str, ...] = ()
     preprocessing: Preprocessing | None = None
     images: tuple[Entry, ...] = ()
     seeds: tuple[int, ...] = ()
@@ -56,7 +58,8 @@ class Inputs(Settings):
             for kind in (*_SAMPLES, "row_labels")
         }
         if self.digest and len(indices := list(filter(wanted, range(len(self))))) < len(self):
-            kept["digest"] = digest_of([self.digest, indices])
+            images = sorted(ascii((each.identity, each.box)) for each in kept["images"])
+            kept["digest"] = digest_of([self.digest, images or indices])
         return self.model_copy(update=kept)
 
     @property

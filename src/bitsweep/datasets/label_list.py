@@ -5,25 +5,49 @@ from __future__ import annotations
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bitsweep.datasets.classes import WNID, index_of, require_index
 from bitsweep.datasets.image_set import Entry, ImageSet, left_out
-from bitsweep.datasets.listing import Listing, text_of
+from bitsweep.datasets.label_rows import BLANK, Row, folded, key_of, lines_of, rows_in
+from bitsweep.datasets.listing import Listing
 from bitsweep.datasets.storage import read_bytes
 from bitsweep.errors import BitsweepError
 
-_LINE = re.compile(r"""["']?(.+?)["']?[\s,;|]+["']?([+-]?\d+)(?:\.0+)?["']?[\s,;|]*""")
-_NAMES_AN_IMAGE = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)\b", re.IGNORECASE)
-_EXTRA_COLUMN = re.compile(_NAMES_AN_IMAGE.pattern + r"""["']?[\s,;|]+\S""", re.IGNORECASE)
-_BLANK = ",;|\"' \t\x1a"
+LISTS = ("val.txt", "val_map.txt")
+TABLES = ("val.csv", "val.tsv", "validation.csv", "validation.tsv")
 _Labels = Sequence[Entry]
 """Entries that hold a name as the file gives it, and its label."""
 
 
 def read_listed(listing: Listing) -> ImageSet | None:
-    file = listing.named("val.txt", "val_map.txt")
-    return _joined(listing, file, list(_listed_labels(file))) if file else None
+    """None also for a list of paths alone."""
+    if not (file := listing.named(*LISTS)):
+        return None
+    rows = _rows(listing, file)
+    return None if _are_paths(rows) else _joined(listing, file, _labels(rows))
+
+
+def read_table(listing: Listing) -> ImageSet | None:
+    """None also for a table without class indices, which may hold anything."""
+    if not (file := listing.named(*TABLES)):
+        return None
+    rows = _rows(listing, file)
+    return _joined(listing, file, _labels(rows)) if any(row.label for row in rows) else None
+
+
+def read_paths(listing: Listing) -> tuple[Entry, ImageSet] | None:
+    """A list of paths alone, and the images that it chooses."""
+    if not (file := listing.named(*LISTS)) or not _are_paths(rows := _rows(listing, file)):
+        return None
+    names = [Entry(row.name) for row in rows]
+    return file, _joined(listing, file, names, f"images are not in {file.base_name}")
+
+
+def count_named(listing: Listing, file: Entry) -> int:
+    """How many of the images the file names."""
+    keys = {key_of(row.name) for row in _rows(listing, file)}
+    return sum(key_of(image.name) in keys for image in listing.images)
 
 
 def read_kaggle(listing: Listing) -> ImageSet | None:
@@ -31,12 +55,13 @@ def read_kaggle(listing: Listing) -> ImageSet | None:
         return None
     labels: list[Entry] = []
     for where, line in lines_of(file):
-        words = re.split(f"[{_BLANK}]+", line)
+        words = re.split(rf"[\s{BLANK}]+", line)
         wnid = next(filter(WNID.fullmatch, words), None)
-        name = next((word for word in words if word != wnid and not word.isdigit()), None)
-        if wnid and name:
-            labels.append(Entry(name, index_of(wnid, where)))
-        elif labels or "imageid" not in line.lower():
+        names = [Entry(word) for word in words if word != wnid and not word.isdigit()]
+        named = next((each for each in names if each.validation_number), None)
+        if wnid and names:
+            labels.append((named or names[0]).labelled(index_of(wnid, where)))
+        elif wnid or named:
             raise BitsweepError(f"{where}: expected an image's id and a wnid, not {line[:80]!r}.")
     return _joined(listing, file, labels)
 
@@ -57,13 +82,6 @@ def read_devkit(listing: Listing) -> ImageSet | None:
     return _joined(listing, file, labels)
 
 
-def lines_of(file: Entry) -> Iterator[tuple[str, str]]:
-    """Each line that says something, after where it stands."""
-    for number, raw in enumerate(text_of(file).splitlines(), 1):
-        if (line := raw.strip().strip(_BLANK)) and not line.startswith("#"):
-            yield f"{file.name}, line {number}", line
-
-
 def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
     from scipy.io import loadmat
 
@@ -76,34 +94,45 @@ def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
         raise BitsweepError(f"{meta.name} is not the devkit's. Fetch it again.") from error
 
 
-def _listed_labels(file: Entry) -> Iterator[Entry]:
-    is_first = True
-    for where, line in lines_of(file):
-        match = _LINE.fullmatch(line)
-        # A name that goes on after its suffix has swallowed another column.
-        if not match or _EXTRA_COLUMN.search(match[1]):
-            if is_first and not _NAMES_AN_IMAGE.search(line):
-                continue
+def _rows(listing: Listing, file: Entry) -> list[Row]:
+    return rows_in(file, {key_of(image.name) for image in listing.images})
+
+
+def _are_paths(rows: Sequence[Row]) -> bool:
+    return bool(rows) and all(row.label == "" for row in rows)
+
+
+def _labels(rows: Sequence[Row]) -> list[Entry]:
+    labels = []
+    for where, line, name, text in rows:
+        if not text:
             raise BitsweepError(
                 f"{where}: expected a file name and a class index, not {line[:80]!r}."
             )
-        named, is_first = Entry(match[1].strip().replace("\\", "/"), int(match[2])), False
-        require_index(int(match[2]), named.name, named.validation_number, where)
-        yield named
+        label = index_of(text, where) if WNID.fullmatch(text) else int(text)
+        require_index(label, name, Entry(name).validation_number, where)
+        labels.append(Entry(name, label))
+    return labels
 
 
-def _joined(listing: Listing, file: Entry, labels: _Labels) -> ImageSet:
+def _joined(
+    listing: Listing, file: Entry, labels: _Labels, not_named: str = "have no label"
+) -> ImageSet:
     """By name, never by order."""
-    images, by_identity = listing.images, defaultdict(list)
+    images, by_key = listing.images, defaultdict(list)
     for image in images:
-        by_identity[image.identity.lower()].append(image)
+        by_key[key_of(image.name)].append(image)
     found: dict[Entry, int | None] = {}
     missing = []
     for named in labels:
-        matches = by_identity.get(named.identity.lower(), [])
+        matches = by_key.get(key_of(named.name), [])
+        for spelled in (folded, str):
+            if len(matches) > 1:
+                ending = spelled(f"/{named.name.lstrip('/')}")
+                matches = [e for e in matches if spelled(e.name).endswith(ending)] or matches
         if len(matches) > 1:
-            ending = f"/{named.name}".lower()
-            matches = [each for each in matches if each.name.lower().endswith(ending)] or matches
+            beside = f"{file.name.rpartition('/')[0]}/{named.name}"
+            matches = [each for each in matches if each.name == beside] or matches
         if len(matches) > 1:
             raise BitsweepError(
                 f"{file.name} names {named.name}, which could be {matches[0].name} or "
@@ -116,6 +145,6 @@ def _joined(listing: Listing, file: Entry, labels: _Labels) -> ImageSet:
     if not found:
         raise BitsweepError(f"No image that {file.name} names is in {listing.root}.")
     unlisted = [image.base_name for image in images if image not in found]
-    notes = left_out(missing, "listed images are missing") + left_out(unlisted, "have no label")
+    notes = left_out(missing, "listed images are missing") + left_out(unlisted, not_named)
     entries = tuple(image._replace(label=found[image]) for image in images if image in found)
     return ImageSet(listing.root.name, entries, notes)

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from bitsweep.datasets.arrays import read_arrays, read_labels
-from bitsweep.datasets.draw import draw_images, draw_indices
+from bitsweep.datasets.draw import draw_indices, in_drawing_order, in_reading_order
 from bitsweep.datasets.image_set import digest_of
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.datasets.label_order import why_no_top1
 from bitsweep.datasets.readers import NO_LABELS, kind_of, read_dataset, read_unlabelled
-from bitsweep.datasets.sample import bundled_sample
-from bitsweep.datasets.storage import read_bytes
-from bitsweep.datasets.text import token_windows
+from bitsweep.datasets.screening import screen
+from bitsweep.datasets.text import draw_windows
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
 from bitsweep.models.info import ModelInfo, TensorInfo
@@ -26,8 +25,6 @@ from bitsweep.steplog import terminal
 
 _RANDOM_SCORED = 128
 _FIRST_SEEDS = {"check": 1 << 28, "calibration": 2 << 28, "evaluation": 3 << 28}
-_TEXT_POOL_SHARE = 3
-"""Texts are short, so a third calibrates."""
 
 
 def preprocess(
@@ -83,11 +80,11 @@ def _arrays(model: ModelInfo, split: Split, path: str) -> Inputs:
 
 def _text(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
     path = split.path if kind_of(split.path) == "text" else None
-    windows = token_windows(path, tokenizer, model.inputs[0].shape[1])
-    own = split if path else split.model_copy(update={"pooled": True})
-    tokens = tuple(windows[i] for i in sorted(draw_indices(len(windows), own, _TEXT_POOL_SHARE)))
+    tokens = tuple(draw_windows(path, tokenizer, model.inputs[0].shape[1], split))
+    is_ignored = split.path and not path
+    notes = ("takes text, so the images of the data set are not used",) if is_ignored else ()
     name = Path(path).name if path else "bundled text"
-    return Inputs(model=model, dataset=name, tokens=tokens, digest=digest_of(tokens))
+    return Inputs(model=model, dataset=name, notes=notes, tokens=tokens, digest=digest_of(tokens))
 
 
 def _random(model: ModelInfo, split: Split) -> Inputs:
@@ -103,41 +100,55 @@ def _random(model: ModelInfo, split: Split) -> Inputs:
 
 
 def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inputs:
-    if split.name == "check" and not split.path:
-        images = bundled_sample()
-        entries = images.entries[: split.count]
-    else:
-        own_folder = split.name == "calibration" and not split.pooled and split.path
-        images = read_unlabelled(own_folder) if own_folder else read_dataset(split.path)
-        entries = draw_images(images.entries, split)
-    notes = list(images.notes)
     own = model.preprocessing or Preprocessing()
     preprocessing = Preprocessing(**{**own.model_dump(), **overrides})
-    if split.name != "check" and (reason := why_no_top1(model, preprocessing)):
+    is_check = split.name == "check"
+    no_top1 = None if is_check else why_no_top1(model, preprocessing)
+    is_own_calibration = split.name == "calibration" and not split.pooled
+    if is_own_calibration and split.path:
+        images = read_unlabelled(split.path)
+    else:
+        images = read_dataset(split.path, needs_labels=not (is_check or no_top1))
+    is_bundled = is_check and not split.path
+    drawn = images.entries if is_bundled else in_drawing_order(images.entries, split)
+    contents, screening_notes = screen(drawn, split.count)
+    entries = in_reading_order(contents, split)
+    notes = [*images.notes, *screening_notes]
+    calibration_notes = [f"in calibration.path, {note}" for note in notes if is_own_calibration]
+    if split.name == "evaluation" and split.pooled:
+        # Nothing else would tell of these, as only this split's notes reach every row.
+        pool = in_drawing_order(images.entries, split.model_copy(update={"name": "calibration"}))
+        notes += [f"in the calibration pool, {note}" for note in screen(pool, None).notes]
+    if no_top1:
         # These notes offer top-1, which only an ImageNet classifier can have.
         notes = [note for note in notes if split.path and note != NO_LABELS]
-        notes.append(f"no top-1, as {reason}")
+        has_labels = any(entry.label is not None for entry in entries)
+        notes += ["the labels of the images are not used"] * has_labels
+        notes.append(f"no top-1, as {no_top1}")
     if model.preprocessing is None:
         notes += _assumptions(model.inputs[0], preprocessing, overrides)
     return Inputs(
         model=model,
         dataset=images.name,
         notes=tuple(notes),
+        calibration_notes=tuple(calibration_notes),
         preprocessing=preprocessing,
         images=entries,
-        digest=digest_of(
-            part
-            for entry in sorted(entries, key=lambda entry: entry.place)
-            for part in (read_bytes(entry), entry.box, entry.label)
-        ),
+        digest=digest_of(sorted(ascii((contents[e], e.box, e.label)) for e in entries)),
     )
 
 
 def _assumptions(tensor: TensorInfo, used: Preprocessing, given: Mapping[str, Any]) -> list[str]:
     values = used.model_dump(mode="json") | {"layout": tensor.image_layout(used.layout)}
-    keys = ["layout", "channel_order", "crop"]
+    keys = ["channel_order", "crop"]
     if tensor.dtype != "uint8":
         keys += ["pixel_range", "mean", "std"]
-    assumed = ", ".join(f"{key} {values[key]}" for key in keys if key not in given)
+    is_stated = not given.keys().isdisjoint([*keys, "crop_mode"])
+    if len(tensor.image_layouts) > 1:
+        keys.insert(0, "layout")
+    if not (assumed := ", ".join(f"{key} {values[key]}" for key in keys if key not in given)):
+        return []
+    if is_stated:
+        return [f"its `preprocessing` leaves these keys at their defaults: {assumed}"]
     fix = "A file under config/model/ can set its `preprocessing`"
-    return [f"assumed the usual ImageNet preprocessing: {assumed}. {fix}"] if assumed else []
+    return [f"assumed the usual ImageNet preprocessing: {assumed}. {fix}"]

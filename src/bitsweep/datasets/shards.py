@@ -10,7 +10,7 @@ from typing import Any
 from bitsweep.datasets.class_folders import label_in_name
 from bitsweep.datasets.classes import WNID, class_indices, index_of, require_index
 from bitsweep.datasets.image_set import Entry, ImageSet, left_out
-from bitsweep.datasets.label_list import lines_of
+from bitsweep.datasets.label_rows import lines_of
 from bitsweep.datasets.listing import Listing, text_of
 from bitsweep.datasets.storage import naming_damage
 from bitsweep.errors import BitsweepError
@@ -30,13 +30,16 @@ def read_parquet(listing: Listing) -> ImageSet | None:
     notes: tuple[str, ...] = (
         (f"only {len(tables)} of {total} shards are present",) if len(tables) < total else ()
     )
+    notes += left_out(
+        [image.name for image in listing.images], "images beside the tables are left out"
+    )
     if unlabelled := [entry.name for entry in entries if entry.label is None]:
-        notes = (*notes, *left_out(unlabelled, "have no label"))
+        notes = (*notes, *left_out(unlabelled, "have no label in a column `label`"))
         entries = [entry for entry in entries if entry.label is not None] or entries
     return ImageSet(listing.root.name, _in_imagenet_numbers(listing, entries, names), notes)
 
 
-def rows_of(path: str) -> tuple[list[Entry], list[str]]:
+def rows_of(path: str, with_labels: bool = True) -> tuple[list[Entry], list[str]]:
     """A parquet file's rows, and the names of its classes if it gives them."""
     from pyarrow import parquet
 
@@ -45,7 +48,8 @@ def rows_of(path: str) -> tuple[list[Entry], list[str]]:
         columns = {file.schema.column(index).path for index in range(len(file.schema))}
         if "image.bytes" not in columns:
             raise BitsweepError(f"{path} has no column `image` with the images' `bytes` in it.")
-        rows = file.read(sorted(columns & {"image.path", "label"})).to_pylist()
+        wanted = {"image.path", "label"} if with_labels else {"image.path"}
+        rows = file.read(sorted(columns & wanted)).to_pylist()
         described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     entries = []
     for index, row in enumerate(rows or [{}] * file.metadata.num_rows):

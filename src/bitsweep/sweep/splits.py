@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from bitsweep.datasets.decoding import require_size
 from bitsweep.datasets.download import download
 from bitsweep.datasets.draw import draw_images
 from bitsweep.datasets.image_set import Entry, ImageSet
@@ -20,6 +21,8 @@ from bitsweep.sweep.schema import Config
 _CHECKED_INPUTS = 4
 _CHECKED_WITH_SPARES = 8
 """An image that cannot be read gives way to the next."""
+_MEASURED_EARLY = 1000
+"""Every dry run reads these headers. Other images are measured when they are drawn."""
 _Read = TypeVar("_Read")
 
 
@@ -38,7 +41,8 @@ def resolve_splits(
     own_path = (
         absolute(config.calibration.path) if config.calibration.path and not own_data else None
     )
-    scored = read_setting(key, lambda: _contents(path, read_dataset))
+    # Whether a model needs the labels is not known before its export.
+    scored = read_setting(key, lambda: _contents(path, partial(read_dataset, needs_labels=False)))
     evaluation = Split(
         name="evaluation",
         path=path,
@@ -83,7 +87,11 @@ def _dataset_path(dataset: Dataset) -> str | None:
 def _contents(path: str | None, read_images: Callable[..., ImageSet]) -> ImageSet:
     """Arrays and text can only be read for a model, so their file stands for them."""
     if not path or kind_of(path) == "images":
-        return read_images(path)
+        images = read_images(path)
+        for entry in images.entries[:_MEASURED_EARLY]:
+            if path and not entry.member:
+                require_size(entry)
+        return images
     if not os.path.isfile(path):
         raise BitsweepError(f"{path} does not exist.")
     return ImageSet(Path(path).name, (Entry(path),))
