@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 import tvm
 from tvm import relax
+from tvm.relax import vm_build
 from tvm.target import Target
 
 from bitsweep.compiler import cuda_build
@@ -34,6 +35,7 @@ from bitsweep.steplog import log
 
 _LLVM_OPTIONS = ["-vectorize-slp:bool=false"]
 """Our kernels are already vectorized. LLVM would go on to their index arithmetic, and slow it."""
+_TWIN = "main_in_bytecode"
 
 
 def open_model(
@@ -60,13 +62,23 @@ def context_for(probed: Mapping[str, Any], passes: Sequence[str] | PassPlan) -> 
 def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
     lowered, started = lower(module, context), time.perf_counter()
     with settings_of(context):
-        executable = relax.build(
-            lowered, context.target, relax_pipeline=None, exec_mode=context.plan.vm
-        )
+        if context.plan.vm == "compiled":
+            executable = _build_with_bytecode_twin(lowered, context.target)
+        else:
+            executable = relax.build(lowered, context.target, relax_pipeline=None)
     context.pass_seconds.append(
         ("code", "TIR lowering and code generation", time.perf_counter() - started)
     )
     return executable
+
+
+def _build_with_bytecode_twin(lowered: tvm.IRModule, target: Target) -> tvm.runtime.Executable:
+    """Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights."""
+    twin, builder = vm_build._filter_tir(lowered) or tvm.IRModule(), relax.ExecBuilder()
+    twin[_TWIN] = lowered["main"].with_attr("global_symbol", _TWIN)
+    vm_build._vmcodegen(builder, twin, "bytecode")
+    functions = vm_build._filter_tir(vm_build._vmcodegen(builder, lowered, "compiled"))
+    return vm_build._vmlink(builder, target, functions)
 
 
 def compile_model(
@@ -131,6 +143,7 @@ def _description(
         "batch": batch,
         "passes": context.passes,
         "target": place.model_dump(include={"llvm", "threads", "cpu_flags", "cuda"}),
+        "watched": _TWIN if context.plan.vm == "compiled" else "main",
         "kernels": {
             name: {"layouts": list(map(asdict, layouts)), "computes": name in context.keys}
             for name, layouts in context.layouts.items()

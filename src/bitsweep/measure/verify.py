@@ -2,61 +2,27 @@
 
 from __future__ import annotations
 
-from itertools import compress
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 from bitsweep.datasets.inputs import Inputs
+from bitsweep.description import is_described, read_description
 from bitsweep.errors import BitsweepError
 from bitsweep.files import write_result
+from bitsweep.measure.checking.outputs import Batches, WholeOutputs
+from bitsweep.measure.checking.stretches import Stretches
+from bitsweep.measure.checking.trace import Trace
 from bitsweep.measure.language import decoder_of, generation_of, last_logits
-from bitsweep.models.dither import dithered
-from bitsweep.models.exact_norms import with_exact_norms
-from bitsweep.numerics import FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
+from bitsweep.numerics import is_silent
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.place import Place
 from bitsweep.runtimes.runner import Artifact, Runner
+from bitsweep.runtimes.watch import watch_kernels
 from bitsweep.steplog import log
-
-_Outputs = list[list[np.ndarray]]
-"""By batch, and then by output."""
-_MOST_OTHER_PICKS = 0.5
-
-
-def _error(got: _Outputs, want: _Outputs) -> float:
-    """Each output is taken over all the batches, between which its shape may change."""
-    if [[a.shape for a in each] for each in got] != [[a.shape for a in each] for each in want]:
-        return np.inf
-    ours, theirs = (
-        [np.concatenate(each, axis=None) for each in zip(*side, strict=True)]
-        for side in (got, want)
-    )
-    return relative_error(ours, theirs)
-
-
-def _quantized_error(got: _Outputs, simulated: _Outputs, expected: _Outputs) -> tuple[float, float]:
-    """The error and its limit. An index, such as the winning class, is right or not, never near."""
-    are_floats = [array.dtype.kind == "f" for array in expected[0]]
-    if not any(are_floats):
-        others = (
-            np.mean((ours != theirs) & (ours != exact))
-            if ours.shape == theirs.shape == exact.shape
-            else 1
-            for batch in zip(got, simulated, expected, strict=True)
-            for ours, theirs, exact in zip(*batch, strict=True)
-        )
-        return float(np.mean(list(others))), _MOST_OTHER_PICKS
-    got, simulated, expected = (
-        [list(compress(each, are_floats)) for each in side] for side in (got, simulated, expected)
-    )
-    if not np.isfinite(own := _error(simulated, expected)):
-        raise BitsweepError(
-            "The quantized file gives NaN, infinity or other shapes than the float model, so "
-            "nothing can be checked against it. Try a wider precision."
-        )
-    return _error(got, expected), max(FLOAT_TOLERANCE, QUANTIZED_ERROR_RATIO * own)
 
 
 def verify(
@@ -68,52 +34,105 @@ def verify(
     threads: int,
     result_path: Path,
 ) -> None:
-    """`source_path` is the ONNX file that was compiled: the float one, or a quantized one.
+    """Compares a library with `source_path`, the ONNX file that it was compiled from.
 
-    One-step differences grow with depth, so a quantized artifact is not compared with its file,
-    but must stay about as close to the float model as that file does. A file that came quantized
-    has no float model, so it is held to twice the change that nudging its roundings makes.
+    The result's `error` is the largest share of a tolerance that was used, so its `limit` is 1.
     """
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
     if unrun := artifact.not_run_on(place := Place.read(target_path)):
         write_result(result_path, settings, unrun)
         return
-    inputs = Inputs.read(inputs_path)
-    batches = [arrays for arrays, _ in inputs.batches(artifact.batch)]
-
-    def outputs(runner: Runner) -> _Outputs:
-        return [runner.run(arrays) for arrays in batches]
-
+    batches = [arrays for arrays, _ in Inputs.read(inputs_path).batches(artifact.batch)]
+    model = onnx.load(source_path)
+    description = read_description(artifact.path) if is_described(artifact.path) else {}
     decoder = decoder_of(artifact) if place.is_this_cpu else None
 
-    def ours(runner: Runner) -> _Outputs:
-        if not decoder:
-            return outputs(runner)
-        generation = generation_of(runner, decoder)
-        return [[*runner.run(each), last_logits(generation, each[0][0])] for each in batches]
+    def check(library: Runner) -> tuple[Batches, dict[str, Any]]:
+        whole = WholeOutputs(model, batches, threads)
+        if reason := _why_unwatched(description, place):
+            got, result = _check_outputs(library, whole, model, batches, reason)
+        else:
+            got, result = _check_kernels(library, description, model, batches, threads)
+        if decoder:
+            generation = generation_of(library, decoder)
+            rows = [last_logits(generation, each[0][0]) for each in batches]
+            subject = "the logits of its prefill and decode, as one array,"
+            whole.check(subject, rows, 0, lambda logits: logits[0, -len(rows[0]) :])
+        return got, {**result, "error": max(result["error"], whole.error)}
 
-    def theirs(model: Path | bytes) -> _Outputs:
-        """Prefill and decode must give the last rows of the whole text's logits."""
-        whole = outputs(OnnxRuntime(model, threads, optimize=False))
-        return [[*each, each[0][0, -len(got[0][-1]) :]] for each in whole] if decoder else whole
+    got, result = artifact.use(place, threads, check)
+    if source_path != float_path:
+        _require_finite(got, float_path, batches, threads)
+    has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
+    log.info("checked by its %(method)s; used %(error).2g of the tolerance", result)
+    write_result(
+        result_path, settings, {"status": "ok", **result, "limit": 1.0, "float64_norms": has_norms}
+    )
 
-    got = artifact.use(place, threads, ours)
-    expected = theirs(float_path)
-    if source_path == float_path and not inputs.model.is_quantized:
-        error, limit = _error(got, expected), FLOAT_TOLERANCE
-        if error > limit and (exact := with_exact_norms(onnx.load(float_path))):
-            log.info("%.2e from ONNX Runtime; its instance norms are redone in float64", error)
-            error = _error(got, theirs(exact.SerializeToString()))
-    else:
-        source: Path | bytes = source_path
-        if inputs.model.is_quantized:
-            source = dithered(onnx.load(source_path)).SerializeToString()
-        simulated = theirs(source)
-        error, limit = _quantized_error(got, simulated, expected)
-    log.info("relative error against the exported model: %.2e, limit %.2e", error, limit)
-    if not error <= limit or not np.isfinite(error):
-        raise BitsweepError(
-            f"The compiled model is wrong: it differs from the exported model by {error:.1e}, and "
-            f"{limit:.1e} is allowed. Try a lower pass list, and report the model."
-        )
-    write_result(result_path, settings, {"status": "ok", "error": error, "limit": limit})
+
+def _why_unwatched(description: dict[str, Any], place: Place) -> str | None:
+    if place.rpc:
+        return "RPC does not show its kernels"
+    return None if "kernels" in description else "it does not describe its kernels"
+
+
+def _check_kernels(
+    library: Runner,
+    description: dict[str, Any],
+    model: onnx.ModelProto,
+    batches: Batches,
+    threads: int,
+) -> tuple[Batches, dict[str, Any]]:
+    stretches, watched, got = Stretches(model, threads), description["watched"], []
+    for arrays in batches:
+        with tempfile.TemporaryFile() as file:
+            trace = Trace(description["kernels"], file)
+            outputs = watch_kernels(library, watched, arrays, trace.add)
+            got.append(outputs if watched == "main" else library.run(arrays))
+            stretches.check(arrays, trace, got[-1])
+    found = stretches.findings
+    silent = [f"output {name!r}" for name in stretches.outputs if name not in found.heard]
+    return got, {
+        "method": "kernels",
+        "error": found.error,
+        "kernel_results": found.calls,
+        "confirmed_results": found.confirmed,
+        "notes": _silence_notes([*silent, *(f"tensor {name!r}" for name in found.silent_layers)]),
+    }
+
+
+def _check_outputs(
+    library: Runner, whole: WholeOutputs, model: onnx.ModelProto, batches: Batches, reason: str
+) -> tuple[Batches, dict[str, Any]]:
+    whole.check_all(got := list(map(library.run, batches)))
+    silent = [
+        f"output {output.name!r}"
+        for output, *arrays in zip(model.graph.output, *got, strict=True)
+        if all(each.dtype.kind == "f" and is_silent(each) for each in arrays)
+    ]
+    notes = [f"Only the library's outputs were checked, as {reason}.", *_silence_notes(silent)]
+    return got, {"method": "outputs", "error": 0.0, "notes": notes}
+
+
+def _silence_notes(silent: list[str]) -> list[str]:
+    if not silent:
+        return []
+    others = f" and {len(silent) - 1} more" if silent[1:] else ""
+    return [
+        f"The checked inputs leave {silent[0]}{others} silent, so a fault there could go unseen."
+    ]
+
+
+def _require_finite(got: Batches, float_path: Path, batches: Batches, threads: int) -> None:
+    """The library is right about its file, but that file may be broken."""
+
+    def count_not_finite(outputs: Batches) -> int:
+        return sum(int(np.sum(~np.isfinite(array))) for each in outputs for array in each)
+
+    if count := count_not_finite(got):
+        runner = OnnxRuntime(float_path, threads, optimize=False)
+        if count > count_not_finite(list(map(runner.run, batches))):
+            raise BitsweepError(
+                "The quantized file gives NaN or infinity where the float model does not. "
+                "Try a wider precision."
+            )

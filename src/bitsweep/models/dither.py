@@ -5,28 +5,39 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from bitsweep.models.editing import GraphEditor, copy_of
+from bitsweep.models.editing import GraphEditor, attribute, copy_of
 
-_SIZE = 2**-8
-_FREQUENCY = 12345
+_NARROW_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
-def dithered(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model, with values nudged before they are rounded, by up to a step of 8 bits.
+def roundings(model: onnx.ModelProto) -> set[str]:
+    """The results of the nodes that round an activation."""
+    constants = {each.name for each in model.graph.initializer}
+    return {
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")
+        or (node.op_type == "Cast" and attribute(node, "to", 0) in _NARROW_FLOATS)
+        if node.input[0] not in constants
+    }
+
+
+def dithered(
+    model: onnx.ModelProto, size: float = 2**-8, frequency: float = 12345
+) -> onnx.ModelProto:
+    """The same model, with values nudged by up to the share `size` before they are rounded.
 
     An operator may be one step off, and such steps grow with depth just as these do.
     """
-    model = copy_of(model)
+    model, rounded = copy_of(model), roundings(model)
     editor = GraphEditor(model.graph)
-    size, frequency = (
-        editor.constant("dither", np.float32(value)) for value in (_SIZE, _FREQUENCY)
-    )
+    share, rate = (editor.constant("dither", np.float32(value)) for value in (size, frequency))
     for node in model.graph.node:
-        is_rounding = node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")
-        if is_rounding and (name := node.input[0]) not in editor.constants:
+        if node.output[0] in rounded:
+            name = node.input[0]
             real = editor.node("Cast", [name], name, to=onnx.TensorProto.FLOAT)
-            wave = editor.node("Sin", [editor.node("Mul", [real, frequency], name)], name)
-            nudge = editor.node("Mul", [editor.node("Mul", [wave, size], name), real], name)
+            wave = editor.node("Sin", [editor.node("Mul", [real, rate], name)], name)
+            nudge = editor.node("Mul", [editor.node("Mul", [wave, share], name), real], name)
             nudged = editor.node("Add", [real, nudge], name)
             node.input[0] = editor.node("CastLike", [nudged, name], name)
         editor.nodes.append(node)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import weakref
 import zipfile
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,13 @@ class Emulated:
         weakref.finalize(self, self._process.kill)
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        message = [f"{len(inputs)}\n".encode()]
+        return self.watch("main", inputs, None)
+
+    def watch(
+        self, function: str, inputs: list[np.ndarray], see: Callable[[str, np.ndarray], None] | None
+    ) -> list[np.ndarray]:
+        """`see` is given each kernel's name with each of its results."""
+        message = [f"{function} {int(bool(see))} {len(inputs)}\n".encode()]
         for array in inputs:
             header = " ".join(map(str, (array.dtype.name, array.ndim, *array.shape)))
             message += [f"{header}\n".encode(), array.tobytes()]
@@ -87,6 +94,8 @@ class Emulated:
             with time_limit():
                 self._process.stdin.write(b"".join(message))
                 self._process.stdin.flush()
+                while see and (kernel := self._process.stdout.readline().decode().strip()):
+                    see(kernel, self._read())
                 return [self._read() for _ in range(int(self._process.stdout.readline()))]
         except (OSError, ValueError) as error:
             raise BitsweepError(

@@ -1,0 +1,111 @@
+"""The check of a library's outputs alone, for where its kernels cannot be watched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from bitsweep.errors import BitsweepError
+from bitsweep.models.dither import dithered, roundings
+from bitsweep.models.editing import copy_of
+from bitsweep.models.exact_norms import with_exact_norms
+from bitsweep.numerics import FLOAT_TOLERANCE, mismatch, relative_error
+from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+
+Batches = list[list[np.ndarray]]
+"""By batch, and then by input or output."""
+
+_NUDGE = 2**-12
+"""A thousand times float32's own error, so it tips far more roundings than a right library does."""
+_FREQUENCIES = (12345, 23456, 34567)
+_NUDGED_RATIO = 2
+_FAINTEST = 1e-6
+
+
+class WrongLibraryError(BitsweepError):
+    @staticmethod
+    def because(cause: str) -> WrongLibraryError:
+        return WrongLibraryError(
+            f"The compiled model is wrong: {cause} Try a lower pass list, and report the model."
+        )
+
+
+def require_same_form(
+    names: Sequence[str], got: Sequence[np.ndarray], want: Sequence[np.ndarray]
+) -> None:
+    if len(got) != len(want):
+        raise WrongLibraryError.because(f"it has {len(got)} outputs, not {len(want)}.")
+    for name, ours, theirs in zip(names, got, want, strict=True):
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            raise WrongLibraryError.because(
+                f"its output {name!r} is {ours.dtype}{list(ours.shape)}, "
+                f"not {theirs.dtype}{list(theirs.shape)}."
+            )
+
+
+class WholeOutputs:
+    """One-step differences grow with depth, so a model that rounds is allowed twice the change
+    that nudging its roundings makes. `error` is the largest share of a tolerance that was used.
+    """
+
+    def __init__(self, model: onnx.ModelProto, batches: Batches, threads: int) -> None:
+        self._model, self._batches, self._threads = model, batches, threads
+        self.error = 0.0
+
+    @cached_property
+    def expected(self) -> Batches:
+        return self._run(copy_of(self._model))
+
+    @cached_property
+    def _nudged(self) -> list[Batches]:
+        frequencies = _FREQUENCIES if roundings(self._model) else ()
+        return [self._run(dithered(self._model, _NUDGE, each)) for each in frequencies]
+
+    def _run(self, model: onnx.ModelProto) -> Batches:
+        source = (with_exact_norms(model) or model).SerializeToString()
+        runner = OnnxRuntime(source, self._threads, optimize=False)
+        return list(map(runner.run, self._batches))
+
+    def check_all(self, got: Batches) -> None:
+        names = [each.name for each in self._model.graph.output]
+        for ours, theirs in zip(got, self.expected, strict=True):
+            require_same_form(names, ours, theirs)
+        for index, name in enumerate(names):
+            self.check(f"its output {name!r}", [each[index] for each in got], index)
+
+    def check(
+        self,
+        subject: str,
+        got: list[np.ndarray],
+        index: int,
+        part: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
+        """`got` has, for each batch, what should be that `part` of the output at `index`."""
+        want = [part(each[index]) for each in self.expected]
+        if not (problem := next(filter(None, map(mismatch, got, want)), None)):
+            floats = [i for i, each in enumerate(want) if each.dtype.kind == "f"]
+            share = relative_error([got[i] for i in floats], [want[i] for i in floats])
+            self.error = max(self.error, min(1, share / FLOAT_TOLERANCE))
+            return
+        others = [[part(each[index]) for each in run] for run in self._nudged]
+        spreads = [_distances(other, want) for other in others]
+        allowed = _NUDGED_RATIO * np.max(spreads, axis=0) + FLOAT_TOLERANCE if spreads else 0
+        if not np.all((distances := _distances(got, want)) < allowed):
+            raise WrongLibraryError.because(f"{subject} {problem}.")
+        self.error = max(self.error, float(np.max(distances / allowed)))
+
+
+def _distances(got: list[np.ndarray], want: list[np.ndarray]) -> np.ndarray:
+    """The relative L2 error, and the mean of each value's own, in which small values count too."""
+    if [each.shape for each in got] != [each.shape for each in want]:
+        return np.full(2, np.inf)
+    ours, theirs = (np.concatenate(side, axis=None) for side in (got, want))
+    if theirs.dtype.kind != "f":
+        # An index, such as the winning class, is right or not, never near.
+        return np.full(2, np.mean(ours != theirs))
+    a, b = (side[np.isfinite(theirs)].astype(np.float64) for side in (ours, theirs))
+    each_own = np.sum(abs(a - b) / (abs(a) + abs(b) + _FAINTEST)) / theirs.size
+    return np.array([relative_error([ours], [theirs]), each_own])

@@ -1,0 +1,303 @@
+"""How far each element of a node's result may lie from ONNX Runtime's in a right library.
+
+The slack follows each element through the nodes. So a score beside a box keeps its own small
+tolerance, and a rounded value may differ only where it lay on the edge between two steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+import onnx
+from scipy.special import expit
+
+from bitsweep.models.editing import attribute
+from bitsweep.runtimes.onnx_nodes import NodeRunner, is_float
+
+ROUNDING = 4e-6
+"""Relative. Some dozens of float32 roundings, as kernels reorder and merge their arithmetic."""
+_SUM = 1e-5
+"""Of the sum of a layer's products' sizes. Winograd needs the most."""
+_WINOGRAD_SPREAD = 0.25
+"""Its transforms carry the error of a large value to the pixels around it."""
+_CURVE, _CURVE_NEAR_ZERO = 2e-4, 2e-6
+_MIXING = 1e-4
+_DENORMAL = 1e-30
+
+LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
+SUMS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
+_PICKING = {
+    *("Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather"),
+    *("GatherElements", "GatherND", "GlobalMaxPool", "Identity", "Max", "MaxPool", "Min", "Pad"),
+    *("ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "ScatterElements"),
+    *("ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu"),
+    "Unsqueeze",
+}
+_CURVES = {
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Celu", "Cos", "Cosh", "Elu", "Erf"),
+    *("Gelu", "HardSigmoid", "HardSwish", "Log", "Mish", "Selu", "Sin", "Sinh", "Softplus", "Tan"),
+    "Tanh",
+}
+_POWERS = {"Exp", "Pow", "Sigmoid"}
+"""Good to a share of their value however small that is, so a faint output is still checked."""
+_ELEMENTWISE = {
+    *("Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "DequantizeLinear", "Div", "Equal"),
+    *("Floor", "Greater", "GreaterOrEqual", "LeakyRelu", "Less", "LessOrEqual", "Mean", "Mod"),
+    *("Mul", "Neg", "Not", "Or", "PRelu", "QuantizeLinear", "Reciprocal", "Round", "Shrink"),
+    *("Sign", "Softsign", "Sqrt", "Sub", "Sum", "ThresholdedRelu", "Where", "Xor"),
+    *_CURVES,
+    *_POWERS,
+}
+
+Slack = np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Without `slack`, a right library holds just these values."""
+
+    values: np.ndarray
+    slack: Slack = None
+    is_constant: bool = False
+
+
+def as_numbers(array: np.ndarray) -> np.ndarray:
+    """In a float type that holds its values, and their differences."""
+    is_short = array.dtype.itemsize <= 2 or array.dtype == np.float32
+    return np.asarray(array, np.float32 if is_short else np.float64)
+
+
+def evaluate(
+    node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
+) -> list[Tensor]:
+    """A node's results, each with its slack."""
+    step = _Step(node, inputs, runner)
+    if all(each is None or each.is_constant for each in inputs):
+        return [Tensor(result, is_constant=True) for result in step.results]
+    with np.errstate(all="ignore"):
+        slacks = _rule_for(node.op_type)(step)
+    return [
+        Tensor(result, None if slack is None or not slack.any() else np.asarray(slack))
+        for result, slack in zip(step.results, slacks, strict=True)
+    ]
+
+
+class _Step:
+    def __init__(
+        self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
+    ) -> None:
+        self.node, self.runner = node, runner
+        self.arrays = [None if each is None else each.values for each in inputs]
+        self.given = {index: each for index, each in enumerate(inputs) if each is not None}
+        self.results = self.run({})
+
+    def run(self, replaced: dict[int, np.ndarray]) -> list[np.ndarray]:
+        arrays = [replaced.get(index, array) for index, array in enumerate(self.arrays)]
+        if self.node.op_type == "Sigmoid" and (x := arrays[0]) is not None:
+            # ONNX Runtime's is good only to 1e-7, which is all that a faint score has.
+            return [np.asarray(expit(x), x.dtype)]
+        return self.runner(self.node, arrays)
+
+    def margins(self, share: float) -> dict[int, np.ndarray]:
+        """By input: its slack, and for floats a share of its values more."""
+        margins = {}
+        for index, each in self.given.items():
+            if share and is_float(each.values.dtype) and not each.is_constant:
+                margins[index] = _plus(_sizes(each.values, share), each.slack)
+            elif each.slack is not None:
+                margins[index] = each.slack
+        return margins
+
+    def change(self, margins: dict[int, np.ndarray]) -> list[np.ndarray]:
+        """The most that each result moves when these inputs go up together, or down."""
+        up, down = (
+            self.run({i: _moved(self.given[i].values, move, m) for i, m in margins.items()})
+            for move in (np.add, np.subtract)
+        )
+        return [
+            np.maximum(_distance(above, result), _distance(below, result))
+            for result, above, below in zip(self.results, up, down, strict=True)
+        ]
+
+    @property
+    def exact(self) -> list[Slack]:
+        return [None] * len(self.results)
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    return array if np.isfinite(array.sum()) else np.nan_to_num(array, posinf=0, neginf=0)
+
+
+def _sizes(array: np.ndarray, share: float = 1.0) -> np.ndarray:
+    sizes = np.abs(as_numbers(array))
+    sizes *= share
+    return _finite(sizes)
+
+
+def _plus(array: np.ndarray, slack: Slack) -> np.ndarray:
+    return array if slack is None else array + slack
+
+
+def _distance(moved: np.ndarray, result: np.ndarray) -> np.ndarray:
+    if moved.shape != result.shape:
+        return np.zeros(result.shape, np.float32)
+    return _finite(np.abs(as_numbers(moved) - as_numbers(result)))
+
+
+def _moved(array: np.ndarray, move: np.ufunc, margin: np.ndarray) -> np.ndarray:
+    moved = move(as_numbers(array), margin)
+    if array.dtype == bool:
+        return np.asarray(moved > 0)
+    if not is_float(array.dtype):
+        bounds = ml_dtypes.iinfo(array.dtype)
+        moved = np.clip(moved, bounds.min, bounds.max)
+    return np.asarray(moved, array.dtype)
+
+
+def _rms(array: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(array, dtype=np.float64)))) if array.size else 0.0
+
+
+def _total(slacks: Iterable[np.ndarray]) -> Slack:
+    return reduce(np.add, listed) if (listed := list(slacks)) else None
+
+
+def _picking(step: _Step) -> Sequence[Slack]:
+    """These compute nothing, and no result falls as an input rises. Indices count as exact."""
+    margins = {
+        index: margin
+        for index, margin in step.margins(0).items()
+        if index == 0
+        or step.node.op_type in ("Concat", "Max", "Min")
+        or is_float(step.given[index].values.dtype)
+    }
+    return step.change(margins) if margins else step.exact
+
+
+def _elementwise(step: _Step) -> Sequence[Slack]:
+    operator, result = step.node.op_type, step.results[0]
+    parts = [step.change({index: margin})[0] for index, margin in step.margins(ROUNDING).items()]
+    if is_float(result.dtype):
+        parts.append(_sizes(result, _CURVE if operator in _CURVES | _POWERS else ROUNDING))
+        if operator in _CURVES | _POWERS:
+            parts.append(np.float32(_CURVE_NEAR_ZERO if operator in _CURVES else _DENORMAL))
+    if operator == "DequantizeLinear" and not is_float((stored := step.given[0].values).dtype):
+        # Kernels subtract the zero point after they scale, which rounds at that size.
+        lowest = np.full_like(stored, ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2))
+        parts.append(_sizes(step.run({0: lowest})[0], ROUNDING / 16))
+    return [_total(parts)]
+
+
+def _sum(step: _Step) -> Sequence[Slack]:
+    terms = step.given[0].values.size / max(step.results[0].size, 1)
+    margins = step.margins(ROUNDING * max(1, terms**0.5 / 8))
+    return step.change({0: margins[0]}) if 0 in margins else step.exact
+
+
+def _layer(step: _Step) -> Sequence[Slack]:
+    node, result, given = copy(step.node), step.results[0], step.given
+    if node.op_type == "MatMulInteger":
+        return [_integer_product(step)]
+    for each in node.attribute:
+        if each.type == onnx.AttributeProto.FLOAT:
+            each.f = abs(each.f)
+    share = _SUM if is_float(result.dtype) else 0
+    factors = range(len(given) if node.op_type == "Einsum" else 2)
+
+    def operand(index: int, uncertain: int) -> np.ndarray | None:
+        if index not in given:
+            return None
+        values, slack = given[index].values, given[index].slack
+        if index in factors and index != uncertain:
+            return np.asarray(np.abs(values))
+        return np.asarray(_plus(_sizes(values, share), slack), values.dtype)
+
+    parts = [
+        as_numbers(step.runner(node, [operand(i, uncertain) for i in range(len(step.arrays))])[0])
+        for uncertain in factors
+        if uncertain == 0 or given[uncertain].slack is not None
+    ]
+    slack = _finite(reduce(np.add, parts))
+    if node.op_type.startswith("Conv") and max(given[1].values.shape[2:]) > 1 and slack.size:
+        slack += _WINOGRAD_SPREAD * slack.max(tuple(range(2, slack.ndim)), keepdims=True)
+    return [slack]
+
+
+def _integer_product(step: _Step) -> Slack:
+    def centred(index: int) -> np.ndarray:
+        zero = step.given.get(index + 2)
+        most = np.abs(as_numbers(step.given[index].values) - (zero.values.min() if zero else 0))
+        return np.asarray(most + (np.ptp(as_numbers(zero.values)) if zero else 0))
+
+    left, right = (step.given[index].slack for index in (0, 1))
+    parts = [] if left is None else [left @ centred(1)]
+    return _total(parts if right is None else [*parts, centred(0) @ right])
+
+
+def _softmax(step: _Step) -> Sequence[Slack]:
+    shares, axis = as_numbers(step.results[0]), attribute(step.node, "axis", -1)
+    margin = np.minimum(step.margins(ROUNDING)[0], 1)
+    others = (shares * margin).sum(axis, keepdims=True)
+    return [_finite(shares * (np.expm1(margin + others) + _CURVE)) + np.float32(_DENORMAL)]
+
+
+def _winner(step: _Step) -> Sequence[Slack]:
+    """Any index may win whose value is within reach of the best."""
+    scores, winner, axis = step.given[0], step.results[0], attribute(step.node, "axis", 0)
+    if scores.slack is None:
+        return step.exact
+    values = as_numbers(scores.values) * (1 if step.node.op_type == "ArgMax" else -1)
+    can_win = values + scores.slack >= (values - scores.slack).max(axis, keepdims=True)
+    places = np.indices(values.shape, sparse=True)[axis]
+    chosen = winner if winner.ndim == values.ndim else np.expand_dims(winner, axis)
+    return [as_numbers((abs(places - chosen) * can_win).max(axis).reshape(winner.shape))]
+
+
+def _resizing(step: _Step) -> Sequence[Slack]:
+    """The weights of its neighbours come from rounded coordinates, whatever their values."""
+    if not is_float((result := step.results[0]).dtype):
+        return _picking(step)
+    sizes = _sizes(result, _MIXING)
+    return [_plus(sizes + np.float32(_rms(sizes)), _picking(step)[0])]
+
+
+def _mixing(step: _Step) -> Sequence[Slack]:
+    """Norms and the like would cancel a shift of all their inputs, so these move at random."""
+    floats = [is_float(result.dtype) for result in step.results]
+    rng = np.random.default_rng(0)
+    margins = {
+        index: margin * (2 * rng.integers(0, 2, margin.shape, np.int8) - 1)
+        for index, margin in step.margins(ROUNDING).items()
+        if is_float(step.given[index].values.dtype)
+    }
+    if not any(floats):
+        return step.exact
+    slacks: list[Slack] = []
+    for result, change, is_real in zip(step.results, step.change(margins), floats, strict=True):
+        own = 4 * change + _sizes(result, _MIXING) if is_real else None
+        slacks.append(None if own is None else own + np.float32(_rms(own)))
+    return slacks
+
+
+def _top(step: _Step) -> Sequence[Slack]:
+    slack = step.given[0].slack
+    return [None if slack is None else np.full(step.results[0].shape, slack.max()), None]
+
+
+def _rule_for(operator: str) -> Callable[[_Step], Sequence[Slack]]:
+    groups = (_PICKING, _picking), (_ELEMENTWISE, _elementwise), (SUMS, _sum), (LAYERS, _layer)
+    singles = {
+        "ArgMax": _winner,
+        "ArgMin": _winner,
+        "Resize": _resizing,
+        "Softmax": _softmax,
+        "TopK": _top,
+    }
+    return next(
+        (rule for names, rule in groups if operator in names), singles.get(operator, _mixing)
+    )

@@ -1,0 +1,217 @@
+"""The check of a library whose kernels can be watched, in stretches of a few ONNX nodes.
+
+The file's nodes run one by one. Wherever a kernel's result lies within the slack of a tensor, the
+nodes after it go on from the kernel's values. So each stretch runs on the library's own inputs,
+and differences of one step cannot grow with depth.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import numpy_helper
+
+from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
+from bitsweep.measure.checking.slack import LAYERS, SUMS, Tensor, as_numbers, evaluate
+from bitsweep.measure.checking.trace import Result, Trace, shares_used
+from bitsweep.models.editing import attribute
+from bitsweep.runtimes.onnx_nodes import NodeRunner, is_float, names_read
+
+_SAME_TENSOR = 1e-3
+_KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
+_MOST_NAMED = 8
+_SPELLED_OUT = "DynamicQuantizeLinear"
+
+
+@dataclass
+class _Seen:
+    """What is kept of each tensor. `depth` counts the layers since the last kernel's result."""
+
+    size: int
+    depth: int = 0
+    result: Result | None = None
+
+
+@dataclass
+class Findings:
+    """Over all the inputs so far. `error` is the largest share of its slack that a float used.
+
+    `ranges` holds the lowest and highest value of each layer's result.
+    """
+
+    error: float = 0.0
+    calls: int = 0
+    confirmed: int = 0
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    heard: set[str] = field(default_factory=set)
+
+    @property
+    def silent_layers(self) -> list[str]:
+        return [name for name, (low, high) in self.ranges.items() if low == high]
+
+
+class Stretches:
+    def __init__(self, model: onnx.ModelProto, threads: int) -> None:
+        if any(node.op_type == _SPELLED_OUT for node in model.graph.node):
+            # Its rounding is only seen as one among the nodes of its definition.
+            model = onnx.inliner.inline_selected_functions(
+                model, [("", _SPELLED_OUT)], inline_schema_functions=True
+            )
+        graph, self._runner = model.graph, NodeRunner(model, threads)
+        self._constants = {
+            each.name: Tensor(numpy_helper.to_array(each), is_constant=True)
+            for each in graph.initializer
+        }
+        self._inputs = [each.name for each in graph.input if each.name not in self._constants]
+        self.outputs = [each.name for each in graph.output]
+        self._nodes = [(node, names_read(node)) for node in graph.node]
+        self._makers = {name: i for i, node in enumerate(graph.node) for name in node.output}
+        self.findings = Findings()
+
+    def check(self, inputs: list[np.ndarray], trace: Trace, outputs: list[np.ndarray]) -> None:
+        """Raises WrongLibraryError, or adds to the findings."""
+        tensors = {**self._constants, **dict(zip(self._inputs, map(Tensor, inputs), strict=True))}
+        seen = {name: _Seen(each.values.size) for name, each in tensors.items()}
+        found: set[int] = set()
+        readers = Counter([*self.outputs, *(name for _, read in self._nodes for name in read)])
+        for node, read in self._nodes:
+            if node.output[0] not in self._constants:
+                self._step(node, read, tensors, seen, trace, found)
+            for name in read:
+                readers[name] -= 1
+                if not readers[name]:
+                    tensors.pop(name, None)
+        require_same_form(self.outputs, outputs, [tensors[name].values for name in self.outputs])
+        for name, got in zip(self.outputs, outputs, strict=True):
+            self._check_output(name, got, tensors[name], seen, trace, found)
+        if late := next((n for n, each in seen.items() if each.depth > 1 and each.result), None):
+            # A later kernel hid the difference, as a coarse rounding can.
+            raise self._blame(late, seen, trace, found, "")
+        self.findings.calls += trace.calls
+        self.findings.confirmed += len(found)
+
+    def _step(
+        self,
+        node: onnx.NodeProto,
+        read: list[str],
+        tensors: dict[str, Tensor],
+        seen: dict[str, _Seen],
+        trace: Trace,
+        found: set[int],
+    ) -> None:
+        depths = [0 if seen[name].result else seen[name].depth for name in read if name]
+        inputs = [tensors[name] if name else None for name in read]
+        depth = max(depths, default=0)
+        if node.op_type in LAYERS:
+            if depth:
+                # Through layer after layer, slack would grow until anything lay within it.
+                inputs = [each and replace(each, slack=None) for each in inputs]
+            # The importer moves Gemm's factor into the kernel before it.
+            depth = depth + 1 if attribute(node, "alpha", 1) == 1 else 1
+        results = evaluate(node, inputs, self._runner)
+        for name, tensor in zip(filter(None, node.output), results, strict=True):
+            tensors[name], seen[name] = tensor, _Seen(tensor.values.size, depth)
+            if tensor.is_constant:
+                self._constants[name], seen[name].depth = tensor, 0
+            elif matches := list(trace.find(tensor)):
+                found.update(result.call for result, _, _ in matches)
+                first = min((result for result, _, _ in matches), key=lambda each: each.call)
+                seen[name] = _Seen(tensor.values.size, depth if first.is_ours else 0, first)
+                tensors[name] = self._adopt(name, tensor, matches, depth)
+
+    def _adopt(
+        self, name: str, tensor: Tensor, matches: list[tuple[Result, np.ndarray, float]], depth: int
+    ) -> Tensor:
+        """The library's values. It may hold the tensor twice, rounded differently."""
+        (_, values, share), *others = sorted(matches, key=lambda match: match[2])
+        with np.errstate(invalid="ignore"):
+            spreads = [np.abs(other - values) for _, other, _ in others]
+            if is_float(tensor.values.dtype):
+                # The result could be that of a neighbouring tensor, which is nearly the same.
+                want = as_numbers(tensor.values)
+                spreads.append(np.minimum(2 * np.abs(want - values), _SAME_TENSOR * np.abs(want)))
+                self.findings.error = max(self.findings.error, share)
+        if depth:
+            low, high = self.findings.ranges.get(name, (np.inf, -np.inf))
+            self.findings.ranges[name] = min(low, values.min()), max(high, values.max())
+        slack = np.fmax.reduce([np.zeros_like(values), *spreads]) if spreads else None
+        slack = None if slack is None or not slack.any() else np.asarray(slack)
+        return Tensor(np.asarray(values, tensor.values.dtype), slack)
+
+    def _check_output(
+        self,
+        name: str,
+        got: np.ndarray,
+        want: Tensor,
+        seen: dict[str, _Seen],
+        trace: Trace,
+        found: set[int],
+    ) -> None:
+        shares = shares_used(got, want)
+        if wrong := int((shares > 1).sum()):
+            place = np.unravel_index(shares.argmax(), shares.shape)
+            raise self._blame(
+                name,
+                seen,
+                trace,
+                found,
+                f" Output {name!r} differs in {wrong} of {got.size} values, such as "
+                f"{got[place]:.6g} for {want.values[place]:.6g} at {list(map(int, place))}.",
+            )
+        if got.size and (not is_float(got.dtype) or got.any()):
+            self.findings.heard.add(name)
+
+    def _blame(
+        self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int], effect: str
+    ) -> WrongLibraryError:
+        """Names the first stretch on the way to a tensor that no kernel's result confirmed."""
+        nodes = list(_first_stretch([self._nodes[i][0] for i in self._unconfirmed(name, seen)]))
+        if not nodes:
+            return WrongLibraryError.because(
+                f"it does not return what its kernels computed.{effect}"
+            )
+        sizes = {seen[output].size for node in nodes for output in node.output if output}
+        sources = (seen[each].result for each in nodes[0].input if each)
+        start = max((each.call for each in sources if each), default=0)
+        later = [each for each in trace.results if each.call > start and each.call not in found]
+        fitting = [each for each in later if each.size in sizes] or later
+        kernel = next((each for each in fitting if each.is_ours), fitting[0] if fitting else None)
+        names = [f"{node.op_type} {node.name or node.output[0]!r}" for node in nodes]
+        listed = ", ".join(names[:_MOST_NAMED] + ["..."] * (len(names) > _MOST_NAMED))
+        who = (
+            f"its kernel {kernel.kernel} (call {kernel.call}) does not give"
+            if kernel
+            else "no kernel gives"
+        )
+        return WrongLibraryError.because(
+            f"{who} what the ONNX nodes {listed} give on its inputs.{effect}"
+        )
+
+    def _unconfirmed(self, name: str, seen: dict[str, _Seen]) -> list[int]:
+        """The nodes between a tensor and the kernels' results that it was computed from."""
+        nodes: set[int] = set()
+        waiting = [name] if seen[name].depth or not seen[name].result else []
+        while waiting:
+            tensor = waiting.pop()
+            index = None if tensor in self._constants else self._makers.get(tensor)
+            if index is not None and index not in nodes:
+                nodes.add(index)
+                waiting += [
+                    each for each in self._nodes[index][1] if each and not seen[each].result
+                ]
+        return sorted(nodes)
+
+
+def _first_stretch(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Up to where a second kernel would start."""
+    starts = 0
+    for node in nodes:
+        starts += node.op_type in _KERNEL_STARTS
+        if starts > 1:
+            return
+        yield node

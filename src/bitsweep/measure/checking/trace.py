@@ -1,0 +1,153 @@
+"""The results of one run's kernels, and the search among them for an ONNX tensor.
+
+A result is recognised by its values, not by what the compiler says of it, so the check holds
+after any pass, a user's too.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from math import prod
+from typing import IO, Any
+
+import numpy as np
+
+from bitsweep.compiler.kernels.layout import Layout
+from bitsweep.measure.checking.slack import ROUNDING, Tensor, as_numbers
+from bitsweep.runtimes.onnx_nodes import is_float
+
+_SAMPLES = 64
+_MOST_PERMUTED_AXES = 5
+
+
+@dataclass(eq=False)
+class Result:
+    """One tensor that the `call`-th kernel wrote. Ours compute at most one layer each."""
+
+    call: int
+    kernel: str
+    is_ours: bool
+    layout: Layout | None
+    stored_shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return prod(self.layout.shape if self.layout else self.stored_shape)
+
+
+class Trace:
+    """Keeps the results in `file`, as a large batch's would not fit in memory.
+
+    `kernels` is the entry of that name in the library's description.
+    """
+
+    def __init__(self, kernels: Mapping[str, Mapping[str, Any]], file: IO[bytes]) -> None:
+        self._kernels, self._file = kernels, file
+        self.results: list[Result] = []
+        self.calls = 0
+        self._alike: dict[tuple[int, bool], list[Result]] = defaultdict(list)
+        self._totals: dict[tuple[int, bool], list[float]] = defaultdict(list)
+        self._total_arrays: dict[tuple[int, bool], np.ndarray] = {}
+
+    def add(self, kernel: str, stored: np.ndarray) -> None:
+        described, offset = self._kernels.get(kernel, {}), self._file.tell()
+        self._file.write(stored.tobytes())
+        self.calls += 1
+        layouts = [
+            Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.get("layouts", ())
+        ]
+        for layout in [each for each in layouts if each.count == stored.size] or [None]:
+            is_ours = described.get("computes", False)
+            result = Result(self.calls, kernel, is_ours, layout, stored.shape, stored.dtype, offset)
+            key = result.size, is_float(stored.dtype)
+            self.results.append(result)
+            self._alike[key].append(result)
+            self._totals[key].append(_total(_logical(stored, layout)))
+
+    def find(self, tensor: Tensor) -> Iterator[tuple[Result, np.ndarray, float]]:
+        """The results that lie within its slack, in its shape, with the share of that they use."""
+        key = tensor.values.size, is_float(tensor.values.dtype)
+        if not tensor.values.size or key not in self._alike:
+            return
+        if key not in self._total_arrays:
+            self._file.flush()
+            self._total_arrays[key] = np.array(self._totals[key])
+        want = as_numbers(tensor.values)
+        reach = 0.0 if tensor.slack is None else float(tensor.slack.sum(dtype=np.float64))
+        for raised in _raises(tensor.values.dtype):
+            # The sum of the sizes tells most results apart, in any order of their elements.
+            total = _total(want + raised if raised else want)
+            is_near = abs(self._total_arrays[key] - total) <= reach + 2 * ROUNDING * total
+            for index in np.flatnonzero(is_near):
+                result = self._alike[key][index]
+                if not raised or result.layout:
+                    yield from self._compared(result, raised, want, tensor)
+
+    def _compared(
+        self, result: Result, raised: int, want: np.ndarray, tensor: Tensor
+    ) -> Iterator[tuple[Result, np.ndarray, float]]:
+        stored = np.memmap(self._file, result.dtype, "r", result.offset, prod(result.stored_shape))
+        logical = _logical(np.asarray(stored).reshape(result.stored_shape), result.layout)
+        places = np.linspace(0, want.size - 1, _SAMPLES).astype(np.intp)
+        slack = None if tensor.slack is None else tensor.slack.flat[places]
+        few = Tensor(tensor.values.flat[places], slack)
+        for order in _orders(logical, want.shape):
+            if share_used(as_numbers(order.flat[places]) - raised, few) <= 1:
+                got = as_numbers(np.array(order, order="C")).reshape(want.shape) - raised
+                if (share := share_used(got, tensor)) <= 1:
+                    yield result, np.asarray(got), share
+                    return
+
+
+def share_used(got: np.ndarray, tensor: Tensor) -> float:
+    """The largest difference, as a share of the slack there. NaN and infinity must be the same."""
+    return float(shares_used(got, tensor).max(initial=0))
+
+
+def shares_used(got: np.ndarray, tensor: Tensor) -> np.ndarray:
+    ours, theirs = as_numbers(got), as_numbers(tensor.values)
+    allowed = np.float32(0) if tensor.slack is None else tensor.slack
+    with np.errstate(all="ignore"):
+        if is_float(tensor.values.dtype):
+            allowed = allowed + ROUNDING * np.abs(theirs)
+        shares = np.asarray(np.abs(ours - theirs) / (allowed + np.finfo(np.float32).tiny))
+    if np.isnan(shares.max(initial=0)):
+        is_same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        shares = np.where(is_same, 0, np.nan_to_num(shares, nan=np.inf, posinf=np.inf))
+    return shares
+
+
+def _raises(dtype: np.dtype) -> Sequence[int]:
+    """Blocked integers are stored unsigned."""
+    return {"int4": (0, 128), "int8": (0, 128), "int16": (0, 32768)}.get(dtype.name, (0,))
+
+
+def _total(array: np.ndarray) -> float:
+    sizes = np.abs(as_numbers(array))
+    total = sizes.sum(dtype=np.float64)
+    return float(total if np.isfinite(total) else sizes[np.isfinite(sizes)].sum(dtype=np.float64))
+
+
+def _logical(stored: np.ndarray, layout: Layout | None) -> np.ndarray:
+    """As batch, channels, height and width, without the halo and the spare channels."""
+    if layout is None:
+        return stored
+    sizes = layout.batch, layout.blocks, layout.rows, layout.pitch, layout.block
+    blocked, (top, left) = stored.ravel()[: prod(sizes)].reshape(sizes), layout.halo[:2]
+    inside = blocked[:, :, top : top + layout.height, left : left + layout.width]
+    planes = np.moveaxis(inside, -1, 2).reshape(layout.batch, -1, layout.height, layout.width)
+    return planes[:, : layout.channels]
+
+
+def _orders(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """As it lies, and then transposed in each way that gives this shape."""
+    yield array
+    array, wanted = array.squeeze(), tuple(size for size in shape if size != 1)
+    if array.ndim <= _MOST_PERMUTED_AXES and sorted(array.shape) == sorted(wanted):
+        _, *others = permutations(range(array.ndim))
+        yield from (each for each in map(array.transpose, others) if each.shape == wanted)
