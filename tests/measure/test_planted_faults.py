@@ -1,0 +1,61 @@
+"""The check fails every wrong library, in every precision, and says where it is wrong."""
+
+import itertools
+import re
+
+import onnx
+import pytest
+from onnxruntime import quantization
+
+from bitsweep.datasets.inputs import Inputs
+from bitsweep.errors import BitsweepError
+from bitsweep.quantize.plan import Plan, Width
+from bitsweep.sweep.bundle import bundle_root
+from support.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer
+from support.precisions import bundled
+from support.verifying import Row
+
+PRECISIONS = sorted(path.stem for path in (bundle_root() / "config" / "precision").iterdir())
+FAULTS = {*IN_LAYERS, *IN_OUTPUTS}
+
+
+def row_of(model, name, folder):
+    precision = bundled(name)
+    if name == "source":
+        model = quantized_elsewhere(Row(model, folder / "float"))
+    row = Row(model, folder, precision if precision.weights else None)
+    if precision.mixed:
+        plan = Plan(onnx.load(row.float), Inputs.read(folder / "calibration.json"), precision, 1)
+        widths = [Width(16, 16), Width(8, 8), Width(4, 8)][:: 1 if name == "mixed" else -1]
+        names = [layer.name for layer in plan.layers]
+        onnx.save(plan.quantized(dict(zip(names, itertools.cycle(widths)))), row.source)
+    return row
+
+
+def quantized_elsewhere(row):
+    class Reader(quantization.CalibrationDataReader):
+        batches = Inputs.read(row.folder / "check.json").batches()
+
+        def get_next(self):
+            return next(({"input0": arrays[0]} for arrays, _ in self.batches), None)
+
+    quantization.quantize_static(row.float, row.folder / "theirs.onnx", Reader())
+    return onnx.load(row.folder / "theirs.onnx")
+
+
+@pytest.mark.parametrize("network", [cnn, transformer])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_each_fault_fails_and_is_named(tmp_path, precision, network):
+    """One library holds all the faults. Against a file that has all but one, it has just that."""
+    row = row_of(network(), precision, tmp_path)
+    sound = onnx.load(row.source)
+    faulty, places = planted(sound, FAULTS)
+    onnx.save(faulty, row.source)
+    assert row.compile().verify()["method"] == "kernels"
+    for fault in sorted(FAULTS):
+        onnx.save(planted(sound, FAULTS - {fault})[0], row.source)
+        with pytest.raises(BitsweepError, match="compiled model is wrong") as raised:
+            row.verify()
+        assert repr(places[fault]) in str(raised.value), fault
+        if fault in IN_LAYERS:
+            assert re.search(r"its kernel \w+ \(call \d+\)", str(raised.value)), fault
