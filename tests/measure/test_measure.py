@@ -98,7 +98,7 @@ def test_a_model_without_classes_gets_a_signal_to_noise_ratio(tmp_path):
 
 @pytest.mark.parametrize(
     ("float_factor", "file_factor", "is_right"),
-    [(2.0, None, True), (2.01, None, False), (2.1, 2.04, True), (2.1, 2.06, False)],
+    [(2.0, None, True), (2.001, None, False), (2.1, 2.0, True), (2.1, 2.04, False)],
 )
 def test_a_wrong_artifact_is_refused(tmp_path, float_factor, file_factor, is_right):
     files = prepared(scaled_by(2.0), tmp_path)

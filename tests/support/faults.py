@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from tvm import relax
+from tvm.ir import GenericConst
 
 from bitsweep.models.editing import GraphEditor, attribute, copy_of
 from support.graphs import Builder
@@ -60,7 +62,7 @@ class Planter:
             name = self._makers[name].input[0]
         return self._editor.constants.get(name)
 
-    def _change(self, name, change):
+    def change(self, name, change):
         stored = self._stored(name)
         values = numpy_helper.to_array(stored)
         stored.CopyFrom(numpy_helper.from_array(change(values).astype(values.dtype), stored.name))
@@ -85,7 +87,7 @@ class Planter:
             axis = 0 if layer.op_type == "Conv" else -1
             return weights.take([1, 0, *range(2, weights.shape[axis])], axis)
 
-        self._change((layer := self.layers[1]).input[1], swap)
+        self.change((layer := self.layers[1]).input[1], swap)
         return layer.name
 
     def wrong_border(self):
@@ -113,16 +115,16 @@ class Planter:
     def dropped_bias(self):
         layer = self.layers[4]
         if layer.op_type == "Conv":
-            self._change(layer.input[2], np.zeros_like)
+            self.change(layer.input[2], np.zeros_like)
             return layer.name
         reader = layer
         while reader.op_type != "Add":
             reader = self._editor.readers(reader.output[0])[0]
-        self._change(next(filter(self._stored, reader.input)), np.zeros_like)
+        self.change(next(filter(self._stored, reader.input)), np.zeros_like)
         return layer.name
 
     def zeroed_layer(self):
-        self._change(self.layers[5].input[1], np.zeros_like)
+        self.change(self.layers[5].input[1], np.zeros_like)
         return self.layers[5].name
 
     def wrong_output(self, is_planted=True):
@@ -145,3 +147,30 @@ def planted(model, faults):
     places = {fault: getattr(planter, fault)() for fault in IN_LAYERS if fault in faults}
     places |= {fault: getattr(planter, fault)(fault in faults) for fault in IN_OUTPUTS}
     return planter.model, places
+
+
+def spoil_weights(how):
+    """A user's pass with a bug, which changes the weights of the fourth convolution."""
+
+    @relax.expr_functor.mutator
+    class Spoiler(relax.PyExprMutator):
+        count = 0
+
+        def visit_call_(self, call):
+            first, *others = call.args
+            if not isinstance(first, GenericConst) or (weights := first.value.numpy()).ndim != 4:
+                return call
+            self.count += 1
+            spoiled = {
+                "zeroed": np.zeros_like(weights),
+                "reversed": weights[:, ::-1],
+                "four filters": np.concatenate([weights[-4:], weights[4:]]),
+            }[how]
+            arguments = [relax.const(np.ascontiguousarray(spoiled)), *others]
+            return relax.Call(call.op, arguments, call.attrs) if self.count == 4 else call
+
+    @relax.transform.function_pass(opt_level=0)
+    def spoil(function, module, context):
+        return Spoiler().visit_expr(function)
+
+    return spoil

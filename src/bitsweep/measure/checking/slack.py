@@ -185,7 +185,7 @@ def _elementwise(step: _Step) -> Sequence[Slack]:
     if is_float(result.dtype):
         parts.append(_sizes(result, _CURVE if operator in _CURVES | _POWERS else ROUNDING))
         if operator in _CURVES | _POWERS:
-            parts.append(np.float32(_CURVE_NEAR_ZERO if operator in _CURVES else _DENORMAL))
+            parts.append(np.array(_CURVE_NEAR_ZERO if operator in _CURVES else _DENORMAL, "f4"))
     if operator == "DequantizeLinear" and not is_float((stored := step.given[0].values).dtype):
         # Kernels subtract the zero point after they scale, which rounds at that size.
         lowest = np.full_like(stored, ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 import onnx
@@ -24,6 +25,7 @@ from bitsweep.runtimes.onnx_nodes import NodeRunner, is_float, names_read
 
 _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
+_DECISIONS = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
 _MOST_NAMED = 8
 _SPELLED_OUT = "DynamicQuantizeLinear"
 
@@ -32,7 +34,7 @@ _SPELLED_OUT = "DynamicQuantizeLinear"
 class _Seen:
     """What is kept of each tensor. `depth` counts the layers since the last kernel's result."""
 
-    size: int
+    shape: tuple[int, ...]
     depth: int = 0
     result: Result | None = None
 
@@ -76,7 +78,7 @@ class Stretches:
     def check(self, inputs: list[np.ndarray], trace: Trace, outputs: list[np.ndarray]) -> None:
         """Raises WrongLibraryError, or adds to the findings."""
         tensors = {**self._constants, **dict(zip(self._inputs, map(Tensor, inputs), strict=True))}
-        seen = {name: _Seen(each.values.size) for name, each in tensors.items()}
+        seen = {name: _Seen(each.values.shape) for name, each in tensors.items()}
         found: set[int] = set()
         readers = Counter([*self.outputs, *(name for _, read in self._nodes for name in read)])
         for node, read in self._nodes:
@@ -92,6 +94,9 @@ class Stretches:
         if late := next((n for n, each in seen.items() if each.depth > 1 and each.result), None):
             # A later kernel hid the difference, as a coarse rounding can.
             raise self._blame(late, seen, trace, found, "")
+        for node, _ in self._nodes:
+            if node.op_type in _DECISIONS:
+                self._check_scores(node.input[0], seen, trace, found)
         self.findings.calls += trace.calls
         self.findings.confirmed += len(found)
 
@@ -115,13 +120,13 @@ class Stretches:
             depth = depth + 1 if attribute(node, "alpha", 1) == 1 else 1
         results = evaluate(node, inputs, self._runner)
         for name, tensor in zip(filter(None, node.output), results, strict=True):
-            tensors[name], seen[name] = tensor, _Seen(tensor.values.size, depth)
+            tensors[name], seen[name] = tensor, _Seen(tensor.values.shape, depth)
             if tensor.is_constant:
                 self._constants[name], seen[name].depth = tensor, 0
             elif matches := list(trace.find(tensor)):
                 found.update(result.call for result, _, _ in matches)
                 first = min((result for result, _, _ in matches), key=lambda each: each.call)
-                seen[name] = _Seen(tensor.values.size, depth if first.is_ours else 0, first)
+                seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
                 tensors[name] = self._adopt(name, tensor, matches, depth)
 
     def _adopt(
@@ -166,19 +171,32 @@ class Stretches:
         if got.size and (not is_float(got.dtype) or got.any()):
             self.findings.heard.add(name)
 
+    def _check_scores(
+        self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int]
+    ) -> None:
+        """Wrong scores often keep their winner, so a layer before a decision must be seen."""
+        if seen[name].result or not seen[name].depth:
+            return
+        nodes = self._stretch(name, seen)
+        shapes = [seen[n.output[0]].shape for n in nodes if n.op_type in ("Conv", "Gemm", "MatMul")]
+        # Transposed and 3-D convolutions are put together from the results of other layers.
+        sizes = {prod(shape) for shape in shapes if len(shape) <= 4}
+        if any(e.is_ours and e.size in sizes for e in _suspects(nodes, seen, trace, found)):
+            raise self._blame(name, seen, trace, found, "")
+
+    def _stretch(self, name: str, seen: dict[str, _Seen]) -> list[onnx.NodeProto]:
+        return list(_first_stretch([self._nodes[i][0] for i in self._unconfirmed(name, seen)]))
+
     def _blame(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int], effect: str
     ) -> WrongLibraryError:
         """Names the first stretch on the way to a tensor that no kernel's result confirmed."""
-        nodes = list(_first_stretch([self._nodes[i][0] for i in self._unconfirmed(name, seen)]))
-        if not nodes:
+        if not (nodes := self._stretch(name, seen)):
             return WrongLibraryError.because(
                 f"it does not return what its kernels computed.{effect}"
             )
-        sizes = {seen[output].size for node in nodes for output in node.output if output}
-        sources = (seen[each].result for each in nodes[0].input if each)
-        start = max((each.call for each in sources if each), default=0)
-        later = [each for each in trace.results if each.call > start and each.call not in found]
+        sizes = {prod(seen[output].shape) for node in nodes for output in node.output if output}
+        later = _suspects(nodes, seen, trace, found)
         fitting = [each for each in later if each.size in sizes] or later
         kernel = next((each for each in fitting if each.is_ours), fitting[0] if fitting else None)
         names = [f"{node.op_type} {node.name or node.output[0]!r}" for node in nodes]
@@ -215,3 +233,12 @@ def _first_stretch(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         if starts > 1:
             return
         yield node
+
+
+def _suspects(
+    nodes: Sequence[onnx.NodeProto], seen: dict[str, _Seen], trace: Trace, found: set[int]
+) -> list[Result]:
+    """The unexplained results that came after a stretch's inputs."""
+    sources = (seen[each].result for each in nodes[0].input if each)
+    start = max((each.call for each in sources if each), default=0)
+    return [each for each in trace.results if each.call > start and each.call not in found]

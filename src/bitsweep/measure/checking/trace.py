@@ -61,7 +61,8 @@ class Trace:
         layouts = [
             Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.get("layouts", ())
         ]
-        for layout in [each for each in layouts if each.count == stored.size] or [None]:
+        fitting: list[Layout | None] = [each for each in layouts if each.count == stored.size]
+        for layout in fitting or [None]:
             is_ours = described.get("computes", False)
             result = Result(self.calls, kernel, is_ours, layout, stored.shape, stored.dtype, offset)
             key = result.size, is_float(stored.dtype)
