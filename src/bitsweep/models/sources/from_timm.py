@@ -6,8 +6,16 @@ import timm
 from pydantic import ValidationError
 
 from bitsweep.errors import BitsweepError
-from bitsweep.models.sources.source import Source, not_loaded, one_input, unknown_model
+from bitsweep.models.sources.source import (
+    Source,
+    cached_revision,
+    not_loaded,
+    one_input,
+    unknown_model,
+)
 from bitsweep.settings import Preprocessing
+
+_WEIGHTS = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
 def from_timm(name: str, pretrained: bool) -> Source:
@@ -24,4 +32,16 @@ def from_timm(name: str, pretrained: bool) -> Source:
         preprocessing = Preprocessing(crop=data["crop_pct"], **own)
     except ValidationError as error:
         raise BitsweepError(f"bitsweep cannot reproduce the preprocessing {data}.") from error
-    return Source(module, one_input(data["input_size"]), preprocessing)
+    card = module.pretrained_cfg
+    names = card.get("label_names") or ()
+    repository = card.get("hf_hub_id") if pretrained else None
+    files = filter(None, [*_WEIGHTS, card.get("hf_hub_filename")])
+    return Source(
+        module,
+        one_input(data["input_size"]),
+        preprocessing,
+        class_names=tuple(map(str, names)) if isinstance(names, list | tuple) else (),
+        revision=cached_revision(repository, files) if repository else None,
+        # A count of classes is not enough: CLIP's towers give their embedding's length as one.
+        is_classifier=len(names) > 1 or timm.data.infer_imagenet_subset(module) is not None,
+    )

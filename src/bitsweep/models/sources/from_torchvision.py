@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -47,13 +48,15 @@ def from_torchvision(name: str, pretrained: bool, as_trained: bool = False) -> S
             module = builder(**arguments)
     except Exception as error:
         raise not_loaded("torchvision", name, error) from error
+    # DEFAULT moves between releases, and the file's name holds a hash of its content.
+    source = partial(Source, revision=weights.url.rpartition("/")[2] if pretrained else None)
     if family == "detection":
         own = module.transform
         how = Preprocessing(crop=1, crop_mode="squash", mean=own.image_mean, std=own.image_std)
-        return Source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
+        return source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
     own = weights.transforms()
     if family == "video":
-        return Source(module, one_input((3, _FRAMES, *own.crop_size)), is_classifier=True)
+        return source(module, one_input((3, _FRAMES, *own.crop_size)), is_classifier=True)
     size = getattr(own, "crop_size", own.resize_size)[0]
     how = Preprocessing(
         crop=crop_fraction(size, max(own.resize_size[0], size)),
@@ -61,7 +64,7 @@ def from_torchvision(name: str, pretrained: bool, as_trained: bool = False) -> S
         mean=own.mean,
         std=own.std,
     )
-    return Source(module, one_input((3, size, size)), how, is_classifier=family != "segmentation")
+    return source(module, one_input((3, size, size)), how, is_classifier=family != "segmentation")
 
 
 @contextmanager

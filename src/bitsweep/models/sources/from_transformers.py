@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from bitsweep.errors import BitsweepError, missing_extra
-from bitsweep.models.sources.source import Source, crop_fraction, not_loaded, one_input
+from bitsweep.models.sources.fit_preprocessing import fit_preprocessing, mismatch
+from bitsweep.models.sources.source import Source, cached_revision, not_loaded, one_input
 from bitsweep.settings import Input, Preprocessing
 
 try:
@@ -19,8 +23,8 @@ except ImportError as error:
 _TOKENS = 128
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
-_UNCROPPED_FROM = 384
-"""ConvNeXt's processor, which ResNet uses too, squashes images of this size and more."""
+_CLASSIFIER = re.compile(r"For(Image|Sequence)Classification")
+_USUAL_SIDE = 224
 
 
 def from_transformers(name: str, pretrained: bool, eager_attention: bool = True) -> Source:
@@ -52,6 +56,11 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
         if "Classification" in architecture
         else ()
     )
+    facts: dict[str, Any] = {
+        "class_names": labels,
+        "is_classifier": _is_classifier(config, architecture),
+        "revision": cached_revision(name, [transformers.CONFIG_NAME]),
+    }
     if kind.main_input_name == "pixel_values":
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         size, preprocessing = _image_settings(processor)
@@ -59,7 +68,8 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
             Network(network, ["pixel_values"]),
             one_input((3, *size)),
             preprocessing,
-            class_names=labels,
+            notes=_processor_notes(processor, size, preprocessing),
+            **facts,
         )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     is_causal = architecture.endswith(_CAUSAL)
@@ -71,7 +81,7 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
         dict.fromkeys(names, Input(shape=(1, length), dtype="int64")),
         text="causal" if is_causal else "encoder",
         tokenizer=tokenizer.backend_tokenizer.to_str(),
-        class_names=labels,
+        **facts,
     )
 
 
@@ -87,25 +97,33 @@ class Network(torch.nn.Module):
         return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
 
 
+def _is_classifier(config: Any, architecture: str) -> bool:
+    """The same heads also serve regressions, and labels that do not exclude each other."""
+    has_one_label = getattr(config, "problem_type", None) in (None, "single_label_classification")
+    return bool(_CLASSIFIER.search(architecture)) and config.num_labels > 1 and has_one_label
+
+
+def _processed(processor: Any, image: Image.Image) -> np.ndarray:
+    result = processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()
+    if result.ndim != 3 or len(result) not in (1, 3):
+        raise BitsweepError(
+            f"{type(processor).__name__} makes {list(result.shape)} of an image, which is not one "
+            "colour or grey image. Give the model as an ONNX file, and its inputs as an .npz."
+        )
+    return np.asarray(result, np.float32)
+
+
 def _image_settings(processor: Any) -> tuple[tuple[int, int], Preprocessing]:
-    own = processor.to_dict()
-    short = own["size"].get("shortest_edge")
-    size = (short, short) if short else (own["size"]["height"], own["size"]["width"])
-    crop, is_squashed = 1.0, not short
-    if short and own.get("crop_pct"):
-        is_squashed = short >= _UNCROPPED_FROM
-        crop = 1.0 if is_squashed else own["crop_pct"]
-    elif own.get("do_center_crop"):
-        resized, size = size[0], (own["crop_size"]["height"], own["crop_size"]["width"])
-        crop = crop_fraction(size[0], max(resized, size[0]))
-    # A processor multiplies the bytes by a factor of its own, where ours divides them by 255.
-    gain = 255 * (own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1)
-    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
-    mean, std = ((torch.tensor(v, dtype=torch.float64).expand(3) / gain) for v in (mean, std))
-    settings: dict[str, Any] = {
-        "crop": crop,
-        "crop_mode": "squash" if is_squashed else "center",
-        "interpolation": Image.Resampling(own["resample"]).name,
-        "channel_order": "bgr" if own.get("do_flip_channel_order") else "rgb",
-    }
-    return size, Preprocessing(**settings, mean=mean.tolist(), std=std.tolist())
+    # A processor that does not resize expects images of its stated size.
+    stated = processor.to_dict().get("size") or {}
+    side = stated.get("shortest_edge") or _USUAL_SIDE
+    image = Image.new("RGB", (stated.get("width") or side, stated.get("height") or side))
+    _, height, width = _processed(processor, image).shape
+    return (height, width), fit_preprocessing(partial(_processed, processor), (height, width))
+
+
+def _processor_notes(processor: Any, size: tuple[int, int], how: Preprocessing) -> tuple[str, ...]:
+    if not (difference := mismatch(partial(_processed, processor), size, how)):
+        return ()
+    fix = "For scores on its own inputs, give them as an .npz"
+    return (f"{type(processor).__name__}'s preprocessing is not reproduced: {difference}. {fix}",)

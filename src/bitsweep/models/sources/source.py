@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -20,7 +22,7 @@ class Source:
     """The module takes `inputs` in their order. `tokenizer` is in the tokenizers library's JSON.
 
     `is_classifier` is set when the library says that the first output has one score for each
-    class. `revision` is the hub's commit of the weights, and `notes` are shown in the model's rows.
+    class. `revision` is the weights' commit on the hub, or their file. `notes` are for the rows.
     """
 
     module: torch.nn.Module
@@ -43,6 +45,19 @@ def crop_fraction(size: int, resized: int) -> float:
     """The fraction from which preprocessing gets exactly this size before the crop."""
     crop = size / resized
     return crop if math.floor(size / crop) == resized else math.nextafter(crop, 0)
+
+
+def cached_revision(repository: str, files: Iterable[str]) -> str | None:
+    """The hub's commit that one of these files was just loaded from. A folder has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(repository):
+        return None
+    name, _, branch = repository.partition("@")
+    for file in files:
+        if isinstance(path := try_to_load_from_cache(name, file, revision=branch or None), str):
+            return Path(path.removesuffix(file)).name
+    return None
 
 
 def unknown_model(library: str, name: str, known: Iterable[str]) -> BitsweepError:
