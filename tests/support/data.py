@@ -6,6 +6,7 @@ from PIL import Image
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.datasets.preprocess import preprocess
+from bitsweep.files import write_result
 from bitsweep.models.export import export_model
 from bitsweep.settings import Model, Split
 
@@ -34,6 +35,17 @@ def export(model, folder, shapes=None):
     paths = folder / "model.onnx", folder / "model.json"
     export_model(Model(source=str(folder / "source.onnx")), shapes or {}, *paths)
     return paths
+
+
+def describe(folder, outputs=1000, shape=(3, 8, 8), dtype="float32", tokenizer=None, **facts):
+    """The description of a model with one input and one output, without the model."""
+    model = {
+        "inputs": [{"name": "x", "dtype": dtype, "shape": (1, *shape)}],
+        "outputs": [{"name": "y", "dtype": "float32", "shape": (1, outputs)}],
+        "fixed_batch": None,
+    }
+    write_result(folder / "model.json", {}, {"model": model | facts, "tokenizer": tokenizer})
+    return folder / "model.json"
 
 
 def inputs_for(info_path, name="evaluation", path=None, overrides=None, **settings):

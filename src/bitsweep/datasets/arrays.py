@@ -34,7 +34,7 @@ def read_labels(path: str, model: ModelInfo, count: int) -> tuple[np.ndarray | N
         if len(named) == 1:
             others.remove(named[0])
             try:
-                labels = _as_labels(file[named[0]], count, model.classes)
+                labels = _as_labels(np.asarray(file[named[0]]), count, model.classes)
             except ValueError as error:
                 notes.append(f"the labels in the array {named[0]!r} are not used: {error}")
     if others:
@@ -46,11 +46,18 @@ def read_labels(path: str, model: ModelInfo, count: int) -> tuple[np.ndarray | N
 def _as_labels(array: np.ndarray, count: int, classes: int | None) -> np.ndarray:
     if not classes:
         raise ValueError("the model gives no classes")
-    if array.dtype.kind not in "biuf" or array.shape not in ((count,), (count, 1)):
+    is_numbers = array.dtype.kind in "biuf"
+    if is_numbers and array.shape == (count, classes) and _is_one_hot(array):
+        return array.argmax(1)
+    if not is_numbers or array.shape not in ((count,), (count, 1)):
         raise ValueError(f"they must be {count} class numbers, one for each sample")
     if not np.isin(array, np.arange(classes)).all():
         raise ValueError(f"they must be whole numbers from 0 to {classes - 1}")
     return array.ravel().astype(np.int64)
+
+
+def _is_one_hot(array: np.ndarray) -> bool:
+    return bool(np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all())
 
 
 @contextmanager
@@ -62,6 +69,8 @@ def _opened(path: str) -> Iterator[Any]:
         raise BitsweepError(
             f"{path} is not a readable .npz of numbers. Write it with numpy.savez."
         ) from error
+    except MemoryError as error:
+        raise BitsweepError(f"{path} does not fit in memory. Save fewer samples.") from error
 
 
 def _input_names(present: Sequence[str], tensors: Sequence[TensorInfo]) -> list[str]:
@@ -80,12 +89,16 @@ def _read(path: str, tensors: tuple[TensorInfo, ...], _version: str) -> list[np.
                 f"{path} has no array {missing[0]!r}, only {', '.join(file.files) or 'none'}. "
                 f"Name its arrays as the model's inputs: {', '.join(names)}."
             )
-        arrays = [file[name] for name in names]
+        arrays = [np.asarray(file[name]) for name in names]
     samples = [_as_samples(path, *pair) for pair in zip(arrays, tensors, strict=True)]
     counts = {len(each) for each in samples}
     if len(counts - {1}) > 1 or 0 in counts:
         raise BitsweepError(f"The arrays in {path} hold {sorted(counts)} samples. Make them equal.")
     return [np.broadcast_to(each, (max(counts), *each.shape[1:])) for each in samples]
+
+
+def _is_additive_mask(array: np.ndarray) -> bool:
+    return bool(np.isin(array, (0, -np.inf)).all())
 
 
 def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
@@ -100,8 +113,9 @@ def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype, copy=False)
     if converted.dtype.kind == "f":
-        # Minus infinity is what a mask of attention holds.
-        fits = np.isfinite(converted) | (array == -np.inf)
+        fits = np.isfinite(converted)
+        if not fits.all() and _is_additive_mask(array):
+            return converted
     else:
         fits = converted == array
     if not fits.all():

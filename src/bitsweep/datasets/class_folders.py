@@ -12,6 +12,7 @@ from bitsweep.datasets.listing import Listing
 from bitsweep.datasets.split_names import OTHER_SPLIT
 from bitsweep.errors import BitsweepError
 
+NUMBERED_FOLDERS = "the folders' numbers are taken for ImageNet's class indices"
 _NUMBER = re.compile(r"[0-9]+")
 _DATE = re.compile(r"(?<![A-Za-z0-9])(19|20)[0-9]{2}(?![0-9])")
 _DAYS = 31
@@ -41,8 +42,7 @@ def read_numbered_folders(listing: Listing) -> ImageSet | None:
 
     images = _labelled(listing, label, "are in no class folder")
     if images and len(numbers) < len(class_indices()):
-        note = f"the numbers of {len(numbers)} folders are taken for ImageNet's class indices"
-        return replace(images, notes=(*images.notes, note))
+        return replace(images, notes=(*images.notes, NUMBERED_FOLDERS))
     return images
 
 

@@ -7,9 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bitsweep.datasets.arrays import read_arrays, read_labels
+from bitsweep.datasets.class_folders import NUMBERED_FOLDERS
 from bitsweep.datasets.draw import draw_indices, in_drawing_order, in_reading_order
 from bitsweep.datasets.image_set import digest_of
 from bitsweep.datasets.inputs import Inputs
@@ -64,8 +63,6 @@ def _arrays(model: ModelInfo, split: Split, path: str) -> Inputs:
     rows = draw_indices(len(arrays[0]), split)
     labels, notes = read_labels(path, model, len(arrays[0])) if model.outputs else (None, [])
     row_labels = () if labels is None else tuple(labels[list(rows)].tolist())
-    if masked := sum(any(np.isinf(each[row]).any() for each in arrays) for row in rows):
-        notes.append(f"{masked} samples hold minus infinity")
     contents = (each[row].tobytes() for row in rows for each in arrays)
     return Inputs(
         model=model,
@@ -121,7 +118,8 @@ def _images(model: ModelInfo, split: Split, overrides: Mapping[str, Any]) -> Inp
         notes += [f"in the calibration pool, {note}" for note in screen(pool, None).notes]
     if no_top1:
         # These notes offer top-1, which only an ImageNet classifier can have.
-        notes = [note for note in notes if split.path and note != NO_LABELS]
+        offers = (NO_LABELS, NUMBERED_FOLDERS)
+        notes = [note for note in notes if split.path and note not in offers]
         has_labels = any(entry.label is not None for entry in entries)
         notes += ["the labels of the images are not used"] * has_labels
         notes.append(f"no top-1, as {no_top1}")
