@@ -106,6 +106,25 @@ def test_too_few_calibration_inputs_are_told(asked, used, is_told):
     assert summary_of([row])[0]["notes"].startswith(f"calibrated on only {used} ") == is_told
 
 
+def test_a_doubt_about_the_roofline_reaches_the_row():
+    row = finished_row()
+    write_result(Path(row.path(paths.PROFILE.output)), {}, {"notes": ["conv passed the peak"]})
+    assert summary_of([row])[0]["notes"] == "conv passed the peak"
+
+
+@pytest.mark.parametrize(("change", "is_told"), [(-2.5, True), (-1.0, False), (None, False)])
+def test_a_mixed_row_that_loses_more_than_its_search_expected_says_so(change, is_told):
+    row = finished_row(precision="mixed", top1_change=change).model_copy(update={"family": "mixed"})
+    for file in row.results():
+        if not Path(file).exists():
+            write_text(Path(file), "")
+    search = {"limit_met": True, "notes": []}
+    write_result(Path(row.path(paths.MIXED_SEARCH)), {"mixed": {"limit": 1}}, search)
+    (line,) = summary_of([row])
+    assert line["status"] == "ok" and ("lost 2.5 points" in line["notes"]) == is_told
+    assert bool(line["notes"]) == is_told
+
+
 def test_a_damaged_result_fails_only_its_row():
     rows = [finished_row("a"), finished_row("b")]
     Path(rows[0].path(paths.LATENCY.output)).write_text('{"format": 1, "sam')

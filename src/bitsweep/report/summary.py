@@ -123,6 +123,7 @@ def _measurements(row: Row) -> Line:
     notes = [
         *accuracy.get("notes", ()),
         *_precision_notes(row),
+        *_search_notes(row, accuracy),
         cells["collapsed"],
         accuracy.get("warning"),
     ]
@@ -165,6 +166,7 @@ def _compiled_cells(row: Row, notes: list[str | None]) -> Line:
     compiled = read_result(Path(row.path(paths.COMPILE_RESULT)))
     profile, share = read_result(Path(row.path(paths.PROFILE.output))), compiled["integer_share"]
     notes += [note for file in row.files(paths.TUNE) for note in read_result(Path(file))["notes"]]
+    notes += profile.get("notes", ())
     if row.is_quantized and row.family == "int8" and share is not None and share < 100:
         notes.append(f"{100 - share:.3g}% of its multiply-adds run in float")
     kinds = compiled["arithmetic"].items()
@@ -195,11 +197,19 @@ def _precision_notes(row: Row) -> list[str]:
                 f"calibrated on only {used['count']} inputs, which can cost much accuracy: give "
                 "more with calibration.path"
             )
-    if row.family == "mixed":
-        notes += read_result(Path(row.path(paths.MIXED_SEARCH)))["notes"]
     if row.is_baseline and row.is_quantized and row.family != "int8" and row.runner == row.runtime:
         notes.append("runs bitsweep's file, and may only simulate its precision")
     return notes
+
+
+def _search_notes(row: Row, accuracy: Line) -> list[str]:
+    """The search for mixed widths can only estimate the loss that the row then measures."""
+    if row.family != "mixed":
+        return []
+    search = read_result(Path(row.path(paths.MIXED_SEARCH)))
+    limit, lost = search["settings"]["mixed"]["limit"], -(accuracy.get("top1_change") or 0)
+    missed = f"it lost {lost:.3g} points of top-1, though its search expected at most {limit:g}"
+    return [*search["notes"], *[missed] * (search["limit_met"] and lost > limit + 1e-9)]
 
 
 def _collapse(accuracy: Line) -> str | None:
