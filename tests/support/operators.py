@@ -5,16 +5,18 @@ import importlib
 import pkgutil
 import re
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_cases
 
+from bitsweep.compiler.importer import ImporterError
 from bitsweep.errors import BitsweepError
 from bitsweep.models.normal_form import normalize
 from support.compiling import Compiled
+from support.runtime import run_compiled
 
 OPERATORS = """
 Add And ArgMax AveragePool BatchNormalization Cast Clip Concat Conv ConvTranspose DepthToSpace Div
@@ -22,10 +24,12 @@ Dropout Equal Erf Exp Expand Flatten GRU Gather GatherElements GatherND Gelu Gem
 Greater HardSigmoid HardSwish Identity InstanceNormalization LSTM LayerNormalization LeakyRelu Log
 MatMul Max MaxPool Min Mish Mul Neg Not PRelu Pad Pow RNN Reciprocal ReduceL2 ReduceMean ReduceSum
 Relu Reshape Resize Shape Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose
-Unsqueeze Where QuantizeLinear DequantizeLinear
+Unsqueeze Where QuantizeLinear DequantizeLinear Compress DFT NonMaxSuppression NonZero OneHot STFT
+TopK
 """.split()  # noqa: SIM905
 _ALL_INPUTS_VARY = {"Add", "And", "Concat", "Div", "Equal", "Greater", "MatMul", "Max", "Min"}
 _ALL_INPUTS_VARY |= {"Mul", "Sub", "Where", "Gather", "GatherElements", "GatherND"}
+_ALL_INPUTS_VARY |= {"Compress", "NonMaxSuppression"}
 
 
 @cache
@@ -48,11 +52,11 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def outcome(case):
+def outcome(case, as_library=True):
     """Passed, refused by name, or something worse, and a detail.
 
     Weights, shapes and axes are inputs in these tests, and become the constants that they are in
-    a real model.
+    a real model. A library runs as in verify and predict, without TVM's compiler.
     """
     model, (inputs, expected) = copy.deepcopy(case.model), case.data_sets[0]
     inputs, operator = list(map(_array, inputs)), model.graph.node[0].op_type
@@ -62,7 +66,10 @@ def outcome(case):
     try:
         batch = next((len(each) for each in inputs if np.ndim(each)), 1)
         compiled = Compiled(normalize(model, {}), passes="O3", batch=batch)
-        outputs = compiled.once(*map(np.asarray, inputs[:varying]))
+        run = partial(run_compiled, compiled) if as_library else compiled.once
+        outputs = run(*map(np.asarray, inputs[:varying]))
+    except ImporterError as error:
+        return "crashed", str(error)
     except BitsweepError as error:
         names = [operator, *(repr(each.name) for each in (*model.graph.input, *model.graph.output))]
         is_named = re.search("|".join(map(re.escape, names)), str(error))

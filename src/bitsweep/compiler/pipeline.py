@@ -27,6 +27,7 @@ from bitsweep.compiler.passes.keep_bfloat_rounding import keep_bfloat_rounding
 from bitsweep.compiler.passes.lower_embeddings import lower_embeddings
 from bitsweep.compiler.passes.lower_integers import lower_integers
 from bitsweep.compiler.passes.lower_narrow_floats import lower_narrow_floats
+from bitsweep.compiler.passes.lower_top_k import lower_top_k
 from bitsweep.compiler.passes.record_fallbacks import record_fallbacks
 from bitsweep.compiler.passes.record_work import record_work
 from bitsweep.compiler.passes.record_workloads import record_workloads
@@ -82,6 +83,7 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
         # 5. Give every other operator TVM's lowering.
         "legalize": [
             keep_bfloat_rounding(),
+            lower_top_k(context),
             record_fallbacks(context),
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),

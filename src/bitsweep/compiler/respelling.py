@@ -9,7 +9,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from bitsweep.compiler.resizing import respell_resize
+from bitsweep.compiler.spectra import FOURIER, fourier_problem, respell_fourier
 from bitsweep.errors import BitsweepError
+from bitsweep.models.branches import only_selects, selected
 from bitsweep.models.editing import GraphEditor, attribute, attributes_of
 from bitsweep.models.onnx_file import tensor_types
 
@@ -18,19 +20,21 @@ _PLAIN_TYPES = (
 )
 _PLAIN = {TensorProto.UNDEFINED, *map(TensorProto.DataType.Value, _PLAIN_TYPES.split())}
 _FIRST_OUTPUT_ONLY = ("LayerNormalization", "MaxPool")
-_RESPELLED = ("Resize", "Pad", "Pow", "ConvTranspose", "InstanceNormalization")
+_RESPELLED = ("Resize", "Pad", "Pow", "ConvTranspose", "InstanceNormalization", "If", "OneHot", *FOURIER)
 
 
 def inline_constants(graph: onnx.GraphProto) -> None:
     """Constant nodes become initializers, as TVM reads only one of their forms."""
-    for node in [node for node in graph.node if node.op_type == "Constant"]:
+    for index in reversed(range(len(graph.node))):
+        if (node := graph.node[index]).op_type != "Constant":
+            continue
         value = helper.get_attribute_value(node.attribute[0])
         if not isinstance(value, TensorProto):
             dtype = np.int64 if "int" in node.attribute[0].name else np.float32
             value = numpy_helper.from_array(np.array(value, dtype))
         graph.initializer.append(value)
         graph.initializer[-1].name = node.output[0]
-        graph.node.remove(node)
+        del graph.node[index]
 
 
 def respell(model: onnx.ModelProto) -> None:
@@ -102,6 +106,12 @@ class _Graph:
             return "its base is an integer"
         if operator == "Pad" and self._crops_too_much(node):
             return "it crops more than there is"
+        if operator == "Unique":
+            return "TVM's runtime has no function for it"
+        if operator in FOURIER:
+            return fourier_problem(self.editor, node, self._shape(node.input[0]))
+        if operator == "OneHot" and self._constant(node, 1) is None:
+            return "its depth is no constant"
         if operator == "Resize":
             return self._resize_problem(node)
         if (
@@ -139,6 +149,14 @@ class _Graph:
         if node.op_type == "Resize":
             respell_resize(editor, node, self._shape(source), self._dtype(source))
             return True
+        if node.op_type in FOURIER:
+            respell_fourier(editor, node, self._shape(source), self._dtype(source))
+            return True
+        if node.op_type == "If":
+            return only_selects(node) and self._select(node)
+        if node.op_type == "OneHot":
+            self._compare_with_classes(node)
+            return True
         if node.op_type == "InstanceNormalization" and self._shape(source):
             self._normalize_axis_by_axis(node)
             return True
@@ -158,6 +176,36 @@ class _Graph:
             self._spell_output_shape(node)
             return True
         return False
+
+    def _select(self, node: onnx.NodeProto) -> bool:
+        """With an If in the graph, TVM would fuse nothing. It stays if the shapes differ."""
+        pairs = list(zip(*selected(node), strict=True))
+        kinds = [(self.types.get(one), self.types.get(other)) for one, other in pairs]
+        if not all(one and one == other and None not in one[1] for one, other in kinds):
+            return False
+        scalar = self.editor.constant("scalar", np.zeros(0, np.int64))
+        holds = self.editor.node("Reshape", [node.input[0], scalar], node.input[0])
+        for name, pair in zip(node.output, pairs, strict=True):
+            self.editor.nodes.append(helper.make_node("Where", [holds, *pair], [name], name))
+        return True
+
+    def _compare_with_classes(self, node: onnx.NodeProto) -> None:
+        """TVM's OneHot has the type of a Python number, whatever that of its values."""
+        editor, (indices, depth, values), name = self.editor, node.input, node.output[0]
+        count, axis = int(editor.array(depth).item()), attribute(node, "axis", -1)
+        after = -axis - 1 if axis < 0 else len(self.types[indices][1]) - axis
+        classes = np.arange(count).reshape(-1, *[1] * after)
+        whole = editor.node("Cast", [indices], name, to=TensorProto.INT64)
+        column = editor.node("Unsqueeze", [whole, editor.constant(name, np.array([axis]))], name)
+        matches = [
+            editor.node("Equal", [column, editor.constant(name, each)], name)
+            for each in (classes, classes - count)
+        ]
+        on, off = (
+            editor.node("Gather", [values, editor.constant(name, np.array(place))], name)
+            for place in (1, 0)
+        )
+        editor.finish_node(node, "Where", [editor.node("Or", matches, name), on, off])
 
     def _normalize_axis_by_axis(self, node: onnx.NodeProto) -> None:
         """TVM would add a whole plane in one float32 sum, which loses most of its digits."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,44 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and those inside its nodes at any depth."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from nested_graphs(inner)
+
+
+def nested_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for each in nested_graphs(graph) for node in each.node)
+
+
+def names_defined(graph: onnx.GraphProto) -> set[str]:
+    """At any depth."""
+    names = {name for node in nested_nodes(graph) for name in node.output if name}
+    for each in nested_graphs(graph):
+        names.update(value.name for value in (*each.input, *each.initializer))
+    return names
+
+
+def operands(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and what its subgraphs read from outside."""
+    captured = (sorted(_names_read(each) - names_defined(each)) for each in subgraphs(node))
+    return [name for names in (node.input, *captured) for name in names if name]
+
+
+def label(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {node.name or node.output[0]!r}"
+
+
 def _names_read(graph: onnx.GraphProto) -> set[str]:
     names = {value.name for value in graph.output}
     for node in graph.node:
-        names.update(node.input, *(_names_read(each.g) for each in node.attribute))
+        names.update(node.input, *map(_names_read, subgraphs(node)))
     return names
 
 
@@ -39,13 +73,13 @@ class GraphEditor:
         self._graph = graph
         self.nodes: list[onnx.NodeProto] = []
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._taken = {name for node in graph.node for name in (*node.input, *node.output)}
-        self._taken |= {value.name for value in (*graph.input, *graph.initializer)}
+        self._taken = names_defined(graph) | _names_read(graph)
+        self._uses: Counter[str] = Counter()
         self._readers = defaultdict(list)
         for node in graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        inner = (_names_read(each.g) for node in graph.node for each in node.attribute)
+        inner = (_names_read(each) for node in graph.node for each in subgraphs(node))
         self._escaping = {value.name for value in graph.output}.union(*inner)
 
     def readers(self, name: str) -> list[onnx.NodeProto]:
@@ -61,10 +95,12 @@ class GraphEditor:
         return numpy_helper.to_array(self.constants[name])
 
     def fresh(self, name: str) -> str:
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+        found = name
+        while found in self._taken:
+            self._uses[name] += 1
+            found = f"{name}_{self._uses[name]}"
+        self._taken.add(found)
+        return found
 
     def constant(self, name: str, value: np.ndarray | np.generic) -> str:
         name = self.fresh(name)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import GraphEditor
+from bitsweep.models.editing import GraphEditor, nested_graphs
 from bitsweep.models.onnx_file import real_inputs
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -40,10 +38,13 @@ def compute_in_float32(model: onnx.ModelProto) -> None:
         }
         for values in (real_inputs(model), graph.output)
     )
-    if any(kind == TensorProto.BFLOAT16 for _, kind in (*inputs.values(), *outputs.values())):
-        raise BitsweepError("The model takes or gives bfloat16. Export it with float32 there.")
+    for name, (_, kind) in (outputs | inputs).items():
+        if kind == TensorProto.BFLOAT16:
+            raise BitsweepError(
+                f"The model takes or gives bfloat16, in {name!r}. Export it with float32 there."
+            )
     inside = {name: wide for name, (wide, _) in (outputs | inputs).items()}
-    for each in _graphs(graph):
+    for each in nested_graphs(graph):
         _widen(each, inside, is_inner=each is not graph)
     editor.nodes += [_cast(name, wide, TensorProto.FLOAT) for name, (wide, _) in inputs.items()]
     editor.nodes += graph.node
@@ -57,14 +58,6 @@ def _cast(source: str, result: str, to: int) -> onnx.NodeProto:
 
 def _names_half(attribute: onnx.AttributeProto) -> bool:
     return attribute.name in ("to", "dtype") and attribute.i in HALVES
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for each in node.attribute:
-            if each.HasField("g"):
-                yield from _graphs(each.g)
 
 
 def _widen(graph: onnx.GraphProto, renamed: dict[str, str], is_inner: bool) -> None:

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import onnx
-import onnx.version_converter
 
 from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import copy_of
+from bitsweep.models.branches import BranchFolder
+from bitsweep.models.editing import copy_of, label, nested_nodes, subgraphs
+from bitsweep.models.folding import FOLDED_ELEMENTS
+from bitsweep.models.fused_operators import is_fused, mark_fused_operators, respell_fused_operators
 from bitsweep.models.halves import HALVES, compute_in_float32, computes_in_halves
 from bitsweep.models.info import BATCH_AXIS
 from bitsweep.models.onnx_file import (
     Shapes,
     declared_shape,
-    default_opset,
     is_batch_inside,
     names_batch,
     real_inputs,
 )
+from bitsweep.models.opsets import convert_opset, inline_functions
+from bitsweep.models.products import respell_products
 from bitsweep.models.removed_operators import respell_removed_operators
-from bitsweep.steplog import last_line
 
 OPSET = 21
 _IR_VERSION = 10
-_FOLDED_ELEMENTS = 2**26
 
 
 def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
     model = copy_of(source)
+    inline_functions(model)
     respell_removed_operators(model)
+    mark_fused_operators(model.graph)
     _refuse_unsupported(model)
     if computes_in_halves(model):
         compute_in_float32(model)
@@ -37,20 +40,16 @@ def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
         _fix_sizes(value, shapes, has_one_sample)
     _forget_inferred_shapes(model)
     model.ir_version = _IR_VERSION
-    for value in [value for value in model.graph.input if value not in inputs]:
-        model.graph.input.remove(value)
-    opset = default_opset(model)
-    if opset != OPSET:
-        try:
-            model = onnx.version_converter.convert_version(model, OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise BitsweepError(
-                f"The model cannot be converted from opset {opset} to {OPSET} "
-                f"({last_line(error)}). Export it at opset {OPSET}."
-            ) from error
-    model = _fold(model)
+    kept = onnx.GraphProto(input=inputs).input
+    del model.graph.input[:]
+    model.graph.input.extend(kept)
+    model = convert_opset(model, OPSET)
+    respell_fused_operators(model)
+    model = _fold_fully(model)
+    if respell_products(model.graph):
+        model = _fold_fully(model)
     _name_global_pooling(model.graph)
-    return _fold_fully(model)
+    return model
 
 
 def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
@@ -60,22 +59,26 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
             if not dim.HasField("dim_value"):
                 dim.dim_value = batch
     _forget_inferred_shapes(model)
-    return _fold_fully(model) if _shape_readers(model) else model
+    return _fold_fully(model) if _unfolded(model) else model
 
 
-def _shape_readers(model: onnx.ModelProto) -> int:
-    return sum(node.op_type in ("Shape", "Size") for node in model.graph.node)
+def _unfolded(model: onnx.ModelProto) -> int:
+    return sum(node.op_type in ("Shape", "Size", "If") for node in nested_nodes(model.graph))
 
 
 def _fold_fully(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A folded shape can make the next one known."""
+    """The optimizer resolves sequences and infers through subgraphs, which may free more."""
+    BranchFolder(model).fold()
     while True:
-        before, model = _shape_readers(model), _fold(model)
-        if _shape_readers(model) in (0, before):
+        model = _optimize(model)
+        count, unfolded = len(model.graph.node), _unfolded(model)
+        if unfolded:
+            BranchFolder(model).fold()
+        if (len(model.graph.node), _unfolded(model)) == (count, unfolded):
             return model
 
 
-def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
+def _optimize(model: onnx.ModelProto) -> onnx.ModelProto:
     # Importing the optimizer takes a second, which most compilations can spare.
     from onnxscript import ir, optimizer
 
@@ -88,8 +91,8 @@ def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
     optimizer.optimize_ir(
         folded,
         num_iterations=8,
-        input_size_limit=_FOLDED_ELEMENTS,
-        output_size_limit=_FOLDED_ELEMENTS,
+        input_size_limit=FOLDED_ELEMENTS,
+        output_size_limit=FOLDED_ELEMENTS,
         should_fold=should_fold,
     )
     return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(folded), data_prop=True)
@@ -152,16 +155,17 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes, has_one_sample: bool)
 
 
 def _refuse_unsupported(model: onnx.ModelProto) -> None:
-    functions = {(function.domain, function.name) for function in model.functions}
-    called = {(node.domain, node.op_type) for node in model.graph.node} - functions
+    inner = (node for each in model.graph.node for g in subgraphs(each) for node in nested_nodes(g))
+    nodes = (*(node for node in model.graph.node if not is_fused(node)), *inner)
+    called = {(node.domain, node.op_type) for node in nodes}
     if foreign := sorted(n for d, n in called if d not in ("", "ai.onnx") or not onnx.defs.has(n)):
         raise BitsweepError(
             f"These operators are not in the ONNX standard: {', '.join(foreign)}. "
             "Export the model without them."
         )
     inputs = {value.name for value in real_inputs(model)}
-    for node in model.graph.node:
-        name = f"{node.op_type} node {node.name or node.output[0]!r}"
+    for node in nested_nodes(model.graph):
+        name = label(node)
         if any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute):
             raise BitsweepError(f"{name} is in training mode. Export the model in eval mode.")
         if node.op_type == "Reshape" and inputs.intersection(node.input[1:]):

@@ -10,14 +10,17 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import attribute
+from bitsweep.models.editing import attribute, nested_nodes
 
 Shapes = Mapping[str, Sequence[int]]
 
-_LARGEST_SHAPE_TENSOR = 1024
+MICROSOFT = "com.microsoft"
+LARGEST_SHAPE_TENSOR = 1024
+SIZED_BY_VALUES = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 _QUANTIZED = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
     *("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
 }
 
 
@@ -100,7 +103,7 @@ def tensor_types(model: onnx.ModelProto) -> dict[str, tuple[int, list[int | None
     for tensor in source.initializer:
         types[tensor.name] = tensor.data_type, [*tensor.dims]
         # Only small constants can be shapes, and copying the others would take long.
-        if prod(tensor.dims) <= _LARGEST_SHAPE_TENSOR:
+        if prod(tensor.dims) <= LARGEST_SHAPE_TENSOR:
             light.initializer.append(tensor)
         else:
             light.input.append(onnx.helper.make_tensor_value_info(tensor.name, *types[tensor.name]))
@@ -134,5 +137,6 @@ def declared_batch(model: onnx.ModelProto) -> int | None:
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
-    types = {node.op_type for node in model.graph.node}
+    types = {node.op_type for node in nested_nodes(model.graph)}
+    types.update(node.op_type for function in model.functions for node in function.node)
     return any(name in _QUANTIZED or name.startswith("QLinear") for name in types)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 import onnx
-import onnx.version_converter
 from onnx import TensorProto, helper
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.editing import GraphEditor, attribute, attributes_of
-from bitsweep.models.onnx_file import default_opset
+from bitsweep.models.fused_operators import mark_fused_operators
+from bitsweep.models.onnx_file import MICROSOFT, default_opset
+from bitsweep.models.opsets import convert_opset, inline_functions
 
-_MICROSOFT = "com.microsoft"
 _BY_TRIPLES = (
     *("Add", "Mul", "MatMul", "Sigmoid", "LeakyRelu", "Softmax"),
     *("AveragePool", "GlobalAveragePool"),
@@ -25,6 +25,7 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 def to_qdq(model: onnx.ModelProto) -> None:
     """Edits the model in place."""
+    inline_functions(model)
     editor = GraphEditor(model.graph)
     bytes_made: dict[str, Sequence[str]] = {}
     for node in model.graph.node:
@@ -41,8 +42,8 @@ def to_qdq(model: onnx.ModelProto) -> None:
             if scale and not scale.dims:
                 bytes_made[made.output[0]] = made.input[1:]
     editor.finish()
-    if all(node.domain != _MICROSOFT for node in model.graph.node):
-        for entry in [entry for entry in model.opset_import if entry.domain == _MICROSOFT]:
+    if all(node.domain != MICROSOFT for node in model.graph.node):
+        for entry in [entry for entry in model.opset_import if entry.domain == MICROSOFT]:
             model.opset_import.remove(entry)
     # Scales for each channel, which the operators had, came to DequantizeLinear in opset 13.
     if any(
@@ -63,7 +64,8 @@ def _raise_opset(model: onnx.ModelProto) -> None:
         if node.op_type in _QDQ:
             waiting[node.output[0]] = [helper.make_attribute(a.name, a.i) for a in node.attribute]
             del node.attribute[:]
-    model.CopyFrom(onnx.version_converter.convert_version(model, needed))
+    mark_fused_operators(model.graph)
+    model.CopyFrom(convert_opset(model, needed))
     for node in model.graph.node:
         node.attribute.extend(waiting.get(node.output[0], ()))
 
@@ -133,6 +135,15 @@ def _respell(editor: GraphEditor, node: onnx.NodeProto) -> bool:
         _integer_convolution(editor, node, given)
     elif node.op_type == "MatMulNBits":
         _blocked_product(editor, node, given)
+    elif node.op_type == "MatMulIntegerToFloat":
+        factors = [_dequantized(editor, given[side:6:2], -1) for side in (0, 1)]
+        _product(editor, node, factors, given[6])
+    elif node.op_type == "DynamicQuantizeMatMul":
+        parts = [editor.fresh(f"{given[0]}_{part}") for part in ("bytes", "scale", "zero")]
+        editor.nodes.append(helper.make_node("DynamicQuantizeLinear", given[:1], parts))
+        _product(editor, node, [_dequantized(editor, parts), operand(1, -1)], given[4])
+    elif node.op_type == "QLinearWhere":
+        _finish(editor, node, kind, [given[0], operand(1), operand(4)], given[7:9])
     else:
         return False
     return True
@@ -173,7 +184,11 @@ def _blocked_product(editor: GraphEditor, node: onnx.NodeProto, given: list[str]
         by_input(zeros, blocks) if zeros else editor.constant("middle", middle),
     ]
     factors = [source, editor.node(_QDQ[1], operands, packed, axis=0, block_size=block)]
+    _product(editor, node, factors, bias)
+
+
+def _product(editor: GraphEditor, node: onnx.NodeProto, factors: list[str], bias: str) -> None:
     if bias:
-        editor.finish_node(node, "Add", [editor.node("MatMul", factors, source), bias])
+        editor.finish_node(node, "Add", [editor.node("MatMul", factors, node.input[0]), bias])
     else:
         editor.finish_node(node, "MatMul", factors)

@@ -41,6 +41,7 @@ def add_generation(
         graph, decoder = Graph(planned := plan(context.segments.module)), context.segments.decoder
         if reason := _why_not(context, graph, decoder):
             log.info("the library has no prefill or decode, because %s", reason)
+            context.why_no_generation = reason
             return module
         writer = _Writer(
             relax.BlockBuilder(module), context, graph, planned["main"], decoder, _choices_in(main)
