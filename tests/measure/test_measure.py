@@ -78,7 +78,7 @@ def test_a_model_that_is_always_right_scores_100_in_any_class_folders(tmp_path, 
 
 
 def test_agreement_is_with_the_float_model(tmp_path):
-    files = prepared(constant_classifier([7], 10), tmp_path)
+    files = prepared(constant_classifier([7], 1000), tmp_path)
     write_result(files.reference, {}, {"top1_classes": [7, 7, 7, 3]})
     result = accuracy_of(files)
     assert (result["agreement"], result["top1"]) == (75, None)

@@ -5,40 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from bitsweep.files import write_result, write_text
+from bitsweep.files import write_result
 from bitsweep.report.outputs import write_report
 from bitsweep.report.stored import read_summary
 from bitsweep.report.summary import collect, write_csv, write_summary
 from bitsweep.report.terminal import print_table
 from bitsweep.sweep import paths
-from bitsweep.sweep.rows import Row
+from support.rows import finished_row
 
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
-    names = {"model": model, "target": "host", "precision": precision, "passes": "O3"}
-    row = Row(**names, batch=1, runtime="tvm", is_quantized=True)
-    for step in row.steps():
-        write_text(Path(row.path(step.output)), "")
-        write_text(Path(row.path(step.log)), "")
-    latency = {"status": "ok", "median_ms": 0.012345678, "speedup": 2.5}
-    accuracy = {"agreement": 97.5, "top1": None, "images": 40, "dataset": "d", **scores}
-    shares = {"int8": integer_share, "fp32": 100 - integer_share}
-    compiled = {
-        "integer_share": integer_share,
-        "arithmetic": {k: v for k, v in shares.items() if v},
-    }
-    write_text(Path(row.path(paths.LAYER_TABLE)), "")
-    write_result(Path(row.path(paths.PROBE.output)), {}, {})
-    write_result(Path(row.path(paths.LATENCY.output)), {"threads": 2}, latency)
-    write_result(Path(row.path(paths.ACCURACY.output)), {}, accuracy)
-    write_result(Path(row.path(paths.COMPILE_RESULT)), {}, compiled)
-    write_result(Path(row.path(paths.PROFILE.output)), {}, {"roofline_share": 70.0})
-    return row
 
 
 def page_of(rows):
@@ -110,19 +88,6 @@ def test_a_doubt_about_the_roofline_reaches_the_row():
     row = finished_row()
     write_result(Path(row.path(paths.PROFILE.output)), {}, {"notes": ["conv passed the peak"]})
     assert summary_of([row])[0]["notes"] == "conv passed the peak"
-
-
-@pytest.mark.parametrize(("change", "is_told"), [(-2.5, True), (-1.0, False), (None, False)])
-def test_a_mixed_row_that_loses_more_than_its_search_expected_says_so(change, is_told):
-    row = finished_row(precision="mixed", top1_change=change).model_copy(update={"family": "mixed"})
-    for file in row.results():
-        if not Path(file).exists():
-            write_text(Path(file), "")
-    search = {"limit_met": True, "notes": []}
-    write_result(Path(row.path(paths.MIXED_SEARCH)), {"mixed": {"limit": 1}}, search)
-    (line,) = summary_of([row])
-    assert line["status"] == "ok" and ("lost 2.5 points" in line["notes"]) == is_told
-    assert bool(line["notes"]) == is_told
 
 
 def test_a_damaged_result_fails_only_its_row():

@@ -10,6 +10,8 @@ rule export:
         **needs("export"),
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
+        check=lambda wildcards: SWEEP.split(wildcards.model, "check").model_dump(),
+        preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
         code=code_key("models.export"),
     script:
         "../scripts/export.py"

@@ -1,7 +1,13 @@
 from bitsweep.models.export import export_model
-from bitsweep.settings import Model
+from bitsweep.settings import Model, Split
 from bitsweep.steplog import job
 
 with job(snakemake) as (_, outputs, params):
-    source = params.source
-    export_model(Model(**source["model"]), source["shapes"], outputs.onnx, outputs.info)
+    export_model(
+        Model(**params.source["model"]),
+        params.source["shapes"],
+        outputs.onnx,
+        outputs.info,
+        Split(**params.check),
+        params.preprocessing,
+    )

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.files import read_result, write_result
+from bitsweep.measure.differences import Differences
+from bitsweep.measure.judging import judge, judge_text
 from bitsweep.measure.scores import NO_ANSWER, class_scores, surprise
 from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 from bitsweep.runtimes.place import Place
@@ -47,6 +48,8 @@ def measure_accuracy(
     if unrun := artifact.not_run_on(place := Place.read(target_path)):
         write_result(result_path, settings, unrun)
         return
+    model, answers = inputs.model, np.array(read_result(reference_path)["top1_classes"] or [])
+    judgement = judge(inputs, answers)
     kept, notes = set(range(len(inputs))), inputs.notes
     if place.emulated_inputs and place.emulated_inputs < len(inputs):
         kept = {
@@ -54,17 +57,29 @@ def measure_accuracy(
         }
         notes += (f"emulation is slow, so only {len(kept)} of the {len(inputs)} inputs are scored",)
         inputs = inputs.only(kept.__contains__)
-    is_imagenet = inputs.model.is_imagenet_classifier
-    float_runner = None if is_imagenet else _reference_runner(float_path, inputs, threads)
+    is_enough = model.is_imagenet_classifier and "snr_db" not in judgement.measures
+    float_runner = None if is_enough else _reference_runner(float_path, inputs, threads)
     with _keeping_dump(artifact, result_path.parent):
         tally = artifact.use(
             place, threads, lambda runner: _Tally(inputs).of(runner, float_runner, artifact.batch)
         )
-    scores = tally.against_float()
-    if inputs.model.classes:
-        reference = np.array(read_result(reference_path)["top1_classes"])[sorted(kept)]
-        scores |= class_scores(tally.best, reference, inputs.labels)
-    described = {"dataset": inputs.dataset, "notes": notes, "images": len(inputs)}
+    scores = tally.differences.scores(len(inputs)) if float_runner else {"snr_db": None}
+    if judgement.has_classes:
+        scores |= class_scores(tally.best, answers[sorted(kept)], inputs.labels)
+    elif model.classes:
+        scores["predictions"] = tally.best.tolist()
+    if tally.surprises:
+        ours, floats = np.exp(np.mean(tally.surprises, axis=0)).tolist()
+        scores |= {"perplexity": ours, "reference_perplexity": floats}
+        judgement = judge_text(model, floats)
+    described = {
+        "dataset": inputs.dataset,
+        "inputs_digest": inputs.digest,
+        "notes": (*notes, *judgement.notes),
+        "images": len(inputs),
+        "judged_by": judgement.measures,
+        "doubt": judgement.doubt,
+    }
     write_result(
         result_path, settings, {"status": "ok", **described, **scores, "scored": inputs.names}
     )
@@ -89,9 +104,9 @@ class _Tally:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._labels = inputs, inputs.labels
         self._best: list[list[int]] = []
-        self._hits = self._other_shapes = 0
-        self._energy = np.zeros((len(inputs.model.outputs), 2))
-        self._surprises: list[list[float]] = []
+        self._hits = 0
+        self.differences = Differences(inputs.model.outputs)
+        self.surprises: list[list[float]] = []
 
     @property
     def best(self) -> np.ndarray:
@@ -105,9 +120,9 @@ class _Tally:
                 self._add_answers(outputs[model.answer_output].reshape(batch, -1)[:count])
             if float_runner:
                 pairs = list(_counted(outputs, float_runner.run(arrays), batch, count))
-                self._add_errors(pairs)
+                self.differences.add(pairs)
                 if model.text == "causal":
-                    self._surprises += np.transpose(
+                    self.surprises += np.transpose(
                         [surprise(each, arrays[0][:count]) for each in pairs[0]]
                     ).tolist()
             done += count
@@ -124,37 +139,10 @@ class _Tally:
             self._hits += int((best[:, 0] == self._labels[len(self._best) :][: len(best)]).sum())
         self._best += best.tolist()
 
-    def _add_errors(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
-        self._other_shapes += any(got.shape != want.shape for got, want in pairs)
-        for energy, (got, want) in zip(self._energy, pairs, strict=True):
-            if got.shape == want.shape:
-                finite = np.isfinite(want)
-                signal = want[finite].astype(np.float64)
-                noise = got[finite] - signal
-                energy += np.vdot(signal, signal), np.vdot(noise, noise)
-
-    def against_float(self) -> dict[str, Any]:
-        """The signal-to-noise ratio is the worst output's. One without noise has none."""
-        scores: dict[str, Any] = {"snr_db": None}
-        if not np.isfinite(self._energy).all():
-            scores["is_broken"] = True
-        elif ratios := [signal / noise for signal, noise in self._energy if signal and noise]:
-            scores["snr_db"] = float(10 * np.log10(min(ratios)))
-        if self._other_shapes:
-            scores["warning"] = (
-                f"{self._other_shapes} batches gave outputs of other shapes than the float model, "
-                "and are not in the SNR"
-            )
-        if self._surprises:
-            scores["perplexity"], scores["reference_perplexity"] = np.exp(
-                np.mean(self._surprises, axis=0)
-            ).tolist()
-        return scores
-
 
 def _counted(
     outputs: list[np.ndarray], expected: list[np.ndarray], batch: int, count: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for got, want in zip(outputs, expected, strict=True):
-        has_rows = batch > 1 and want.shape[:1] == (batch,)
+        has_rows = batch > 1 and want.shape[:1] == got.shape[:1] == (batch,)
         yield (got[:count], want[:count]) if has_rows else (got, want)

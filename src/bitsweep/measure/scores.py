@@ -15,6 +15,14 @@ def percent(hits: np.ndarray) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
+def packed(hits: np.ndarray) -> str:
+    return np.packbits(hits).tobytes().hex()
+
+
+def unpacked(text: str, count: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(bytes.fromhex(text), np.uint8), count=count) > 0
+
+
 def interval(hits: np.ndarray) -> tuple[float, float]:
     """Wilson's."""
     count, share = len(hits), float(hits.mean())
@@ -41,7 +49,8 @@ def class_scores(
     """`best` holds each input's highest classes, and `reference` the float model's highest."""
     agrees = (best[:, 0] == reference) & (reference != NO_ANSWER)
     scores: dict[str, Any] = {"agreement": percent(agrees), "top1": None, "top5": None}
-    scores["hits"] = np.packbits(agrees if labels is None else best[:, 0] == labels).tobytes().hex()
+    scores["hits"] = packed(agrees if labels is None else best[:, 0] == labels)
+    scores["agreement_hits"] = packed(agrees)
     if labels is not None:
         hits, reference_hits = best[:, 0] == labels, reference == labels
         scores |= {"top1": percent(hits), "reference_top1": percent(reference_hits)}

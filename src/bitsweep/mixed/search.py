@@ -15,7 +15,7 @@ from bitsweep.compiler.pass_names import OPTIONAL_PASSES
 from bitsweep.datasets.inputs import Inputs
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result
-from bitsweep.measure.judging import is_stated_classifier
+from bitsweep.measure.judging import is_known_classifier
 from bitsweep.mixed.expected_drop import as_logits, expected_drop
 from bitsweep.mixed.layer_times import time_layers
 from bitsweep.models.editing import copy_of
@@ -98,7 +98,7 @@ def quantize_mixed(
             f"{tried[pick]:.2g}"
         )
         terminal.warning("%s", notes[0])
-    if not is_stated_classifier(inputs) and inputs.labels is None and not inputs.has_imagenet_order:
+    if not is_known_classifier(inputs) and inputs.labels is None:
         notes.append("its widths keep a limit on top-1, but nothing shows that it has classes")
     chosen = widths(pick)
     # With the widths settled, every input can go into the ranges and the rounding.

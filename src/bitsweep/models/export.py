@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,25 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bitsweep.datasets.random_inputs import random_batch
+from bitsweep.datasets.inputs import Inputs
+from bitsweep.datasets.preprocess import draw_inputs
+from bitsweep.datasets.random_inputs import stack
 from bitsweep.errors import BitsweepError
 from bitsweep.files import atomically, write_result
-from bitsweep.models.dither import dithered
+from bitsweep.models.editing import copy_of
+from bitsweep.models.export_check import (
+    Batch,
+    Forward,
+    Verdict,
+    check_export,
+    exact_runner,
+    may_saturate,
+    original_runner,
+    require_right,
+)
 from bitsweep.models.halves import computes_in_halves
-from bitsweep.models.info import ModelInfo, TensorInfo
+from bitsweep.models.index_spans import index_spans
+from bitsweep.models.info import ModelInfo, TensorInfo, require_size
 from bitsweep.models.normal_form import normalize
 from bitsweep.models.onnx_file import (
     Shapes,
@@ -26,15 +39,16 @@ from bitsweep.models.onnx_file import (
     read_whole,
     real_inputs,
     require_one_file,
-    winner_among,
 )
+from bitsweep.models.outputs import class_facts, label_outputs
 from bitsweep.models.qoperators import to_qdq
-from bitsweep.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE, QUANTIZED_ERROR_RATIO, relative_error
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from bitsweep.settings import Model, Preprocessing
+from bitsweep.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE
+from bitsweep.settings import Model, Preprocessing, Split
 from bitsweep.steplog import last_line, log
 
-_Forward = Callable[[list[np.ndarray]], list[np.ndarray]]
+_Draw = Callable[[ModelInfo, str | None], Inputs]
+"""From what is known of a model, and its tokenizer, to the inputs that check it."""
+_CHECKED_INPUTS = 4
 _FACTS = (
     "preprocessing",
     "has_random_weights",
@@ -48,67 +62,148 @@ _FACTS = (
 
 @dataclass
 class _Exported:
-    """`forward` runs the source, and `facts` are what only the source knows for ModelInfo."""
+    """`forward` runs the source, and `facts` are what only the source knows for ModelInfo.
+
+    For a file that came quantized, `forward` runs its QDQ form, and `original` is the file itself.
+    """
 
     normal: onnx.ModelProto
-    forward: _Forward
+    forward: Forward
     tolerance: float = FLOAT_TOLERANCE
     facts: dict[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
     fixed_batch: int | None = None
+    original: onnx.ModelProto | None = None
 
 
-def export_model(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path) -> None:
-    exported = (_from_file if model.is_file else _from_torch)(model, shapes)
+def export_model(
+    model: Model,
+    shapes: Shapes,
+    onnx_path: Path,
+    info_path: Path,
+    check: Split | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> None:
+    """The model is traced and checked on `check`'s inputs, preprocessed with the `overrides`.
+
+    They default to the model's own `data` and `preprocessing`.
+    """
+    split = check or Split(name="check", path=model.data, count=_CHECKED_INPUTS)
+    stated = {**model.preprocessing.model_dump(exclude_unset=True), **(overrides or {})}
+
+    def draw(known: ModelInfo, tokenizer: str | None) -> Inputs:
+        return draw_inputs(known, split, stated, tokenizer)
+
+    exported = _from_file(model, shapes) if model.is_file else _from_torch(model, shapes, draw)
     normal = exported.normal
-    runner = OnnxRuntime(normal.SerializeToString(), threads=1, optimize=False)
     fixed_batch = exported.fixed_batch or declared_batch(normal)
-    batch = fixed_batch or 1
-    inputs = tuple(_input_info(value, batch) for value in normal.graph.input)
-    samples = random_batch(inputs, range(batch))
-    outputs = runner.run(samples)
-    if not all(isinstance(output, np.ndarray) for output in outputs):
-        raise BitsweepError("An output is a sequence or a map. Export the model with tensors only.")
-    error, limit = relative_error(outputs, exported.forward(samples)), exported.tolerance
-    log.info("relative error against the source model: %.2e", error)
-    if is_quantized(normal):
-        nudged = OnnxRuntime(dithered(normal).SerializeToString(), threads=1, optimize=False)
-        limit = max(limit, QUANTIZED_ERROR_RATIO * relative_error(nudged.run(samples), outputs))
-    if not error <= limit:
-        raise BitsweepError(f"The exported graph differs from the source by {error:.1e}.")
-    if fixed_batch is None and not _runs_in_batches(runner.run, inputs, outputs):
-        fixed_batch = 1
+    batch, spans = fixed_batch or 1, index_spans(normal)
     info = ModelInfo(
-        inputs=inputs,
-        outputs=tuple(
-            TensorInfo(name=value.name, dtype=array.dtype.name, shape=_sample(array.shape, batch))
-            for value, array in zip(normal.graph.output, outputs, strict=True)
+        inputs=tuple(
+            _input_info(value, batch, spans.get(value.name)) for value in normal.graph.input
         ),
+        outputs=(),
         fixed_batch=fixed_batch,
         is_quantized=is_quantized(normal),
-        winner_among=winner_among(normal) if outputs[0].size == batch else None,
         **exported.facts,
     )
+    info.require_batch(batch)
+    run, inputs = exact_runner(normal), draw(info, exported.tokenizer)
+    arrays = _first_outputs(run, inputs, batch)
+    verdict, notes = _checked(exported, run, inputs)
+    log.info("relative error against the source model: %.2e", verdict.error)
+    require_right(verdict, inputs.dataset)
+    notes += [
+        f"output {name!r} stays near zero on {inputs.dataset}, so its export is hardly checked: "
+        "give data that it responds to"
+        for name in verdict.silent
+    ]
+    outputs = tuple(
+        TensorInfo(
+            name=value.name,
+            dtype=array.dtype.name,
+            shape=_sample(array.shape, batch),
+            holds_labels=holds_labels,
+        )
+        for value, array, holds_labels in zip(
+            normal.graph.output, arrays, label_outputs(normal, arrays), strict=True
+        )
+    )
+    facts = {"outputs": outputs, "notes": (*info.notes, *notes), **class_facts(normal, outputs)}
+    if fixed_batch is None and not _runs_in_batches(run, inputs, arrays):
+        facts["fixed_batch"] = 1
     with atomically(onnx_path) as partial_path:
         onnx.save(normal, partial_path)
     settings = {**model.model_dump(exclude={"preprocessing", "data"}), "shapes": shapes}
-    result = {"model": info.model_dump(), "error": error, "tokenizer": exported.tokenizer}
+    result = {
+        "model": info.model_copy(update=facts).model_dump(),
+        "error": verdict.error if np.isfinite(verdict.error) else None,
+        "checked_on": inputs.dataset,
+        "tokenizer": exported.tokenizer,
+    }
     write_result(info_path, settings, result)
 
 
+def _first_outputs(run: Forward, inputs: Inputs, batch: int) -> Batch:
+    samples = _batch_of(inputs, batch)
+    try:
+        outputs = run(samples)
+    except BitsweepError as error:
+        fix = "Give valid inputs in an .npz, as dataset.path" if inputs.seeds else "Check the data"
+        raise BitsweepError(
+            f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
+        ) from error
+    if not all(isinstance(each, np.ndarray) and each.dtype.kind != "O" for each in outputs):
+        raise BitsweepError(
+            "An output is a sequence, a map or text. Export the model with tensors of numbers only."
+        )
+    return outputs
+
+
+def _batch_of(inputs: Inputs, size: int) -> Batch:
+    return stack([inputs.sample(index % len(inputs)) for index in range(size)])
+
+
+def _checked(exported: _Exported, run: Forward, inputs: Inputs) -> tuple[Verdict, list[str]]:
+    """The verdict, and a note if the user's own file could not be the reference."""
+
+    def against(source: Forward) -> Verdict:
+        batches = (arrays for arrays, _ in inputs.batches())
+        return check_export(exported.normal, run, source, batches, exported.tolerance)
+
+    if exported.original is None:
+        return against(exported.forward), []
+    try:
+        verdict = against(original_runner(exported.original))
+        if not (verdict.fault and may_saturate(exported.original)):
+            return verdict, []
+        reason = "ONNX Runtime's integer sums saturate on this CPU"
+    except BitsweepError as error:
+        log.info("%s", error)
+        reason = "ONNX Runtime cannot run it"
+    note = f"is checked against bitsweep's QDQ form of the file, not the file itself, as {reason}"
+    return against(exported.forward), [note]
+
+
 def _from_file(model: Model, shapes: Shapes) -> _Exported:
-    source = read_whole(Path(model.source))
+    source, original = read_whole(Path(model.source)), None
+    declared = {value.name: declared_shape(value) for value in real_inputs(source)}
+    shapes = {**_sized(*next(iter(declared.items())), model.preprocessing), **shapes}
+    require_size({**declared, **shapes})
     if is_quantized(source):
+        original = copy_of(source)
         to_qdq(source)
-    first = real_inputs(source)[0]
-    shapes = {**_sized(first.name, declared_shape(first), model.preprocessing), **shapes}
     normal = normalize(source, shapes)
-    forward = OnnxRuntime(source.SerializeToString(), threads=1, optimize=False).run
     tolerance = HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
-    return _Exported(normal, forward, tolerance, fixed_batch=declared_batch(source))
+    batch = declared_batch(source)
+    return _Exported(normal, exact_runner(source), tolerance, fixed_batch=batch, original=original)
 
 
-def _from_torch(model: Model, shapes: Shapes) -> _Exported:
+def _from_torch(model: Model, shapes: Shapes, draw: _Draw) -> _Exported:
+    # Creating a model with random weights already runs it.
+    stated = {name: each.shape for name, each in (model.inputs or {}).items()}
+    require_size({**stated, **shapes} | ({"input": (1, *model.layer.input)} if model.layer else {}))
+
     from bitsweep.models.gpt2 import gpt2_graph
     from bitsweep.models.sources.create import create
     from bitsweep.models.torch_export import export_module, run_module
@@ -126,9 +221,17 @@ def _from_torch(model: Model, shapes: Shapes) -> _Exported:
         name: each.model_copy(update={"shape": tuple(shapes.get(name, each.shape))})
         for name, each in source.inputs.items()
     }
-    graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs)
-    require_one_file(graph)
+    require_size({name: each.shape for name, each in inputs.items()})
     facts = {key: getattr(source, key) for key in _FACTS}
+    batch = next(iter(inputs.values())).shape[0]
+    tensors = tuple(
+        TensorInfo(name=name, dtype=each.dtype, shape=_sample(each.shape, batch))
+        for name, each in inputs.items()
+    )
+    data = draw(ModelInfo(inputs=tensors, outputs=(), fixed_batch=None, **facts), source.tokenizer)
+    examples = None if data.seeds else partial(_batch_of, data)
+    graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs, examples)
+    require_one_file(graph)
     forward = partial(run_module, source.module)
     return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
 
@@ -147,16 +250,17 @@ def _sample(shape: tuple[int, ...], batch: int) -> tuple[int, ...]:
     return (1, *shape[1:]) if shape[:1] == (batch,) else shape
 
 
-def _input_info(value: onnx.ValueInfoProto, batch: int) -> TensorInfo:
+def _input_info(value: onnx.ValueInfoProto, batch: int, span: int | None) -> TensorInfo:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
     shape = tuple(size or 1 for size in declared_shape(value))
-    return TensorInfo(name=value.name, dtype=dtype.name, shape=_sample(shape, batch))
+    return TensorInfo(name=value.name, dtype=dtype.name, shape=_sample(shape, batch), span=span)
 
 
-def _runs_in_batches(run: _Forward, inputs: tuple[TensorInfo, ...], one: list[np.ndarray]) -> bool:
+def _runs_in_batches(run: Forward, inputs: Inputs, one: Batch) -> bool:
     """A graph can declare an open batch and still fix it inside, in a Reshape for one."""
+    sample = inputs.sample(0)
     try:
-        outputs = run(random_batch(inputs, range(2)))
+        outputs = run(stack([sample, sample]))
     except BitsweepError as error:
         log.info("the graph does not run at batch 2: %s", last_line(error))
         return False

@@ -69,8 +69,9 @@ class TensorInfo(Settings):
 class ModelInfo(Settings):
     """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
 
-    `winner_among` counts the classes of a model whose first output is the winning one.
-    `is_classifier` says that its library or its last operator shows that it has classes.
+    `winner_among` counts the classes of a model that gives the winning one.
+    `is_classifier` says that its library or its last operator shows that it has classes, and
+    `class_output` which output holds them.
     """
 
     inputs: tuple[TensorInfo, ...]
@@ -84,6 +85,7 @@ class ModelInfo(Settings):
     text: Literal["encoder", "causal"] | None = None
     revision: str | None = None
     is_classifier: bool = False
+    class_output: int | None = None
     notes: tuple[str, ...] = ()
 
     @staticmethod
@@ -97,24 +99,22 @@ class ModelInfo(Settings):
     @property
     def answer_output(self) -> int:
         """Which output names the class. Scores are preferred to the winner that they give."""
-        matching = (i for i, each in enumerate(self.outputs) if each.scores == self.winner_among)
-        return next(matching, 0) if self.winner_among else 0
+        if self.class_output is not None:
+            return self.class_output
+        counts = [each.scores for each in self.outputs]
+        return counts.index(self.classes) if self.classes and self.classes in counts else 0
 
     @property
     def classes(self) -> int | None:
         """How many it has if it is a classifier, which an embedding of this shape is not."""
+        if self.class_output is not None:
+            return self.winner_among or self.outputs[self.class_output].scores
         return self.winner_among or next((each.scores for each in self.outputs), None)
 
     @property
     def is_imagenet_classifier(self) -> bool:
         has_classes = self.classes in _IMAGENET_OUTPUTS
         return self.takes_images and has_classes and not self.has_random_weights
-
-    def has_imagenet_classes(self, preprocessing: Preprocessing) -> bool:
-        """Other counts, such as TensorFlow's 1,008, have another order unless the user knows."""
-        if preprocessing.first_class is None or (self.classes or 0) < IMAGENET_CLASSES:
-            return self.is_imagenet_classifier
-        return self.takes_images and not self.has_random_weights
 
     def first_class(self, preprocessing: Preprocessing) -> int:
         """The output that stands for ImageNet's class 0."""

@@ -63,18 +63,19 @@ def default_opset(model: onnx.ModelProto) -> int:
     return int(versions[0])
 
 
-def winner_among(model: onnx.ModelProto) -> int | None:
-    """How many scores the first output picks from, if it is the index of the highest."""
-    graph = model.graph
-    makers = {node.output[0]: node for node in graph.node}
-    node = makers.get(graph.output[0].name)
-    while node and node.op_type in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
-        node = makers.get(node.input[0])
-    if not node or node.op_type != "ArgMax":
+def winner_among(model: onnx.ModelProto, output: int = 0) -> int | None:
+    """How many scores an output picks from, if it is the index of the highest."""
+    graph, reshapes = model.graph, ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+    makers = {name: node for node in graph.node for name in node.output}
+    name = graph.output[output].name
+    while (node := makers.get(name)) and node.op_type in reshapes:
+        name = node.input[0]
+    if not node or node.op_type not in ("ArgMax", "TopK") or name != node.output[-1]:
         return None
-    scores = (v for v in (*graph.value_info, *graph.output) if v.name == node.input[0])
-    shape = next(map(declared_shape, scores), [])
-    return shape[attribute(node, "axis", 0)] if shape else None
+    values = (*graph.input, *graph.value_info, *graph.output)
+    shape = next((declared_shape(v) for v in values if v.name == node.input[0]), [])
+    axis = attribute(node, "axis", 0 if node.op_type == "ArgMax" else -1)
+    return shape[axis] if shape and attribute(node, "largest", 1) else None
 
 
 def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,19 @@ def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np
         return [each.numpy() for each in Flattened(module)(*map(torch.from_numpy, inputs))]
 
 
-def export_module(module: torch.nn.Module, inputs: Mapping[str, Input]) -> onnx.ModelProto:
-    """The batch is left open, unless the module only works with the one that `inputs` give."""
+def export_module(
+    module: torch.nn.Module,
+    inputs: Mapping[str, Input],
+    data: Callable[[int], Sequence[np.ndarray]] | None = None,
+) -> onnx.ModelProto:
+    """The batch is left open, unless the module only works with the one that `inputs` give.
+
+    `data` gives a batch of a size to trace it on. Without that, it is traced on ones.
+    """
 
     def examples(batch: int | None) -> tuple[torch.Tensor, ...]:
+        if data:
+            return tuple(map(torch.tensor, data(batch or next(iter(inputs.values())).shape[0])))
         return tuple(
             torch.ones(batch or each.shape[0], *each.shape[1:], dtype=getattr(torch, each.dtype))
             for each in inputs.values()
@@ -60,7 +69,7 @@ def export_module(module: torch.nn.Module, inputs: Mapping[str, Input]) -> onnx.
         shapes = {name: list(each.shape) for name, each in inputs.items()}
         raise BitsweepError(
             f"The module does not run on {shapes}: {last_line(error).rstrip('.')}. Give the right "
-            "`inputs` in the model's file, or the right `shapes`."
+            "`inputs` in the model's file, the right `shapes`, or an .npz of valid inputs."
         ) from error
     try:
         # A batch of one would be taken for a constant.

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 
 from bitsweep.report.cells import cell, choice_name
+from bitsweep.report.criteria import accuracy_text, doubt_of, is_accurate, limit_text
 from bitsweep.report.groups import Group, drift_warning, ratio
 from bitsweep.report.stored import Line
 from bitsweep.settings import Report
@@ -23,21 +24,6 @@ class Answer:
     library: str | None = None
 
 
-def is_accurate(line: Line, limits: Report) -> bool:
-    if line.get("collapsed"):
-        return False
-    if line.get("top1") is not None:
-        return bool(
-            line["top1"]
-            >= limits.accuracy_limit * (line["top1"] - (line.get("top1_change") or 0)) - 1e-9
-        )
-    if line.get("perplexity") is not None:
-        return bool(line["reference_perplexity"] >= limits.accuracy_limit * line["perplexity"])
-    if line.get("agreement") is not None:
-        return bool(line["agreement"] >= 100 * limits.accuracy_limit - 1e-9)
-    return line.get("snr_db") is None or line["snr_db"] >= limits.least_snr_db
-
-
 def answer(group: Group, limits: Report) -> Answer:
     own = [line for line in group.timed if line["passes"]]
     allowed = [line for line in own if is_accurate(line, limits)]
@@ -46,6 +32,9 @@ def answer(group: Group, limits: Report) -> Answer:
         for line in group.lines
         if line.get("collapsed")
     ]
+    doubts = dict.fromkeys(filter(None, map(doubt_of, group.lines)))
+    warnings = [*(f"{text[0].upper()}{text[1:]}." for text in doubts), *warnings]
+    warnings += _missed_searches(own, limits)
     if not own:
         statuses = ", ".join(
             dict.fromkeys(line["status"] for line in group.lines if line["passes"])
@@ -55,25 +44,25 @@ def answer(group: Group, limits: Report) -> Answer:
         )
     if not allowed:
         sentences = [
-            f"No combination {_limit(own[0], limits)}.",
-            f"The fastest is {choice_name(own[0])}, with {_accuracy(own[0])}.",
+            f"No combination {limit_text(own[0], limits)}.",
+            f"The fastest is {choice_name(own[0])}, with {accuracy_text(own[0])}.",
         ]
         return Answer(group, None, sentences, warnings)
     best = _plainest(group, allowed)
     sentences = [
         (
-            f"The fastest combination that {_limit(best, limits)} is {choice_name(best)}, at "
+            f"The fastest combination that {limit_text(best, limits)} is {choice_name(best)}, at "
             f"{cell(best, 'latency_median_ms')} ms."
         ),
         *_gain(group, best),
-        f"It has {_accuracy(best)}, and a library of {cell(best, 'size_mb')} MB.",
+        f"It has {accuracy_text(best)}, and a library of {cell(best, 'size_mb')} MB.",
     ]
     if ties := [line for line in allowed if line is not best and group.is_tie(line, best)]:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
     if not is_accurate(fastest := own[0], limits) and not group.is_tie(fastest, best):
         sentences.append(
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
-            f"outside the limit, with {_accuracy(fastest)}."
+            f"outside the limit, with {accuracy_text(fastest)}."
         )
     rivals = (line for line in group.timed if not line["passes"] and is_accurate(line, limits))
     if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
@@ -104,39 +93,19 @@ def _plainest(group: Group, allowed: list[Line]) -> Line:
     return best
 
 
-def _limit(line: Line, limits: Report) -> str:
-    share = f"{100 * limits.accuracy_limit:g}%"
-    if line.get("top1") is not None:
-        return f"keeps {share} of the float top-1"
-    if line.get("perplexity") is not None:
-        return (
-            f"keeps its perplexity within {100 / max(limits.accuracy_limit, 1e-9) - 100:.2g}% of "
-            "the float model's"
-        )
-    if line.get("agreement") is not None:
-        return f"gives {share} of the float model's answers (there is no top-1 to judge by)"
-    return f"has a signal-to-noise ratio of {limits.least_snr_db:g} dB or more"
-
-
-def _accuracy(line: Line) -> str:
-    if line.get("top1_change") is not None:
-        low, high = line["top1_change_low"], line["top1_change_high"]
-        verdict = ", which could be chance" if line["top1_change"] and low <= 0 <= high else ""
-        change = (
-            f"{line['top1_change']:+.1f} points from float; 95% interval {low:+.1f} to "
-            f"{high:+.1f}{verdict}"
-        )
-        return f"a top-1 of {line['top1']:.1f} on {line['images']} images ({change})"
-    if line.get("perplexity") is not None:
-        return (
-            f"a perplexity of {line['perplexity']:.1f}, against "
-            f"{line['reference_perplexity']:.1f} in float"
-        )
-    if line.get("agreement") is not None:
-        return f"{line['agreement']:.1f}% of the float model's answers on {line['images']} inputs"
-    if line.get("snr_db") is not None:
-        return f"a signal-to-noise ratio of {line['snr_db']:.1f} dB"
-    return "the float model's outputs"
+def _missed_searches(lines: list[Line], limits: Report) -> list[str]:
+    """A mixed precision is searched under a limit of its own, which may be the looser one."""
+    missed = {
+        line["precision"]: line
+        for line in reversed(lines)
+        if (line.get("search") or {}).get("is_met") and not is_accurate(line, limits)
+    }
+    return [
+        f"{name} was searched for a limit of its own, mixed.limit, on the points of top-1 that it "
+        f"may lose ({line['search']['limit']:g}). With {accuracy_text(line)}, it is not one that "
+        f"{limit_text(line, limits)}. Lower mixed.limit, or change the report's limit."
+        for name, line in missed.items()
+    ]
 
 
 def _gain(group: Group, best: Line) -> list[str]:

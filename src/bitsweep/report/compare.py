@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from bitsweep.datasets.readers import kind_of
 from bitsweep.errors import BitsweepError
-from bitsweep.measure.scores import paired_interval
+from bitsweep.measure.scores import paired_interval, unpacked
 from bitsweep.report.cells import row_name
+from bitsweep.report.criteria import measures_of
 from bitsweep.report.groups import is_tie, machine_of, ratio
 from bitsweep.report.stored import IDENTITY, Line, Summary
 
 _SNR_DECIBELS = 1.0
+_AGREEMENT_POINTS = 1.0
+"""For outputs of many labels, whose places are not kept."""
 _PERPLEXITY_RATIO = 1.01
 _RANKS = {"ok": 3, "emulated": 2, "compiled": 1}
 
@@ -72,27 +74,53 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
             )
         elif is_disturbed:
             yield False, "a timing was disturbed, so a loss of speed could be hidden"
-    if old.get("images") and new.get("images"):
-        if old.get("inputs_key") != new.get("inputs_key"):
-            yield False, "accuracy is not compared, as the inputs differ"
-        else:
-            yield from ((True, text) for text in _accuracy_losses(old, new))
+    if old.get("revision") and new.get("revision") and old["revision"] != new["revision"]:
+        yield False, f"the model's revision was {old['revision']}, and is {new['revision']}"
+    if not (old.get("images") and new.get("images")):
+        return
+    if reason := _why_other_inputs(old, new):
+        yield False, f"accuracy is not compared, as {reason}"
+        return
+    if old.get("top1") is not None and new.get("top1") is None:
+        yield False, "top1 is not compared, as the new sweep has none"
+    losses = list(_accuracy_losses(old, new))
+    if not losses and new.get("collapsed") and not old.get("collapsed"):
+        losses.append(new["collapsed"])
+    yield from ((True, text) for text in losses)
+
+
+def _why_other_inputs(old: Line, new: Line) -> str | None:
+    if old.get("inputs_digest") and new.get("inputs_digest"):
+        return None if old["inputs_digest"] == new["inputs_digest"] else "the inputs differ"
+    # Without a digest there are only the inputs' names, and rows and windows are just numbered.
+    if any(kind_of(line.get("dataset")) != "images" for line in (old, new)):
+        return "a sweep did not record the content of its inputs"
+    return None if old.get("inputs_key") == new.get("inputs_key") else "the inputs differ"
+
+
+def _hits(line: Line, measure: str) -> str | None:
+    """`hits` are those of top-1 if there is one, and otherwise of agreement."""
+    if measure == "top1" or (line.get("top1") is None and line.get("hits")):
+        return line.get("hits")
+    return line.get("agreement_hits")
+
+
+def _has_fallen(old: Line, new: Line, measure: str) -> bool:
+    if None in (old.get(measure), new.get(measure)):
+        return False
+    if (before := _hits(old, measure)) and (after := _hits(new, measure)):
+        hits = (unpacked(each, old["images"]) for each in (after, before))
+        return paired_interval(*hits)[1] < 0
+    return bool(new[measure] < old[measure] - _AGREEMENT_POINTS)
 
 
 def _accuracy_losses(old: Line, new: Line) -> Iterator[str]:
-    if old.get("hits") and new.get("hits"):
-        hits = (
-            np.unpackbits(
-                np.frombuffer(bytes.fromhex(each["hits"]), np.uint8), count=each["images"]
-            )
-            > 0
-            for each in (new, old)
-        )
-        if paired_interval(*hits)[1] < 0:
-            measure = "agreement" if new.get("top1") is None else "top1"
-            yield f"{measure} fell from {old[measure]:.1f} to {new[measure]:.1f}"
+    measures = measures_of(old)
+    measure = "top1" if "top1" in measures and new.get("top1") is not None else "agreement"
+    if _has_fallen(old, new, measure):
+        yield f"{measure} fell from {old[measure]:.1f} to {new[measure]:.1f}"
     if (
-        old.get("perplexity")
+        "perplexity" in measures
         and (new.get("perplexity") or 0) > _PERPLEXITY_RATIO * old["perplexity"]
     ):
         yield f"perplexity rose from {old['perplexity']:.2f} to {new['perplexity']:.2f}"

@@ -13,10 +13,16 @@ from bitsweep.sweep import paths
 from bitsweep.sweep.rows import Row
 
 _KERNELS, _LAYERS, _CURVE_POINTS = 8, 5, 40
+_CHECK_KEYS = ("method", "error", "kernel_results", "confirmed_results", "float64_norms")
 _KERNEL_KEYS = ("name", "calls", "ms", "bound", "roofline_share", "implementation")
 
 
-def details_of(row: Row, compiled: Mapping[str, Any], profile: Mapping[str, Any]) -> dict[str, Any]:
+def details_of(
+    row: Row,
+    compiled: Mapping[str, Any],
+    profile: Mapping[str, Any],
+    verified: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     kernels, target = profile.get("kernels", []), read_result(Path(row.path(paths.PROBE.output)))
     by_kind: Counter[str] = Counter()
     for kernel in kernels:
@@ -35,6 +41,7 @@ def details_of(row: Row, compiled: Mapping[str, Any], profile: Mapping[str, Any]
         "operations": sum(each.get("needed_operations", 0) for each in kernels),
         "bytes": sum(each.get("bytes", 0) for each in kernels),
         "kernels": [{key: each.get(key) for key in _KERNEL_KEYS} for each in kernels[:_KERNELS]],
+        "check": {key: (verified or {}).get(key) for key in _CHECK_KEYS},
         "layers": _noisiest_layers(row),
         "tuning": _tuning_curve(row),
     }

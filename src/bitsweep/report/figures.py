@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bitsweep.report.cells import choice_name
+from bitsweep.report.criteria import measures_of
 from bitsweep.report.groups import Group, ratio, speed
 from bitsweep.report.stored import Line
 
@@ -82,9 +83,8 @@ def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray
 
 
 def _tradeoff(group: Group) -> Figure | None:
-    measure = next(
-        (m for m in _MEASURES if any(line.get(m) is not None for line in group.timed)), None
-    )
+    scored = {m for line in group.timed for m in measures_of(line) if line.get(m) is not None}
+    measure = next((each for each in _MEASURES if each in scored), None)
     if measure is None:
         return None
     (label, sign), figure = _MEASURES[measure], _figure()

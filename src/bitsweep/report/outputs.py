@@ -12,6 +12,7 @@ import jinja2
 from bitsweep.files import write_text
 from bitsweep.report import cells
 from bitsweep.report.answer import answer
+from bitsweep.report.criteria import measures_of
 from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
 from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
@@ -42,6 +43,7 @@ def write_report(summaries: Sequence[Summary], folder: Path, limits: Report | No
         cells=cells,
         cell=cells.cell,
         findings=findings,
+        measures_of=measures_of,
         memory_bound_share=memory_bound_share,
         effect=_effect,
     )

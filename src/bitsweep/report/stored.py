@@ -19,7 +19,8 @@ Line = dict[str, Any]
 IDENTITY = ("model", "target", "precision", "passes", "batch", "runtime")
 _SUMMARY = Path(paths.SUMMARY_JSON).name
 _LONGEST_LABEL = 60
-_FIGURE = re.compile(r"latency_|speedup|top[15]|agreement|images|snr_|perplexity|threads|.*_mb$")
+_HITS = ("hits", "agreement_hits")
+_FIGURE = re.compile(r"latency_|speedup|top[15]|agreement$|images|snr_|perplexity|threads|.*_mb$")
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,11 @@ def _as_folder(label: str) -> str:
 
 def _is_whole(line: Line) -> bool:
     figures = (value for key, value in line.items() if _FIGURE.match(key) and value is not None)
-    return all(isinstance(line[key], str | int) for key in (*IDENTITY, "status")) and all(
-        isinstance(value, int | float) for value in figures
+    return (
+        all(isinstance(line[key], str | int) for key in (*IDENTITY, "status"))
+        and all(isinstance(value, int | float) for value in figures)
+        and all(isinstance(line.get(key) or "", str) for key in ("judged_by", "doubt", "notes"))
+        and all(re.fullmatch(r"([0-9a-fA-F]{2})*", line.get(key) or "") for key in _HITS)
     )
 
 

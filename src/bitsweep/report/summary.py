@@ -9,6 +9,7 @@ from typing import Any
 
 from bitsweep.errors import BitsweepError
 from bitsweep.files import read_result, write_result, write_table
+from bitsweep.report import notes
 from bitsweep.report.details import details_of
 from bitsweep.report.stored import IDENTITY, Line
 from bitsweep.steplog import logged_cause
@@ -25,6 +26,9 @@ _SCORED = (
     "snr_db",
     "dataset",
     "hits",
+    "agreement_hits",
+    "inputs_digest",
+    "doubt",
     "reference_perplexity",
 )
 _FURTHER_TIMED = (
@@ -41,6 +45,7 @@ _FURTHER_SCORED = (
     "top1_change_high",
     "perplexity",
 )
+_BASIS = ("judged_by", "checked_by", "revision")
 COLUMNS = (
     *(*IDENTITY, "status", "reason"),
     *(f"latency_{name}_ms" for name in _STATISTICS),
@@ -55,7 +60,7 @@ COLUMNS = (
         "dataset",
         "notes",
     ),
-    *("latency_low_ms", "latency_high_ms", *_FURTHER_TIMED, *_FURTHER_SCORED),
+    *("latency_low_ms", "latency_high_ms", *_FURTHER_TIMED, *_FURTHER_SCORED, *_BASIS),
 )
 TEXT_COLUMNS = (
     *IDENTITY[:4],
@@ -66,10 +71,8 @@ TEXT_COLUMNS = (
     "cpu",
     "dataset",
     "notes",
+    *_BASIS,
 )
-_FEW_CALIBRATING = 32
-_COLLAPSE = 0.5
-"""A row that keeps less than this of the float model's top-1, or of its answers, is flagged."""
 
 
 def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]:
@@ -115,25 +118,32 @@ def failed_step(row: Row) -> str | None:
 def _measurements(row: Row) -> Line:
     latency = read_result(Path(row.path(paths.LATENCY.output)))
     accuracy = read_result(Path(row.path(paths.ACCURACY.output)))
+    model, search = _stored(row, paths.MODEL_INFO).get("model", {}), _search(row)
     cells: Line = {
         "status": latency["status"],
         "reason": latency.get("reason"),
-        "collapsed": _collapse(accuracy),
+        "collapsed": notes.collapse(accuracy),
     }
-    notes = [
+    if row.is_baseline and latency["status"] != "ok":
+        return {**cells, "status": "unsupported"}
+    remarks = [
+        accuracy.get("doubt"),
         *accuracy.get("notes", ()),
-        *_precision_notes(row),
-        *_search_notes(row, accuracy),
+        *model.get("notes", ()),
+        *notes.on_precision(row),
+        *notes.on_search(search, accuracy),
         cells["collapsed"],
         accuracy.get("warning"),
+        *latency.get("notes", ()),
     ]
     if row.is_baseline:
-        if latency["status"] != "ok":
-            return {**cells, "status": "unsupported"}
-        if not row.is_host:
-            notes.append(f"{row.runtime} uses all of this CPU's instructions, whatever the target")
+        remarks += notes.on_baseline(row, _stored(row, paths.BASELINE_TRIALS))
     else:
-        cells |= _compiled_cells(row, notes)
+        cells |= _compiled_cells(row, model, remarks)
+    if search:
+        cells["search"] = {"limit": notes.limit_of(search), "is_met": search["limit_met"]}
+    cells |= {"judged_by": " + ".join(accuracy.get("judged_by", ())) or None}
+    cells |= {"revision": model.get("revision")}
     cells |= {
         f"latency_{name}_ms": latency.get(f"{name}_ms") for name in (*_STATISTICS, "low", "high")
     }
@@ -150,86 +160,49 @@ def _measurements(row: Row) -> Line:
             "hardware": hardware,
         }
     if cells["disturbed"]:
-        notes.append(
+        remarks.append(
             f"its timing was disturbed in all {latency['attempts']} attempts: {cells['disturbed']}"
         )
-    return {**cells, "notes": "; ".join(filter(None, notes))}
+    return {**cells, "notes": "; ".join(dict.fromkeys(filter(None, remarks)))}
+
+
+def _stored(row: Row, pattern: str) -> Line:
+    """A result that only adds remarks, so a row can do without it."""
+    path = Path(row.path(pattern))
+    return read_result(path) if path.exists() and path.stat().st_size else {}
+
+
+def _search(row: Row) -> Line:
+    return read_result(Path(row.path(paths.MIXED_SEARCH))) if row.family == "mixed" else {}
 
 
 def _inputs_key(accuracy: Line) -> str:
-    """Equal for the same inputs in the same order, wherever they are kept."""
+    """Of the inputs' names and labels. Summaries without `inputs_digest` have only this."""
     names = [name.rpartition("/")[2] for name in accuracy.get("scored", ())]
     return hashlib.sha256(ascii((names, accuracy.get("labels"))).encode()).hexdigest()[:16]
 
 
-def _compiled_cells(row: Row, notes: list[str | None]) -> Line:
+def _compiled_cells(row: Row, model: Line, remarks: list[str | None]) -> Line:
     compiled = read_result(Path(row.path(paths.COMPILE_RESULT)))
     profile, share = read_result(Path(row.path(paths.PROFILE.output))), compiled["integer_share"]
-    notes += [note for file in row.files(paths.TUNE) for note in read_result(Path(file))["notes"]]
-    notes += profile.get("notes", ())
-    if row.is_quantized and row.family == "int8" and share is not None and share < 100:
-        notes.append(f"{100 - share:.3g}% of its multiply-adds run in float")
+    verified = _stored(row, paths.VERIFY.output)
+    remarks += [note for file in row.files(paths.TUNE) for note in read_result(Path(file))["notes"]]
+    remarks += notes.on_library(row, model, compiled)
+    remarks += map(notes.as_clause, (*verified.get("notes", ()), *profile.get("notes", ())))
     kinds = compiled["arithmetic"].items()
     return {
         "integer_share": share,
         "code_digest": compiled.get("code_digest"),
         "arithmetic": " + ".join(f"{_as_share(part)} {kind}" for kind, part in kinds),
         "roofline_share": profile.get("roofline_share"),
-        "details": details_of(row, compiled, profile),
+        "checked_by": verified.get("method"),
+        "details": details_of(row, compiled, profile, verified),
     }
 
 
 def _as_share(percent: float) -> str:
     """Only the whole is shown as 100%."""
     return "100%" if percent == 100 else f"{min(percent, 99.9):.3g}%"
-
-
-def _precision_notes(row: Row) -> list[str]:
-    notes = []
-    if row.family == "source":
-        notes.append(
-            "came quantized, so speedup and agreement are against ONNX Runtime on that file"
-        )
-    for file in row.files(paths.CALIBRATION) if row.has_integers else ():
-        used = read_result(Path(file))
-        if used.get("count", _FEW_CALIBRATING) < min(used["settings"]["count"], _FEW_CALIBRATING):
-            notes.append(
-                f"calibrated on only {used['count']} inputs, which can cost much accuracy: give "
-                "more with calibration.path"
-            )
-    if row.is_baseline and row.is_quantized and row.family != "int8" and row.runner == row.runtime:
-        notes.append("runs bitsweep's file, and may only simulate its precision")
-    return notes
-
-
-def _search_notes(row: Row, accuracy: Line) -> list[str]:
-    """The search for mixed widths can only estimate the loss that the row then measures."""
-    if row.family != "mixed":
-        return []
-    search = read_result(Path(row.path(paths.MIXED_SEARCH)))
-    limit, lost = search["settings"]["mixed"]["limit"], -(accuracy.get("top1_change") or 0)
-    missed = f"it lost {lost:.3g} points of top-1, though its search expected at most {limit:g}"
-    return [*search["notes"], *[missed] * (search["limit_met"] and lost > limit + 1e-9)]
-
-
-def _collapse(accuracy: Line) -> str | None:
-    top1, agreement, perplexity = map(accuracy.get, ("top1", "agreement", "perplexity"))
-    if top1 is not None:
-        reference = accuracy["reference_top1"]
-        fall = f"top-1 {top1:.1f}, against {reference:.1f} for the float model"
-        return f"accuracy collapsed: {fall}" if top1 < _COLLAPSE * reference else None
-    if agreement is not None and agreement < 100 * _COLLAPSE:
-        return f"accuracy collapsed: only {agreement:.1f}% of the answers are the float model's"
-    if perplexity is not None and not _COLLAPSE * perplexity < accuracy["reference_perplexity"]:
-        return (
-            f"accuracy collapsed: perplexity {perplexity:.1f}, against "
-            f"{accuracy['reference_perplexity']:.1f} for the float model"
-        )
-    return (
-        "accuracy collapsed: its outputs hold NaN or infinity"
-        if accuracy.get("is_broken")
-        else None
-    )
 
 
 def write_summary(lines: Sequence[Line], settings: Mapping[str, Any], folder: Path) -> None:

@@ -1,0 +1,58 @@
+"""What a graph shows about the meaning of its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bitsweep.models.info import TensorInfo
+from bitsweep.models.onnx_file import winner_among
+
+_RESHAPES = {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
+_KEEP_SCORES = {*_RESHAPES, "QuantizeLinear", "DequantizeLinear", "Log"}
+_MOVES = {*_RESHAPES, "Gather", "GatherElements", "GatherND", "Slice", "Split", "Expand", "Tile"}
+_DECISIONS = {"ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Sign"}
+_DECISIONS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_AMOUNTS = {"Shape", "Size", "ReduceSum", "CumSum", "QuantizeLinear", "DynamicQuantizeLinear"}
+
+
+def label_outputs(model: onnx.ModelProto, arrays: Sequence[np.ndarray]) -> list[bool]:
+    """For each output, whether it holds decisions, such as class numbers, rather than amounts."""
+    decided: set[str] = set()
+    dependent: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type == "TopK":
+            decided.add(node.output[1])
+        elif node.op_type in _DECISIONS or (node.op_type in _MOVES and node.input[0] in decided):
+            decided.update(node.output)
+        elif node.op_type not in _AMOUNTS and any(
+            name in decided or name in dependent for name in node.input
+        ):
+            dependent.update(node.output)
+    return [
+        value.name in decided
+        or array.dtype.kind == "b"
+        # Bytes that depend on a decision are more often pixels than classes.
+        or (value.name in dependent and array.dtype.kind == "i" and array.itemsize >= 4)
+        for value, array in zip(model.graph.output, arrays, strict=True)
+    ]
+
+
+def class_facts(model: onnx.ModelProto, outputs: Sequence[TensorInfo]) -> dict[str, Any]:
+    """ModelInfo's fields for a graph that ends in a winner, or in a softmax over one vector."""
+    for index, output in enumerate(outputs):
+        if np.prod(output.shape) == 1 and (count := winner_among(model, index) or 0) > 1:
+            scores = (i for i, each in enumerate(outputs) if each.scores == count)
+            answer = next(scores, index)
+            return {"is_classifier": True, "winner_among": count, "class_output": answer}
+    makers = {name: node for node in model.graph.node for name in node.output}
+    for index, output in enumerate(outputs):
+        node = makers.get(output.name)
+        while node and node.op_type in _KEEP_SCORES:
+            node = makers.get(node.input[0])
+        if output.scores and node and node.op_type in ("Softmax", "LogSoftmax"):
+            return {"is_classifier": True, "class_output": index}
+    return {}
