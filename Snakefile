@@ -17,6 +17,7 @@ rule all:
 
 include: "workflow/rules/export.smk"
 include: "workflow/rules/preprocess.smk"
+include: "workflow/rules/original.smk"
 include: "workflow/rules/probe.smk"
 include: "workflow/rules/quantize.smk"
 include: "workflow/rules/tune.smk"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import struct
@@ -15,10 +16,16 @@ from bitsweep.files import FORMAT
 
 _MARK = b"bitsweep"
 _END = struct.Struct(f"<Q{len(_MARK)}s")
+_ELF = b"\x7fELF"
+_SECTION_TABLES = {1: "32xI10xHH", 2: "40xQ10xHH"}
+"""Where an ELF header of 32 or 64 bits gives the table's offset, entry size and length."""
+_CHUNK_BYTES = 2**20
 
 
 def append_description(library: Path, description: Mapping[str, Any]) -> None:
-    packed = zlib.compress(json.dumps({"format": FORMAT, **description}).encode())
+    digest = _code_digest(library, library.stat().st_size)
+    whole = {"format": FORMAT, **description, "code_digest": digest}
+    packed = zlib.compress(json.dumps(whole).encode())
     with library.open("ab") as file:
         file.write(packed + _END.pack(len(packed), _MARK))
 
@@ -52,3 +59,35 @@ def read_description(library: Path) -> dict[str, Any]:
             f"{library} has format {description['format']}: it needs a newer bitsweep."
         )
     return description
+
+
+def require_unaltered(library: Path) -> None:
+    """Reads the whole file. An early library has no digest, and only its length is checked."""
+    recorded = read_description(library).get("code_digest")
+    require_whole(library)
+    with library.open("rb") as file:
+        end = file.seek(-_END.size, os.SEEK_END)
+        size, _ = _END.unpack(file.read())
+    if recorded and recorded != _code_digest(library, end - size):
+        raise BitsweepError(f"{library} has changed since it was compiled. Compile it again.")
+
+
+def require_whole(library: Path) -> None:
+    """The loader maps a file that is cut off without complaint, and the process then crashes."""
+    with library.open("rb") as file:
+        header = file.read(64)
+    if len(header) == 64 and header.startswith(_ELF) and header[4] in _SECTION_TABLES:
+        order = "<" if header[5] == 1 else ">"
+        offset, size, count = struct.unpack_from(order + _SECTION_TABLES[header[4]], header)
+        # The linker writes that table last.
+        if offset + size * count <= library.stat().st_size:
+            return
+    raise BitsweepError(f"{library} is cut off, or is no library. Compile it again.")
+
+
+def _code_digest(library: Path, size: int) -> str:
+    digest = hashlib.sha256()
+    with library.open("rb") as file:
+        while chunk := file.read(min(_CHUNK_BYTES, size - file.tell())):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -106,10 +106,15 @@ def record_files(place: Path) -> list[Path]:
     if place.is_file():
         return [place]
     for folder in (place, place / "tuning", place / "results/tuning"):
-        if files := sorted(folder.glob("*.jsonl")):
+        if files := sorted(folder.glob("[!.]*.[jJ][sS][oO][nN][lL]")):
             return files
     problem = "holds no tuning records" if place.exists() else "does not exist"
     raise BitsweepError(f"{place} {problem}. Name the results/tuning folder of a tuned sweep.")
+
+
+def verdicts_file(records: Path) -> Path:
+    """Where the whole-model comparisons of a file of tuning records lie."""
+    return records.with_suffix(".verdicts")
 
 
 def cache_folder() -> Path:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 
@@ -49,9 +49,37 @@ def physical_cores() -> int:
     for cpu in os.sched_getaffinity(0):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
-    return len(cores) if quota == "max" else max(min(len(cores), int(quota) // int(period)), 1)
+    return max(min([len(cores), *_cpu_quotas()]), 1)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """In whole CPUs. That of a group above this process's own holds for it too."""
+    for folder in _cpu_cgroups():
+        files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        words = " ".join(map(_text_if_any, files)).split()
+        # No limit is "max" in version 2, and -1 in version 1.
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]) // int(words[1])
+
+
+def _cpu_cgroups() -> Iterator[Path]:
+    """This process's groups and those above them, as far as they are mounted."""
+    own = {}
+    for line in _text_if_any(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+    for line in _text_if_any(Path("/proc/self/mountinfo")).splitlines():
+        root, mount_point = line.split()[3:5]
+        kind, *_, options = line.partition(" - ")[2].split()
+        if kind in own and (kind == "cgroup2" or "cpu" in options.split(",")):
+            # A container may see only its own part of the tree.
+            parts = own[kind].relative_to(root).parts if own[kind].is_relative_to(root) else ()
+            yield from (Path(mount_point).joinpath(*parts[:n]) for n in range(len(parts) + 1))
+
+
+def _text_if_any(path: Path) -> str:
+    return path.read_text(errors="surrogateescape") if os.access(path, os.R_OK) else ""
 
 
 def describe_hardware() -> dict[str, Any]:

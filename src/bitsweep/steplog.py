@@ -16,12 +16,17 @@ from typing import Any
 
 from bitsweep.errors import DISK_FULL, BitsweepError, is_disk_full
 from bitsweep.hardware import physical_cores
+from bitsweep.stamps import stamp
+from bitsweep.user_files import used_files
 from bitsweep.watchdog import TIMEOUT_MARK, end_with_the_sweep, exit_at_once, set_time_limit
 
 log = logging.getLogger("bitsweep")
 """Goes to the step's log file."""
 terminal = logging.getLogger("bitsweep.terminal")
 """Goes to the terminal too."""
+
+TIMED = "timed"
+"""The resource that marks a rule which measures time."""
 
 _ERROR = "bitsweep error: "
 _PROGRESS_SECONDS = 5.0
@@ -40,8 +45,12 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
 
     set_time_limit(snakemake.config["timeout"])
     end_with_the_sweep()
+    if snakemake.resources.get(TIMED) is None:
+        # A spinning worker gives its turn away, so on busy cores every kernel waits for the next.
+        os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
     with _logged(Path(snakemake.log[0])):
         yield named(snakemake.input), named(snakemake.output), snakemake.params
+        stamp(str(snakemake.log[0]), used_files())
 
 
 def runtime_threads(snakemake: Any) -> int:
@@ -70,6 +79,9 @@ def _logged(path: Path) -> Iterator[None]:
         cause = str(error)
         if is_disk_full(error):
             cause = DISK_FULL
+        elif isinstance(error, MemoryError):
+            traceback.print_exc()
+            cause = f"It ran out of memory ({last_line(error)}). Use a smaller batch or input."
         elif not isinstance(error, BitsweepError):
             traceback.print_exc()
             cause = f"{type(error).__name__}: {last_line(error)}"

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from bitsweep.errors import BitsweepError
+from bitsweep.imports import absolute_name, imported_names, modules_along
 from bitsweep.steplog import last_line, log
-
-_IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
-_PACKAGE = Path(__file__).resolve().parent
+from bitsweep.user_files import is_installed, watching
 
 
 @contextmanager
@@ -24,7 +22,8 @@ def loading(target: str) -> Iterator[None]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        yield
+        with watching():
+            yield
     except Exception as error:
         log.info("%s failed", target, exc_info=True)
         cause: BaseException = error
@@ -35,30 +34,27 @@ def loading(target: str) -> Iterator[None]:
         ) from error
 
 
-def imported_names(source: str) -> Iterator[str]:
-    """Each module that the text imports, and each name that could be one."""
-    for package, names, whole in _IMPORT.findall(source):
-        yield whole or package
-        yield from (f"{package.rstrip('.')}.{name}" for name in re.findall(r"\w+", names))
-
-
 def code_state(settings: object) -> str:
     """Changes with the file behind any `_target_`, or the user's files that those import."""
+    importlib.invalidate_caches()
     waiting = []
     for target in _targets(settings):
-        if not (files := _files_along(target, [*sys.path, os.getcwd()])):
+        if not (modules := list(modules_along(target.replace(":", "."), os.getcwd()))):
             raise BitsweepError(
                 f"no Python module holds {target}. Write MODULE.NAME, where MODULE.py is in the "
                 "current folder or installed."
             )
-        waiting += files
-    texts: dict[Path, bytes] = {}
+        waiting += modules
+    states: dict[Path, str] = {}
     while waiting:
-        if (path := waiting.pop()) not in texts:
-            texts[path] = path.read_bytes()
-            if "site-packages" not in path.parts and _PACKAGE not in path.parents:
-                waiting += _own_imports(path, texts[path].decode(errors="replace"))
-    return hashlib.sha256(b"".join(sorted(texts.values()))).hexdigest()[:16] if texts else ""
+        name, path = waiting.pop()
+        if path not in states and path.is_file():
+            source = path.read_bytes()
+            states[path] = f"{name} {hashlib.sha256(source).hexdigest()}"
+            if path.suffix == ".py" and not is_installed(str(path)):
+                waiting += _own_imports(name, path, source)
+    listed = "\n".join(sorted(states.values()))
+    return hashlib.sha256(listed.encode()).hexdigest()[:16] if states else ""
 
 
 def _targets(settings: object) -> Iterator[str]:
@@ -71,21 +67,9 @@ def _targets(settings: object) -> Iterator[str]:
             yield from _targets(each)
 
 
-def _own_imports(path: Path, source: str) -> Iterator[Path]:
-    for name in imported_names(source):
-        depth = len(name) - len(name.lstrip("."))
-        top = next(each for each in path.parents if not (each / "__init__.py").exists())
-        places = [str(path.parents[depth - 1])] if depth else [os.getcwd(), str(top)]
-        yield from _files_along(name.lstrip("."), places)
-
-
-def _files_along(dotted: str, places: list[str]) -> list[Path]:
-    """The files that importing the name would run, found without running them."""
-    files = []
-    for part in dotted.split("."):
-        if not part or not (spec := PathFinder.find_spec(part, places)):
-            break
-        if spec.origin:
-            files.append(Path(spec.origin))
-        places = list(spec.submodule_search_locations or ())
-    return files
+def _own_imports(name: str, path: Path, source: bytes) -> Iterator[tuple[str, Path]]:
+    package = name if path.stem == "__init__" else name.rpartition(".")[0]
+    for imported in set(imported_names(source)):
+        for module, file in modules_along(absolute_name(imported, package), os.getcwd()):
+            if not is_installed(str(file)):
+                yield module, file

@@ -1,21 +1,31 @@
+import re
+import sys
+from functools import cache
+
 import grimp
 import pytest
 
 from bitsweep.sweep import cache_keys
+from bitsweep.sweep.bundle import bundle_root
 
-STEPS = [
-    "models.export",
-    "datasets.preprocess",
-    "measure.probe",
-    "quantize.quantizer",
-    "tuning.tune",
-    "measure.profile",
-    "compiler.build",
-    "measure.verify",
-    "measure.latency",
-    "measure.accuracy",
-    "report.outputs",
-]
+RULES = "".join(path.read_text() for path in sorted(bundle_root().glob("workflow/rules/*.smk")))
+SCRIPTS = re.findall(r' code=code_key\("([\w.]+)"\),\n    script:\n +"\.\./(\S+)"', RULES)
+STEPS = sorted({step for step, _ in SCRIPTS})
+CHANGE_NO_RESULT = {"google", "huggingface_hub", "hydra", "pooch", "psutil", "pydantic", "yaml"}
+
+
+@cache
+def import_graph():
+    return grimp.build_graph("bitsweep", cache_dir=None, include_external_packages=True)
+
+
+def upstream(module):
+    return {module, *import_graph().find_upstream_modules(module)}
+
+
+def files_of(modules):
+    own = (name.removeprefix("bitsweep.") for name in modules if name.startswith("bitsweep."))
+    return {name.replace(".", "/") + ".py" for name in own}
 
 
 def names_under(step):
@@ -25,10 +35,18 @@ def names_under(step):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_covers_exactly_the_modules_that_it_imports(step):
-    graph = grimp.build_graph("bitsweep", cache_dir=None)
-    modules = {f"bitsweep.{step}", *graph.find_upstream_modules(f"bitsweep.{step}")}
-    expected = {name.removeprefix("bitsweep.").replace(".", "/") + ".py" for name in modules}
-    assert {name for name in names_under(step) if name.endswith(".py")} == expected
+    modules = upstream(f"bitsweep.{step}")
+    assert {name for name in names_under(step) if name.endswith(".py")} == files_of(modules)
+    libraries = {name for name in modules if not name.startswith("bitsweep")}
+    assert libraries - sys.stdlib_module_names - CHANGE_NO_RESULT <= names_under(step)
+
+
+def test_each_rules_key_covers_what_its_script_calls():
+    assert len(SCRIPTS) == RULES.count("script:")
+    for step, script in SCRIPTS:
+        text = (bundle_root() / "workflow" / script).read_text()
+        called = files_of(re.findall(r"^from (\S+) import", text, re.MULTILINE))
+        assert called - {"steplog.py", "sweep/paths.py"} <= names_under(step), script
 
 
 def test_data_files_and_libraries_count_only_where_they_are_used():

@@ -117,6 +117,18 @@ def test_the_faster_whole_model_is_kept(tmp_path, monkeypatch, every_candidate_w
     assert choice == record["choice" if kept == "tuned" else "rule"]
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_choices_that_slowed_the_whole_model_stay_rejected_without_a_budget(
+    tmp_path, monkeypatch, every_candidate_wins, is_named
+):
+    whole_model_takes(monkeypatch, 1.1)
+    (record,) = Run(tmp_path, one_convolution()).tune(1)["records"]
+    run = Run(tmp_path / "other" if is_named else tmp_path, one_convolution())
+    result = run.tune(1, seconds=0, records=[str(tmp_path)] * is_named)
+    assert list(result["choices"].values()) == [record["rule"]] != [record["choice"]]
+    assert result["whole_model"] == {"ratio": 1.1, "kept": "untuned"}
+
+
 def test_a_candidate_that_computes_something_else_does_not_count(tmp_path, monkeypatch):
     generate, calls = generator_task.generate_call, iter(range(99))
 

@@ -10,7 +10,7 @@ import torch
 from bitsweep.cli import main
 from bitsweep.sweep.bundle import bundle_root
 from support.docs import write_example_files
-from support.sweeps import QUICK, jobs, summary, sweep
+from support.sweeps import QUICK, jobs, run, summary, sweep
 
 pytestmark = pytest.mark.xdist_group("own code")
 ARGUMENTS = [
@@ -99,6 +99,11 @@ def test_editing_a_users_file_reruns_what_used_it(folder, file, rule, count):
         assert jobs(sweep(folder, *ARGUMENTS, "--", "--dry-run"))[rule] == count
     finally:
         (folder / file).write_text(text)
+
+
+def test_compile_builds_the_list_with_the_kernel_and_not_its_base(folder):
+    result = run(folder, "bitsweep", "compile", "my-module", "--passes", "own", "dump_ir=true")
+    assert result.returncode == 0 and f"{OWN}/model.so (checked" in result.stdout, result.stdout
 
 
 def test_snakemakes_own_report_has_the_captions(folder):

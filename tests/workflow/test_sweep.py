@@ -4,6 +4,7 @@ import base64
 import fcntl
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ from support.sweeps import QUICK, SMALL, jobs, predictions, run, small_project, 
 
 pytestmark = pytest.mark.xdist_group("sweep")
 
-MODEL = "my net's é"
+MODEL = "my <b>net's é"
 IMAGES = "x/b=1, c (1)"
 RUN = f"results/runs/{MODEL}/host/int8/tuned/b2"
 SETTINGS = [
@@ -56,7 +57,7 @@ def first_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     onnx.save(residual_network(), folder / f"{MODEL}.onnx")
     write_listed(folder / IMAGES, range(41))
-    result = bitsweep(folder)
+    result = bitsweep(folder, "--", "--jobs", 8)
     assert result.returncode == 0, result.stdout
     return folder, result.stdout
 
@@ -84,6 +85,21 @@ def test_every_row_is_measured_and_shown(first_run):
     assert "data:image/svg" in (folder / "results/report.html").read_text()
     assert float(rows[0]["roofline_share"]) > 0 and not rows[1]["roofline_share"]
     assert "chosen by measurement" in (folder / RUN / "compile.log").read_text()
+
+
+def test_nothing_ran_beside_a_timing(first_run):
+    started = r"^(?:local)?rule (\w+):\n(?:    .*\n)*?    jobid: (\d+)"
+    running, timed = {}, 0
+    for rule, job, finished in re.findall(
+        rf"{started}|^Finished jobid: (\d+)", first_run[1], re.MULTILINE
+    ):
+        running.pop(finished) if finished else running.update({job: rule})
+        if {"latency", "tune", "probe", "profile", "quantize_for_onnxruntime"} & {
+            *running.values()
+        }:
+            assert len(running) == 1, running
+            timed += 1
+    assert timed == 9
 
 
 def test_a_second_run_has_no_job_by_either_command(folder):
@@ -162,6 +178,19 @@ def test_a_missing_step_is_redone_even_if_old_results_follow_it(folder):
         assert planned(folder)["quantize"] == planned(folder)["accuracy"] == 1
     finally:
         kept.rename(path)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[::-1]])
+def test_a_damaged_library_is_built_again_whatever_its_time_says(folder, damage):
+    path = folder / RUN / "model.so"
+    kept = path.rename(folder / "kept")
+    path.write_bytes(damage(kept.read_bytes()))
+    shutil.copystat(kept, path)
+    try:
+        rules = dict.fromkeys(["compile", "verify", "profile", "latency", "accuracy"], 1)
+        assert planned(folder) == {**rules, **REPORTING}
+    finally:
+        kept.replace(path)
 
 
 def test_a_result_whose_settings_are_no_longer_known_is_redone(folder):

@@ -1,10 +1,21 @@
 from functools import cache
 
+from bitsweep.datasets.readers import kind_of
 from bitsweep.hardware import describe_hardware, physical_cores
 from bitsweep.sweep import paths, snakemake_repairs
 from bitsweep.sweep.cache_keys import code_key, kernel_code_key
-from bitsweep.sweep.freeze import lock_results, remove_partial_files, sweep_for_workflow
-from bitsweep.sweep.resources import cluster_resources
+from bitsweep.sweep.freeze import (
+    exiting_on_bad_config,
+    lock_results,
+    remove_partial_files,
+    sweep_for_workflow,
+)
+from bitsweep.sweep.resources import require_names_for_a_cluster, rule_resources
+from bitsweep.sweep.scheduling import (
+    cancel_jobs_when_interrupted,
+    is_on_cluster,
+    run_timed_jobs_alone,
+)
 from bitsweep.toolchain import installed_tools
 from bitsweep.watchdog import announce_the_sweep
 
@@ -13,14 +24,13 @@ ROWS = SWEEP.rows()
 ROW_RESULTS = sorted({file for row in ROWS for file in row.results()})
 CONDA = "../../envs/conda.yaml"
 
-ON_CLUSTER = workflow.resource_settings.nodes is not None
-# Snakemake caps threads at --cores, so a job that asks for this many runs alone. On a cluster
-# it asks for a whole node instead.
-ALL_CORES = 1 if ON_CLUSTER else 1_000_000
 CLUSTER_THREADS = 4
 config["timeout"] = SWEEP.timeout
+snakemake_repairs.keep_angle_brackets_as_text()
 if workflow.is_main_process:
+    run_timed_jobs_alone()
     snakemake_repairs.redo_outputs_without_a_record()
+    snakemake_repairs.redo_what_was_altered()
     snakemake_repairs.keep_quiet_about_an_unwritable_log()
     snakemake_repairs.look_for_each_script_once()
     snakemake_repairs.collect_garbage_less_often()
@@ -31,17 +41,23 @@ wildcard_constraints:
     target="[^/]+",
     precision="[^/]+",
     variant="[^/]+",
+    baseline="onnxruntime|openvino",
     tree="runs|baselines",
     split="calibration|evaluation|check",
     batch="[1-9][0-9]*",
 
 
 def needs(kind, on_target=False, is_timed=False):
-    return cluster_resources(SWEEP, kind, on_target, is_timed) if ON_CLUSTER else {}
+    return rule_resources(workflow, SWEEP, kind, on_target, is_timed)
+
+
+def ALL_CORES(wildcards):
+    # Snakemake caps threads at --cores. On a cluster, the job asks for a whole node instead.
+    return 1 if is_on_cluster(workflow) else 1_000_000
 
 
 def machine_share(wildcards):
-    if ON_CLUSTER:
+    if is_on_cluster(workflow):
         return min(SWEEP.threads, CLUSTER_THREADS)
     # Thread pools that share a core spin against each other, however large --cores is.
     return -(-workflow.cores * SWEEP.threads // physical_cores())
@@ -84,6 +100,11 @@ def tuned_choices(wildcards):
     return row_of(wildcards).files(paths.TUNE)
 
 
+def described_preprocessing(wildcards):
+    is_arrays = kind_of(SWEEP.split(wildcards.model, "check").path) == "arrays"
+    return None if is_arrays else SWEEP.model(wildcards.model).preprocessing
+
+
 def precision_settings(wildcards):
     return SWEEP.precision(wildcards.precision).model_dump()
 
@@ -100,7 +121,11 @@ def finish_sweep():
 
 onstart:
     lock_results()
-    if not ON_CLUSTER:
+    if is_on_cluster(workflow):
+        with exiting_on_bad_config():
+            require_names_for_a_cluster(SWEEP)
+        cancel_jobs_when_interrupted(workflow)
+    else:
         announce_the_sweep()
         remove_partial_files()
         snakemake_repairs.stop_limiting_the_job_rate(workflow.scheduler)

@@ -2,7 +2,8 @@ rule compile:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        inputs=paths.CHECK.output,
+        # Only its preprocessing is used, and the params cover that.
+        inputs=ancient(paths.CHECK.output),
         target=paths.PROBE.output,
         choices=tuned_choices,
     output:
@@ -16,6 +17,8 @@ rule compile:
         **needs("compile"),
     params:
         passes=pass_plan,
+        preprocessing=described_preprocessing,
+        preprocessing_code=code_key("datasets.preprocess"),
         dump_ir=SWEEP.dump_ir,
         code=code_key("compiler.build"),
     script:

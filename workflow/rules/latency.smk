@@ -2,7 +2,8 @@ rule latency:
     input:
         artifact=artifact_file,
         verified=verification,
-        float_onnx=paths.EXPORT.output,
+        yardstick=lambda wildcards: row_of(wildcards).yardstick_file(),
+        originals=lambda wildcards: row_of(wildcards).original_results(),
         inputs=paths.CHECK.output,
         target=paths.PROBE.output,
     output:

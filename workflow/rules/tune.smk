@@ -2,7 +2,8 @@ rule tune:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        inputs=paths.CHECK.output,
+        # Other data does not change which kernel is fastest.
+        inputs=ancient(paths.CHECK.output),
         target=paths.PROBE.output,
     output:
         result=paths.TUNE.output,

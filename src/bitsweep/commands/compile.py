@@ -12,7 +12,7 @@ from bitsweep.files import atomically, read_result
 from bitsweep.report.summary import failed_step
 from bitsweep.sweep import paths
 from bitsweep.sweep.overrides import quoted
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.resolve import resolve_sweep, warn_of_unused_file
 
 
 def main(options: Namespace) -> int:
@@ -23,8 +23,11 @@ def main(options: Namespace) -> int:
         "passes": options.passes,
     }
     own = [f"{key}=[{quoted(name)}]" for key, name in axes.items()]
-    sweep = resolve_sweep([*own, f"batches=[{options.batch}]", "baselines=[]", *options.overrides])
-    row, *others = sweep.rows()
+    own += [f"batches=[{options.batch}]", "baselines=[]"]
+    sweep = resolve_sweep([*own, *options.overrides], warn_of_unused_file)
+    # A list with a user's kernel brings its base into a sweep, but only to be timed against.
+    base = sweep.bases.get(options.passes) if options.passes in sweep.axes.passes else None
+    row, *others = (each for each in sweep.rows() if each.passes != base)
     if others or row.unsupported:
         raise ConfigError(
             row.unsupported or "compile builds one combination. Use `bitsweep run` for several."

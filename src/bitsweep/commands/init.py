@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bitsweep.files import write_text
 from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config_files import config_files
 
 
 def main(options: Namespace) -> int:
@@ -14,7 +15,7 @@ def main(options: Namespace) -> int:
     for folder in ("config", "profiles/slurm", "profiles/cluster"):
         for file in sorted((root / folder).rglob("*.yaml")):
             own = Path(file.relative_to(root))
-            if own.exists() or own.with_suffix(".yml").exists():
+            if own.stem in config_files(own.parent):
                 kept += 1
             else:
                 write_text(own, file.read_text(encoding="utf-8"))

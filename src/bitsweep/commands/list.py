@@ -7,8 +7,9 @@ from pathlib import Path
 
 from bitsweep.commands.printing import print_rows
 from bitsweep.compiler.pass_names import FIXED_PLACES, PLACES
-from bitsweep.files import read_typed_text
+from bitsweep.errors import ConfigError
 from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config_files import config_files, read_config_file
 from bitsweep.sweep.pass_lists import tvm_passes
 
 _FOLDERS = {
@@ -24,7 +25,7 @@ _FOLDERS = {
 def main(options: Namespace) -> int:
     for kind in [options.kind] if options.kind else _FOLDERS:
         folders = (root / "config" / _FOLDERS[kind] for root in (bundle_root(), Path()))
-        files = {file.stem: file for folder in folders for file in folder.glob("[!.]*.y*ml")}
+        files = {name: each for folder in folders for name, each in config_files(folder).items()}
         print_rows((kind.upper(), ""), ((name, _about(files[name])) for name in sorted(files)))
         print()
         if kind == "passes":
@@ -39,9 +40,12 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _about(file: Path) -> str:
+def _about(files: list[Path]) -> str:
     """A model's source, and the comment that it starts with."""
-    lines = read_typed_text(file).splitlines()
+    try:
+        lines = read_config_file(files).splitlines()
+    except ConfigError as error:
+        return str(error)
     source = [line.partition(":")[2].strip() for line in lines if line.startswith("source:")]
     comment = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
-    return "  ".join(source + comment if file.parent.name == "model" else comment)
+    return "  ".join(source + comment if files[0].parent.name == "model" else comment)

@@ -19,7 +19,7 @@ from bitsweep.report.finish import finish
 from bitsweep.sweep import paths
 from bitsweep.sweep.bundle import bundle_root
 from bitsweep.sweep.freeze import freeze
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.resolve import resolve_sweep, warn_of_unused_file
 from bitsweep.sweep.schema import Sweep
 from bitsweep.watchdog import die_with_parent
 
@@ -31,7 +31,8 @@ _NEARLY_FULL_BYTES = 2**16
 
 
 def main(options: Namespace) -> int:
-    sweep, before = resolve_sweep(options.overrides), fingerprint(Path(paths.REPORT))
+    sweep = resolve_sweep(options.overrides, warn_of_unused_file)
+    before = fingerprint(Path(paths.REPORT))
     if run_workflow(sweep, options.for_snakemake):
         return 1
     if not options.for_snakemake and fingerprint(Path(paths.REPORT)) == before:

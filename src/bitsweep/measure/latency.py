@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,9 @@ def measure_latency(
     target_path: Path,
     least: Latency,
     result_path: Path,
+    notes: Sequence[str] = (),
 ) -> None:
+    """`float_path` is the model as its user has it, and `notes` are kept with the times."""
     place, batch = Place.read(target_path), artifact.batch
     settings = {
         "runtime": artifact.runtime,
@@ -60,6 +62,7 @@ def measure_latency(
     statistics = own.statistics()
     result |= {
         "status": "ok",
+        "notes": list(notes),
         **statistics,
         "throughput": 1000 * batch / statistics["median_ms"],
         "attempts": own.attempts,

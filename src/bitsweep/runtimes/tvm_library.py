@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
+from bitsweep.description import require_whole
 from bitsweep.runtimes.device import Device
 from bitsweep.watchdog import time_limit
 
@@ -17,6 +18,7 @@ class TvmLibrary:
     """The batch size was fixed when the library was compiled."""
 
     def __init__(self, path: Path, threads: int, batch: int, device: Device | None = None) -> None:
+        require_whole(path)
         self.device = device or Device()
         self.device.use_threads(threads)
         self.module = self.device.load(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import importlib.util
 import os
@@ -9,17 +10,22 @@ from functools import cache
 from pathlib import Path
 
 from bitsweep.files import fingerprint, installed_version
-from bitsweep.user_code import imported_names
+from bitsweep.imports import absolute_name, imported_names
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _DISTRIBUTIONS = {
     "tvm": ("apache-tvm", "apache-tvm-ffi"),
+    "tvm_ffi": ("apache-tvm-ffi",),
     "ml_dtypes": ("ml-dtypes",),
     "PIL": ("pillow",),
     "onnxscript": ("onnxscript", "onnx-ir"),
+    "onnx_ir": ("onnx-ir",),
     **{name: (name,) for name in ("numpy", "onnx", "onnxruntime", "openvino")},
     **{name: (name,) for name in ("timm", "torch", "torchvision", "matplotlib")},
-    **{name: (name,) for name in ("transformers", "tokenizers")},
+    **{name: (name,) for name in ("transformers", "tokenizers", "safetensors")},
+    **{name: (name,) for name in ("scipy", "pyarrow", "jinja2")},
+    "skimage": ("scikit-image",),
+    "pillow_heif": ("pillow-heif",),
 }
 """The libraries whose version can change a result, by the name that is imported."""
 
@@ -39,9 +45,16 @@ def code_key(module: str, portable: bool = False) -> str:
 
 
 def kernel_code_key() -> str:
-    """Changes with whatever can change the time of a tuning record's kernel."""
-    modules = ("compiler.kernels.backends", "compiler.passes.schedule_generic")
-    return "".join(code_key(module, portable=True)[:8] for module in modules)
+    """Changes with what writes a tuning record's kernel: the generators, the schedules and TVM.
+
+    What they import from elsewhere, such as the settings or onnx, does not reach a kernel's code.
+    """
+    imported, _ = reached_from("compiler.kernels.backends")
+    files = {path for path in imported if path.is_relative_to(_PACKAGE / "compiler/kernels")}
+    digest = hashlib.sha256(_library_state("tvm", True).encode())
+    for path in sorted({*files, _file_of("compiler.passes.schedule_generic")}):
+        digest.update(path.read_bytes())
+    return f"kernels-{digest.hexdigest()[:16]}"
 
 
 def reached_from(module: str) -> tuple[set[Path], set[str]]:
@@ -59,7 +72,16 @@ def reached_from(module: str) -> tuple[set[Path], set[str]]:
 
 
 def _file_of(module: str) -> Path:
-    return _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+    path = _PACKAGE.joinpath(*module.split("."))
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+@cache
+def _has_code(path: Path) -> bool:
+    """Most packages' own files are only a docstring."""
+    if path.name != "__init__.py" or not path.is_file():
+        return path.is_file()
+    return not all(isinstance(each, ast.Expr) for each in ast.parse(path.read_bytes()).body)
 
 
 @cache
@@ -68,7 +90,8 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
     if path.suffix != ".py":
         return [], set()
     text = path.read_text(encoding="utf-8")
-    modules = list(imported_names(text))
+    package = ".".join(path.parent.relative_to(_PACKAGE.parent).parts)
+    modules = {absolute_name(name, package) for name in imported_names(text)}
     own = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
     data = [
         other
@@ -76,7 +99,7 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
         if other.suffix != ".py" and f'"{other.name}"' in text
     ]
     libraries = {module.partition(".")[0] for module in modules} & _DISTRIBUTIONS.keys()
-    return [file for file in own + data if file.is_file()], libraries
+    return list(filter(_has_code, own + data)), libraries
 
 
 @cache

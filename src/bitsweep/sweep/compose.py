@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+import reprlib
 import tempfile
+import textwrap
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,93 +23,128 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from bitsweep.errors import ConfigError
-from bitsweep.files import read_typed_text
 from bitsweep.settings import Model, PassList, Precision, Settings, Target
+from bitsweep.sweep.config_files import MOST_BYTES, bounded, config_files, read_config_file
 from bitsweep.sweep.overrides import quote_paths
 from bitsweep.sweep.schema import Config, nearest, require_known
 
 _Schema = TypeVar("_Schema", bound=Settings)
 _CHOSEN_GROUPS = ("experiment", "dataset")
+_UNREADABLE = "@"
+"""No YAML. It stands for a file that was refused, so that Hydra fails on any use of it."""
+_NO_NAME = re.compile(r"[{}\x00-\x1f\ud800-\udfff]")
+"""Snakemake reads braces as wildcards, and the last are bytes that are no UTF-8."""
+_HYDRAS_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError)
+_LONGEST_CAUSE = 1000
+_Errors = dict[str, ConfigError]
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
 
 
 @dataclass(frozen=True)
 class Composed:
+    """`errors` holds the files that were left out, by names such as target/mine."""
+
     config: Config
     models: dict[str, Model]
     targets: dict[str, Target]
     precisions: dict[str, Precision]
     pass_lists: dict[str, PassList]
+    errors: _Errors = field(default_factory=dict)
 
 
 def compose_config(folders: Sequence[Path], overrides: Sequence[str]) -> Composed:
     """A file in a later folder replaces the one of the same name in an earlier folder."""
     with tempfile.TemporaryDirectory() as merged:
         root = Path(merged)
-        for folder in folders:
-            _copy_files(folder, root)
+        errors = _copy_files(folders, root)
         with initialize_config_dir(merged, version_base="1.3"):
-            checked = [_check_override(quote_paths(override), root) for override in overrides]
+            with bounded("An override"):
+                checked = [_check_override(quote_paths(each), root) for each in overrides]
+            config = validated(Config, _compose("config", checked, errors), "")
 
             def group(name: str, schema: type[_Schema]) -> dict[str, _Schema]:
-                return {entry: _entry(root, name, entry, schema) for entry in _entries(root, name)}
+                entries = {}
+                for entry in _entries(root, name):
+                    try:
+                        entries[entry] = _entry(root, name, entry, schema, errors)
+                    except ConfigError as error:
+                        errors[f"{name}/{entry}"] = error
+                return entries
 
             return Composed(
-                validated(Config, _compose("config", checked), ""),
+                config,
                 group("model", Model),
                 group("target", Target),
                 group("precision", Precision),
                 group("pass_list", PassList),
+                errors,
             )
 
 
-def _copy_files(folder: Path, root: Path) -> None:
-    for path in sorted([*folder.rglob("*.yml"), *folder.rglob("*.yaml")]):
-        if path.name.startswith("."):
-            continue
-        text = read_typed_text(path)
+def _copy_files(folders: Sequence[Path], root: Path) -> _Errors:
+    errors = {}
+    files = {name: paths for folder in folders for name, paths in config_files(folder).items()}
+    for name, paths in files.items():
         try:
-            if yaml.safe_load(text) is None:
-                raise ConfigError(f"{path} is empty. Fill it in or remove it.")
-        except yaml.YAMLError as error:
-            raise ConfigError(
-                f"{path} is not valid YAML: {' '.join(str(error).split())}"
-            ) from error
-        if path.parent.name == "experiment":
+            text = read_config_file(paths)
+        except ConfigError as error:
+            text, errors[name] = _UNREADABLE, error
+        copy = root / f"{name}.yaml"
+        if copy.parent.name == "experiment":
             # An experiment's keys are the sweep's own, with or without Hydra's header.
             text = f"# @package _global_\n{text}"
-        copy = root / path.relative_to(folder).with_suffix(".yaml")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(text, encoding="utf-8")
+    return errors
 
 
 def _entries(root: Path, group: str) -> list[str]:
     return sorted(path.stem for path in (root / group).glob("*.yaml"))
 
 
-def _entry(root: Path, group: str, name: str, schema: type[_Schema]) -> _Schema:
+def _entry(root: Path, group: str, name: str, schema: type[_Schema], errors: _Errors) -> _Schema:
     file = f"{group}/{name}.yaml"
-    values = _composed_entry(file, (root / file).read_text(encoding="utf-8"))
-    return validated(schema, values.get(group, values), f"config/{group}/{name}.yaml: ")
+    if error := errors.get(f"{group}/{name}"):
+        raise error
+    if found := _NO_NAME.search(name):
+        raise ConfigError(f"config/{file}: a result's path cannot hold {found[0]!a}. Rename it.")
+    values = _composed_entry(file, (root / file).read_text(encoding="utf-8"), errors)
+    return validated(schema, values.get(group, values), f"config/{file}: ")
 
 
-def _composed_entry(file: str, text: str) -> dict[str, Any]:
+def _composed_entry(file: str, text: str, errors: _Errors) -> dict[str, Any]:
     """Hydra takes long over each file, and most use none of its features."""
     if not any(mark in text for mark in ("defaults", "@package", "${")):
         # Hydra words the error, if there is one.
         with suppress(OmegaConfBaseException, yaml.YAMLError, AssertionError):
             if isinstance(values := OmegaConf.to_container(OmegaConf.create(text)), dict):
                 return {file.partition("/")[0]: values}
-    return _compose(file, [])
+    return _compose(file, [], errors)
 
 
-def _compose(name: str, overrides: list[str]) -> dict[str, Any]:
-    try:
-        return typing.cast(
-            dict[str, Any], OmegaConf.to_container(compose(name, overrides), resolve=True)
-        )
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        cause = " ".join(f"{error} {error.__cause__ or ''}".split("Config search path")[0].split())
-        raise ConfigError(f"config/{name.removesuffix('.yaml')}.yaml: {cause}") from error
+def _compose(name: str, overrides: list[str], errors: _Errors) -> dict[str, Any]:
+    where = f"config/{name.removesuffix('.yaml')}.yaml"
+    chosen = [each for each in overrides if each.partition("=")[0] in _CHOSEN_GROUPS]
+    with bounded(what := " with ".join([where, *chosen])):
+        try:
+            values = OmegaConf.to_container(compose(name, overrides), resolve=True)
+        except _HYDRAS_ERRORS as error:
+            cause = f"{error} {error.__cause__ or ''}".split("Config search path")[0]
+            if "RecursionError" in cause:
+                raise RecursionError from error
+            refused = (own for file, own in errors.items() if f'/{file}.yaml", line' in cause)
+            own = ConfigError(f"{where}: {textwrap.shorten(cause, _LONGEST_CAUSE)}")
+            raise next(refused, own) from error
+        if _characters(values) > MOST_BYTES:
+            raise ConfigError(f"{what} grows past the limit of {MOST_BYTES:,} characters.")
+    return typing.cast(dict[str, Any], values)
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + sum(map(_characters, value)) if isinstance(value, list) else len(str(value))
 
 
 def _nested_schema(annotation: object) -> type[Settings] | None:
@@ -116,9 +154,9 @@ def _nested_schema(annotation: object) -> type[Settings] | None:
 
 
 def _keys(schema: type[Settings]) -> Iterator[str]:
-    for name, field in schema.model_fields.items():
+    for name, info in schema.model_fields.items():
         yield name
-        if nested := _nested_schema(field.annotation):
+        if nested := _nested_schema(info.annotation):
             yield from (f"{name}.{key}" for key in _keys(nested))
 
 
@@ -127,7 +165,9 @@ def _check_override(text: str, root: Path) -> str:
     try:
         (override,) = OverridesParser.create().parse_overrides([text])
     except HydraException as error:
-        raise ConfigError(f"The override {text!r} cannot be parsed. {quoting}") from error
+        raise ConfigError(
+            f"The override {_BRIEF.repr(text)} cannot be parsed. {quoting}"
+        ) from error
     key = override.key_or_group
     if override.is_sweep_override():
         raise ConfigError(f"{key}: several values need brackets. {quoting}")
@@ -155,5 +195,6 @@ def validated(schema: type[_Schema], values: object, where: str) -> _Schema:
         elif problem["type"] == "missing":
             message = "this key is required"
         else:
-            message = f"{problem['msg'].removeprefix('Value error, ')} (got {problem['input']!r})"
+            cause = problem["msg"].removeprefix("Value error, ")
+            message = f"{cause} (got {_BRIEF.repr(problem['input'])})"
         raise ConfigError(f"{where}{key and key + ': '}{message}.") from error

@@ -6,7 +6,8 @@ import fcntl
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,20 @@ def sweep_for_workflow(config: Mapping[str, Any], is_main_process: bool) -> Swee
 
 
 def _resolve_or_exit(config: Mapping[str, Any]) -> Sweep:
-    from bitsweep.sweep.resolve import resolve_sweep
+    from bitsweep.sweep.resolve import resolve_sweep, warn_of_unused_file
 
-    try:
+    with exiting_on_bad_config():
         for key in config:
             require_known("--config", key, ("experiment", "overrides"))
         experiment = [f"experiment={config['experiment']}"] if "experiment" in config else []
-        return resolve_sweep([*experiment, *split_overrides(str(config.get("overrides") or ""))])
+        overrides = split_overrides(str(config.get("overrides") or ""))
+        return resolve_sweep([*experiment, *overrides], warn_of_unused_file)
+
+
+@contextmanager
+def exiting_on_bad_config() -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         print(f"bitsweep: {error}", file=sys.stderr)
         sys.exit(BAD_CONFIG)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bitsweep.errors import BitsweepError, ConfigError
 from bitsweep.files import fingerprint
+from bitsweep.models.info import require_size
 from bitsweep.settings import Model, library_of
 from bitsweep.sweep.schema import ResolvedModel, nearest, require_known
 from bitsweep.user_code import code_state
@@ -38,6 +39,21 @@ def resolve_models(
         name: _resolve(name, model, shapes.get(name, {}), name in chosen)
         for name, model in models.items()
     }
+
+
+def require_input_size(name: str, model: ResolvedModel, batches: Sequence[int]) -> None:
+    """As far as the sizes are known before export, which checks the rest."""
+    shapes: dict[str, Sequence[int | None]] = dict(model.declared_shapes)
+    shapes |= {key: each.shape for key, each in (model.inputs or {}).items()}
+    if model.layer:
+        shapes["input"] = (1, *model.layer.input)
+    if size := model.preprocessing.get("size"):
+        # It has at least one channel.
+        shapes[next(iter(shapes), "input")] = (1, 1, *size)
+    try:
+        require_size(shapes | model.shapes, model.fixed_batch or max(batches))
+    except BitsweepError as error:
+        raise ConfigError(f"{name}: {error}") from error
 
 
 def _source(entry: str, catalog: Mapping[str, Model]) -> str:
@@ -128,11 +144,12 @@ def _with_file_facts(name: str, model: ResolvedModel) -> ResolvedModel:
     except BitsweepError:
         # Its export fails with this message, and the other models go on.
         return model.model_copy(update={"files": (fingerprint(path),)})
-    inputs = [value.name for value in onnx_file.real_inputs(graph)]
+    inputs = {v.name: tuple(onnx_file.declared_shape(v)) for v in onnx_file.real_inputs(graph)}
     for key in model.shapes:
         require_known(f"shapes.{name}", key, inputs)
     facts = {
         "files": tuple(map(fingerprint, [path, *onnx_file.external_files(graph, path)])),
+        "declared_shapes": inputs,
         "fixed_batch": onnx_file.declared_batch(graph),
         "is_quantized": onnx_file.is_quantized(graph),
     }

@@ -43,15 +43,21 @@ def tvm_passes() -> tuple[str, ...]:
 
 
 def resolve_pass_list(
-    name: str, lists: Mapping[str, PassList], derived: Sequence[str] = ()
+    name: str,
+    lists: Mapping[str, PassList],
+    derived: Sequence[str] = (),
+    errors: Mapping[str, ConfigError] | None = None,
 ) -> PassPlan:
+    """`errors` says why a file is not among the `lists`."""
     own, where = lists[name], f"config/pass_list/{name}.yaml"
     if name in derived:
         raise ConfigError(f"{where}: base: {' is based on '.join([*derived, name])}.")
     plan = PassPlan(passes=())
     if own.base:
+        if error := (errors or {}).get(f"pass_list/{own.base}"):
+            raise error
         require_known(f"{where}: base", own.base, lists)
-        plan = resolve_pass_list(own.base, lists, [*derived, name])
+        plan = resolve_pass_list(own.base, lists, [*derived, name], errors)
     _require_order(
         where, [each.label for each in own.passes or () if each.label in OPTIONAL_PASSES]
     )

@@ -12,9 +12,13 @@ class Step:
     log: str
 
     def for_split(self, split: str) -> Step:
-        return Step(
-            self.name, *(path.replace("{split}", split) for path in (self.output, self.log))
-        )
+        return self._filled("{split}", split)
+
+    def for_baseline(self, runtime: str) -> Step:
+        return self._filled("{baseline}", runtime)
+
+    def _filled(self, wildcard: str, value: str) -> Step:
+        return Step(self.name, *(path.replace(wildcard, value) for path in (self.output, self.log)))
 
 
 def _step(name: str, folder: str, output: str) -> Step:
@@ -32,6 +36,9 @@ _MEASURED = f"{RESULTS}/{{tree}}/{_COMBINATION}"
 EXPORT = _step("export", _MODEL, "model.onnx")
 MODEL_INFO = f"{_MODEL}/model.json"
 EXPORT_TORCH = _step("export_torch", _MODEL, "module.pt")
+_ORIGINAL = _MODEL + "/original-{baseline}"
+ORIGINAL = Step("export_original", _ORIGINAL + ".onnx", _ORIGINAL + ".log")
+ORIGINAL_RESULT = _ORIGINAL + ".json"
 PROBE = Step("probe", RESULTS + "/targets/{target}.json", RESULTS + "/targets/{target}.log")
 PREPROCESS = Step("preprocess", _DATA + "/{split}.json", _DATA + "/{split}.log")
 CALIBRATION, EVALUATION, CHECK = map(PREPROCESS.for_split, ("calibration", "evaluation", "check"))

@@ -3,33 +3,50 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
 
 from bitsweep.compiler.pass_names import PassPlan
 from bitsweep.errors import ConfigError, missing_extra
-from bitsweep.files import fingerprint, installed_version, record_files
+from bitsweep.files import fingerprint, installed_version, record_files, verdicts_file
 from bitsweep.hardware import physical_cores
 from bitsweep.settings import library_of
 from bitsweep.sweep.bundle import bundle_root
 from bitsweep.sweep.compose import Composed, compose_config
-from bitsweep.sweep.model_names import absolute, resolve_models
+from bitsweep.sweep.model_names import absolute, require_input_size, resolve_models
 from bitsweep.sweep.pass_lists import resolve_pass_list, with_users_code
 from bitsweep.sweep.paths import TUNING_RECORDS
 from bitsweep.sweep.schema import Axes, Config, Sweep, require_known
 from bitsweep.sweep.splits import read_setting, resolve_splits
 
+MOST_BATCH = 65_536
+MOST_THREADS = 1024
 
-def resolve_sweep(overrides: Sequence[str]) -> Sweep:
-    """Reads ./config over the bundled configuration. Paths are relative to the current folder."""
+
+def resolve_sweep(
+    overrides: Sequence[str], on_unused_error: Callable[[ConfigError], None] | None = None
+) -> Sweep:
+    """Reads ./config over the bundled configuration. Paths are relative to the current folder.
+
+    The error of a file that the sweep does not use goes to `on_unused_error`, or else is raised.
+    """
     composed = compose_config([bundle_root() / "config", Path("config")], overrides)
     config = composed.config
     _require_size(config)
-    passes, plans = _pass_lists(composed)
+    plans, errors = _plans(composed)
+    _require_chosen_files(config, errors)
+    for error in dict.fromkeys(errors.values()):
+        if not on_unused_error:
+            raise error
+        on_unused_error(error)
+    _require_threads(composed)
+    passes, plans = _chosen_pass_lists(composed, plans)
     names, models = resolve_models(config.models, composed.models, config.shapes)
     for name in names:
+        require_input_size(name, models[name], config.batches)
         if data := models[name].data:
             own = resolve_splits(config, data, f"config/model/{name}.yaml: data")
             models[name] = models[name].model_copy(update={"splits": own})
@@ -40,6 +57,7 @@ def resolve_sweep(overrides: Sequence[str]) -> Sweep:
     ]
     # The sweep's own records grow as it tunes, and would rerun it every time.
     foreign = [file for file in named if file.resolve().parent != Path(TUNING_RECORDS).resolve()]
+    foreign += filter(Path.exists, [verdicts_file(file) for file in foreign])
     sweep = Sweep(
         axes=Axes(
             **{
@@ -69,7 +87,38 @@ def resolve_sweep(overrides: Sequence[str]) -> Sweep:
     return sweep
 
 
+def warn_of_unused_file(error: ConfigError) -> None:
+    print(f"bitsweep: a file that this sweep does not use is left out: {error}", file=sys.stderr)
+
+
+def _require_chosen_files(config: Config, errors: Mapping[str, ConfigError]) -> None:
+    groups = {
+        "model": config.models,
+        "target": config.targets,
+        "precision": config.precisions,
+        "pass_list": config.passes,
+    }
+    for group, names in groups.items():
+        for name in names:
+            if error := errors.get(f"{group}/{name}"):
+                raise error
+
+
+def _require_threads(composed: Composed) -> None:
+    chosen = composed.config.targets
+    asked = {
+        f"config/target/{n}.yaml: ": t.threads for n, t in composed.targets.items() if n in chosen
+    }
+    for where, threads in {"": composed.config.threads, **asked}.items():
+        if threads and threads > MOST_THREADS:
+            raise ConfigError(f"{where}threads: {threads} passes the limit of {MOST_THREADS:,}.")
+
+
 def _require_size(config: Config) -> None:
+    if (batch := max(config.batches)) > MOST_BATCH:
+        raise ConfigError(
+            f"batches: {batch} passes the limit of {MOST_BATCH:,}. Choose a smaller batch."
+        )
     axes = config.models, config.targets, config.precisions, config.passes, config.batches
     if (count := prod(map(len, axes))) > config.max_combinations:
         raise ConfigError(
@@ -86,9 +135,21 @@ def _require_extras(sweep: Sweep) -> None:
         raise ConfigError(str(missing_extra("transformers", "hf: models")))
 
 
-def _pass_lists(composed: Composed) -> tuple[list[str], dict[str, PassPlan]]:
+def _plans(composed: Composed) -> tuple[dict[str, PassPlan], dict[str, ConfigError]]:
+    """Those that can be made, and the errors of all the files that cannot be used."""
+    plans, errors = {}, dict(composed.errors)
+    for name in composed.pass_lists:
+        try:
+            plans[name] = resolve_pass_list(name, composed.pass_lists, errors=composed.errors)
+        except ConfigError as error:
+            errors[f"pass_list/{name}"] = error
+    return plans, errors
+
+
+def _chosen_pass_lists(
+    composed: Composed, plans: dict[str, PassPlan]
+) -> tuple[list[str], dict[str, PassPlan]]:
     """The chosen names, and all plans. A user's kernel brings its base, to be timed against."""
-    plans = {name: resolve_pass_list(name, composed.pass_lists) for name in composed.pass_lists}
     chosen = []
     for name in composed.config.passes:
         require_known("passes", name, plans)

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from bitsweep.errors import ConfigError
+from bitsweep.steplog import TIMED
 from bitsweep.sweep import paths
+from bitsweep.sweep.scheduling import is_on_cluster
 from bitsweep.sweep.schema import Sweep
 
 _BASE_MB, _BASE_MINUTES = 2000, 10
@@ -31,6 +36,44 @@ _ACTIVATION_MB = 50
 _BYTES_FOR_EACH_INPUT = 100
 """In a split's list, which is how its length is told without reading it."""
 _INPUTS_IN_BASE_TIME = 2000
+_MISQUOTED = re.compile(r"""[,'"`$\\]""")
+"""Snakemake's executors put wildcards into shell commands without escaping these."""
+
+
+def rule_resources(
+    workflow: Any, sweep: Sweep, kind: str, on_target: bool, is_timed: bool
+) -> dict[str, Any]:
+    """What a rule does not ask for is left to the profile's `default-resources`."""
+    mark = {TIMED: 1} if is_timed else {}
+    if workflow.resource_settings.nodes is None:
+        return mark
+
+    def value(
+        name: str, own: Any, wildcards: Any, input: Any, attempt: int, threads: int, rulename: str
+    ) -> Any:
+        job = {"input": input, "attempt": attempt, "threads": threads, "rulename": rulename}
+        given = workflow.resource_settings._parsed_default_resources.get(name)
+        default = given.evaluate(wildcards, async_run=workflow.async_run, **job).value
+        if not is_on_cluster(workflow):
+            # Snakemake takes None for any resource but a size.
+            return (default or 0) if name == "mem_mb" else default
+        asked = own(wildcards, input, attempt) if callable(own) else own
+        if name == "slurm_extra" and default:
+            return f"{default} {asked}"
+        return default if asked is None else asked
+
+    asked = cluster_resources(sweep, kind, on_target, is_timed)
+    return mark | {name: partial(value, name, own) for name, own in asked.items()}
+
+
+def require_names_for_a_cluster(sweep: Sweep) -> None:
+    axes = sweep.axes
+    for name in (*axes.models, *axes.targets, *axes.precisions, *axes.passes):
+        if found := _MISQUOTED.search(name):
+            raise ConfigError(
+                f"Snakemake cannot hand a name with {found[0]} to a cluster, and {name} has one. "
+                "Rename its file."
+            )
 
 
 def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) -> dict[str, Any]:
@@ -58,12 +101,11 @@ def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) 
         searching = sweep.tuning.seconds if kind == "tune" else sweep.latency.seconds * 6 * is_timed
         return int((minutes + searching / 60) * 2 ** (attempt - 1))
 
-    def placed(read: Callable[[Any], object]) -> Callable[[Any], object]:
-        return lambda wildcards: read(sweep.target(wildcards.target).cluster)
+    def placed(read: Callable[[Any], object]) -> Callable[..., object]:
+        return lambda wildcards, *_: read(sweep.target(wildcards.target).cluster)
 
     resources: dict[str, Any] = {"mem_mb": mem_mb, "runtime": runtime}
     placements = [sweep.target(name).cluster for name in sweep.axes.targets] if on_target else []
-    # Even as None, a value would replace the default that the user's profile gives.
     if any(each.partition for each in placements):
         resources["slurm_partition"] = placed(lambda cluster: cluster.partition)
     if any(each.constraint for each in placements):

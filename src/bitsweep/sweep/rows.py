@@ -7,7 +7,12 @@ from bitsweep.sweep import paths
 
 OWN_RUNTIME = "tvm"
 TORCH_RUNTIMES = ("torch", "inductor")
+_YARDSTICK = "onnxruntime"
 _FURTHER_OUTPUTS = {
+    **{
+        paths.ORIGINAL.for_baseline(name): (paths.ORIGINAL_RESULT.replace("{baseline}", name),)
+        for name in ("onnxruntime", "openvino")
+    },
     paths.COMPILE: (paths.COMPILE_RESULT,),
     paths.QUANTIZE: (paths.LAYER_TABLE,),
     paths.QUANTIZE_MIXED: (paths.MIXED_LAYER_TABLE, paths.MIXED_SEARCH),
@@ -17,7 +22,8 @@ _FURTHER_OUTPUTS = {
 class Row(Settings):
     """`passes` is empty for a baseline. `unsupported` says why the row cannot exist.
 
-    `base` is the pass list that its own was made from.
+    `base` is the pass list that its own was made from. `is_file` says that the model is the user's
+    ONNX file.
     """
 
     model: str
@@ -31,6 +37,7 @@ class Row(Settings):
     has_integers: bool = False
     is_tuned: bool = False
     is_host: bool = True
+    is_file: bool = False
     base: str | None = None
     unsupported: str | None = None
 
@@ -61,6 +68,12 @@ class Row(Settings):
             return paths.QUANTIZE_BASELINE
         return paths.QUANTIZE_MIXED if self.family == "mixed" else paths.QUANTIZE
 
+    def _originals(self) -> list[paths.Step]:
+        """The user's file for the yardstick, and last for the row's own runtime if it runs that."""
+        own = [self.runtime] * (self.is_baseline and not self._quantizing())
+        runtimes = dict.fromkeys([_YARDSTICK, *own]) if self.is_file else {}
+        return list(map(paths.ORIGINAL.for_baseline, runtimes))
+
     def steps(self) -> list[paths.Step]:
         """Each comes after those that it needs."""
         steps = [paths.EXPORT, paths.PROBE, paths.CHECK]
@@ -70,6 +83,7 @@ class Row(Settings):
             steps += [*[paths.TUNE] * self.is_tuned, paths.COMPILE, paths.VERIFY, paths.PROFILE]
         elif self.runtime in TORCH_RUNTIMES:
             steps.append(paths.EXPORT_TORCH)
+        steps += self._originals()
         return [*steps, paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
 
     def files(self, step: paths.Step) -> list[str]:
@@ -81,7 +95,16 @@ class Row(Settings):
 
     def artifact_file(self) -> str:
         built = self.files(paths.COMPILE) + self.files(paths.EXPORT_TORCH)
+        if not built and self.is_file and not self._quantizing():
+            return self.path(self._originals()[-1].output)
         return built[0] if built else self.source_onnx()
+
+    def yardstick_file(self) -> str:
+        """What ONNX Runtime runs in turns with the row, for its speedup."""
+        return self.path([*self._originals(), paths.EXPORT][0].output)
+
+    def original_results(self) -> list[str]:
+        return [self.path(each) for step in self._originals() for each in _FURTHER_OUTPUTS[step]]
 
     def results(self) -> list[str]:
         """Every step's output: Snakemake would not notice one that a failure left missing."""

@@ -89,6 +89,7 @@ class ResolvedModel(Settings):
     splits: dict[str, Split] = Field(default_factory=dict)
     is_file: bool = False
     shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    declared_shapes: dict[str, tuple[int | None, ...]] = Field(default_factory=dict)
     files: tuple[str, ...] = ()
     fixed_batch: int | None = None
     is_quantized: bool = False
@@ -186,6 +187,7 @@ class Sweep(Settings):
             has_integers=self.precision(precision).has_integer_activations,
             family=self.precision(precision).family,
             is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
+            is_file=self.model(model).is_file,
             base=self.bases.get(passes),
             is_host=self.target(target).cpu == "host",
             unsupported=_why_unsupported(

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import gc
 import logging
+import os
 from typing import Any
+
+from bitsweep.stamps import changed_since_stamp, stamp
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -21,6 +24,44 @@ def redo_outputs_without_a_record() -> None:
         return [file for file in job.output if await file.exists()]
 
     PersistenceBase.incomplete = incomplete
+
+
+def redo_what_was_altered() -> None:
+    """Snakemake trusts any output that exists, and knows nothing of what a user's code opened."""
+    from snakemake.dag import DAG
+    from snakemake.logging import logger
+    from snakemake.persistence import PersistenceBase
+
+    record, check = PersistenceBase.finished, DAG.check_incomplete
+
+    async def finished(self: Any, job: Any) -> None:
+        if job.output:
+            stamp(str(job.output[0]), map(str, filter(os.path.isfile, job.output)))
+        await record(self, job)
+
+    async def check_incomplete(self: Any) -> None:
+        await check(self)
+        for job in self.jobs:
+            if job.output and await job.output[0].exists() and (reason := _why_redone(job)):
+                logger.info(f"{job.output[0]} will be made again, as {reason}.")
+                self.forcefiles.update(job.output)
+
+    PersistenceBase.finished, DAG.check_incomplete = finished, check_incomplete
+
+
+def _why_redone(job: Any) -> str | None:
+    """The job itself stamps the user's files, under its log's name."""
+    made, used = (changed_since_stamp(str(files[0])) for files in (job.output, job.log))
+    if made is None or used is None:
+        return "there is no record of its content"
+    return next((f"{path} has changed" for path in (*made, *used)), None)
+
+
+def keep_angle_brackets_as_text() -> None:
+    """Snakemake would read <b> in a model's name as a path variable. No rule here has one."""
+    from snakemake.pathvars import Pathvars
+
+    Pathvars.apply = lambda _, path: path
 
 
 def look_for_each_script_once() -> None:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snakemake.utils import read_job_properties
@@ -19,6 +21,8 @@ from bitsweep.sweep.paths import RESULTS
 
 _LOGS = f"{RESULTS}/logs/cluster"
 _TELLTALES = {"slurm": "sbatch", "lsf": "bsub", "sge": "qconf", "pbs": "qsub"}
+_CANCELLERS = {"slurm": "scancel", "lsf": "bkill", "sge": "qdel", "pbs": "qdel"}
+_MODULE = "bitsweep.sweep.submit"
 
 
 def submit_command(scheduler: str, threads: int, resources: Mapping[str, Any]) -> list[str]:
@@ -103,15 +107,37 @@ def submit_command(scheduler: str, threads: int, resources: Mapping[str, Any]) -
     return [word for words, applies in options.items() if applies for word in words]
 
 
-def main() -> int:
+def cancel_program(submit: str) -> str | None:
+    """What cancels the jobs of a profile's submit command, if that is this module."""
+    words = shlex.split(submit)
+    if _MODULE not in words:
+        return None
+    scheduler, _ = _parse(words[words.index(_MODULE) + 1 :])
+    return _CANCELLERS[scheduler]
+
+
+def job_id(scheduler: str, printed: str) -> str:
+    """As the cancelling program takes it, without a site's banner or the cluster's name."""
+    pattern = r"^Job <(\d+)>" if scheduler == "lsf" else r"^(\d[^;\s]*)(?:;\S+)?\s*$"
+    return str([printed.strip(), *re.findall(pattern, printed, re.MULTILINE)][-1])
+
+
+def _parse(words: Sequence[str]) -> tuple[str, list[str]]:
     found = next((name for name, program in _TELLTALES.items() if shutil.which(program)), None)
-    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser = argparse.ArgumentParser(_MODULE, allow_abbrev=False)
     parser.add_argument("--scheduler", choices=_TELLTALES, default=found, required=not found)
-    own, (*further, script) = parser.parse_known_args()
+    own, further = parser.parse_known_args(words)
+    return own.scheduler, further
+
+
+def main() -> int:
+    scheduler, (*further, script) = _parse(sys.argv[1:])
     job = read_job_properties(script)
     os.makedirs(_LOGS, exist_ok=True)
-    command = submit_command(own.scheduler, job["threads"], job["resources"])
-    return subprocess.run([*command, *further, script], check=False).returncode
+    command = [*submit_command(scheduler, job["threads"], job["resources"]), *further, script]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    print(result.stdout if result.returncode else job_id(scheduler, result.stdout))
+    return result.returncode
 
 
 if __name__ == "__main__":

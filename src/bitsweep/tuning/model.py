@@ -47,6 +47,11 @@ class TunedModel:
         self._device = device or Device()
         self._module, self._context, self._inputs = module, context, inputs
         planned = plan_kernels(module, context.fresh())
+        self.operators = [
+            call.key if (call := KernelCall.match(value)) else op_name(value)
+            for _, value in Graph(planned).calls()
+        ]
+        """In their order, which tells this model from another with the same kinds of kernel."""
         self._task_of: dict[str, Task] = {}
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:

@@ -6,18 +6,20 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter
 
 from bitsweep.compiler.kernels.spec import Choice
 from bitsweep.errors import BitsweepError
-from bitsweep.files import FORMAT, read_typed_text, record_files
+from bitsweep.files import FORMAT, read_typed_text, record_files, verdicts_file
 from bitsweep.steplog import log
+from bitsweep.tuning.verdicts import Verdict
 
 Candidate = Choice | str
 """A generator's choice, or a MetaSchedule trace as JSON. An empty trace means no tuning."""
@@ -44,7 +46,14 @@ class Record:
 
 
 _RECORD = TypeAdapter(Record)
+_VERDICT = TypeAdapter(Verdict)
+_Entry = TypeVar("_Entry")
 _Conditions = Mapping[str, Any]
+_FIRST_RELEASES_CODE = re.compile(r"[0-9a-f]{16}")
+"""That key also hashed the settings and libraries, so it has many values for the same kernels.
+
+They are this release's kernels. A release that changes their speed must stop accepting it.
+"""
 
 
 class RecordStore:
@@ -56,20 +65,40 @@ class RecordStore:
         self._conditions = conditions
         self._records: dict[str, list[Record]] = defaultdict(list)
         self.all: list[Record] = []
-        if self._path.exists():
+        self.verdicts: list[Verdict] = []
+        for file in sorted(folder.glob("*.jsonl")):
+            if file != self._path and self._is_inherited(file):
+                log.info("%s was written by the first release, and is used too", file)
+                self._add(file)
+        if self._path.exists() or verdicts_file(self._path).exists():
             self._add(self._path)
+
+    def _is_inherited(self, file: Path) -> bool:
+        try:
+            theirs = _conditions_of(file)
+        except BitsweepError:
+            return False
+        return theirs != self._conditions and not self._differences(theirs)
+
+    def _differences(self, theirs: _Conditions) -> list[str]:
+        is_first = [
+            bool(_FIRST_RELEASES_CODE.fullmatch(str(each.get("code"))))
+            for each in (theirs, self._conditions)
+        ]
+        keys = [key for key, own in self._conditions.items() if theirs.get(key) != own]
+        return [key for key in keys if key != "code" or is_first != [True, False]]
 
     def of(self, kernel: str) -> list[Record]:
         return self._records[kernel]
 
     def consult(self, places: Sequence[Path], must_match: Sequence[str]) -> list[str]:
         """Also use the records in these files or folders, and return notes for the user."""
-        notes = []
+        notes: list[str] = []
+        # This folder's verdicts were measured here, so they count as the newest.
+        own, self.verdicts = self.verdicts, []
         for place in places:
             differences = {
-                file: [key for key, own in self._conditions.items() if theirs.get(key) != own]
-                for file in record_files(place)
-                for theirs in [_conditions_of(file)]
+                file: self._differences(_conditions_of(file)) for file in record_files(place)
             }
             usable = [file for file, keys in differences.items() if not set(keys) & {*must_match}]
             for file in usable:
@@ -81,13 +110,22 @@ class RecordStore:
                 notes.append(f"the tuning records in {place} are unused: {', '.join(keys)} differ")
             elif any("code" in differences[file] for file in usable):
                 notes.append(f"tuning records in {place} were measured with other kernel code")
+        self.verdicts += own
         return notes
 
     def append(self, record: Record) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab+") as file:
+        self._write(self._path, asdict(record))
+        self._remember(record)
+
+    def append_verdict(self, verdict: Verdict) -> None:
+        self._write(verdicts_file(self._path), asdict(verdict))
+        self.verdicts.append(verdict)
+
+    def _write(self, path: Path, entry: Mapping[str, Any]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            lines = [json.dumps({"format": FORMAT, **asdict(record)})]
+            lines = [json.dumps({"format": FORMAT, **entry})]
             size = file.seek(0, os.SEEK_END)
             if size == 0:
                 lines.insert(0, json.dumps({"format": FORMAT, "conditions": self._conditions}))
@@ -98,7 +136,6 @@ class RecordStore:
             # On a shared disk, the next holder of the lock must find this at the end.
             file.flush()
             os.fsync(file.fileno())
-        self._remember(record)
 
     def _remember(self, record: Record) -> None:
         self._records[record.kernel].append(record)
@@ -107,14 +144,19 @@ class RecordStore:
     def _add(self, path: Path) -> None:
         # A named folder may be this one, or a copy of it.
         known = set(self.all)
-        for number, entry in _entries(path):
-            try:
-                if "conditions" not in entry:
-                    record = _RECORD.validate_python(entry)
-                    if record not in known:
-                        self._remember(record)
-            except ValueError:
-                log.info("%s, line %d is no record and is skipped", path, number)
+        for record in _read(path, _RECORD):
+            if record not in known:
+                self._remember(record)
+        self.verdicts += _read(verdicts_file(path), _VERDICT)
+
+
+def _read(path: Path, kind: TypeAdapter[_Entry]) -> Iterator[_Entry]:
+    for number, entry in _entries(path) if path.exists() else ():
+        try:
+            if "conditions" not in entry:
+                yield kind.validate_python(entry)
+        except ValueError:
+            log.info("%s, line %d is no record and is skipped", path, number)
 
 
 def _entries(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -122,7 +164,7 @@ def _entries(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             entry = json.loads(line)
             version = entry["format"]
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             log.info("%s, line %d is incomplete and is skipped", path, number)
             continue
         if version != FORMAT:

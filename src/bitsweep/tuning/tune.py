@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -23,6 +24,10 @@ from bitsweep.tuning.notebook import write_notebook
 from bitsweep.tuning.records import Candidate, RecordStore
 from bitsweep.tuning.search import Search
 from bitsweep.tuning.task import Task
+from bitsweep.tuning.verdicts import Verdict, closest_verdict
+
+_Subject = tuple[str, str, str]
+"""What a verdict is about: the model, its passes and the choices."""
 
 
 class _Outcome(NamedTuple):
@@ -30,6 +35,7 @@ class _Outcome(NamedTuple):
     chosen: dict[Task, Candidate]
     untuned_seconds: float | None
     whole_model: dict[str, Any] | None
+    note: str | None = None
 
 
 def tune_model(
@@ -63,13 +69,13 @@ def tune_model(
         require_probed_device(device)
         device.use_threads(context.threads)
         model = TunedModel(module, context, inputs, budget.searches, device)
-        return _search(
-            model, store, budget if not untimed and budget.seconds and budget.trials else None
-        )
+        is_measured = not untimed and budget.seconds and budget.trials
+        return _search(model, _digest(context.plan), store, budget if is_measured else None)
 
     with blocks_of(context.block):
-        search, chosen, untuned_seconds, whole = on_device(place, tune)
+        search, chosen, untuned_seconds, whole, caveat = on_device(place, tune)
         write_notebook(search, chosen, untuned_seconds, context.target, notebook_folder)
+    notes += filter(None, [caveat])
     if budget.records and not chosen:
         notes.append("no tuning record fits its kernels, so they are untuned")
     for note in notes:
@@ -101,9 +107,9 @@ def _conditions(place: Place, code_key: str) -> dict[str, Any]:
     }
 
 
-def _search(model: TunedModel, store: RecordStore, budget: Tuning | None) -> _Outcome:
-    """Without a budget, the choices come from the records alone."""
-    search, untuned_seconds, whole = Search(model.tasks, store), None, None
+def _search(model: TunedModel, passes: str, store: RecordStore, budget: Tuning | None) -> _Outcome:
+    """Without a budget, the choices come from the records and the verdicts kept with them."""
+    search, untuned_seconds = Search(model.tasks, store), None
     if budget and model.tasks:
         untuned_seconds = model.profile()
         search.run(budget)
@@ -111,12 +117,40 @@ def _search(model: TunedModel, store: RecordStore, budget: Tuning | None) -> _Ou
     terminal.info(
         "%d of %d kernels tuned in %d trials", len(chosen), len(model.tasks), search.trials
     )
-    if budget and any(candidate != task.rule for task, candidate in chosen.items()):
-        whole = model.time_against_untuned(chosen)
-        whole["kept"] = "tuned" if whole["ratio"] < 1 else "untuned"
+    changed = sorted((task.key, str(each)) for task, each in chosen.items() if each != task.rule)
+    if not changed:
+        return _Outcome(search, chosen, untuned_seconds, None)
+    subject = _digest(model.operators), passes, _digest(changed)
+    whole, note = (
+        (_compare(model, chosen, store, subject), None) if budget else _recall(store, subject)
+    )
+    if whole:
         terminal.info(
             "tuned takes %.3f of the untuned time; %s is kept", whole["ratio"], whole["kept"]
         )
         if whole["kept"] == "untuned":
             chosen = {task: task.rule for task in chosen}
-    return _Outcome(search, chosen, untuned_seconds, whole)
+    return _Outcome(search, chosen, untuned_seconds, whole, note)
+
+
+def _compare(
+    model: TunedModel, chosen: dict[Task, Candidate], store: RecordStore, subject: _Subject
+) -> dict[str, Any]:
+    whole = model.time_against_untuned(chosen)
+    whole["kept"] = "tuned" if whole["ratio"] < 1 else "untuned"
+    store.append_verdict(Verdict(*subject, whole["ratio"], whole["kept"]))
+    return whole
+
+
+def _recall(store: RecordStore, subject: _Subject) -> tuple[dict[str, Any] | None, str | None]:
+    """The earlier comparison that decides, and a note where it was not of these very choices."""
+    verdict = closest_verdict(store.verdicts, *subject)
+    is_same = verdict and verdict.choices == subject[-1]
+    if not verdict or (verdict.kept == "tuned" and not is_same):
+        return None, "the records hold no timing of the whole model with these tuned kernels"
+    note = "its kernels are untuned, as tuning last made the whole model slower"
+    return {"ratio": verdict.ratio, "kept": verdict.kept}, None if is_same else note
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

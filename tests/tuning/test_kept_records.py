@@ -1,0 +1,42 @@
+"""Tuning records outlive edits that do not reach a kernel, and releases."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from bitsweep.sweep import cache_keys
+from bitsweep.tuning.records import RecordStore
+
+STORED = Path(__file__).parents[1] / "stored/format-1/tuning"
+
+
+@pytest.mark.parametrize(
+    ("edited", "matters"),
+    [
+        ("settings.py", False),
+        ("steplog.py", False),
+        ("onnx", False),
+        ("compiler/kernels/cpu/direct.py", True),
+        ("tvm", True),
+    ],
+)
+def test_only_what_writes_kernels_sets_records_aside(monkeypatch, edited, matters):
+    before, read, state = cache_keys.kernel_code_key(), Path.read_bytes, cache_keys._library_state
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * p.match(edited))
+    monkeypatch.setattr(
+        cache_keys, "_library_state", lambda name, *a: state(name, *a) + "new" * (name == edited)
+    )
+    assert (cache_keys.kernel_code_key() != before) == matters
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_first_releases_records_are_used_as_they_lie(tmp_path, is_named):
+    (file,) = shutil.copytree(STORED, tmp_path / "tuning").iterdir()
+    first, *records = map(json.loads, file.read_text().splitlines())
+    conditions = first["conditions"] | {"code": cache_keys.kernel_code_key()}
+    store = RecordStore(tmp_path / ("other" if is_named else "tuning"), conditions)
+    assert store.consult([file] * is_named, ["cpu", "target", "threads"]) == []
+    assert [each.seconds for each in store.all] == [each["seconds"] for each in records]
+    assert not RecordStore(tmp_path / "tuning", conditions | {"threads": 3}).all
