@@ -20,7 +20,16 @@ _PLAIN_TYPES = (
 )
 _PLAIN = {TensorProto.UNDEFINED, *map(TensorProto.DataType.Value, _PLAIN_TYPES.split())}
 _FIRST_OUTPUT_ONLY = ("LayerNormalization", "MaxPool")
-_RESPELLED = ("Resize", "Pad", "Pow", "ConvTranspose", "InstanceNormalization", "If", "OneHot", *FOURIER)
+_RESPELLED = (
+    "Resize",
+    "Pad",
+    "Pow",
+    "ConvTranspose",
+    "InstanceNormalization",
+    "If",
+    "OneHot",
+    *FOURIER,
+)
 
 
 def inline_constants(graph: onnx.GraphProto) -> None:
