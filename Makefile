@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: sweep test lint venv
+.PHONY: sweep test quick lint venv
 
 sweep: $(INSTALLED)
 	set -f; $(BIN)/bitsweep run $(ARGS)
@@ -12,6 +12,10 @@ sweep: $(INSTALLED)
 # Three workers keep two cores busy, as the tests on Slurm and RPC mostly wait.
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+quick: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/datasets tests/report tests/sweep \
+		tests/quantize tests/compiler/test_passes.py tests/measure/test_verify.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

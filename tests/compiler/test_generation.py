@@ -1,6 +1,7 @@
 """A small GPT-2 with random weights, against transformers."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -8,6 +9,7 @@ import tvm
 from tvm import relax
 
 from bitsweep.compiler.build import build, open_model
+from bitsweep.errors import BitsweepError
 from bitsweep.models.export import export_model
 from bitsweep.numerics import relative_error
 from bitsweep.runtimes.device import use_threads
@@ -19,6 +21,7 @@ from support.data import inputs_for
 from support.graphs import reference
 from support.language import LENGTH, POSITIONS, VOCABULARY, save_small_gpt2
 from support.precisions import bundled, quantize
+from support.verifying import Row
 
 pytestmark = pytest.mark.xdist_group("generation")
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 40)
@@ -96,3 +99,15 @@ def test_quantized_generation_follows_its_file(folder, precision, passes, tolera
         < tolerance
     )
     assert "bitsweep.workload" not in executable.as_text()
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_wrong_decode_fails_the_check_though_main_is_right(
+    folder, tmp_path, monkeypatch, precision
+):
+    row = Row(onnx.load(folder / "model.onnx"), tmp_path, precision and bundled(precision))
+    assert row.compile().verify()["status"] == "ok"
+    right = Generation.decode
+    monkeypatch.setattr(Generation, "decode", lambda self, token: right(self, token // 2))
+    with pytest.raises(BitsweepError, match="the logits of its prefill and decode"):
+        row.verify()

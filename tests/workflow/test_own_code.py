@@ -110,3 +110,15 @@ def test_snakemakes_own_report_has_the_captions(folder):
     sweep(folder, *ARGUMENTS, "--", "--report", "snakemake.html")
     text = (folder / "snakemake.html").read_text()
     assert "fastest combination" in text and "tradeoff" in text
+
+
+def test_a_wrong_kernel_fails_its_row_and_no_other(folder):
+    text = (folder / "mine.py").read_text()
+    (folder / "faulty.py").write_text(text.replace("a[i, k] * b[k, j]", "a[i, k] * b[k, 9 - j]"))
+    listed = "base: O3\nadd:\n  - {_target_: faulty.matmul, level: kernel}\n"
+    (folder / "config/pass_list/faulty.yaml").write_text(listed)
+    assert run(folder, "bitsweep", "run", *ARGUMENTS, "passes=[faulty]").returncode == 1
+    base, faulty = summary(folder)
+    assert (base["status"], base["checked_by"]) == ("ok", "kernels")
+    assert faulty["status"] == "failed" and not faulty["latency_median_ms"]
+    assert re.search(r"its kernel .* does not give what the ONNX nodes Gemm", faulty["reason"])

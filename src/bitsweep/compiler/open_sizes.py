@@ -12,7 +12,7 @@ from tvm.ir import Expr, GenericConst
 from bitsweep.compiler.graph import dtype_of, shape_of
 from bitsweep.compiler.kernels import selection
 
-_Inputs = Sequence[Expr | None]
+_Inputs = Sequence[Any]
 """TVM's list, which gives None for an input that is left out."""
 
 

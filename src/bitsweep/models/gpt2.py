@@ -31,8 +31,8 @@ def gpt2_graph(module: Any, inputs: Mapping[str, Input]) -> onnx.ModelProto | No
     graph.input.append(
         helper.make_tensor_value_info("input_ids", TensorProto.INT64, [BATCH_AXIS, length])
     )
-    graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, None))
-    _Writer(graph, network, length).write()
+    logits = _Writer(graph, network, length).write()
+    graph.output.append(helper.make_tensor_value_info(logits, TensorProto.FLOAT, None))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
     decoder = Decoder(
         layers=config.n_layer,
@@ -64,7 +64,7 @@ class _Writer:
         ]
         return self._editor.node(operator, names, name, **attributes)
 
-    def write(self) -> None:
+    def write(self) -> str:
         op, weights = self._op, self._weights
         x = op("Gather", "tokens", weights["wte.weight"], "input_ids")
         # The whole table is needed later, so its rows are picked by something that is not folded.
@@ -81,8 +81,9 @@ class _Writer:
             wide = self._dense(f"{block}.mlp.c_fc", self._norm(f"{block}.ln_2", x))
             active = op("Gelu", f"{block}.gelu", wide, approximate="tanh")
             x = op("Add", f"{block}.output", x, self._dense(f"{block}.mlp.c_proj", active))
-        op("MatMul", "logits", self._norm("ln_f", x), weights["lm_head.weight"].T)
+        logits = op("MatMul", "logits", self._norm("ln_f", x), weights["lm_head.weight"].T)
         self._editor.finish()
+        return logits
 
     def _norm(self, name: str, x: str) -> str:
         gain, shift = (self._weights[f"{name}.{part}"] for part in ("weight", "bias"))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 from onnx import numpy_helper
 
-from bitsweep.models.editing import attribute
+from bitsweep.models.editing import attribute, nested_graphs, subgraphs
 
 _NEVER_LARGER = {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
@@ -26,7 +26,7 @@ _Offsets = dict[str, float]
 
 def index_spans(model: onnx.ModelProto) -> dict[str, int]:
     """Every whole number from 0 up to an input's span is a valid index wherever it is used."""
-    graphs = list(_graphs(model.graph))
+    graphs = list(nested_graphs(model.graph))
     constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     shapes = {name: list(tensor.dims) for name, tensor in constants.items()} | {
         value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
@@ -57,21 +57,12 @@ def index_spans(model: onnx.ModelProto) -> dict[str, int]:
     return {name: int(span) for name, span in spans.items() if span >= 1}
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (each.g for each in node.attribute if each.HasField("g"))
-
-
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """In the order in which they run."""
     for node in graph.node:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from _nodes(inner)
         yield node
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in _nodes(graph):
-        yield from _subgraphs(node)
 
 
 def _rows(

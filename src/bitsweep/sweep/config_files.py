@@ -65,7 +65,7 @@ def _require_limits(text: str, path: Path) -> None:
     levels = [0]
     """The most that has been seen inside each of those, after that of the whole text."""
     for event in yaml.parse(text, yaml.SafeLoader):
-        where = f"{path}, line {event.start_mark.line + 1}"
+        where = f"{path}, line {event.start_mark.line + 1}" if event.start_mark else str(path)
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, count))
             levels.append(0)
