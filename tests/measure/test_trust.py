@@ -22,7 +22,8 @@ import ctypes, sys
 from types import SimpleNamespace
 from bitsweep.steplog import job
 from bitsweep.watchdog import time_limit
-step = SimpleNamespace(log=["step.log"], input={}, output={}, params=None, config={"timeout": 0.2})
+step = SimpleNamespace(log=["step.log"], input={}, output={}, params=None, resources={})
+step.config = {"timeout": 0.2}
 with job(step), time_limit():
     exec(sys.argv[1])
 """

@@ -32,7 +32,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def arrays(**named):
-    np.savez("data.npz", **{"x": X, **named})
+    np.savez("data.npz", **{"input0": X, **named})
     return "data.npz"
 
 

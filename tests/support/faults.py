@@ -102,11 +102,16 @@ class Planter:
         return layer.name
 
     def wrong_zero_point(self):
-        """By one. An input in float moves by what that is in 8 bits."""
+        """By one step of 8 bits, or of 16 if every tensor has that many.
+
+        A step of 16 bits is lost in a result of 8, which may itself be a step off.
+        """
         source = self._makers[(layer := self.layers[3]).input[0]]
         if source.op_type == "DequantizeLinear":
             zero = self._editor.array(source.input[2])
-            other = np.array(int(zero) - 1 if int(zero) > 0 else int(zero) + 1, zero.dtype)
+            zeros = (n.input[2] for n in self.model.graph.node if n.op_type == "QuantizeLinear")
+            step = 256 ** (zero.itemsize - min(self._editor.array(each).itemsize for each in zeros))
+            other = np.array(int(zero) + (-step if int(zero) >= step else step), zero.dtype)
             self._insert(layer, "DequantizeLinear", *source.input[:2], other)
         else:
             self._insert(layer, "Add", layer.input[0], np.float32(1 / 64))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,13 @@ def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
 
 
 class _Importer(ONNXGraphImporter):
+    def _construct_nodes(self, whole: onnx.GraphProto) -> None:
+        for node in whole.node:
+            super()._construct_nodes(SimpleNamespace(node=[node]))
+            # An If does not pass through `_convert_operator`.
+            for name in node.output if node.op_type == "If" else ():
+                self._nodes[name] = with_named_sizes(self.bb, self._nodes[name])
+
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
     ) -> Expr:

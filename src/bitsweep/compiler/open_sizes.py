@@ -35,6 +35,14 @@ def sizes_in(builder: relax.BlockBuilder, tensor: Expr) -> list[Expr]:
     return sizes
 
 
+def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+    """As a tensor. TVM's is a shape, which few operators take."""
+    start, end = attrs.get("start", 0), attrs.get("end", inputs[0].ty.ndim)
+    if (fixed := shape_of(inputs[0])) is not None:
+        return relax.const(np.array(fixed[start:end], np.int64))
+    return builder.emit_te(selection.sizes_of, inputs[0], start, end)
+
+
 def _filled_rows(builder: relax.BlockBuilder, table_and_count: Expr) -> Expr:
     table, count = (builder.emit(table_and_count[index]) for index in (0, 1))
     rows = relax.op.strided_slice(table, [0], [0], sizes_in(builder, count), assume_inbound=True)
@@ -91,5 +99,6 @@ CONVERTERS: dict[str, Callable[[relax.BlockBuilder, _Inputs, dict[str, Any]], Ex
     "Compress": _compress,
     "NonMaxSuppression": _suppress,
     "NonZero": _nonzero,
+    "Shape": _shape,
     "TopK": _top_k,
 }

@@ -1,4 +1,4 @@
-"""TopK, NonZero and NonMaxSuppression as code inside the library.
+"""TopK, NonZero, NonMaxSuppression and Shape as code inside the library.
 
 TVM's own call functions that only its compiler registers. Any size here may be symbolic.
 """
@@ -21,7 +21,10 @@ _Outputs = Sequence[tuple[Sequence[Index], str]]
 
 
 def _index(value: Index) -> Expr:
-    return tirx.const(value, _INDEX) if isinstance(value, int) else tirx.Cast(_INDEX, value)
+    """TVM's shapes must be plain numbers or variables wherever they can be."""
+    if isinstance(value, int | tirx.IntImm):
+        return tirx.const(int(value), _INDEX)
+    return value if str(value.ty.dtype) == _INDEX else tirx.Cast(_INDEX, value)
 
 
 class _Cell:
@@ -94,6 +97,16 @@ def _extern(
     ]
     made = te.extern(shapes, inputs, body, name=name, out_buffers=buffers)
     return made if isinstance(made, list) else [made]
+
+
+def sizes_of(data: te.Tensor, start: int, end: int) -> list[te.Tensor]:
+    sizes = list(data.shape)[start:end]
+
+    def write(_: Any, result: Any) -> None:
+        for axis, size in enumerate(sizes):
+            result[axis] = _index(size)
+
+    return _extern("sizes", [data], [((len(sizes),), _INDEX)], write)
 
 
 def top_k(data: te.Tensor, k: Index, axis: int, largest: bool) -> list[te.Tensor]:
