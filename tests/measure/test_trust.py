@@ -70,7 +70,8 @@ threading.Thread(target=threading.Event().wait).start()
 print("last words", end="")
 """
     subprocess.run([sys.executable, "-c", STEP, code], cwd=tmp_path, timeout=50, check=True)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["last words"]
+    assert {path.name for path in tmp_path.iterdir()} == {"step.log", ".snakemake"}
+    assert (tmp_path / "step.log").read_text() == "last words"
 
 
 def test_a_job_on_another_kind_of_node_is_not_timed():

@@ -197,7 +197,7 @@ def test_the_winner_of_a_top_k_is_a_class():
 def test_compare_knows_data_by_its_content(capsys, data, status, text):
     swept(linear(EYE), arrays(), int8=linear(EYE + 0.01 * NOISE))
     shutil.move("results", "before")
-    renamed = Path(arrays(x=data)).rename("renamed.npz" if status else "data.npz")
+    renamed = Path(arrays(input0=data)).rename("renamed.npz" if status else "data.npz")
     swept(linear(EYE), renamed, int8=linear(EYE + 0.1 * NOISE))
     assert main(["compare", "before", "results"]) == status
     assert text in capsys.readouterr().out
@@ -207,6 +207,6 @@ def test_numbered_rows_without_a_digest_are_not_taken_for_the_same(capsys):
     swept(linear(EYE), arrays(), int8=linear(EYE + 0.01 * NOISE))
     lines = read_result(Path(paths.SUMMARY_JSON))["rows"]
     write_summary([line | {"inputs_digest": None} for line in lines], {}, Path("before"))
-    swept(linear(EYE), arrays(x=X + 1), int8=linear(EYE + 0.1 * NOISE))
+    swept(linear(EYE), arrays(input0=X + 1), int8=linear(EYE + 0.1 * NOISE))
     assert main(["compare", "before", "results"]) == 0
     assert "did not record the content" in capsys.readouterr().out

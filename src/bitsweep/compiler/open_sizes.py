@@ -25,14 +25,17 @@ def with_named_sizes(builder: relax.BlockBuilder, value: Expr) -> Expr:
     return builder.match_cast(value, relax.TensorType(sizes, kind.dtype))
 
 
-def sizes_in(builder: relax.BlockBuilder, tensor: Expr) -> list[Expr]:
-    """The numbers of an int64 vector, as symbolic sizes."""
-    sizes = [tirx.Var("size", "int64") for _ in range(int(tensor.ty.shape[0]))]
+def _sized_by(builder: relax.BlockBuilder, data: Expr, vector: Expr) -> tuple[Expr, list[Expr]]:
+    """`data`, and the numbers of an int64 vector as symbolic sizes for operators on it."""
+    sizes = [tirx.Var("size", "int64") for _ in range(int(vector.ty.shape[0]))]
     read = relax.call_pure_packed(
-        "vm.builtin.tensor_to_shape", tensor, ty_args=[relax.ShapeType(ndim=len(sizes))]
+        "vm.builtin.tensor_to_shape", vector, ty_args=[relax.ShapeType(ndim=len(sizes))]
     )
-    builder.match_cast(builder.emit(read), relax.ShapeType(sizes))
-    return sizes
+    shape = builder.match_cast(builder.emit(read), relax.ShapeType(sizes))
+    # FuseOps orders by values alone, and would use the sizes before they are read.
+    pair = relax.Tuple([data, shape])
+    same = relax.call_pure_packed("vm.builtin.tuple_getitem", pair, 0, ty_args=[data.ty])
+    return builder.emit(same), sizes
 
 
 def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
@@ -45,14 +48,17 @@ def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) 
 
 def _filled_rows(builder: relax.BlockBuilder, table_and_count: Expr) -> Expr:
     table, count = (builder.emit(table_and_count[index]) for index in (0, 1))
-    rows = relax.op.strided_slice(table, [0], [0], sizes_in(builder, count), assume_inbound=True)
-    return builder.emit(rows)
+    table, end = _sized_by(builder, table, count)
+    return builder.emit(relax.op.strided_slice(table, [0], [0], end, assume_inbound=True))
 
 
 def _top_k(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
     data, k = inputs
     axis, largest = attrs.get("axis", -1), bool(attrs.get("largest", 1))
-    count = k.value.numpy().item() if isinstance(k, GenericConst) else sizes_in(builder, k)[0]
+    if isinstance(k, GenericConst):
+        count = k.value.numpy().item()
+    else:
+        data, (count,) = _sized_by(builder, data, k)
     if isinstance(count, int) and count and shape_of(data):
         # A GPU gets TVM's kernel for this, and a CPU ours.
         return relax.op.topk(data, count, axis, "both", largest, "int64")
