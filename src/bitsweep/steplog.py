@@ -29,6 +29,7 @@ TIMED = "timed"
 """The resource that marks a rule which measures time."""
 
 _ERROR = "bitsweep error: "
+_TVM_FOOTER = "\n# Metadata omitted. Use show_meta=True in script() method to show it."
 _PROGRESS_SECONDS = 5.0
 
 
@@ -94,7 +95,7 @@ def _logged(path: Path) -> Iterator[None]:
 
 def last_line(error: BaseException) -> str:
     """Libraries put the cause after their stack traces."""
-    lines = str(error).strip().splitlines()
+    lines = str(error).replace(_TVM_FOOTER, "").strip().splitlines()
     return lines[-1].strip() if lines else type(error).__name__
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from bitsweep.errors import BitsweepError
 from bitsweep.models.normal_form import normalize
@@ -83,6 +83,28 @@ def test_a_detectors_tail_of_threshold_top_k_and_suppression(tmp_path):
     compiled, (corners, all_scores) = Compiled(exported(model, tmp_path)), detections(60)
     for gain in (1, 0.55):
         assert len(assert_runs_like(model, compiled, corners, all_scores * gain)[0])
+
+
+def test_shapes_computed_from_the_number_of_picked_rows(tmp_path):
+    g = Builder()
+    x = g.input([6, 4])
+    rows = g("Compress", x, g("Greater", g("ReduceMax", x, whole(g, [1]), keepdims=0), 0.8), axis=0)
+    count = g("Shape", rows, end=1)
+
+    def shape(*rest):
+        return g("Concat", count, whole(g, rest), axis=0)
+
+    label = helper.make_tensor("value", TensorProto.INT64, [1], [7])
+    model = g.model(
+        g("ConstantOfShape", count, value=label),
+        g("Expand", g.constant([1, 2, 3]), shape(1)),
+        g("Reshape", rows, shape(-1, 2)),
+        g("Add", rows, g("Reshape", rows, shape(0))),
+        g("Mul", g("Reshape", g("ReduceMin", rows, whole(g, [1])), shape(1)), rows),
+    )
+    compiled = Compiled(exported(model, tmp_path))
+    for seed in range(3):
+        assert_runs_like(model, compiled, np.random.default_rng(seed).random((6, 4), np.float32))
 
 
 def test_an_operator_that_the_runtime_lacks_is_refused():

@@ -16,12 +16,13 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 from bitsweep.compiler import graph
 from bitsweep.compiler.constants import HALVES
 from bitsweep.compiler.graph import dtype_of, shape_of
-from bitsweep.compiler.open_sizes import CONVERTERS, with_named_sizes
+from bitsweep.compiler.open_sizes import converter_of, with_common_sizes, with_named_sizes
 from bitsweep.compiler.respelling import inline_constants, respell
 from bitsweep.compiler.widening import widen
 from bitsweep.errors import BitsweepError
 from bitsweep.models.onnx_file import default_opset
 from bitsweep.models.recurrent import unroll
+from bitsweep.steplog import last_line
 
 
 class ImporterError(BitsweepError):
@@ -69,14 +70,15 @@ class _Importer(ONNXGraphImporter):
             _make_padding_explicit(inputs, attrs)
         node = attrs["tvm_custom"]["name"]
         try:
-            if op_name in CONVERTERS:
-                result = CONVERTERS[op_name](self.bb, inputs, attrs)
+            inputs = with_common_sizes(self.bb, op_name, inputs)
+            if convert := converter_of(op_name, inputs):
+                result = convert(self.bb, inputs, attrs)
             else:
                 result = super()._convert_operator(op_name, inputs, attrs, opset)
             return with_named_sizes(self.bb, self.bb.normalize(result))
         except Exception as error:
-            cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-            raise ImporterError(f"TVM cannot import {op_name} node {node!r}: {cause[0]}") from error
+            cause = last_line(error)
+            raise ImporterError(f"TVM cannot import {op_name} node {node!r}: {cause}") from error
 
     def _clip_before_quantizing(self, inputs: list[Expr]) -> Expr | None:
         """A Clip on quantized integers narrows them, as one on the floats before does."""

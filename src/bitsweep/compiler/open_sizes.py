@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from onnx import numpy_helper
+from tvm import relax, te, tirx
 from tvm.ir import Expr, GenericConst
+from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
 from bitsweep.compiler.graph import dtype_of, shape_of
 from bitsweep.compiler.kernels import selection
 
 _Inputs = Sequence[Any]
 """TVM's list, which gives None for an input that is left out."""
+_Converter = Callable[[relax.BlockBuilder, _Inputs, dict[str, Any]], Expr]
+_BROADCASTING = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Where", "And", "Or", "Xor"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+)
 
 
 def with_named_sizes(builder: relax.BlockBuilder, value: Expr) -> Expr:
@@ -32,18 +40,91 @@ def _sized_by(builder: relax.BlockBuilder, data: Expr, vector: Expr) -> tuple[Ex
         "vm.builtin.tensor_to_shape", vector, ty_args=[relax.ShapeType(ndim=len(sizes))]
     )
     shape = builder.match_cast(builder.emit(read), relax.ShapeType(sizes))
-    # FuseOps orders by values alone, and would use the sizes before they are read.
-    pair = relax.Tuple([data, shape])
+    return _after(builder, data, shape), sizes
+
+
+def _after(builder: relax.BlockBuilder, data: Expr, earlier: Expr) -> Expr:
+    """FuseOps orders by values alone, and would use a size before it is read."""
+    pair = relax.Tuple([data, earlier])
     same = relax.call_pure_packed("vm.builtin.tuple_getitem", pair, 0, ty_args=[data.ty])
-    return builder.emit(same), sizes
+    return builder.emit(same)
 
 
 def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
     """As a tensor. TVM's is a shape, which few operators take."""
     start, end = attrs.get("start", 0), attrs.get("end", inputs[0].ty.ndim)
     if (fixed := shape_of(inputs[0])) is not None:
-        return relax.const(np.array(fixed[start:end], np.int64))
+        return _whole(*fixed[start:end])
     return builder.emit_te(selection.sizes_of, inputs[0], start, end)
+
+
+def _whole(*values: int) -> Expr:
+    return relax.const(np.array(values, np.int64), "int64")
+
+
+def _expand(builder: relax.BlockBuilder, inputs: _Inputs, _attrs: dict[str, Any]) -> Expr:
+    data, wanted = inputs[0], inputs[1]
+    missing = int(wanted.ty.shape[0]) - data.ty.ndim
+    if missing > 0:
+        data = builder.emit(relax.op.expand_dims(data, list(range(missing))))
+    elif missing < 0:
+        wanted = relax.op.concat([_whole(*[1] * -missing), wanted])
+    vector = relax.op.where(relax.op.equal(wanted, _whole(1)), _shape(builder, [data], {}), wanted)
+    return _repeated(builder, *_sized_by(builder, data, builder.emit(vector)))
+
+
+def _repeated(builder: relax.BlockBuilder, data: Expr, sizes: list[Expr]) -> Expr:
+    """Any of its own sizes may turn out to be 1."""
+
+    def repeat(source: te.Tensor) -> te.Tensor:
+        last = [size - 1 for size in source.shape]
+
+        def element(*place: Expr) -> Expr:
+            return source[tuple(map(tirx.Min, place[len(place) - len(last) :], last))]
+
+        return te.compute(sizes, element, "expand")
+
+    return builder.emit_te(repeat, data)
+
+
+def with_common_sizes(builder: relax.BlockBuilder, operator: str, inputs: _Inputs) -> _Inputs:
+    """TVM broadcasts only sizes of which it can prove that they match."""
+    if operator not in _BROADCASTING or all(shape_of(each) is not None for each in inputs):
+        return inputs
+    shapes = [list(getattr(each.ty, "shape", None) or ())[::-1] for each in inputs]
+    if all(len(set(axis) - {1}) < 2 for axis in _keys_by_axis(shapes)):
+        return inputs
+    first, *others = inputs
+    for other in others:
+        first = _expand(builder, [first, builder.normalize(_shape(builder, [other], {}))], {})
+    sizes = list(first.ty.shape)
+    others = [_repeated(builder, _after(builder, each, first), sizes) for each in others]
+    return onnx_input([first, *others])
+
+
+def _keys_by_axis(shapes: list[list[Expr]]) -> Iterator[tuple[int, ...]]:
+    """A fixed size is itself, and a symbolic one its hash."""
+    keys = ([int(n) if isinstance(n, tirx.IntImm) else hash(n) for n in each] for each in shapes)
+    return zip_longest(*keys, fillvalue=1)
+
+
+def _constant_of_shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+    value = numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.zeros(1, np.float32)
+    return _expand(builder, [relax.const(value.reshape(1), str(value.dtype)), inputs[0]], {})
+
+
+def _reshape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+    """A size of 0 keeps the input's, and one of -1 takes what is left."""
+    data, wanted, own = inputs[0], inputs[1], _shape(builder, inputs, {})
+    where, equal = relax.op.where, relax.op.equal
+    if data.ty.ndim and not attrs.get("allowzero"):
+        axes = np.minimum(range(int(wanted.ty.shape[0])), data.ty.ndim - 1)
+        kept = relax.op.take(own, _whole(*axes), 0)
+        wanted = builder.emit(where(equal(wanted, _whole(0)), kept, wanted))
+    given = relax.op.maximum(relax.op.abs(relax.op.prod(wanted)), _whole(1))
+    left = relax.op.floor_divide(relax.op.prod(own), given)
+    vector = builder.emit(where(equal(wanted, _whole(-1)), left, wanted))
+    return relax.op.reshape(*_sized_by(builder, data, vector))
 
 
 def _filled_rows(builder: relax.BlockBuilder, table_and_count: Expr) -> Expr:
@@ -86,7 +167,7 @@ def _compress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any
 def _suppress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
     boxes, scores, *given = (inputs[index] for index in range(5))
     limits = [
-        relax.const(np.zeros(1, dtype))
+        relax.const(np.zeros(1, dtype), dtype)
         if each is None
         else builder.emit(relax.op.reshape(each, [1]))
         for each, dtype in zip(given, ("int64", "float32", "float32"), strict=True)
@@ -101,10 +182,22 @@ def _suppress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any
     return _filled_rows(builder, kept)
 
 
-CONVERTERS: dict[str, Callable[[relax.BlockBuilder, _Inputs, dict[str, Any]], Expr]] = {
+_CONVERTERS: dict[str, _Converter] = {
     "Compress": _compress,
     "NonMaxSuppression": _suppress,
     "NonZero": _nonzero,
     "Shape": _shape,
     "TopK": _top_k,
 }
+_WITH_COMPUTED_SHAPE: dict[str, _Converter] = {
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Reshape": _reshape,
+}
+
+
+def converter_of(operator: str, inputs: _Inputs) -> _Converter | None:
+    """None where TVM's own serves."""
+    if operator in _WITH_COMPUTED_SHAPE and not isinstance(list(inputs)[-1], GenericConst):
+        return _WITH_COMPUTED_SHAPE[operator]
+    return _CONVERTERS.get(operator)
