@@ -96,6 +96,8 @@ def test_only_a_true_validation_split_hides_its_neighbours(tmp_path, folders, ke
         "sep=;\r\nfile;label\r\na.jpg;7\r\nb.jpg;970\r\n",
         "label\tfile\n7\ta.jpg\n970\tb.jpg\n",
         ",file,width,class_id\n0,a.jpg,40,7\n1,b.jpg,40,970\nTotal,2,,\n",
+        "a.jpg 7.000000000000000000e+00\nb.jpg 9.700000000000000000e+02\n",
+        "file;label\na.jpg;7E+00\nb.jpg;9,70E+02\n",
     ],
 )
 def test_a_table_of_labels_as_a_spreadsheet_saves_it(tmp_path, place, text):

@@ -6,6 +6,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from bitsweep.datasets.classes import WNID
@@ -14,8 +15,9 @@ from bitsweep.datasets.listing import IMAGES, text_of
 from bitsweep.errors import BitsweepError
 
 BLANK = ",;|\"' \t\x1a"
-_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")
-_LINE = re.compile(r"""["']?(.+?)["']?[\s,;|]+["']?([+-]?\d{1,18})(?:\.0+)?["']?[\s,;|]*""")
+_NUMBER = r"[+-]?\d{1,18}(?:\.0+)?|\d(?:\.\d{1,18})?[eE]\+?0?\d"
+"""A whole number, or one as `numpy.savetxt` and spreadsheets write it with an exponent."""
+_LINE = re.compile(rf"""["']?(.+?)["']?[\s,;|]+["']?({_NUMBER})["']?[\s,;|]*""")
 _SUFFIX = rf"(?<=\S)({'|'.join(map(re.escape, IMAGES))})\b"
 _NAMES_AN_IMAGE = re.compile(_SUFFIX, re.IGNORECASE)
 _EXTRA_COLUMN = re.compile(_SUFFIX + r"""["']?[\s,;|]+\S""", re.IGNORECASE)
@@ -46,7 +48,7 @@ def key_of(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
+    return unicodedata.normalize("NFKC", name).lower()
 
 
 def lines_of(file: Entry) -> Iterator[tuple[str, str]]:
@@ -98,13 +100,14 @@ def _plain_row(where: str, line: str) -> Row:
     match = _LINE.fullmatch(line)
     # A name that goes on after its suffix has swallowed another column.
     if match and not _EXTRA_COLUMN.search(match[1]):
-        return Row(where, line, _as_path(match[1]), match[2])
+        return Row(where, line, _as_path(match[1]), _label(match[2]))
     return Row(where, line, _as_path(line), None if _EXTRA_COLUMN.search(line) else "")
 
 
 def _label(cell: str) -> str | None:
-    if number := _NUMBER.fullmatch(cell):
-        return number[1]
+    if re.fullmatch(_NUMBER, text := cell.replace(",", ".")):
+        number = Decimal(text)
+        return str(int(number)) if number == int(number) else None
     return cell if WNID.fullmatch(cell) else None if cell else ""
 
 
