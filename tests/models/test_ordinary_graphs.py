@@ -146,6 +146,17 @@ def test_a_branch_for_other_sizes_gives_no_answer():
     assert np.isnan(reference(normal, floats([[1, 1]]), np.array(False))[0]).all()
 
 
+def test_a_layer_whose_input_is_constant_once_the_batch_is_fixed(tmp_path):
+    """As a positional encoding is, which is made from the input's shape."""
+    g = Builder(17)
+    x = g.input(["N", 16, 4, 4])
+    one = helper.make_tensor("one", TensorProto.FLOAT, [1], [1])
+    places = g("Mul", g("ConstantOfShape", g("Shape", x), value=one), noise(1, 16, 4, 4))
+    waves = g("Concat", g("Sin", places), g("Cos", places), axis=1)
+    model = g.model(g("Add", x, g("Sin", g("Conv", waves, noise(16, 32, 1, 1) / 8))))
+    assert_runs_like(model, in_int8(model, tmp_path), noise(1, 16, 4, 4), tolerance=0.1)
+
+
 def test_einsum_runs_in_integers(tmp_path):
     g = Builder(17)
     model = g.model(g("Einsum", g.input(["N", 1, 2]), MATRIX, equation="abc,cd->abd"))

@@ -22,6 +22,7 @@ from bitsweep.compiler.passes.cancel_layouts import cancel_layouts
 from bitsweep.compiler.passes.choose_kernels import choose_by_rule, use_tuned_kernels
 from bitsweep.compiler.passes.emit_kernels import emit_kernels
 from bitsweep.compiler.passes.extras import extra_pass
+from bitsweep.compiler.passes.fold_constants import fold_constants
 from bitsweep.compiler.passes.fuse_epilogues import fuse_epilogues
 from bitsweep.compiler.passes.keep_bfloat_rounding import keep_bfloat_rounding
 from bitsweep.compiler.passes.lower_embeddings import lower_embeddings
@@ -88,7 +89,7 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),
         ],
-        "fold_constants": [transform.FoldConstant()],
+        "fold_constants": [fold_constants(context)],
         "fuse_operators": [
             transform.AnnotateTIROpPattern(),
             transform.FuseOps(),
