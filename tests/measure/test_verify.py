@@ -146,3 +146,27 @@ def test_outputs_alone_are_checked_where_kernels_cannot_be_watched(
     planter.zeroed_layer()
     onnx.save(planter.model, row.source)
     refusal(row)
+
+
+STACKS = {
+    "3-D": ([1, 16, 4, 24, 24], "Conv", (3, 3, 3), {"pads": [1] * 6}),
+    "1-D": ([1, 16, 2000], "Conv", (5,), {"pads": [2, 2]}),
+    "transposed": ([1, 16, 6, 6], "ConvTranspose", (4, 4), {"strides": [2, 2], "pads": [1] * 4}),
+}
+
+
+@PRECISIONS
+@pytest.mark.parametrize("kind", STACKS)
+def test_layers_that_the_compiler_restates_are_followed_one_by_one(tmp_path, kind, precision):
+    shape, operator, window, attributes = STACKS[kind]
+    g, rng = Builder(), np.random.default_rng(0)
+    x = g.input(shape)
+    for _ in range(4):
+        weights = rng.normal(0, (8 * np.prod(window)) ** -0.5, (16, 16, *window))
+        x = g("Relu", g(operator, x, weights, rng.normal(0, 0.1, 16), **attributes))
+    row = Row(g.model(x), tmp_path, precision)
+    assert row.compile().verify()["status"] == "ok"
+    planter = Planter(onnx.load(row.source))
+    second = [node for node in planter.model.graph.node if node.op_type == operator][1]
+    planter.change(second.input[2], np.zeros_like)
+    assert repr(second.name) in refusal(row.compile(planter.model))

@@ -13,6 +13,9 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.constants import conversion, evaluate, is_constant, narrow_and_scales
 from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of, sizes_of
 
+_UNFUSED = {"op_pattern": 8}
+"""Opaque. Fused into the copies, the layer before would be rounded once for each, and unseen."""
+
 
 def restate_convolutions() -> tvm.transform.Pass:
     return rewriting_pass("RestateConvolutions", _restate)
@@ -53,7 +56,9 @@ def _over_frames(graph: Graph, call: Call) -> Expr:
 
     def as_images(tensor: Expr, fill: float) -> Expr:
         spread = graph.emit(
-            graph.builder.call_te(unfolded, tensor, fill, primfunc_name_hint="unfold")
+            graph.builder.call_te(
+                unfolded, tensor, fill, primfunc_name_hint="unfold", primfunc_attrs=_UNFUSED
+            )
         )
         return graph.emit(
             relax.op.reshape(spread, [batch * frames, channels * taps, height, width])
