@@ -93,6 +93,8 @@ class _Graph:
             return f"it works on {TensorProto.DataType.Name(odd.pop())} tensors"
         if operator in _FIRST_OUTPUT_ONLY and len(node.output) > 1:
             return "only its first output can be computed"
+        if attribute(node, "block_size", 0):
+            return "it quantizes activations in blocks"
         if operator == "Dropout" and any(node.input[2:]) and self._constant(node, 2) != np.False_:
             return "it may be in training mode"
         if (
