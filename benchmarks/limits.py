@@ -28,16 +28,12 @@ from common import print_row
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.endless_yaml import ENDLESS
+
 CAP_BYTES, MOST_SECONDS = 4 * 10**9, 10
 _EXPORTED, _ANSWERS = "results/models/net/model.onnx", "results/data/net/reference.json"
-_ALIASES = "a0: &a0 [1]\n" + "".join(
-    f"a{n + 1}: &a{n + 1} [{','.join([f'*a{n}'] * 9)}]\n" for n in range(9)
-)
-_YAML = {
-    "brackets": ("cpu: " + "[" * 5000 + "]" * 5000, "20 levels"),
-    "anchor": ("cpu: &a [*a]", "holds itself"),
-    "aliases": (_ALIASES, "10,000 values"),
-}
 
 
 class _Case(NamedTuple):
@@ -51,7 +47,9 @@ class _Case(NamedTuple):
 
 def _write_image(name: str, size: tuple[int, int], folder: Path) -> None:
     (folder / "images").mkdir()
-    Image.linear_gradient("L").resize(size).convert("RGB").save(folder / "images" / name)
+    image = Image.linear_gradient("L").resize(size).convert("RGB")
+    for use in ("calibrated", "scored"):
+        image.save(folder / "images" / f"{use}-{name}")
 
 
 def _write_target(text: str, folder: Path) -> None:
@@ -89,7 +87,7 @@ def _cases() -> dict[str, _Case]:
         "batch-60000": _Case(None, ["batches=[60000]"], 2, "268,435,456"),
         "input-100000x100000": _Case(None, huge, 2, "268,435,456"),
     }
-    for name, (text, limit) in _YAML.items():
+    for name, (text, limit) in ENDLESS.items():
         write = partial(_write_target, text)
         cases[f"yaml-{name}"] = _Case(write, ["targets=[mine]"], 2, limit)
         cases[f"yaml-{name}-unused"] = _Case(write, ["--", "--dry-run"], 0, limit)

@@ -87,7 +87,7 @@ def _repeated(builder: relax.BlockBuilder, data: Expr, sizes: list[Expr]) -> Exp
     return builder.emit_te(repeat, data)
 
 
-def with_common_sizes(builder: relax.BlockBuilder, operator: str, inputs: _Inputs) -> _Inputs:
+def with_common_sizes(builder: relax.BlockBuilder, operator: str, inputs: list[Expr]) -> list[Expr]:
     """TVM broadcasts only sizes of which it can prove that they match."""
     if operator not in _BROADCASTING or all(shape_of(each) is not None for each in inputs):
         return inputs
