@@ -113,6 +113,12 @@ def test_accents_match_however_they_are_composed(tmp_path, on_disk, listed):
     assert sorted(read(tmp_path).labels) == [7, 9]
 
 
+def test_a_non_breaking_space_in_a_listed_name_is_a_space(tmp_path):
+    folder = photos(tmp_path, "a 1.jpg", "b.jpg")
+    (folder / "val.txt").write_text("a\u00a01.jpg 7\nb.jpg 9\n")
+    assert labels_of(read(tmp_path)) == {"a 1.jpg": 7, "b.jpg": 9}
+
+
 def test_a_list_of_paths_chooses_unlabelled_images(tmp_path):
     folder = photos(tmp_path, "a.jpg", "day 2/b 3.jpg", "c.jpg")
     (folder / "val.txt").write_text("./a.jpg\nday 2/b 3.jpg\n")

@@ -55,7 +55,7 @@ def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) 
     start, end = attrs.get("start", 0), attrs.get("end", inputs[0].ty.ndim)
     if (fixed := shape_of(inputs[0])) is not None:
         return _whole(*fixed[start:end])
-    return builder.emit_te(selection.sizes_of, inputs[0], start, end)
+    return builder.emit_te(selection.shape_tensor, inputs[0], start, end)
 
 
 def _whole(*values: int) -> Expr:

@@ -99,7 +99,7 @@ def _extern(
     return made if isinstance(made, list) else [made]
 
 
-def sizes_of(data: te.Tensor, start: int, end: int) -> list[te.Tensor]:
+def shape_tensor(data: te.Tensor, start: int, end: int) -> list[te.Tensor]:
     sizes = list(data.shape)[start:end]
 
     def write(_: Any, result: Any) -> None:

@@ -23,13 +23,12 @@ from bitsweep.compiler.graph import (
     rewriting_pass,
     shape_of,
 )
+from bitsweep.compiler.kernels.cpu.vectors import OPAQUE_PATTERN
 from bitsweep.compiler.pass_names import Extra
 from bitsweep.compiler.passes.record_fallbacks import multiply_adds_of
 from bitsweep.errors import BitsweepError
 from bitsweep.steplog import last_line, log
 from bitsweep.user_code import loading
-
-_OPAQUE_PATTERN = 8
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _use_generator(
             raise BitsweepError(
                 f"{name} must give {op_name(call)} a PrimFunc that takes {types}, or None."
             )
-        marks = {"tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
+        marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
         added = graph.builder.add_func(
             function.without_attr("global_symbol").with_attr(marks),
             f"user_{op_name(call).rpartition('.')[2]}_",

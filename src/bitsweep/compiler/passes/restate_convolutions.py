@@ -12,9 +12,10 @@ from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.constants import conversion, evaluate, is_constant, narrow_and_scales
 from bitsweep.compiler.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of, sizes_of
+from bitsweep.compiler.kernels.cpu.vectors import OPAQUE_PATTERN
 
-_UNFUSED = {"op_pattern": 8}
-"""Opaque. Fused into the copies, the layer before would be rounded once for each, and unseen."""
+_UNFUSED = {"op_pattern": OPAQUE_PATTERN}
+"""Fused into the copies, the layer before would be rounded once for each, and unseen."""
 
 
 def restate_convolutions() -> tvm.transform.Pass:

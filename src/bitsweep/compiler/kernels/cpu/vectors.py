@@ -20,7 +20,7 @@ from bitsweep.compiler.kernels.layout import block_size
 
 Index: TypeAlias = Expr | int
 
-_OPAQUE_PATTERN = 8
+OPAQUE_PATTERN = 8
 _RAISED_ZERO = 0x4B400000
 _WORTH_THREADS = 16_384
 
@@ -29,9 +29,7 @@ _WORTH_THREADS = 16_384
 def prim_func() -> Iterator[IRBuilder]:
     """Open a PrimFunc that TVM will neither fuse nor schedule. Call `.get()` after the block."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
-        T.func_attr(
-            {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
-        )
+        T.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN})
         yield builder
 
 
