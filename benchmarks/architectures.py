@@ -17,19 +17,24 @@ from typing import Any
 
 import yaml
 
-from bitsweep.datasets.preprocess import preprocess
-from bitsweep.files import read_result
+from bitsweep.data.preprocess import preprocess
+from bitsweep.data.settings import Split
 from bitsweep.measure.verify import verify
-from bitsweep.models.export import export_model
+from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.settings import Precision
+from bitsweep.results.compilation import Compilation
+from bitsweep.results.measurements import Verification
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Model, Precision, Split, Target
-from bitsweep.steplog import last_line
+from bitsweep.support.steplog import last_line
 from bitsweep.sweep.bundle import bundle_root
+from bitsweep.targets.settings import Target
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.runtime import in_runtime
+from common import export_checked
+
+from helpers.runtime import in_runtime
 
 FAMILIES: dict[str, tuple[str, int, dict[str, Any]]] = {
     "swin": ("timm:swin_tiny_patch4_window7_224", 96, {"img_size": 96}),
@@ -63,12 +68,12 @@ SPLITS = Split(name="check", count=4), Split(name="calibration", count=8, pooled
 def export(family: str, exporter: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not (source := folder / "source.onnx").exists():
-        from support import architectures
+        from helpers import architectures
 
         name, size, arguments = FAMILIES[family]
         module = architectures.seed_weights(architectures.create(name, **arguments), size)
         architectures.export(module, size, exporter == "dynamo", source)
-    export_model(Model(source=str(source)), {}, folder / "model.onnx", folder / "model.json")
+    export_checked(Model(source=str(source)), {}, folder / "model.onnx", folder / "model.json")
     for split in SPLITS:
         preprocess(folder / "model.json", split, {}, folder / f"{split.name}.json")
 
@@ -78,8 +83,8 @@ def onnx_of(precision: str, folder: Path) -> Path:
 
 
 def build(precision: str, folder: Path, target: Path) -> None:
-    from bitsweep.compiler.build import compile_model
-    from support.compiling import bundled_plan
+    from bitsweep.compiler.emit.build import compile_model
+    from helpers.compiling import bundled_plan
 
     (run := folder / precision).mkdir(exist_ok=True)
     source = onnx_of(precision, folder)
@@ -96,8 +101,8 @@ def check(precision: str, folder: Path, target: Path) -> str:
     run = folder / precision
     files = folder / "model.onnx", onnx_of(precision, folder), folder / "check.json", target
     in_runtime(verify, Artifact("tvm", run / "model.so", 1), *files, 1, run / "verify.json")
-    share = read_result(run / "compile.json")["integer_share"]
-    return f"{read_result(run / 'verify.json')['status']}, {share:.0f}% in integers"
+    share = Compilation.read(run / "compile.json").integer_share
+    return f"{Verification.read(run / 'verify.json').status}, {share:.0f}% in integers"
 
 
 def parse_arguments() -> argparse.Namespace:

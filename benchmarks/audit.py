@@ -21,10 +21,10 @@ import timm
 import torch
 from PIL import Image
 
-from bitsweep.files import read_result
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.rows import Row
+from bitsweep.sweep.workflow import paths
 
 _INSTRUCTIONS = re.compile(r"\t(vpdpbusd|vpdpwssd|vpmaddubsw|vpmaddwd) ")
 
@@ -45,7 +45,7 @@ def prepare(timm_name: str, files: list[str], images_path: Path) -> np.ndarray:
 
 
 def audit(timm_name: str, rows: list[Row], threads: int, scratch: Path) -> None:
-    results = [read_result(Path(row.path(paths.ACCURACY.output))) for row in rows]
+    results = [Accuracy.read(Path(row.path(paths.ACCURACY.output))).model_dump() for row in rows]
     images, labels = scratch / "images.npy", scratch / "labels.npy"
     np.save(labels, results[0]["labels"])
     torch_answers = prepare(timm_name, results[0]["scored"], images)

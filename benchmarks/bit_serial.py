@@ -12,17 +12,19 @@ from pathlib import Path
 
 import common
 import onnx
+from common import export_checked
 
-from bitsweep.compiler.build import context_for
-from bitsweep.compiler.pass_names import OPTIONAL_PASSES
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.hardware import physical_cores
-from bitsweep.measure.cpu_features import resolve
-from bitsweep.mixed.layer_times import time_layers
-from bitsweep.models.export import export_model
-from bitsweep.models.info import ModelInfo
+from bitsweep.compiler.emit.build import context_for
+from bitsweep.compiler.settings import OPTIONAL_PASSES
+from bitsweep.data.inputs import Inputs
+from bitsweep.models.settings import Layer, Model
 from bitsweep.quantize.plan import Plan, Width
-from bitsweep.settings import Activations, Layer, Model, Precision, Weights
+from bitsweep.quantize.settings import Activations, Precision, Weights
+from bitsweep.results.model import Export
+from bitsweep.results.target import ProbedTarget
+from bitsweep.targets.cpu_features import resolve
+from bitsweep.targets.hardware import physical_cores
+from bitsweep.tuning.layer_times import time_layers
 
 _LAYER = Layer(input=(256, 14, 14), outputs=256, kernel=(3, 3), padding=(1, 1), activation="relu")
 _WIDTHS = [Width(8, 8), Width(4, 8), Width(2, 2), Width(1, 2), Width(1, 1)]
@@ -30,10 +32,12 @@ _WIDTHS = [Width(8, 8), Width(4, 8), Width(2, 2), Width(1, 2), Width(1, 1)]
 
 def main(scratch: Path) -> None:
     path, info = scratch / "model.onnx", scratch / "model.json"
-    export_model(Model(source="layer", layer=_LAYER), {}, path, info)
-    inputs = Inputs(model=ModelInfo.read(info), dataset="random", seeds=(0, 1))
+    export_checked(Model(source="layer", layer=_LAYER), {}, path, info)
+    inputs = Inputs(model=Export.read(info).model, dataset="random", seeds=(0, 1))
     precision = Precision(weights=Weights(bits=8), activations=Activations(bits=8))
-    context = context_for({"llvm": resolve("host"), "threads": physical_cores()}, OPTIONAL_PASSES)
+    context = context_for(
+        ProbedTarget(llvm=resolve("host"), threads=physical_cores()), OPTIONAL_PASSES
+    )
     plan = Plan(onnx.load(path), inputs, precision, context.threads)
     times = time_layers(plan, list(map(plan.widths, _WIDTHS)), inputs, context)
     seconds = [sum(each.values()) for each in times]

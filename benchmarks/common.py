@@ -5,13 +5,19 @@ from __future__ import annotations
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.sweep import paths
+from bitsweep.data.inputs import Inputs
+from bitsweep.data.preprocess import draw_inputs
+from bitsweep.data.settings import Split
+from bitsweep.graph.onnx_file import Shapes
+from bitsweep.models.export import export_model
+from bitsweep.models.settings import Model
 from bitsweep.sweep.rows import Row
+from bitsweep.sweep.workflow import paths
 
 
 def build(overrides: Sequence[str], files: Iterable[str]) -> None:
@@ -28,3 +34,9 @@ def sample_inputs(row: Row) -> list[np.ndarray]:
 def print_row(*cells: object) -> None:
     texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
     print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def export_checked(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path) -> None:
+    export_model(
+        model, shapes, partial(draw_inputs, Split(name="check", count=4), {}), onnx_path, info_path
+    )

@@ -10,13 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bitsweep.datasets.preprocess import preprocess
-from bitsweep.datasets.readers import read_dataset
-from bitsweep.files import read_result, write_result
-from bitsweep.hardware import physical_cores
+from bitsweep.data.images.readers import read_dataset
+from bitsweep.data.preprocess import preprocess
+from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy
+from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.runtimes.runner import Artifact, without_compiler
-from bitsweep.settings import Split
+from bitsweep.targets.hardware import physical_cores
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -34,7 +34,7 @@ def score(run: Path, path: str, count: int) -> str:
             {},
             inputs,
         )
-        write_result(reference, {}, {"top1_classes": [0] * count})
+        Reference(settings={}, top1_classes=[0] * count).write(reference)
         artifact, float_path = (
             Artifact("tvm", run / "model.so", 1),
             results / f"models/{model}/model.onnx",
@@ -48,7 +48,7 @@ def score(run: Path, path: str, count: int) -> str:
             physical_cores(),
             result,
         )
-        scores = read_result(result)
+        scores = Accuracy.read(result).model_dump()
     peak = next(
         line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
     )
@@ -59,7 +59,7 @@ def score(run: Path, path: str, count: int) -> str:
 
 
 def main(run: Path, source: str) -> None:
-    from support.forms import FORMS
+    from helpers.forms import FORMS
 
     images = [(Path(each.path), each.label) for each in read_dataset(source).entries]
     with tempfile.TemporaryDirectory() as folder:

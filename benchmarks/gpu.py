@@ -15,15 +15,15 @@ import numpy as np
 import torch
 
 from bitsweep.cli import main as bitsweep
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import read_result
+from bitsweep.data.inputs import Inputs
+from bitsweep.models.settings import Model
 from bitsweep.models.sources.create import create
+from bitsweep.results.measurements import Verification
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device
-from bitsweep.runtimes.place import Place
 from bitsweep.runtimes.tvm_library import TvmLibrary
-from bitsweep.settings import Model
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.config.resolve import resolve_sweep
+from bitsweep.sweep.workflow import paths
 
 DEFAULTS = [
     "targets=[cuda]",
@@ -72,11 +72,11 @@ def main() -> int:
         "ratio |"
     )
     for row in (row for row in sweep.rows() if not row.unsupported):
-        checked = read_result(Path(row.path(paths.VERIFY.output)))
+        checked = Verification.read(Path(row.path(paths.VERIFY.output))).model_dump()
         if checked["status"] != "ok":
             sys.exit(f"TVM did not run the library: {checked['reason']}")
         arrays, _ = next(Inputs.read(Path(row.path(paths.CHECK.output))).batches(row.batch))
-        device = Device(Place.read(Path(row.path(paths.PROBE.output))))
+        device = Device(ProbedTarget.read(Path(row.path(paths.PROBE.output))))
         library = TvmLibrary(Path(row.artifact_file()), 1, row.batch, device)
         own = partial(library.machine["main"], *map(device.tensor, arrays))
         dtype = torch.float32 if row.precision == "fp32" else torch.float16

@@ -22,14 +22,15 @@ from typing import Any
 import numpy as np
 import onnx
 import yaml
-from common import print_row
+from common import export_checked, print_row
 from onnx import TensorProto, helper, numpy_helper
 
-from bitsweep.datasets.preprocess import preprocess
-from bitsweep.files import write_result
-from bitsweep.models.export import export_model
+from bitsweep.data.preprocess import preprocess
+from bitsweep.data.settings import Split
+from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
-from bitsweep.settings import Model, Precision, Split
+from bitsweep.quantize.settings import Precision
+from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.bundle import bundle_root
 
 CHANNELS, SIDE, CALIBRATING = 16, 8, 32
@@ -72,7 +73,7 @@ def exporting(folder: Path, precision: str) -> Callable[[], None]:
     import onnxscript.optimizer  # noqa: F401
 
     model = Model(source=str(folder / "source.onnx"))
-    return partial(export_model, model, {}, folder / "model.onnx", folder / "model.json")
+    return partial(export_checked, model, {}, folder / "model.onnx", folder / "model.json")
 
 
 def quantizing(folder: Path, precision: str) -> Callable[[], None]:
@@ -83,11 +84,11 @@ def quantizing(folder: Path, precision: str) -> Callable[[], None]:
 
 
 def compiling(folder: Path, precision: str) -> Callable[[], None]:
-    from bitsweep.compiler.build import compile_model
-    from bitsweep.measure.cpu_features import resolve
+    from bitsweep.compiler.emit.build import compile_model
+    from bitsweep.targets.cpu_features import resolve
 
     target, passes = folder / "target.json", bundled("pass_list", "O3")["passes"]
-    write_result(target, {}, {"llvm": resolve("host"), "threads": 1, "cpu_flags": []})
+    ProbedTarget(llvm=resolve("host")).write(target)
     inputs = folder / "quantized.onnx", folder / "model.json", target
     outputs = folder / "model.so", folder / "compile.json"
     return partial(compile_model, *inputs, None, passes, 1, *outputs)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.sweeps import SMALL, kill_repeatedly, predictions, small_project, sweep
+from helpers.sweeps import SMALL, kill_repeatedly, predictions, small_project, sweep
 
 KILLS, LONGEST_SECONDS = 20, 20
 FEWEST_RULES = 5

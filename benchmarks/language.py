@@ -18,12 +18,13 @@ from onnx import TensorProto, helper
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from bitsweep.cli import main as bitsweep
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.measure.language import decoder_of, generation_of
-from bitsweep.models.decoder import PLACES, Decoder
+from bitsweep.compiler.settings import PLACES
+from bitsweep.data.inputs import Inputs
+from bitsweep.measure.generation import decoder_of, generation_of
+from bitsweep.results.decoder import Decoder
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.config.resolve import resolve_sweep
+from bitsweep.sweep.workflow import paths
 
 TOKENS, ROUNDS = 32, 9
 CAPACITY = 256

@@ -20,17 +20,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
-from common import print_row
+from common import export_checked, print_row
 from PIL import Image
 
-from bitsweep import datasets
-from bitsweep.datasets.preprocess import preprocess
-from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result, write_result
+from bitsweep import data as datasets
+from bitsweep.data.preprocess import preprocess
+from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
-from bitsweep.models.export import export_model
+from bitsweep.models.settings import Model
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Model, Split
+from bitsweep.support.errors import BitsweepError
 
 WINDOWS, CAP_BYTES, MOST_EXTRA_MB, MOST_SECONDS = 8, 4 * 10**9, 1000, 10
 IMAGES = {
@@ -61,7 +62,7 @@ def score(folder: Path, data: Path) -> Cost:
     resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
     model, info = folder / "model.onnx", folder / "model.json"
     inputs, reference, target, result = (folder / f"{name}.json" for name in "abcd")
-    write_result(target, {}, {})
+    ProbedTarget().write(target)
     started, scored = time.monotonic(), 0
     try:
         preprocess(info, Split(name="evaluation", path=str(data), count=WINDOWS), {}, inputs)
@@ -72,14 +73,14 @@ def score(folder: Path, data: Path) -> Cost:
         predict_reference(model, inputs, 1, reference)
         artifact = Artifact("onnxruntime", model, 1)
         measure_accuracy(artifact, model, inputs, reference, target, 1, result)
-        scored = read_result(result)["images"]
+        scored = Accuracy.read(result).images
     # Unlike ru_maxrss, this does not carry over from the parent.
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return Cost(scored, time.monotonic() - started, int(peak) * 1024 / 1e6)
 
 
 def export(source: str, folder: Path) -> None:
-    apart(export_model, Model(source=source), {}, folder / "model.onnx", folder / "model.json")
+    apart(export_checked, Model(source=source), {}, folder / "model.onnx", folder / "model.json")
 
 
 def text_faults(folder: Path, model: str, text: bytes, megabytes: int) -> list[str]:

@@ -30,7 +30,7 @@ from PIL import Image
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.endless_yaml import ENDLESS
+from helpers.endless_yaml import ENDLESS
 
 CAP_BYTES, MOST_SECONDS = 4 * 10**9, 10
 _EXPORTED, _ANSWERS = "results/models/net/model.onnx", "results/data/net/reference.json"

@@ -15,15 +15,16 @@ import numpy as np
 import onnx
 import tvm
 
-from bitsweep.compiler.build import build, context_for
-from bitsweep.compiler.importer import import_onnx
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import read_result
-from bitsweep.models.normal_form import with_batch
+from bitsweep.compiler.emit.build import context_for
+from bitsweep.compiler.emit.vm import build
+from bitsweep.compiler.frontend.importer import import_onnx
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.normal_form import with_batch
 from bitsweep.quantize.plan import Plan
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.config.resolve import resolve_sweep
+from bitsweep.sweep.workflow import paths
 
 _RANGES = ("minmax", "percentile", "mse", "entropy")
 _VARIANTS = [
@@ -40,7 +41,7 @@ def main() -> None:
     steps = paths.EXPORT, paths.PROBE, paths.CALIBRATION, paths.EVALUATION
     source, probe, calibration, evaluation = files = [Path(row.path(s.output)) for s in steps]
     common.build(overrides, map(str, files))
-    context = context_for(read_result(probe), sweep.pass_list("O3"))
+    context = context_for(ProbedTarget.read(probe), sweep.pass_list("O3"))
     use_threads(context.threads)
     images = [arrays[0] for arrays, _ in Inputs.read(evaluation).batches()]
 

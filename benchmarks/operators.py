@@ -13,7 +13,7 @@ import bitsweep.runtimes.lean_tvm  # noqa: F401
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.operators import OPERATORS, cases_of, outcome
+from helpers.operators import OPERATORS, cases_of, outcome
 
 
 def main() -> int:

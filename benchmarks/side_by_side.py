@@ -18,16 +18,16 @@ from pathlib import Path
 
 from common import build, print_row, sample_inputs
 
-from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result
-from bitsweep.hardware import describe_hardware
+from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, time_in_turns
 from bitsweep.measure.worker import Worker
+from bitsweep.results.measurements import Profile
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Latency
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.support.errors import BitsweepError
+from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.rows import Row
+from bitsweep.sweep.workflow import paths
+from bitsweep.targets.hardware import describe_hardware
 
 _RIVALS = ("onnxruntime", "openvino")
 _SECONDS_PER_ROUND = 0.2
@@ -76,7 +76,7 @@ def report(row: Row, timings: dict[Row, Timing], peers: tuple[str, ...], threads
     }
     ratio = min(ours.speedup_over(same[name]) for name in _RIVALS if name in same)
     floats = [t for r, t in timings.items() if r.passes == row.passes and not r.is_quantized]
-    share = read_result(Path(row.path(paths.PROFILE.output)))["roofline_share"]
+    share = Profile.read(Path(row.path(paths.PROFILE.output))).roofline_share
     print_row(
         *(row.model, row.batch, threads, row.precision, row.passes),
         ours.statistics()["median_ms"],
@@ -102,7 +102,7 @@ def main() -> None:
         raise SystemExit("The peers use all of this CPU, so give only targets with `cpu: host`.")
     build(overrides, (file for row in rows for file in files_of(row) + row.files(paths.PROFILE)))
 
-    print(f"{describe_hardware()['cpu']}; times in ms; ratio is against the faster rival\n")
+    print(f"{describe_hardware().cpu}; times in ms; ratio is against the faster rival\n")
     headings = ["model", "batch", "threads", "precision", "passes", "bitsweep", *peers]
     headings += ["ratio", "against our float", "roofline"]
     print_row(*headings)

@@ -17,18 +17,20 @@ from pathlib import Path
 import common
 import tvm
 
-from bitsweep.compiler.build import build, context_for, open_model
 from bitsweep.compiler.context import Context
-from bitsweep.files import read_result
+from bitsweep.compiler.emit.build import context_for, open_model
+from bitsweep.compiler.emit.vm import build
+from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import time_in_turns
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Latency, Tuning
-from bitsweep.sweep import paths
-from bitsweep.sweep.resolve import resolve_sweep
+from bitsweep.sweep.config.resolve import resolve_sweep
+from bitsweep.sweep.workflow import paths
 from bitsweep.tuning.model import TunedModel, split_by_search
 from bitsweep.tuning.records import RecordStore
 from bitsweep.tuning.search import Search
+from bitsweep.tuning.settings import Tuning
 
 _UNLIMITED = 10**6
 
@@ -49,7 +51,7 @@ def main(scratch: Path) -> None:
     row = sweep.rows()[0]
     probe, check = (row.path(step.output) for step in (paths.PROBE, paths.CHECK))
     common.build(overrides, [row.source_onnx(), probe, check])
-    context = context_for(read_result(Path(probe)), sweep.pass_list(row.passes))
+    context = context_for(ProbedTarget.read(Path(probe)), sweep.pass_list(row.passes))
     use_threads(context.threads)
 
     started, inputs = time.monotonic(), common.sample_inputs(row)

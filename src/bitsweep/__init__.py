@@ -17,6 +17,6 @@ __all__ = ["load_results"]
 
 def load_results(folder: str | os.PathLike[str]) -> pandas.DataFrame:
     """The rows of a results folder, or of one under its history/, with summary.csv's columns."""
-    from bitsweep.report.frame import as_frame
+    from bitsweep.report.dataframe import as_dataframe
 
-    return as_frame(folder)
+    return as_dataframe(folder)

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from bitsweep.compiler.kernels.cpu import arithmetic
-from bitsweep.compiler.kernels.cpu.isa import INSTRUCTION_SETS
-from bitsweep.hardware import why_not_runnable
-from bitsweep.measure.cpu_features import required_flags, resolve
-from support.compiling import CPUS, Machine
-from support.emulation import emulated_intrinsic
+from bitsweep.compiler.backends.cpu.isa import arithmetic
+from bitsweep.compiler.backends.cpu.isa.table import INSTRUCTION_SETS, PORTABLE
+from bitsweep.targets.cpu_features import required_flags, resolve
+from bitsweep.targets.hardware import why_not_runnable
+from helpers.compiling import CPUS, Machine
+from helpers.emulation import emulated_intrinsic
 
 
 def _is_native(isa):
@@ -15,7 +15,8 @@ def _is_native(isa):
 
 
 @pytest.fixture(
-    params=INSTRUCTION_SETS, ids=lambda isa: isa.name + ("" if _is_native(isa) else "-emulated")
+    params=[*{isa.name: isa for isa in INSTRUCTION_SETS["x86_64"]}.values(), PORTABLE],
+    ids=lambda isa: isa.name + ("" if _is_native(isa) else "-emulated"),
 )
 def machine(request, monkeypatch):
     """Every instruction set: for real where this CPU has it, and emulated where not."""

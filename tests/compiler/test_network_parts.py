@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.numerics import relative_error
-from support.compiling import Compiled
-from support.data import export, inputs_for
-from support.graphs import Builder, attention, reference
-from support.precisions import quantize
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, attention, reference
+from helpers.precisions import quantize
 
 
 def sigmoid(x):

@@ -4,14 +4,14 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.compiler.pass_names import Extra, PassPlan
-from bitsweep.errors import BitsweepError
-from bitsweep.models.exact_norms import with_exact_norms
-from bitsweep.numerics import relative_error
-from support.compiling import Compiled, bundled_plan
-from support.data import export
-from support.graphs import Builder, attention, reference, residual_network
-from support.precisions import quantized
+from bitsweep.compiler.settings import Extra, PassPlan
+from bitsweep.graph.rewrites.exact_norms import with_exact_norms
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled, bundled_plan
+from helpers.data import export
+from helpers.graphs import Builder, attention, reference, residual_network
+from helpers.precisions import quantized
 
 
 def check(model, tmp_path, tolerance=0.02):
@@ -127,7 +127,7 @@ def test_the_reference_for_instance_norm_is_exact_too():
     expected = normal * np.reshape([2, 3], (2, 1, 1)) + np.reshape([0, -1], (2, 1, 1))
     assert relative_error(reference(with_exact_norms(model), x), [expected]) < 1e-5
     g = Builder()
-    assert with_exact_norms(g.model(g("Relu", g.input([1, 2])))) is None
+    assert with_exact_norms(plain := g.model(g("Relu", g.input([1, 2])))) is plain
 
 
 def test_a_half_precision_file_keeps_its_edges(tmp_path):

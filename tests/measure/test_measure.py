@@ -4,20 +4,20 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.compiler.build import compile_model
-from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result, write_result
-from bitsweep.measure import cpu_features as probing
+from bitsweep.compiler.emit.build import compile_model
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
 from bitsweep.measure.latency import measure_latency
+from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, time_in_turns
 from bitsweep.measure.verify import verify
-from bitsweep.numerics import relative_error
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Latency
-from support.compiling import THREADS, pass_list
-from support.data import export, inputs_for, write_image, write_listed
-from support.graphs import Builder, residual_network
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
+from bitsweep.targets import cpu_features as probing
+from helpers.compiling import THREADS, pass_list
+from helpers.data import export, inputs_for, write_image, write_listed
+from helpers.graphs import Builder, residual_network
+from helpers.stored import read_result, write_result
 
 
 def prepared(model, folder, images=None, batch=1):

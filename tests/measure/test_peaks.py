@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 
-from bitsweep.compiler.build import compile_model
-from bitsweep.files import read_result, write_result
-from bitsweep.measure.cpu_features import resolve
+from bitsweep.compiler.emit.build import compile_model
 from bitsweep.measure.profile import profile_artifact
-from support.compiling import THREADS, pass_list
-from support.data import export, inputs_for
-from support.graphs import Builder
+from bitsweep.targets.cpu_features import resolve
+from helpers.compiling import THREADS, pass_list
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder
+from helpers.stored import read_result, write_result
 
 PEAKS = {
     "operations_per_second": {"fp32": 1e13},

@@ -7,13 +7,13 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.errors import BitsweepError
+from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.plan import Plan, Width
+from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.bundle import bundle_root
-from support.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer
-from support.precisions import bundled
-from support.verifying import Row
+from helpers.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer
+from helpers.precisions import bundled
+from helpers.verifying import Row
 
 PRECISIONS = sorted(path.stem for path in (bundle_root() / "config" / "precision").iterdir())
 FAULTS = {*IN_LAYERS, *IN_OUTPUTS}

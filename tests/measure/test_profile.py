@@ -1,35 +1,32 @@
 import numpy as np
 import pytest
 
-from bitsweep.compiler.build import compile_model
-from bitsweep.files import read_result
+from bitsweep.compiler.emit.build import compile_model
 from bitsweep.measure.probe import probe
-from bitsweep.measure.profile import kernel_rates, profile_artifact, roofline
-from bitsweep.settings import Target
-from support.compiling import THREADS, pass_list
-from support.data import export, inputs_for
-from support.graphs import Builder
+from bitsweep.measure.profile import profile_artifact, roofline
+from bitsweep.results.compilation import Work
+from bitsweep.results.target import Peaks
+from bitsweep.targets.settings import Target
+from helpers.compiling import THREADS, pass_list
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder
+from helpers.stored import read_result
 
-PEAKS = {
-    "operations_per_second": {"fp32": 1e9, "int8": 4e9},
-    "bandwidth": [{"bytes": 1e3, "bytes_per_second": 1e9}, {"bytes": 1e6, "bytes_per_second": 1e8}],
-}
+PEAKS = Peaks(
+    operations_per_second={"fp32": 1e9, "int8": 4e9},
+    bandwidth=[{"bytes": 1e3, "bytes_per_second": 1e9}, {"bytes": 1e6, "bytes_per_second": 1e8}],
+)
 
 
-def work(operations, needed, peak, activations, weights):
-    return {
-        "implementation": "",
-        "operations": operations,
-        "needed_operations": needed,
-        "peak": peak,
-        "activation_bytes": activations,
-        "weight_bytes": weights,
-    }
+def work(operations, needed, peak, activations, weights, **more):
+    return Work("", int(operations), int(needed), peak, int(activations), int(weights), **more)
 
 
 def test_only_our_own_kernels_rates_are_held_against_the_peak():
-    functions = {"ours": work(9e6, 4e6, "int8", 0, 10), "estimated": work(9e9, 9e9, "fp32", 0, 0)}
-    assert kernel_rates({"ours": [2, 0.5], "estimated": [1]}, functions) == [{"int8": 8e6}]
+    functions = {"ours": work(9e9, 4e9, "int8", 0, 10), "estimated": work(9e9, 9e9, "fp32", 0, 0)}
+    (note,) = roofline({"ours": [2, 0.5], "estimated": [1]}, functions, PEAKS).notes
+    assert "ours ran at 200% of the int8 peak" in note
+    assert not roofline({"ours": [2, 1], "estimated": [1]}, functions, PEAKS).notes
 
 
 def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
@@ -39,23 +36,23 @@ def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
         "dense": work(1e5, 1e5, "fp32", 0, 6e5),
     }
     times = {"winograd": [0.002], "copy": [0.005], "dense": [0.008, 0.008], "library": [0.004]}
-    profile = roofline(times, functions, PEAKS)
+    profile = roofline(times, functions, PEAKS).model_dump()
     dense, copy, library, winograd = profile["kernels"]
     assert (winograd["bound"], winograd["roofline_share"]) == ("int8", pytest.approx(50))
     assert (copy["bound"], copy["roofline_share"]) == ("memory", pytest.approx(10))
     # Two layers' weights no longer fit the faster level, though one's would.
     assert (dense["bytes"], dense["roofline_share"]) == (1.2e6, pytest.approx(75))
-    assert "roofline_share" not in library
+    assert library["roofline_share"] is None
     assert profile["roofline_share"] == pytest.approx(100 * 13.5 / 27)
 
 
 def test_weights_that_several_calls_share_count_once():
-    shared = {**work(1e5, 1e5, "fp32", 0, 6e5), "repeats": 3}
+    shared = work(1e5, 1e5, "fp32", 0, 6e5, repeats=3)
     alone = roofline({"step": [0.001] * 4}, {"step": shared}, PEAKS)
-    assert alone["roofline_share"] == pytest.approx(60)
+    assert alone.roofline_share == pytest.approx(60)
     functions = {"step": shared, "other": work(0, 0, "fp32", 0, 6e5)}
-    (step, _) = roofline({"step": [0.01] * 4, "other": [0.01]}, functions, PEAKS)["kernels"]
-    assert step["least_ms"] == pytest.approx(6 + 3 * 0.6)
+    (step, _) = roofline({"step": [0.01] * 4, "other": [0.01]}, functions, PEAKS).kernels
+    assert step.least_ms == pytest.approx(6 + 3 * 0.6)
 
 
 def test_every_kernel_is_profiled_with_its_work(tmp_path, monkeypatch):

@@ -7,21 +7,21 @@ import sys
 
 import pytest
 
-from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.errors import BitsweepError
-from bitsweep.hardware import describe_hardware
+from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.measure import timing
-from bitsweep.runtimes.place import Place
-from bitsweep.settings import Latency
-from bitsweep.steplog import logged_cause
-from bitsweep.tuning.records import Record, RecordStore
+from bitsweep.measure.settings import Latency
+from bitsweep.results.target import ProbedTarget
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import logged_cause
+from bitsweep.targets.hardware import describe_hardware
+from bitsweep.tuning.records import RecordStore, TuningRecord
 
 LEAST = Latency(rounds=4, seconds=0)
 STEP = """
 import ctypes, sys
 from types import SimpleNamespace
-from bitsweep.steplog import job
-from bitsweep.watchdog import time_limit
+from bitsweep.sweep.workflow.job import job
+from bitsweep.support.watchdog import time_limit
 step = SimpleNamespace(log=["step.log"], input={}, output={}, params=None, resources={})
 step.config = {"timeout": 0.2}
 with job(step), time_limit():
@@ -75,11 +75,11 @@ print("last words", end="")
 
 
 def test_a_job_on_another_kind_of_node_is_not_timed():
-    assert Place(hardware=describe_hardware()).not_timed() is None
-    elsewhere = {**describe_hardware(), "cpu_id": "another"}
+    assert ProbedTarget(hardware=describe_hardware()).not_timed() is None
+    elsewhere = describe_hardware().model_copy(update={"cpu_id": "another"})
     for ask in (
-        Place(hardware=elsewhere).not_timed,
-        Place(hardware=elsewhere, cpu_flags=["absent"]).why_not_runnable,
+        ProbedTarget(hardware=elsewhere).not_timed,
+        ProbedTarget(hardware=elsewhere, cpu_flags=["absent"]).why_not_runnable,
     ):
         with pytest.raises(BitsweepError, match=r"probed on .*another.*cluster\.constraint"):
             ask()
@@ -89,7 +89,7 @@ def append_records(folder, writer):
     store = RecordStore(folder, {"threads": 1})
     for index in range(30):
         store.append(
-            Record(f"{writer}-{index}" * 2000, Choice("direct"), 1.0, Choice("direct"), 1.0)
+            TuningRecord(f"{writer}-{index}" * 2000, Choice("direct"), 1.0, Choice("direct"), 1.0)
         )
 
 

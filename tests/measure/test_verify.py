@@ -5,15 +5,15 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from bitsweep.compiler.pass_names import Extra
-from bitsweep.errors import BitsweepError
-from bitsweep.measure.cpu_features import resolve
-from support.arm import require_programs
-from support.compiling import THREADS, bundled_plan
-from support.faults import Planter, cnn, planted
-from support.graphs import Builder
-from support.precisions import bundled
-from support.verifying import Row
+from bitsweep.compiler.settings import Extra
+from bitsweep.support.errors import BitsweepError
+from bitsweep.targets.cpu_features import resolve
+from helpers.arm import require_programs
+from helpers.compiling import THREADS, bundled_plan
+from helpers.faults import Planter, cnn, planted
+from helpers.graphs import Builder
+from helpers.precisions import bundled
+from helpers.verifying import Row
 
 PRECISIONS = pytest.mark.parametrize("precision", [None, bundled("int8")], ids=["fp32", "int8"])
 
@@ -36,7 +36,7 @@ def with_constant(path, name, value):
     ("precision", "how"), [("w2a2", "zeroed"), ("w2a2", "reversed"), ("w4a4", "four filters")]
 )
 def test_a_users_pass_that_spoils_one_layer_fails_in_few_bits(tmp_path, precision, how):
-    name, arguments = "support.faults.spoil_weights", {"how": how}
+    name, arguments = "helpers.faults.spoil_weights", {"how": how}
     extra = Extra(name=name, is_users=True, level="graph", after="start", args=arguments)
     row = Row(cnn(), tmp_path, bundled(precision))
     row.compile(passes=bundled_plan("O3").model_copy(update={"extras": (extra,)}))
@@ -138,7 +138,7 @@ def test_an_emulated_library_is_watched(tmp_path):
 def test_outputs_alone_are_checked_where_kernels_cannot_be_watched(
     tmp_path, monkeypatch, precision
 ):
-    monkeypatch.setattr("bitsweep.measure.verify.is_described", lambda _: False)
+    monkeypatch.setattr("bitsweep.measure.verify.has_info", lambda _: False)
     row = Row(cnn(), tmp_path, precision and bundled(precision))
     result = row.compile().verify()
     assert result["method"] == "outputs" and "Only the library's outputs" in result["notes"][0]

@@ -3,9 +3,9 @@
 import onnx
 import pytest
 
-from support import architectures
-from support.precisions import bundled
-from support.verifying import Row
+from helpers import architectures
+from helpers.precisions import bundled
+from helpers.verifying import Row
 
 SWIN = {"img_size": 40, "embed_dim": 16, "depths": (2, 1), "num_heads": (1, 2), "window_size": 4}
 CONVNEXT = {"depths": (1, 1, 1, 1), "dims": (16, 16, 24, 32)}

@@ -2,15 +2,14 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.export import export_model
-from bitsweep.models.info import ModelInfo
-from bitsweep.models.normal_form import OPSET
-from bitsweep.numerics import relative_error
-from bitsweep.settings import Model
-from support.compiling import Compiled
-from support.data import export
-from support.graphs import Builder, reference, residual_network
+from bitsweep.graph.normal_form import OPSET
+from bitsweep.models.settings import Model
+from bitsweep.results.model import Export
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled
+from helpers.data import export, export_model
+from helpers.graphs import Builder, reference, residual_network
 
 
 def relu_of(shape):
@@ -22,7 +21,7 @@ def relu_of(shape):
     ("first", "fixed"), [("N", None), (-1, None), (None, None), (1, 1), (4, 4)]
 )
 def test_the_batch_is_open_unless_the_file_fixes_it(tmp_path, first, fixed):
-    info = ModelInfo.read(export(relu_of([first, 3, 8, 8]), tmp_path)[1])
+    info = Export.read(export(relu_of([first, 3, 8, 8]), tmp_path)[1]).model
     assert (info.inputs[0].shape, info.fixed_batch) == ((1, 3, 8, 8), fixed)
 
 
@@ -32,7 +31,7 @@ def test_open_sizes_must_be_given(tmp_path):
         export(model, tmp_path)
     with pytest.raises(BitsweepError, match="Only open sizes can be set"):
         export(model, tmp_path, {"input0": [1, 4, 5, 6]})
-    info = ModelInfo.read(export(model, tmp_path, {"input0": [1, 3, 5, 6]})[1])
+    info = Export.read(export(model, tmp_path, {"input0": [1, 3, 5, 6]})[1]).model
     assert info.outputs[0].shape == (1, 3, 5, 6)
 
 
@@ -40,7 +39,7 @@ def test_a_batch_that_is_fixed_inside_the_graph_is_found(tmp_path):
     g = Builder()
     model = g.model(g("Reshape", g.input(["N", 16, 4, 4]), g.constant([1, 256], "int64")))
     with pytest.raises(BitsweepError, match=r"batches=\[1\]"):
-        ModelInfo.read(export(model, tmp_path)[1]).require_batch(2)
+        Export.read(export(model, tmp_path)[1]).model.require_batch(2)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -132,7 +131,7 @@ def test_a_timm_model_with_random_weights_compiles_at_any_batch(tmp_path):
     export_model(
         Model(source="timm:resnet10t", pretrained=False), {"input": [1, 3, 64, 48]}, *paths
     )
-    info, model = ModelInfo.read(paths[1]), onnx.load(paths[0])
+    info, model = Export.read(paths[1]).model, onnx.load(paths[0])
     assert info.fixed_batch is None and not info.is_imagenet_classifier
     x = np.random.default_rng(0).standard_normal((3, 3, 64, 48), np.float32)
     assert relative_error([Compiled(model, batch=3)(x)], reference(model, x)) < 1e-4

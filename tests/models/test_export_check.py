@@ -7,18 +7,18 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from bitsweep.errors import BitsweepError
 from bitsweep.models import export as exporting
-from bitsweep.models.info import ModelInfo
-from bitsweep.settings import Model
-from support.data import export
-from support.graphs import Builder, reference
+from bitsweep.models.settings import Model
+from bitsweep.results.model import Export
+from bitsweep.support.errors import BitsweepError
+from helpers.data import export, export_model
+from helpers.graphs import Builder, reference
 
 
 def export_with(folder, shapes=None, **settings):
     paths = folder / "model.onnx", folder / "model.json"
-    exporting.export_model(Model(**settings), shapes or {}, *paths)
-    return onnx.load(paths[0]), ModelInfo.read(paths[1])
+    export_model(Model(**settings), shapes or {}, *paths)
+    return onnx.load(paths[0]), Export.read(paths[1]).model
 
 
 def spoiled(monkeypatch, change):
@@ -133,9 +133,10 @@ def misread(monkeypatch):
     to_qdq = exporting.to_qdq
 
     def wrongly(model):
-        to_qdq(model)
+        model = to_qdq(model)
         (scale,) = (t for t in model.graph.initializer if numpy_helper.to_array(t).max() == 0.01)
         scale.CopyFrom(numpy_helper.from_array(np.float32(0.012), scale.name))
+        return model
 
     monkeypatch.setattr(exporting, "to_qdq", wrongly)
 
@@ -150,11 +151,11 @@ def test_a_quantized_file_is_checked_against_the_original(tmp_path, monkeypatch)
 
 
 def test_an_original_that_cannot_be_the_reference_gets_a_note(tmp_path, monkeypatch):
-    info = ModelInfo.read(export(quantized_product("uint8", "int8"), tmp_path)[1])
+    info = Export.read(export(quantized_product("uint8", "int8"), tmp_path)[1]).model
     assert "not the file itself, as ONNX Runtime cannot run it" in info.notes[0]
     misread(monkeypatch)
     monkeypatch.setattr(exporting, "may_saturate", lambda _: True)
-    info = ModelInfo.read(export(quantized_product("int8"), tmp_path)[1])
+    info = Export.read(export(quantized_product("int8"), tmp_path)[1]).model
     assert "sums saturate on this CPU" in info.notes[0]
 
 

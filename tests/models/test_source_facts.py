@@ -7,12 +7,13 @@ import torchvision
 import transformers
 from PIL import Image
 
-from bitsweep.datasets.image_set import Entry
-from bitsweep.datasets.transform import load_input
-from bitsweep.models.info import TensorInfo
+from bitsweep.data.images.decoding import load_input
+from bitsweep.data.images.image_set import Entry
+from bitsweep.models.settings import Model
 from bitsweep.models.sources.create import architecture
-from bitsweep.settings import Model
-from support.data import write_image
+from bitsweep.models.sources.source import Loading
+from bitsweep.results.model import TensorInfo
+from helpers.data import write_image
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
@@ -26,7 +27,7 @@ def saved(folder, processor=None, head="ViTForImageClassification", **settings):
 
 
 def source_of(name, pretrained=True):
-    return architecture(Model(source=name), pretrained)
+    return architecture(Model(source=name), Loading(pretrained))
 
 
 @pytest.mark.parametrize(

@@ -11,20 +11,20 @@ import torchvision
 import transformers
 from PIL import Image
 
-from bitsweep.datasets.image_set import Entry
-from bitsweep.datasets.transform import load_input
-from bitsweep.errors import BitsweepError
-from bitsweep.models.export import export_model
-from bitsweep.models.info import ModelInfo, TensorInfo
+from bitsweep.data.images.decoding import load_input
+from bitsweep.data.images.image_set import Entry
+from bitsweep.models.settings import Model
 from bitsweep.models.sources.create import architecture, create
 from bitsweep.models.sources.from_transformers import _image_settings
-from bitsweep.numerics import relative_error
+from bitsweep.models.sources.source import Loading
 from bitsweep.quantize.layers import find_layers
-from bitsweep.settings import Model
-from support.compiling import Compiled
-from support.data import export, inputs_for, write_image
-from support.graphs import Builder, reference
-from support.language import VOCABULARY, small_tokenizer
+from bitsweep.results.model import Export, TensorInfo
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled
+from helpers.data import export, export_model, inputs_for, write_image
+from helpers.graphs import Builder, reference
+from helpers.language import VOCABULARY, small_tokenizer
 
 LINEAR = {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2}
 
@@ -38,7 +38,7 @@ def ours(path, size, preprocessing):
 @pytest.mark.parametrize("name", ["squeezenet1_1.IMAGENET1K_V1", "mobilenet_v2.IMAGENET1K_V2"])
 def test_torchvisions_own_preprocessing(tmp_path, name):
     source, path = (
-        architecture(Model(source=f"torchvision:{name}"), False),
+        architecture(Model(source=f"torchvision:{name}"), Loading(False)),
         write_image(tmp_path / "a.png", size=(333, 250)),
     )
     kind, _, tag = name.partition(".")
@@ -157,11 +157,8 @@ def test_a_size_setting_fixes_an_open_channels_last_input(tmp_path):
 
 def test_a_batch_that_comes_second_is_one_sample(tmp_path):
     g = Builder()
-    info = ModelInfo.read(
-        export(
-            g.model(g("Relu", g.input(["steps", "batch_size", 5]))), tmp_path, {"input0": [7, 1, 5]}
-        )[1]
-    )
+    model = g.model(g("Relu", g.input(["steps", "batch_size", 5])))
+    info = Export.read(export(model, tmp_path, {"input0": [7, 1, 5]})[1]).model
     assert (info.inputs[0].shape, info.fixed_batch) == ((7, 1, 5), 1)
 
 
@@ -169,7 +166,7 @@ def test_a_model_that_gives_only_its_winning_class(tmp_path):
     g = Builder()
     pooled = g("Flatten", g("GlobalAveragePool", g.input(["N", 3, 8, 8])))
     model = g.model(g("ArgMax", g("MatMul", pooled, np.ones((3, 1001))), axis=1, keepdims=0))
-    assert ModelInfo.read(export(model, tmp_path)[1]).is_imagenet_classifier
+    assert Export.read(export(model, tmp_path)[1]).model.is_imagenet_classifier
 
 
 def test_an_old_squeeze_of_a_longer_axis_is_refused(tmp_path):

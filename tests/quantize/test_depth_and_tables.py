@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.quantize.quantizer import quantize_file
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from support.data import export, inputs_for
-from support.graphs import Builder, reference
-from support.precisions import INT8, quantize
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, reference
+from helpers.precisions import INT8, quantize
 
 
 def test_a_deeper_graph_is_not_run_more_often(tmp_path, monkeypatch):

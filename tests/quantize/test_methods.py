@@ -1,21 +1,23 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
-from bitsweep.numerics import relative_error
 from bitsweep.quantize.calibration import Moments
-from bitsweep.quantize.compensation import Compensation
 from bitsweep.quantize.layers import find_layers
+from bitsweep.quantize.methods.gptq import Gptq
+from bitsweep.quantize.methods.nearest import Grid
 from bitsweep.quantize.ranges import Histogram, Quantization
-from bitsweep.quantize.rescaling import equalize
+from bitsweep.quantize.settings import Activations, Weights
+from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.quantize.weights import quantize_rows
-from bitsweep.settings import Activations, Weights
-from support.compiling import Compiled
-from support.graphs import Builder, exact_convolution, reference
-from support.precisions import bundled, quantized
-from support.shapes import KINDS, draw_convolution
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled
+from helpers.graphs import Builder, exact_convolution, reference
+from helpers.precisions import bundled, quantized
+from helpers.shapes import KINDS, draw_convolution
 
 METHODS = ["minmax", "percentile", "mse", "entropy"]
 
@@ -114,19 +116,19 @@ def test_running_moments_are_numpys():
     np.testing.assert_allclose(moments.covariance(False)[0], rows.T @ rows / len(rows), rtol=1e-5)
 
 
+def gptq(covariance, samples):
+    return Gptq(SimpleNamespace(covariance=lambda _: covariance, samples=samples), centred=False)
+
+
 @pytest.mark.parametrize("groups", [1, 3])
-def test_compensation_is_the_published_recurrence(groups):
+def test_gptq_is_the_published_recurrence(groups):
     """The reference updates the remaining weights from the inverse covariance, column by column."""
     rng, columns = np.random.default_rng(groups), 150
     x = rng.normal(size=(groups, 5000, 20)) @ rng.normal(size=(groups, 20, columns))
     covariance, weights = x.swapaxes(1, 2) @ x / 5000, rng.normal(0, 3, (groups, 4, columns))
-    got = np.zeros_like(weights)
-
-    def rounder(column, values):
-        got[np.arange(groups), :, column] = np.rint(values)
-        return np.rint(values)
-
-    Compensation(covariance, 5000).round(weights, rounder)
+    rows = weights.reshape(-1, 1, columns)
+    got = gptq(covariance, 5000).round(rows, np.ones_like(rows), 0 * rows, Grid(-999, 999), False)
+    got = got.reshape(weights.shape)
     for own, left, result in zip(covariance, weights.copy(), got, strict=True):
         inverse = np.linalg.inv(own + 0.01 * own.diagonal().mean() * np.eye(columns))
         for k in np.argsort(-own.diagonal()):
@@ -136,11 +138,11 @@ def test_compensation_is_the_published_recurrence(groups):
 
 
 @pytest.mark.parametrize("settings", [{"bits": 3}, {"bits": 4, "group_size": 16}, {"bits": 8}])
-def test_compensation_cuts_the_error_on_unseen_inputs(settings):
+def test_gptq_cuts_the_error_on_unseen_inputs(settings):
     rng = np.random.default_rng(0)
     mixing, rows = rng.normal(size=(12, 99)), rng.normal(0.5, 1, (8, 3, 33))
     seen, unseen = rng.normal(size=(2, 2000, 12)) @ mixing
-    compensation = Compensation((seen.T @ seen / 2000)[None].astype(np.float32), 2000)
+    compensation = gptq((seen.T @ seen / 2000)[None].astype(np.float32), 2000)
     nearest, compensated = (
         quantize_rows(rows, 0.0, Weights(**settings), c) for c in (None, compensation)
     )
@@ -171,7 +173,7 @@ def separable(activation):
 @pytest.mark.parametrize("activation", ["relu", "relu6"])
 def test_equalization_keeps_the_float_result_and_rescues_per_tensor_scales(tmp_path, activation):
     source, even, errors = separable(activation), separable(activation), []
-    equalize(even.graph)
+    even = equalize(even)
     for wanted in (False, True):
         precision = bundled("int8", weights={"bits": 8, "per_channel": False}, equalize=wanted)
         model, x = quantized(source, tmp_path, precision)

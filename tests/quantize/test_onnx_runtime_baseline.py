@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.files import read_result
-from bitsweep.numerics import relative_error
 from bitsweep.quantize import onnx_runtime_baseline as baseline
-from support.data import export, inputs_for
-from support.graphs import Builder, reference, residual_network
-from support.precisions import INT8
+from bitsweep.support.numerics import relative_error
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, reference, residual_network
+from helpers.precisions import INT8
+from helpers.stored import read_result
 
 
 def vision_transformer():

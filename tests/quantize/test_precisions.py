@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.numerics import relative_error
+from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.quantize.quantizer import quantize_file
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from support.compiling import Compiled
-from support.data import export, inputs_for
-from support.graphs import Builder, attention, reference, residual_network
-from support.precisions import bundled, quantized
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import Compiled
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, attention, reference, residual_network
+from helpers.precisions import bundled, quantized
 
 EXPECTED = {
     "fp16": (0.002, "stored as float16"),

@@ -5,16 +5,16 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from bitsweep.errors import BitsweepError
-from bitsweep.numerics import relative_error
 from bitsweep.quantize.calibration import calibrate
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.settings import Activations, Weights
 from bitsweep.quantize.weights import quantize_rows
-from bitsweep.settings import Activations, Weights
-from support import precisions
-from support.data import export, inputs_for, write_image
-from support.graphs import Builder, reference, residual_network
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
+from helpers import precisions
+from helpers.data import export, inputs_for, write_image
+from helpers.graphs import Builder, reference, residual_network
 
 
 def quantized(model, folder, count=8, **weights):

@@ -11,13 +11,14 @@ import pytest
 
 import bitsweep
 from bitsweep.cli import main
-from bitsweep.measure.scores import interval, paired_interval
 from bitsweep.report.answer import answer
 from bitsweep.report.figures import pareto_front
 from bitsweep.report.findings import findings
 from bitsweep.report.groups import grouped, merged
-from bitsweep.report.stored import keep_in_history, read_summary
-from bitsweep.settings import Report
+from bitsweep.report.history import keep_in_history, read_summary
+from bitsweep.results.summary import Line
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.statistics import interval, paired_interval
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 
@@ -43,7 +44,7 @@ def groups():
 
 def test_each_finding_appears_with_its_cause_and_only_then():
     found = {
-        (line["target"], line["precision"], line["passes"]): findings(line, group)
+        (line.target, line.precision, line.passes): findings(line, group)
         for group in groups().values()
         for line in group.timed
     }
@@ -59,36 +60,28 @@ def test_each_finding_appears_with_its_cause_and_only_then():
     assert "does not use this CPU's VNNI" in found["x86-64", "int8", "O3"]["no byte dot product"]
 
 
-def row(precision, passes, speedup, top1, spread=0.01):
-    speeds = {
-        "speedup": speedup,
-        "speedup_low": speedup * (1 - spread),
-        "speedup_high": speedup * (1 + spread),
-    }
-    scores = {
-        "top1": top1,
-        "top1_change": top1 - 80,
-        "top1_change_low": top1 - 81,
-        "top1_change_high": top1 - 79,
-    }
-    names = {
-        "model": "m",
-        "target": "t",
-        "batch": 1,
-        "precision": precision,
-        "passes": passes,
-        "runtime": "tvm",
-        "sweep": "",
-    }
-    return {
-        **names,
-        **speeds,
-        **scores,
-        "status": "ok",
-        "latency_median_ms": 10 / speedup,
-        "images": 100,
-        "size_mb": 1.0,
-    }
+def row(precision, passes, speedup, top1, spread=0.01, **fields):
+    return Line(
+        model="m",
+        target="t",
+        batch=1,
+        precision=precision,
+        passes=passes,
+        runtime="tvm",
+        status="ok",
+        speedup=speedup,
+        speedup_low=speedup * (1 - spread),
+        speedup_high=speedup * (1 + spread),
+        top1=top1,
+        top1_change=top1 - 80,
+        top1_change_low=top1 - 81,
+        top1_change_high=top1 - 79,
+        metrics=["top1"],
+        latency_median_ms=10 / speedup,
+        images=100,
+        size_mb=1.0,
+        **fields,
+    )
 
 
 def test_the_answer_is_the_fastest_within_the_limit_and_names_ties():
@@ -98,9 +91,9 @@ def test_the_answer_is_the_fastest_within_the_limit_and_names_ties():
         row("int8", "tuned", 3.6, 79.3, 0.2),
     ]
     lines += [row("int8", "O2", 3.5, 79.3), row("w4a8", "O3", 6, 79.1)]
-    lines.append({**row("w1a1", "O3", 9, 1), "collapsed": "accuracy collapsed"})
+    lines.append(row("w1a1", "O3", 9, 1, collapsed="accuracy collapsed"))
     (group,) = grouped(lines)
-    result = answer(group, Report())
+    result = answer(group, Limits())
     text = " ".join(result.sentences)
     assert result.best is lines[1] and "2.00 times as fast as the best fp32" in text
     assert (
@@ -109,25 +102,25 @@ def test_the_answer_is_the_fastest_within_the_limit_and_names_ties():
         and "could be chance" in text
     )
     assert result.warnings == ["w1a1 with O3: accuracy collapsed."]
-    assert answer(group, Report(accuracy_limit=0.98)).best is lines[4]
-    assert answer(group, Report(accuracy_limit=0)).best is lines[4]
+    assert answer(group, Limits(accuracy_limit=0.98)).best is lines[4]
+    assert answer(group, Limits(accuracy_limit=0)).best is lines[4]
 
 
 @pytest.mark.parametrize(
     ("speedup", "digest", "best"), [(2.06, "b", "O3"), (2.4, "a", "O3"), (2.4, "b", "mine")]
 )
 def test_a_changed_list_must_beat_its_base_with_other_code(speedup, digest, best):
-    base = row("fp32", "O3", 2, 80) | {"code_digest": "a"}
-    mine = row("fp32", "mine", speedup, 80) | {"code_digest": digest, "base": "O3"}
-    result = answer(*grouped([base, mine]), Report())
-    assert result.best["passes"] == best
+    base = row("fp32", "O3", 2, 80, code_digest="a")
+    mine = row("fp32", "mine", speedup, 80, code_digest=digest, base="O3")
+    result = answer(*grouped([base, mine]), Limits())
+    assert result.best.passes == best
     assert any("tie with fp32 with mine" in text for text in result.sentences) == (best == "O3")
 
 
 @pytest.mark.parametrize(("again", "is_tie"), [(2.02, False), (1.6, True)])
 def test_rows_with_the_same_code_show_how_large_noise_is(again, is_tie):
     lines = [
-        row("fp32", name, speedup, 80) | {"code_digest": digest}
+        row("fp32", name, speedup, 80, code_digest=digest)
         for name, speedup, digest in (("O3", 2, "a"), ("copy", again, "a"), ("mine", 2.4, "b"))
     ]
     assert grouped(lines)[0].is_tie(lines[0], lines[2]) == is_tie
@@ -135,15 +128,15 @@ def test_rows_with_the_same_code_show_how_large_noise_is(again, is_tie):
 
 def test_a_slow_spell_of_the_machine_is_told_and_left_out_of_the_figures():
     lines = [row("int8", "O3", 4, 80), row("fp32", "O3", 2, 80), row("fp32", "O2", 1, 80)]
-    lines[0]["latency_median_ms"] *= 3
+    lines[0].latency_median_ms *= 3
     (group,) = grouped(lines)
-    assert [line["latency_median_ms"] for line in group.steadied] == [2.5, 5, 10]
-    assert "up to 3.0 times as fast" in answer(group, Report()).warnings[0]
+    assert [line.latency_median_ms for line in group.steadied] == [2.5, 5, 10]
+    assert "up to 3.0 times as fast" in answer(group, Limits()).warnings[0]
 
 
 @pytest.mark.parametrize(("speedup", "warnings"), [(0.5, 1), (0.97, 0), (2, 0)])
 def test_losing_to_onnx_runtime_is_said_plainly(speedup, warnings):
-    result = answer(*grouped([row("int8", "O3", speedup, 80)]), Report())
+    result = answer(*grouped([row("int8", "O3", speedup, 80)]), Limits())
     assert ["2.00 times as fast, so" in text for text in result.warnings] == [True] * warnings
 
 
@@ -169,7 +162,7 @@ def test_a_merged_report_keeps_machines_apart():
     other = edited("other", other_machine)
     both = grouped(merged([read_summary(Path(name)) for name in ("results", other)]))
     assert len(both) == 2 * len(groups()) and all(
-        len({line["sweep"] for line in g.lines}) == 1 for g in both
+        len({line.sweep for line in g.lines}) == 1 for g in both
     )
     assert main(["report", "results", other, "--model", "absent"]) == 2
     assert main(["report", "results", "--output", "results"]) == 2

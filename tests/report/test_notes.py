@@ -9,10 +9,10 @@ import pytest
 from markupsafe import Markup
 
 from bitsweep.cli import main
-from bitsweep.files import read_result, write_result
 from bitsweep.report.summary import collect, write_summary
-from bitsweep.sweep import paths
-from support.rows import finished_row
+from bitsweep.sweep.workflow import paths
+from helpers.rows import finished_row
+from helpers.stored import read_result, write_result
 
 
 @pytest.fixture(autouse=True)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from bitsweep.files import write_result
-from bitsweep.report.outputs import write_report
-from bitsweep.report.stored import read_summary
-from bitsweep.report.summary import collect, write_csv, write_summary
+from bitsweep.report.history import read_summary
+from bitsweep.report.page import write_report
+from bitsweep.report.summary import collect, write_summary
 from bitsweep.report.terminal import print_table
-from bitsweep.sweep import paths
-from support.rows import finished_row
+from bitsweep.sweep.workflow import paths
+from helpers.rows import finished_row
+from helpers.stored import write_result
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def page_of(rows):
 
 
 def summary_of(rows):
-    write_csv(collect(rows), Path("summary.csv"))
+    write_summary(collect(rows), {}, Path())
     with open("summary.csv", newline="") as file:
         return list(csv.DictReader(file))
 
@@ -71,8 +71,8 @@ def test_old_figures_are_not_shown_after_an_earlier_step_fails(log, cause):
     Path(row.path(paths.COMPILE.output)).unlink()
     Path(row.path(paths.COMPILE.log)).write_text(log)
     (line,) = collect([row], set(row.results()))
-    assert line["reason"] == f"compile failed: {cause}. Log: {row.path(paths.COMPILE.log)}"
-    assert line["status"] == "failed" and "latency_median_ms" not in line
+    assert line.reason == f"compile failed: {cause}. Log: {row.path(paths.COMPILE.log)}"
+    assert line.status == "failed" and line.latency_median_ms is None
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,8 @@ def test_a_damaged_result_fails_only_its_row():
     rows = [finished_row("a"), finished_row("b")]
     Path(rows[0].path(paths.LATENCY.output)).write_text('{"format": 1, "sam')
     lines = collect(rows)
-    assert [line["status"] for line in lines] == ["failed", "ok"]
-    assert "latency.json is damaged" in lines[0]["reason"]
+    assert [line.status for line in lines] == ["failed", "ok"]
+    assert "latency.json is damaged" in lines[0].reason
 
 
 def test_names_stay_text(capsys):

@@ -5,12 +5,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.models.export import export_model
+from bitsweep.models.settings import Layer, Model
 from bitsweep.models.torch_file import save_module
-from bitsweep.numerics import relative_error
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Layer, Model
-from support.graphs import reference, residual_network
+from bitsweep.support.numerics import relative_error
+from helpers.data import export_model
+from helpers.graphs import reference, residual_network
 
 LAYER = Layer(
     input=(6, 9, 7), outputs=4, kernel=(3, 1), padding=(1, 0), groups=2, activation="silu"
@@ -43,7 +43,7 @@ def test_openvino_computes_a_float_model_in_float32(tmp_path):
 
 def test_openvino_is_imported_without_its_telemetry():
     script = """
-import sys, bitsweep.runtimes.open_vino
+import sys, bitsweep.runtimes.openvino_runner
 assert "openvino" in sys.modules
 assert not [n for n, module in sys.modules.items() if n.startswith("openvino_telemetry") and module]
 """

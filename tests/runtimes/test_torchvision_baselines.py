@@ -6,10 +6,10 @@ import torch
 import transformers
 from torchvision import models
 
+from bitsweep.models.settings import Model
 from bitsweep.models.torch_file import load_module, save_module
-from bitsweep.numerics import relative_error
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Model
+from bitsweep.support.numerics import relative_error
 
 
 @pytest.mark.parametrize(

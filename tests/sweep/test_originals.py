@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.sweep.resolve import resolve_sweep
-from support.data import export, inputs_for
-from support.graphs import Builder, reference
+from bitsweep.support.errors import BitsweepError
+from bitsweep.sweep.config.resolve import resolve_sweep
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, reference
+from helpers.stored import read_result
 
 
 def integer_convolution():
@@ -37,7 +37,7 @@ def test_rows_hand_the_users_file_to_whatever_does_not_quantize_it(tmp_path, mon
 
 
 def original_for(runtime, model, folder):
-    from bitsweep.models.original import export_original
+    from bitsweep.measure.original import export_original
 
     normal, info = export(model, folder, {"x": (1, 4, 6, 6)})
     inputs_for(info, "check", count=1)
@@ -48,7 +48,7 @@ def original_for(runtime, model, folder):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_only_the_sizes_of_the_inputs_change(tmp_path, runtime):
-    pytest.importorskip("bitsweep.runtimes.open_vino")
+    pytest.importorskip("bitsweep.runtimes.openvino_runner")
     model = integer_convolution()
     path, notes = original_for(runtime, model, tmp_path)
     assert list(onnx.load(path).graph.node) == list(model.graph.node) and not notes

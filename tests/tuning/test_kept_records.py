@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bitsweep.sweep import cache_keys
+from bitsweep.sweep.workflow import cache_keys
 from bitsweep.tuning.records import RecordStore
 
 STORED = Path(__file__).parents[1] / "stored/format-1/tuning"
@@ -15,10 +15,11 @@ STORED = Path(__file__).parents[1] / "stored/format-1/tuning"
 @pytest.mark.parametrize(
     ("edited", "matters"),
     [
-        ("settings.py", False),
+        ("support/settings.py", False),
+        ("compiler/settings.py", False),
         ("steplog.py", False),
         ("onnx", False),
-        ("compiler/kernels/cpu/direct.py", True),
+        ("cpu/ops/direct.py", True),
         ("tvm", True),
     ],
 )

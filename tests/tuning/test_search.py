@@ -5,17 +5,17 @@ from collections import Counter
 
 import pytest
 
-from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.errors import BitsweepError
-from bitsweep.settings import Tuning
+from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.support.errors import BitsweepError
 from bitsweep.tuning.records import RecordStore
 from bitsweep.tuning.search import Search
-from bitsweep.tuning.task import Task
+from bitsweep.tuning.settings import Tuning
+from bitsweep.tuning.task import TuningTask
 
 CONDITIONS = {"cpu": "one", "threads": 2, "code": "a"}
 
 
-class MadeUp(Task):
+class MadeUp(TuningTask):
     """A tile of 9 pixels is fastest. `timed` lists the trials."""
 
     def __init__(self, index, timed):

@@ -10,21 +10,21 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.compiler.build import compile_model
-from bitsweep.files import read_result, write_result
-from bitsweep.hardware import why_not_runnable
-from bitsweep.measure.cpu_features import required_flags, resolve
-from bitsweep.numerics import relative_error
+from bitsweep.compiler.emit.build import compile_model
+from bitsweep.results.tuning import WholeModel
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Tuning
-from bitsweep.tuning import generator_task
+from bitsweep.support.numerics import relative_error
+from bitsweep.targets.cpu_features import required_flags, resolve
+from bitsweep.targets.hardware import why_not_runnable
 from bitsweep.tuning.generator_task import GeneratorTask
 from bitsweep.tuning.model import TunedModel
+from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.tune import tune_model
-from support.compiling import THREADS, pass_list
-from support.data import export, inputs_for
-from support.graphs import Builder, reference, residual_network
-from support.precisions import bundled, quantize
+from helpers.compiling import THREADS, pass_list
+from helpers.data import export, inputs_for
+from helpers.graphs import Builder, reference, residual_network
+from helpers.precisions import bundled, quantize
+from helpers.stored import read_result, write_result
 
 
 class Run:
@@ -85,7 +85,13 @@ def every_candidate_wins(monkeypatch):
 
 def whole_model_takes(monkeypatch, ratio):
     timed = TunedModel.time_against_untuned
-    monkeypatch.setattr(TunedModel, "time_against_untuned", lambda *a: timed(*a) | {"ratio": ratio})
+    monkeypatch.setattr(
+        TunedModel,
+        "time_against_untuned",
+        lambda *a: timed(*a).model_copy(
+            update={"ratio": ratio, "kept": "tuned" if ratio < 1 else "untuned"}
+        ),
+    )
 
 
 def one_convolution():
@@ -126,17 +132,17 @@ def test_choices_that_slowed_the_whole_model_stay_rejected_without_a_budget(
     run = Run(tmp_path / "other" if is_named else tmp_path, one_convolution())
     result = run.tune(1, seconds=0, records=[str(tmp_path)] * is_named)
     assert list(result["choices"].values()) == [record["rule"]] != [record["choice"]]
-    assert result["whole_model"] == {"ratio": 1.1, "kept": "untuned"}
+    assert (result["whole_model"]["ratio"], result["whole_model"]["kept"]) == (1.1, "untuned")
 
 
 def test_a_candidate_that_computes_something_else_does_not_count(tmp_path, monkeypatch):
-    generate, calls = generator_task.generate_call, iter(range(99))
+    generate, calls = GeneratorTask._generated, iter(range(99))
 
     def miscompile(*arguments):
         function, (parameters, *rest) = generate(*arguments)
         return function, [parameters * (2 if next(calls) == 1 else 1), *rest]
 
-    monkeypatch.setattr(generator_task, "generate_call", miscompile)
+    monkeypatch.setattr(GeneratorTask, "_generated", miscompile)
     result = Run(tmp_path, one_convolution()).tune(2)
     wrong, right = result["records"]
     assert wrong["seconds"] is None and right["seconds"] > 0
@@ -181,9 +187,11 @@ def test_records_of_one_target_never_reach_another(tmp_path, monkeypatch, every_
     run = Run(tmp_path, one_convolution(), "cascadelake")
     with monkeypatch.context() as patch:
         # As if this CPU had VNNI; nothing of that target is run.
-        patch.setattr("bitsweep.runtimes.place.why_not_runnable", lambda _: None)
+        patch.setattr("bitsweep.results.target.why_not_runnable", lambda _: None)
         patch.setattr(TunedModel, "profile", lambda _: 1.0)
-        patch.setattr(TunedModel, "time_against_untuned", lambda *_: {"ratio": 0.5})
+        patch.setattr(
+            TunedModel, "time_against_untuned", lambda *_: WholeModel(ratio=0.5, kept="tuned")
+        )
         assert run.tune(4)["choices"]
 
     def has_vnni():

@@ -15,9 +15,9 @@ import pytest
 import slurm_cluster
 
 from bitsweep.cli import main
-from bitsweep.datasets.classes import class_names
-from support.arm import require_programs
-from support.sweeps import (
+from bitsweep.data.images.classes import class_names
+from helpers.arm import require_programs
+from helpers.sweeps import (
     SMALL,
     SMALL_RUN,
     jobs,

@@ -9,8 +9,8 @@ import torch
 
 from bitsweep.cli import main
 from bitsweep.sweep.bundle import bundle_root
-from support.docs import write_example_files
-from support.sweeps import QUICK, jobs, run, summary, sweep
+from helpers.docs import write_example_files
+from helpers.sweeps import QUICK, jobs, run, summary, sweep
 
 pytestmark = pytest.mark.xdist_group("own code")
 ARGUMENTS = [

@@ -6,11 +6,10 @@ import timm
 import torch
 from PIL import Image
 
-from bitsweep.models.export import export_model
-from bitsweep.settings import Model
-from support.compiling import Compiled
-from support.data import inputs_for
-from support.precisions import bundled, quantize
+from bitsweep.models.settings import Model
+from helpers.compiling import Compiled
+from helpers.data import export_model, inputs_for
+from helpers.precisions import bundled, quantize
 
 NAME = "resnet18.a1_in1k"
 IMAGES, BATCH = 96, 8

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.sweeps import SMALL, small_project, start, wait_until
+from helpers.sweeps import SMALL, small_project, start, wait_until
 
 pytestmark = pytest.mark.xdist_group("submission")
 PROGRAMS = {

@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.datasets.inputs import Inputs
+from bitsweep.data.inputs import Inputs
 from bitsweep.sweep.bundle import bundle_root
-from support.data import write_listed
-from support.graphs import Builder, residual_network
-from support.precisions import quantized
-from support.sweeps import QUICK, SMALL, jobs, predictions, run, small_project, summary
+from helpers.data import write_listed
+from helpers.graphs import Builder, residual_network
+from helpers.precisions import quantized
+from helpers.sweeps import QUICK, SMALL, jobs, predictions, run, small_project, summary
 
 pytestmark = pytest.mark.xdist_group("sweep")
 

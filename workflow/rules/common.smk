@@ -1,23 +1,24 @@
 from functools import cache
 
-from bitsweep.datasets.readers import kind_of
-from bitsweep.hardware import describe_hardware, physical_cores
-from bitsweep.sweep import paths, snakemake_repairs
-from bitsweep.sweep.cache_keys import code_key, kernel_code_key
-from bitsweep.sweep.freeze import (
+from bitsweep.data.images.readers import kind_of
+from bitsweep.targets.hardware import describe_hardware, physical_cores
+from bitsweep.sweep.workflow import paths
+from bitsweep.sweep.workflow import snakemake_patches
+from bitsweep.sweep.workflow.cache_keys import code_key, kernel_code_key
+from bitsweep.sweep.workflow.freeze import (
     exiting_on_bad_config,
     lock_results,
     remove_partial_files,
     sweep_for_workflow,
 )
-from bitsweep.sweep.resources import require_names_for_a_cluster, rule_resources
-from bitsweep.sweep.scheduling import (
+from bitsweep.sweep.workflow.resources import require_names_for_a_cluster, rule_resources
+from bitsweep.sweep.workflow.scheduling import (
     cancel_jobs_when_interrupted,
     is_on_cluster,
     run_timed_jobs_alone,
 )
-from bitsweep.toolchain import installed_tools
-from bitsweep.watchdog import announce_the_sweep
+from bitsweep.targets.toolchain import installed_tools
+from bitsweep.support.watchdog import announce_the_sweep
 
 SWEEP = sweep_for_workflow(config, workflow.is_main_process)
 ROWS = SWEEP.rows()
@@ -26,14 +27,14 @@ CONDA = "../../envs/conda.yaml"
 
 CLUSTER_THREADS = 4
 config["timeout"] = SWEEP.timeout
-snakemake_repairs.keep_angle_brackets_as_text()
+snakemake_patches.keep_angle_brackets_as_text()
 if workflow.is_main_process:
     run_timed_jobs_alone()
-    snakemake_repairs.redo_outputs_without_a_record()
-    snakemake_repairs.redo_what_was_altered()
-    snakemake_repairs.keep_quiet_about_an_unwritable_log()
-    snakemake_repairs.look_for_each_script_once()
-    snakemake_repairs.collect_garbage_less_often()
+    snakemake_patches.redo_outputs_without_a_record()
+    snakemake_patches.redo_what_was_altered()
+    snakemake_patches.keep_quiet_about_an_unwritable_log()
+    snakemake_patches.look_for_each_script_once()
+    snakemake_patches.collect_garbage_less_often()
 
 
 wildcard_constraints:
@@ -128,7 +129,7 @@ onstart:
     else:
         announce_the_sweep()
         remove_partial_files()
-        snakemake_repairs.stop_limiting_the_job_rate(workflow.scheduler)
+        snakemake_patches.stop_limiting_the_job_rate(workflow.scheduler)
 
 
 onsuccess:

@@ -18,8 +18,8 @@ rule compile:
     params:
         passes=pass_plan,
         preprocessing=described_preprocessing,
-        preprocessing_code=code_key("datasets.preprocess"),
+        preprocessing_code=code_key("data.preprocess"),
         dump_ir=SWEEP.dump_ir,
-        code=code_key("compiler.build"),
+        code=code_key("compiler.emit.build"),
     script:
         "../scripts/compile.py"

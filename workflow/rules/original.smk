@@ -13,6 +13,6 @@ rule export_original:
         **needs("export"),
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).source,
-        code=code_key("models.original"),
+        code=code_key("measure.original"),
     script:
         "../scripts/export_original.py"

@@ -12,6 +12,6 @@ rule preprocess:
     params:
         split=lambda wildcards: SWEEP.split(wildcards.model, wildcards.split).model_dump(),
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
-        code=code_key("datasets.preprocess"),
+        code=code_key("data.preprocess"),
     script:
         "../scripts/preprocess.py"

@@ -10,7 +10,7 @@ rule probe:
         **needs("light", on_target=True, is_timed=True),
     params:
         target=target_settings,
-        hardware=describe_hardware(),
+        hardware=describe_hardware().model_dump(),
         tools=lambda wildcards: installed_tools(SWEEP.target(wildcards.target)),
         code=code_key("measure.probe"),
     script:

@@ -38,7 +38,7 @@ rule quantize_mixed:
         **needs("quantize", on_target=True, is_timed=True),
     params:
         precision=precision_settings,
-        code=code_key("mixed.search"),
+        code=code_key("quantize.mixed.search", "tuning.layer_times"),
     script:
         "../scripts/quantize_mixed.py"
 

@@ -16,6 +16,6 @@ rule report:
     conda:
         CONDA
     params:
-        code=code_key("report.outputs"),
+        code=code_key("report.page"),
     script:
         "../scripts/report.py"

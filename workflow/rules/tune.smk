@@ -7,7 +7,7 @@ rule tune:
         target=paths.PROBE.output,
     output:
         result=paths.TUNE.output,
-        notebook=directory(paths.TUNING_NOTEBOOK),
+        search_log=directory(paths.SEARCH_LOG),
     log:
         paths.TUNE.log,
     conda:

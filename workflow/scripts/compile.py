@@ -1,7 +1,7 @@
 import bitsweep.runtimes.lean_tvm  # noqa: F401
-from bitsweep.compiler.build import compile_model
-from bitsweep.compiler.pass_names import PassPlan
-from bitsweep.steplog import job
+from bitsweep.compiler.emit.build import compile_model
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (inputs, outputs, params):
     compile_model(

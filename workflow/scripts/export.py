@@ -1,13 +1,13 @@
+from functools import partial
+
+from bitsweep.data.preprocess import draw_inputs
+from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
-from bitsweep.settings import Model, Split
-from bitsweep.steplog import job
+from bitsweep.models.settings import Model
+from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (_, outputs, params):
+    draw = partial(draw_inputs, Split(**params.check), params.preprocessing)
     export_model(
-        Model(**params.source["model"]),
-        params.source["shapes"],
-        outputs.onnx,
-        outputs.info,
-        Split(**params.check),
-        params.preprocessing,
+        Model(**params.source["model"]), params.source["shapes"], draw, outputs.onnx, outputs.info
     )

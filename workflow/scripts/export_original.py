@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from bitsweep.models.original import export_original
-from bitsweep.steplog import job
+from bitsweep.measure.original import export_original
+from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (inputs, outputs, params):
     export_original(

@@ -1,10 +1,10 @@
 from pathlib import Path
 
-from bitsweep.files import read_result
 from bitsweep.measure.latency import measure_latency
+from bitsweep.measure.settings import Latency
+from bitsweep.results.model import Original
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Latency
-from bitsweep.steplog import job
+from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (inputs, outputs, params):
     measure_latency(
@@ -14,5 +14,5 @@ with job(snakemake) as (inputs, outputs, params):
         inputs.target,
         Latency(**params.least),
         outputs.result,
-        [note for file in snakemake.input.originals for note in read_result(Path(file))["notes"]],
+        [note for file in snakemake.input.originals for note in Original.read(Path(file)).notes],
     )

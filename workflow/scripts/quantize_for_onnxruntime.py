@@ -1,6 +1,6 @@
 from bitsweep.quantize.onnx_runtime_baseline import quantize_for_onnx_runtime
-from bitsweep.settings import Precision
-from bitsweep.steplog import job, runtime_threads
+from bitsweep.quantize.settings import Precision
+from bitsweep.sweep.workflow.job import job, runtime_threads
 
 with job(snakemake) as (inputs, outputs, params):
     precision = Precision(**params.precision)

@@ -1,7 +1,8 @@
 import bitsweep.runtimes.lean_tvm  # noqa: F401
-from bitsweep.mixed.search import quantize_mixed
-from bitsweep.settings import Precision
-from bitsweep.steplog import job
+from bitsweep.quantize.mixed.search import quantize_mixed
+from bitsweep.quantize.settings import Precision
+from bitsweep.sweep.workflow.job import job
+from bitsweep.tuning.layer_times import time_layers
 
 with job(snakemake) as (inputs, outputs, params):
     quantize_mixed(
@@ -9,6 +10,7 @@ with job(snakemake) as (inputs, outputs, params):
         inputs.calibration,
         inputs.target,
         Precision(**params.precision),
+        time_layers,
         outputs.result,
         outputs.table,
         outputs.search,

@@ -1,5 +1,5 @@
 from bitsweep.measure.accuracy import predict_reference
-from bitsweep.steplog import job, runtime_threads
+from bitsweep.sweep.workflow.job import job, runtime_threads
 
 with job(snakemake) as (inputs, outputs, _):
     predict_reference(inputs.float_onnx, inputs.inputs, runtime_threads(snakemake), outputs.result)

@@ -1,6 +1,6 @@
 from bitsweep.report.summary import collect, write_summary
-from bitsweep.steplog import job
 from bitsweep.sweep.rows import Row
+from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (_, outputs, params):
     lines = collect([Row(**row) for row in params.rows])

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import bitsweep.runtimes.lean_tvm  # noqa: F401
-from bitsweep.compiler.pass_names import PassPlan
-from bitsweep.settings import Tuning
-from bitsweep.steplog import job
-from bitsweep.sweep.paths import TUNING_RECORDS
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.sweep.workflow.job import job
+from bitsweep.sweep.workflow.paths import TUNING_RECORDS
+from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.tune import tune_model
 
 with job(snakemake) as (inputs, outputs, params):
@@ -19,5 +19,5 @@ with job(snakemake) as (inputs, outputs, params):
         Path(TUNING_RECORDS),
         params.kernel_code,
         outputs.result,
-        outputs.notebook,
+        outputs.search_log,
     )

@@ -1,6 +1,6 @@
 from bitsweep.measure.verify import verify
 from bitsweep.runtimes.runner import Artifact, without_compiler
-from bitsweep.steplog import job, runtime_threads
+from bitsweep.sweep.workflow.job import job, runtime_threads
 
 without_compiler()
 with job(snakemake) as (inputs, outputs, _):

@@ -5,56 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm.target import Target
 
-from bitsweep.compiler.kernels.backends import Cpu, Cuda
-from bitsweep.compiler.kernels.cpu.isa import InstructionSet, instruction_set_of
-from bitsweep.compiler.kernels.layout import Layout
-from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.compiler.pass_names import PassPlan
-from bitsweep.compiler.segments import Segments
+from bitsweep.compiler.backends.interface import Backend
+from bitsweep.compiler.frontend.segments import Segments
+from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.results.compilation import Implementation, Work
 
 
-@dataclass(frozen=True)
-class Implementation:
-    """How one operator, with whatever was fused into it, is computed.
-
-    `arithmetic` is the type of the operands that it multiplies, and `function` its name in the
-    library, if it is ours or a user's.
-    """
-
+class Fallback(NamedTuple):
     operator: str
-    implementation: str
     reason: str
-    multiply_adds: int = 0
-    is_integer: bool = False
-    arithmetic: str = ""
-    function: str = ""
-
-
-@dataclass(frozen=True)
-class Work:
-    """What one call of a compiled function does. A multiply-add is two operations.
-
-    `needed_operations` are those of its algorithm, and `peak` names the rate that bounds them.
-    `product` is a matrix product's batch, M, N and K; an M of 0 is known only as it runs.
-    `arguments` are shapes and types, and `calls` counts those that `main` makes. `repeats` of
-    them read the same weights as an earlier one, as the steps of a recurrent layer do.
-    """
-
-    implementation: str
-    operations: int = 0
-    needed_operations: int = 0
-    peak: str = "fp32"
-    activation_bytes: int = 0
-    weight_bytes: int = 0
-    product: tuple[int, int, int, int] | None = None
-    tensors: str = ""
-    arguments: list[tuple[tuple[int, ...], str]] | None = None
-    calls: int = 0
-    repeats: int = 0
+    multiplies: bool = False
 
 
 @dataclass
@@ -65,10 +31,11 @@ class Context:
     lowered to a MetaSchedule trace. `work` is filled in by function name, and so are the `keys`
     of the kernels that call each function, the `layouts` that it writes, and a language model's
     `open_kernels`. `why_no_generation` is for a library that gets no prefill and decode.
+    `fallbacks` are the operators behind each variable, and then each function, that TVM lowers.
     """
 
     target: Target
-    threads: int
+    backend: Backend
     passes: tuple[str, ...]
     tuned: Mapping[str, Choice] = field(default_factory=dict)
     schedules: Mapping[str, str] = field(default_factory=dict)
@@ -80,29 +47,20 @@ class Context:
     open_kernels: dict[str, Any] = field(default_factory=dict)
     pass_seconds: list[tuple[str, str, float]] = field(default_factory=list)
     dump_folder: Path | None = None
-    cuda: Cuda | None = None
+    fallbacks: dict[Any, list[Fallback]] = field(default_factory=dict)
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     why_no_generation: str = "bitsweep has them only for GPT-2's architecture"
-
-    def __post_init__(self) -> None:
-        self.isa: InstructionSet = instruction_set_of(self.target, self.block)
-        if self.is_gpu:
-            self.cuda = Cuda()
-
-    @property
-    def block(self) -> int:
-        return self.plan.args.select_kernels.block
 
     @property
     def is_gpu(self) -> bool:
         return bool(self.target.kind.name == "cuda")
 
     @property
-    def backend(self) -> Cpu | Cuda:
-        return self.cuda or Cpu(self.isa, self.threads)
+    def threads(self) -> int:
+        return self.backend.threads
 
     def fresh(self) -> Context:
         """The same settings, without what a compilation recorded."""
-        return replace(
-            self, implementations=[], work={}, keys={}, layouts={}, open_kernels={}, pass_seconds=[]
-        )
+        recorded = ("work", "keys", "layouts", "fallbacks", "open_kernels")
+        empty: dict[str, Any] = {name: {} for name in recorded}
+        return replace(self, implementations=[], pass_seconds=[], **empty)

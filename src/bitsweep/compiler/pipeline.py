@@ -13,32 +13,31 @@ from tvm.ir.transform import Pass, PassContext, Sequential
 from tvm.relax import transform
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.dumps import dump_module
-from bitsweep.compiler.graph import Graph
-from bitsweep.compiler.kernels.layout import blocks_of
-from bitsweep.compiler.pass_names import OPTIONAL_PASSES
-from bitsweep.compiler.passes.add_generation import add_generation
-from bitsweep.compiler.passes.cancel_layouts import cancel_layouts
-from bitsweep.compiler.passes.choose_kernels import choose_by_rule, use_tuned_kernels
-from bitsweep.compiler.passes.emit_kernels import emit_kernels
-from bitsweep.compiler.passes.extras import extra_pass
-from bitsweep.compiler.passes.fold_constants import fold_constants
-from bitsweep.compiler.passes.fuse_epilogues import fuse_epilogues
-from bitsweep.compiler.passes.keep_bfloat_rounding import keep_bfloat_rounding
-from bitsweep.compiler.passes.lower_embeddings import lower_embeddings
-from bitsweep.compiler.passes.lower_integers import lower_integers
-from bitsweep.compiler.passes.lower_narrow_floats import lower_narrow_floats
-from bitsweep.compiler.passes.lower_top_k import lower_top_k
-from bitsweep.compiler.passes.record_fallbacks import record_fallbacks
-from bitsweep.compiler.passes.record_work import record_work
-from bitsweep.compiler.passes.record_workloads import record_workloads
-from bitsweep.compiler.passes.restate_convolutions import restate_convolutions
-from bitsweep.compiler.passes.schedule_generic import schedule_for_gpu, schedule_generic
-from bitsweep.compiler.passes.select_kernels import select_kernels
-from bitsweep.compiler.passes.sink_transposes import sink_transposes
-from bitsweep.compiler.passes.use_tuned_schedules import use_tuned_schedules
-from bitsweep.compiler.passes.wrap_layouts import wrap_layouts
-from bitsweep.errors import BitsweepError
+from bitsweep.compiler.ir.dumps import dump_module
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.passes.added import added_pass
+from bitsweep.compiler.passes.generate.add_generation import add_generation
+from bitsweep.compiler.passes.generate.choose_kernels import choose_by_rule, use_tuned_kernels
+from bitsweep.compiler.passes.generate.emit_kernels import emit_kernels
+from bitsweep.compiler.passes.layout.cancel_layouts import cancel_layouts
+from bitsweep.compiler.passes.layout.wrap_layouts import wrap_layouts
+from bitsweep.compiler.passes.legalize.fold_constants import fold_constants
+from bitsweep.compiler.passes.legalize.keep_bfloat_rounding import keep_bfloat_rounding
+from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
+from bitsweep.compiler.passes.legalize.record_fallbacks import record_fallbacks, trace_fallbacks
+from bitsweep.compiler.passes.legalize.record_work import record_work
+from bitsweep.compiler.passes.schedule.record_workloads import record_workloads
+from bitsweep.compiler.passes.schedule.schedule_generic import schedule_for_gpu, schedule_generic
+from bitsweep.compiler.passes.schedule.use_tuned_schedules import use_tuned_schedules
+from bitsweep.compiler.passes.select.fuse_epilogues import fuse_epilogues
+from bitsweep.compiler.passes.select.lower_embeddings import lower_embeddings
+from bitsweep.compiler.passes.select.lower_integers import lower_integers
+from bitsweep.compiler.passes.select.lower_narrow_floats import lower_narrow_floats
+from bitsweep.compiler.passes.select.restate_convolutions import restate_convolutions
+from bitsweep.compiler.passes.select.select_kernels import select_kernels
+from bitsweep.compiler.passes.select.sink_transposes import sink_transposes
+from bitsweep.compiler.settings import OPTIONAL_PASSES
+from bitsweep.support.errors import BitsweepError
 
 # An error that passes through TVM's own code would otherwise come back as a RuntimeError.
 tvm.error.register_error("BitsweepError", BitsweepError)
@@ -48,7 +47,7 @@ _Stages = dict[str, list[Pass]]
 
 
 def _graph_stages(context: Context) -> _Stages:
-    is_cuda, args = bool(context.cuda), context.plan.args
+    backend, args = context.backend, context.plan.args
     return {
         "start": [],
         # 1. Decide what our kernels compute.
@@ -57,12 +56,12 @@ def _graph_stages(context: Context) -> _Stages:
             transform.CanonicalizeBindings(),
             sink_transposes(),
             restate_convolutions(),
-            select_kernels(is_cuda),
+            select_kernels(backend),
         ],
         "lower_integers": [
-            lower_integers(not is_cuda, args.lower_integers.requantization == "fixed")
+            lower_integers(backend.packs_integers, args.lower_integers.requantization == "fixed")
         ],
-        "lower_narrow_floats": [lower_narrow_floats(), lower_embeddings()],
+        "lower_narrow_floats": [lower_narrow_floats(), lower_embeddings(backend.block)],
         "fuse_epilogues": [fuse_epilogues(args.fuse_epilogues.requantize)],
         # 2. Decide how their tensors are stored.
         "wrap_layouts": [wrap_layouts()],
@@ -88,11 +87,13 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
             record_fallbacks(context),
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),
+            trace_fallbacks(context),
         ],
         "fold_constants": [fold_constants(context)],
         "fuse_operators": [
             transform.AnnotateTIROpPattern(),
             transform.FuseOps(),
+            trace_fallbacks(context),
             transform.FuseTIR(),
         ],
         "tidy": [
@@ -128,14 +129,14 @@ def _final_stages(context: Context) -> _Stages:
 
 @contextmanager
 def settings_of(context: Context) -> Iterator[None]:
-    """What TVM's passes and our generators read from their surroundings."""
+    """What TVM's passes read from their surroundings."""
     plan = context.plan
     # TVM's own name for a pass has its package in some cases and not in others.
     required, disabled = (
         [spelling for name in names for spelling in _spellings(name)]
         for names in (plan.required, plan.disabled)
     )
-    with context.target, PassContext(plan.opt_level, required, disabled), blocks_of(context.block):
+    with context.target, PassContext(plan.opt_level, required, disabled):
         yield
 
 
@@ -149,7 +150,7 @@ def _run(module: tvm.IRModule, context: Context, stages: _Stages) -> tvm.IRModul
         for place, own in stages.items():
             passes = own if place in context.passes or place not in OPTIONAL_PASSES else []
             passes += [
-                extra_pass(each, context) for each in context.plan.extras if each.after == place
+                added_pass(each, context) for each in context.plan.extras if each.after == place
             ]
             for each in passes:
                 started = time.perf_counter()

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import tvm
 
-from bitsweep.files import write_result
-from bitsweep.hardware import describe_hardware, flags_in, physical_cores
-from bitsweep.measure.cpu_features import required_flags, resolve
 from bitsweep.measure.peaks import measure_peaks
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
-from bitsweep.runtimes.place import Place
-from bitsweep.runtimes.qemu import runner_program
-from bitsweep.runtimes.remote_cpu import describe_remote, remote_fields
-from bitsweep.settings import Target
-from bitsweep.toolchain import EMULATOR, NO_EMULATOR, linker_of, require_linker, require_nvcc
+from bitsweep.runtimes.remote.qemu import runner_program
+from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
+from bitsweep.targets.cpu_features import required_flags, resolve
+from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
+from bitsweep.targets.settings import Llvm, Target
+from bitsweep.targets.toolchain import (
+    EMULATOR,
+    NO_EMULATOR,
+    linker_of,
+    require_linker,
+    require_nvcc,
+)
 
 _GPU_WHEN_ABSENT = "sm_90"
 
@@ -27,63 +31,63 @@ def probe(target: Target, target_path: Path) -> None:
     if target.cuda:
         require_nvcc()
     bare = resolve("generic", target.triple)
-    reached = Place(llvm=bare, linker=linker, rpc=target.rpc, cuda=target.cuda)
-    result = on_device(reached, lambda device: _probe(target, device))
-    write_result(target_path, target.model_dump(), result)
-
-
-def _probe(target: Target, device: Device) -> dict[str, Any]:
-    place = (_remote if target.rpc else _local)(target, device)
-    if target.cuda:
-        place = _with_gpu(place, device)
-    peaks = None
-    if not (place.absent or place.qemu or place.cuda):
-        device.place = place
-        peaks = measure_peaks(tvm.target.Target(place.llvm), place.threads, device)
-    return {**place.model_dump(exclude={"hardware"}), "peaks": peaks}
-
-
-def _described(target: Target, device: Device, llvm: dict[str, Any], cores: int) -> Place:
-    changes = {
-        "llvm": llvm,
-        "cpu_flags": tuple(required_flags(llvm)),
-        "threads": target.threads or cores,
-    }
-    return device.place.model_copy(update=changes)
-
-
-def _local(target: Target, device: Device) -> Place:
-    place = _described(
-        target, device, resolve(target.cpu, target.triple, target.attributes), physical_cores()
+    reached = ProbedTarget(
+        settings=target.model_dump(), llvm=bare, linker=linker, rpc=target.rpc, cuda=target.cuda
     )
-    if not (reason := place.why_not_native()):
-        return place.model_copy(update={"device": describe_hardware()})
-    if not target.qemu or not shutil.which(EMULATOR):
-        return place.model_copy(
-            update={"absent": f"{reason}, and {NO_EMULATOR}" if target.qemu else reason}
-        )
-    runner_program(place.linker)
-    return place.model_copy(update=target.model_dump(include={"qemu", "emulated_inputs"}))
+    on_device(reached, lambda device: _probe(target, device)).write(target_path)
 
 
-def _remote(target: Target, device: Device) -> Place:
+def _probe(target: Target, device: Device) -> ProbedTarget:
+    probed = (_remote if target.rpc else _local)(target, device)
+    if target.cuda:
+        _find_gpu(probed, device)
+    if not (probed.absent or probed.qemu or probed.cuda):
+        device.probed = probed
+        probed.peaks = measure_peaks(tvm.target.Target(probed.llvm), probed.threads, device)
+    return probed
+
+
+def _described(target: Target, device: Device, llvm: Llvm, cores: int) -> ProbedTarget:
+    probed = device.probed.model_copy()
+    probed.llvm = llvm
+    probed.cpu_flags = tuple(required_flags(llvm))
+    probed.threads = target.threads or cores
+    return probed
+
+
+def _local(target: Target, device: Device) -> ProbedTarget:
+    llvm = resolve(target.cpu, target.triple, target.attributes)
+    probed = _described(target, device, llvm, physical_cores())
+    if not (reason := probed.why_not_native()):
+        probed.device = describe_hardware()
+    elif not target.qemu or not shutil.which(EMULATOR):
+        probed.absent = f"{reason}, and {NO_EMULATOR}" if target.qemu else reason
+    else:
+        runner_program(probed.linker)
+        probed.qemu, probed.emulated_inputs = target.qemu, target.emulated_inputs
+    return probed
+
+
+def _remote(target: Target, device: Device) -> ProbedTarget:
     fields = remote_fields(device)
     llvm = resolve(target.cpu, target.triple, target.attributes, flags_in(fields))
-    place = _described(target, device, llvm, device.most_threads())
-    missing = ", ".join(sorted(set(place.cpu_flags) - flags_in(fields)))
-    absent = f"the device at {target.rpc} lacks {missing}" if missing else None
-    return place.model_copy(update={"device": describe_remote(device, fields), "absent": absent})
+    probed = _described(target, device, llvm, device.most_threads())
+    if missing := ", ".join(sorted(set(probed.cpu_flags) - flags_in(fields))):
+        probed.absent = f"the device at {target.rpc} lacks {missing}"
+    probed.device = describe_remote(device, fields)
+    return probed
 
 
-def _with_gpu(place: Place, device: Device) -> Place:
+def _find_gpu(probed: ProbedTarget, device: Device) -> None:
     if not device.has_gpu:
-        arch = _GPU_WHEN_ABSENT if place.cuda == "native" else place.cuda
-        return place.model_copy(update={"cuda": arch, "absent": "no CUDA GPU is attached"})
+        probed.cuda = _GPU_WHEN_ABSENT if probed.cuda == "native" else probed.cuda
+        probed.absent = "no CUDA GPU is attached"
+        return
     own = "sm_" + device.handle.compute_version.replace(".", "")
-    changes: dict[str, Any] = {
-        "cuda": own,
-        "device": {**(place.device or {}), "gpu": device.handle.device_name},
-    }
-    if place.cuda not in ("native", own):
-        changes |= {"cuda": place.cuda, "absent": f"the GPU is {own}, not {place.cuda}"}
-    return place.model_copy(update=changes)
+    probed.device = (probed.device or probed.hardware).model_copy(
+        update={"gpu": device.handle.device_name}
+    )
+    if probed.cuda in ("native", own):
+        probed.cuda = own
+    else:
+        probed.absent = f"the GPU is {own}, not {probed.cuda}"

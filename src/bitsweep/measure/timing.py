@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import psutil
 
+from bitsweep.measure.settings import Latency
 from bitsweep.measure.worker import Worker
 from bitsweep.runtimes.runner import Artifact
-from bitsweep.settings import Latency
-from bitsweep.steplog import Progress, terminal
+from bitsweep.support.steplog import Progress, terminal
 
 _WARM_UP_SECONDS = 0.3
 _REWARM_SECONDS = 0.02

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.description import is_described, read_description
-from bitsweep.errors import BitsweepError
-from bitsweep.files import write_result
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs
 from bitsweep.measure.checking.stretches import Stretches
 from bitsweep.measure.checking.trace import Trace
-from bitsweep.measure.language import decoder_of, generation_of, last_logits
-from bitsweep.numerics import is_silent
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from bitsweep.runtimes.place import Place
+from bitsweep.measure.generation import generation_of, last_logits
+from bitsweep.results.library import LibraryInfo, has_info, read_info
+from bitsweep.results.measurements import Verification
+from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.runtimes.watch import watch_kernels
-from bitsweep.steplog import log
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import is_silent
+from bitsweep.support.steplog import log
 
 
 def verify(
@@ -34,84 +33,80 @@ def verify(
     threads: int,
     result_path: Path,
 ) -> None:
-    """Compares a library with `source_path`, the ONNX file that it was compiled from.
-
-    The result's `error` is the largest share of a tolerance that was used, so its `limit` is 1.
-    """
+    """Compares a library with `source_path`, the ONNX file that it was compiled from."""
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
-    if unrun := artifact.not_run_on(place := Place.read(target_path)):
-        write_result(result_path, settings, unrun)
-        return
+    if unrun := artifact.not_run_on(probed := ProbedTarget.read(target_path)):
+        return Verification(settings=settings, **unrun).write(result_path)
     batches = [arrays for arrays, _ in Inputs.read(inputs_path).batches(artifact.batch)]
     model = onnx.load(source_path)
-    description = read_description(artifact.path) if is_described(artifact.path) else {}
-    decoder = decoder_of(artifact) if place.is_this_cpu else None
+    info = read_info(artifact.path) if has_info(artifact.path) else None
+    has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
+    result = Verification(settings=settings, float64_norms=has_norms)
 
-    def check(library: Runner) -> tuple[Batches, dict[str, Any]]:
+    def check(library: Runner) -> Batches:
         whole = WholeOutputs(model, batches, threads)
-        if reason := _why_unwatched(description, place):
-            got, result = _check_outputs(library, whole, model, batches, reason)
+        if probed.rpc or not info or info.kernels is None:
+            reason = (
+                "RPC does not show its kernels"
+                if probed.rpc
+                else "it does not describe its kernels"
+            )
+            got = _check_outputs(library, whole, model, batches, reason, result)
         else:
-            got, result = _check_kernels(library, description, model, batches, threads)
-        if decoder:
-            generation = generation_of(library, decoder)
+            got = _check_kernels(library, info, Stretches(model, threads), batches, result)
+        if info and info.decoder and probed.is_this_cpu:
+            generation = generation_of(library, info.decoder)
             rows = [last_logits(generation, each[0][0]) for each in batches]
             subject = "the logits of its prefill and decode, as one array,"
             whole.check(subject, rows, 0, lambda logits: logits[0, -len(rows[0]) :])
-        return got, {**result, "error": max(result["error"], whole.error)}
+        result.error = max(result.error or 0, whole.error)
+        return got
 
-    got, result = artifact.use(place, threads, check)
+    got = artifact.use(probed, threads, check)
     if source_path != float_path:
         _require_finite(got, float_path, batches, threads)
-    has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
-    log.info("checked by its %(method)s; used %(error).2g of the tolerance", result)
-    write_result(
-        result_path, settings, {"status": "ok", **result, "limit": 1.0, "float64_norms": has_norms}
-    )
-
-
-def _why_unwatched(description: dict[str, Any], place: Place) -> str | None:
-    if place.rpc:
-        return "RPC does not show its kernels"
-    return None if "kernels" in description else "it does not describe its kernels"
+    log.info("checked by its %s; used %.2g of the tolerance", result.method, result.error)
+    result.write(result_path)
 
 
 def _check_kernels(
-    library: Runner,
-    description: dict[str, Any],
-    model: onnx.ModelProto,
-    batches: Batches,
-    threads: int,
-) -> tuple[Batches, dict[str, Any]]:
-    stretches, watched, got = Stretches(model, threads), description["watched"], []
+    library: Runner, info: LibraryInfo, stretches: Stretches, batches: Batches, result: Verification
+) -> Batches:
+    got = []
     for arrays in batches:
         with tempfile.TemporaryFile() as file:
-            trace = Trace(description["kernels"], file)
-            outputs = watch_kernels(library, watched, arrays, trace.add)
-            got.append(outputs if watched == "main" else library.run(arrays))
+            trace = Trace(info.kernels or {}, file)
+            outputs = watch_kernels(library, info.watched, arrays, trace.add)
+            got.append(outputs if info.watched == "main" else library.run(arrays))
             stretches.check(arrays, trace, got[-1])
     found = stretches.findings
     silent = [f"output {name!r}" for name in stretches.outputs if name not in found.heard]
-    return got, {
-        "method": "kernels",
-        "error": found.error,
-        "kernel_results": found.calls,
-        "confirmed_results": found.confirmed,
-        "notes": _silence_notes([*silent, *(f"tensor {name!r}" for name in found.silent_layers)]),
-    }
+    result.method, result.error = "kernels", found.error
+    result.kernel_results, result.confirmed_results = found.calls, found.confirmed
+    result.notes = _silence_notes([*silent, *(f"tensor {name!r}" for name in found.silent_layers)])
+    return got
 
 
 def _check_outputs(
-    library: Runner, whole: WholeOutputs, model: onnx.ModelProto, batches: Batches, reason: str
-) -> tuple[Batches, dict[str, Any]]:
+    library: Runner,
+    whole: WholeOutputs,
+    model: onnx.ModelProto,
+    batches: Batches,
+    reason: str,
+    result: Verification,
+) -> Batches:
     whole.check_all(got := list(map(library.run, batches)))
     silent = [
         f"output {output.name!r}"
         for output, *arrays in zip(model.graph.output, *got, strict=True)
         if all(each.dtype.kind == "f" and is_silent(each) for each in arrays)
     ]
-    notes = [f"Only the library's outputs were checked, as {reason}.", *_silence_notes(silent)]
-    return got, {"method": "outputs", "error": 0.0, "notes": notes}
+    result.method = "outputs"
+    result.notes = [
+        f"Only the library's outputs were checked, as {reason}.",
+        *_silence_notes(silent),
+    ]
+    return got
 
 
 def _silence_notes(silent: list[str]) -> list[str]:

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.errors import BitsweepError
 from bitsweep.runtimes.runner import Artifact, without_compiler
-from bitsweep.watchdog import die_with_parent, time_limit
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.watchdog import die_with_parent, time_limit
 
 
 class Worker:

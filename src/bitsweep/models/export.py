@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.datasets.preprocess import draw_inputs
-from bitsweep.datasets.random_inputs import stack
-from bitsweep.errors import BitsweepError
-from bitsweep.files import atomically, write_result
-from bitsweep.models.editing import copy_of
-from bitsweep.models.export_check import (
-    Batch,
-    Forward,
-    Verdict,
-    check_export,
-    exact_runner,
-    may_saturate,
-    original_runner,
-    require_right,
-)
-from bitsweep.models.halves import computes_in_halves
-from bitsweep.models.index_spans import index_spans
-from bitsweep.models.info import ModelInfo, TensorInfo, require_size
-from bitsweep.models.normal_form import normalize
-from bitsweep.models.onnx_file import (
+from bitsweep.graph.fp16 import computes_in_halves
+from bitsweep.graph.normal_form import normalize
+from bitsweep.graph.onnx_file import (
     Shapes,
     declared_batch,
     declared_shape,
@@ -40,24 +22,43 @@ from bitsweep.models.onnx_file import (
     real_inputs,
     require_one_file,
 )
-from bitsweep.models.outputs import class_facts, label_outputs
-from bitsweep.models.qoperators import to_qdq
-from bitsweep.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE
-from bitsweep.settings import Model, Preprocessing, Split
-from bitsweep.steplog import last_line, log
-
-_Draw = Callable[[ModelInfo, str | None], Inputs]
-"""From what is known of a model, and its tokenizer, to the inputs that check it."""
-_CHECKED_INPUTS = 4
-_FACTS = (
-    "preprocessing",
-    "has_random_weights",
-    "text",
-    "class_names",
-    "revision",
-    "is_classifier",
-    "notes",
+from bitsweep.graph.rewrites.qoperators import to_qdq
+from bitsweep.models.export_check import (
+    Batch,
+    ExportVerdict,
+    Forward,
+    check_export,
+    exact_runner,
+    may_saturate,
+    original_runner,
+    require_right,
 )
+from bitsweep.models.index_spans import index_spans
+from bitsweep.models.outputs import class_facts, label_outputs
+from bitsweep.models.settings import Model
+from bitsweep.results.model import Export, ModelInfo, TensorInfo, require_size
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import atomically
+from bitsweep.support.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE
+from bitsweep.support.steplog import last_line, log
+
+
+class Samples(Protocol):
+    """What export needs of the inputs that check a model."""
+
+    dataset: str
+    seeds: tuple[int, ...]
+
+    def __len__(self) -> int: ...
+
+    def batch_of(self, indices: Iterable[int]) -> Batch: ...
+
+    def batches(self) -> Iterator[tuple[Batch, int]]: ...
+
+
+Draw = Callable[[ModelInfo, str | None], Samples]
+"""From what is known of a model, and its tokenizer, to the inputs that check it."""
 
 
 @dataclass
@@ -77,23 +78,9 @@ class _Exported:
 
 
 def export_model(
-    model: Model,
-    shapes: Shapes,
-    onnx_path: Path,
-    info_path: Path,
-    check: Split | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    model: Model, shapes: Shapes, draw: Draw, onnx_path: Path, info_path: Path
 ) -> None:
-    """The model is traced and checked on `check`'s inputs, preprocessed with the `overrides`.
-
-    They default to the model's own `data` and `preprocessing`.
-    """
-    split = check or Split(name="check", path=model.data, count=_CHECKED_INPUTS)
-    stated = {**model.preprocessing.model_dump(exclude_unset=True), **(overrides or {})}
-
-    def draw(known: ModelInfo, tokenizer: str | None) -> Inputs:
-        return draw_inputs(known, split, stated, tokenizer)
-
+    """The model is traced and checked on the inputs that `draw` gives."""
     exported = _from_file(model, shapes) if model.is_file else _from_torch(model, shapes, draw)
     normal = exported.normal
     fixed_batch = exported.fixed_batch or declared_batch(normal)
@@ -135,16 +122,16 @@ def export_model(
     with atomically(onnx_path) as partial_path:
         onnx.save(normal, partial_path)
     settings = {**model.model_dump(exclude={"preprocessing", "data"}), "shapes": shapes}
-    result = {
-        "model": info.model_copy(update=facts).model_dump(),
-        "error": verdict.error if np.isfinite(verdict.error) else None,
-        "checked_on": inputs.dataset,
-        "tokenizer": exported.tokenizer,
-    }
-    write_result(info_path, settings, result)
+    Export(
+        settings=settings,
+        model=info.model_copy(update=facts),
+        error=verdict.error if np.isfinite(verdict.error) else None,
+        checked_on=inputs.dataset,
+        tokenizer=exported.tokenizer,
+    ).write(info_path)
 
 
-def _first_outputs(run: Forward, inputs: Inputs, batch: int) -> Batch:
+def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
     samples = _batch_of(inputs, batch)
     try:
         outputs = run(samples)
@@ -160,14 +147,14 @@ def _first_outputs(run: Forward, inputs: Inputs, batch: int) -> Batch:
     return outputs
 
 
-def _batch_of(inputs: Inputs, size: int) -> Batch:
-    return stack([inputs.sample(index % len(inputs)) for index in range(size)])
+def _batch_of(inputs: Samples, size: int) -> Batch:
+    return inputs.batch_of(index % len(inputs) for index in range(size))
 
 
-def _checked(exported: _Exported, run: Forward, inputs: Inputs) -> tuple[Verdict, list[str]]:
+def _checked(exported: _Exported, run: Forward, inputs: Samples) -> tuple[ExportVerdict, list[str]]:
     """The verdict, and a note if the user's own file could not be the reference."""
 
-    def against(source: Forward) -> Verdict:
+    def against(source: Forward) -> ExportVerdict:
         batches = (arrays for arrays, _ in inputs.batches())
         return check_export(exported.normal, run, source, batches, exported.tolerance)
 
@@ -191,15 +178,14 @@ def _from_file(model: Model, shapes: Shapes) -> _Exported:
     shapes = {**_sized(*next(iter(declared.items())), model.preprocessing), **shapes}
     require_size({**declared, **shapes})
     if is_quantized(source):
-        original = copy_of(source)
-        to_qdq(source)
+        original, source = source, to_qdq(source)
     normal = normalize(source, shapes)
     tolerance = HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
     batch = declared_batch(source)
     return _Exported(normal, exact_runner(source), tolerance, fixed_batch=batch, original=original)
 
 
-def _from_torch(model: Model, shapes: Shapes, draw: _Draw) -> _Exported:
+def _from_torch(model: Model, shapes: Shapes, draw: Draw) -> _Exported:
     # Creating a model with random weights already runs it.
     stated = {name: each.shape for name, each in (model.inputs or {}).items()}
     require_size({**stated, **shapes} | ({"input": (1, *model.layer.input)} if model.layer else {}))
@@ -222,7 +208,8 @@ def _from_torch(model: Model, shapes: Shapes, draw: _Draw) -> _Exported:
         for name, each in source.inputs.items()
     }
     require_size({name: each.shape for name, each in inputs.items()})
-    facts = {key: getattr(source, key) for key in _FACTS}
+    facts = {key: value for key, value in vars(source).items() if key in ModelInfo.model_fields}
+    del facts["inputs"]
     batch = next(iter(inputs.values())).shape[0]
     tensors = tuple(
         TensorInfo(name=name, dtype=each.dtype, shape=_sample(each.shape, batch))
@@ -256,11 +243,10 @@ def _input_info(value: onnx.ValueInfoProto, batch: int, span: int | None) -> Ten
     return TensorInfo(name=value.name, dtype=dtype.name, shape=_sample(shape, batch), span=span)
 
 
-def _runs_in_batches(run: Forward, inputs: Inputs, one: Batch) -> bool:
+def _runs_in_batches(run: Forward, inputs: Samples, one: Batch) -> bool:
     """A graph can declare an open batch and still fix it inside, in a Reshape for one."""
-    sample = inputs.sample(0)
     try:
-        outputs = run(stack([sample, sample]))
+        outputs = run(inputs.batch_of([0, 0]))
     except BitsweepError as error:
         log.info("the graph does not run at batch 2: %s", last_line(error))
         return False

@@ -10,18 +10,18 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.dither import dithered
-from bitsweep.models.editing import copy_of
-from bitsweep.models.onnx_file import is_quantized
-from bitsweep.numerics import (
+from bitsweep.graph.onnx_file import is_quantized
+from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.reading import copy_of
+from bitsweep.graph.rewrites.dither import dithered
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import (
     FLOAT_TOLERANCE,
     QUANTIZED_ERROR_RATIO,
     is_silent,
     mismatch,
     relative_error,
 )
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
 
 Batch = list[np.ndarray]
 Forward = Callable[[Batch], Batch]
@@ -36,7 +36,7 @@ _INTEGER_PRODUCTS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ExportVerdict:
     """`error` is the largest relative one. `silent` names the outputs that stayed near zero."""
 
     error: float
@@ -54,7 +54,7 @@ def check_export(
     source: Forward,
     batches: Iterable[Batch],
     tolerance: float,
-) -> Verdict:
+) -> ExportVerdict:
     tried, got, want = [], [], []
     for batch in batches:
         tried.append(batch)
@@ -63,7 +63,7 @@ def check_export(
         if sum(array.size for outputs in got for array in outputs) >= _MOST_VALUES:
             break
     if len(got[0]) != len(want[0]):
-        return Verdict(np.inf, f"it has {len(got[0])} outputs, not {len(want[0])}", [])
+        return ExportVerdict(np.inf, f"it has {len(got[0])} outputs, not {len(want[0])}", [])
 
     @cache
     def nearby() -> list[Batch]:
@@ -76,7 +76,7 @@ def check_export(
             faults.append(f"output {value.name!r} {fault}")
         if theirs[index].dtype.kind == "f" and is_silent(theirs[index]):
             silent.append(value.name)
-    return Verdict(relative_error(ours, theirs), next(iter(faults), None), silent)
+    return ExportVerdict(relative_error(ours, theirs), next(iter(faults), None), silent)
 
 
 def _by_output(batches: Sequence[Batch]) -> Batch:
@@ -150,7 +150,7 @@ def may_saturate(original: onnx.ModelProto) -> bool:
     return not np.array_equal(sums, x.astype(np.int32) @ weights)
 
 
-def require_right(verdict: Verdict, inputs: str) -> None:
+def require_right(verdict: ExportVerdict, inputs: str) -> None:
     if verdict.fault:
         raise BitsweepError(
             f"The exported graph differs from the source on {inputs}: {verdict.fault}. "

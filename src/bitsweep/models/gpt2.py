@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx import helper
+from onnx_ir import Value
+from onnxscript import TapeBuilder
 
-from bitsweep.models.decoder import DECODER_KEY, PLACES, Decoder
-from bitsweep.models.editing import GraphEditor
-from bitsweep.models.info import BATCH_AXIS
-from bitsweep.models.normal_form import OPSET
-from bitsweep.settings import Input
+from bitsweep.graph.normal_form import OPSET
+from bitsweep.graph.reading import FreshNames
+from bitsweep.graph.rewriting import Builder, Operand
+from bitsweep.models.settings import Input
+from bitsweep.results.decoder import DECODER_KEY, POSITIONS, Decoder
+from bitsweep.results.model import BATCH_AXIS
 
 _MASKED = -1e9
 
@@ -27,13 +31,19 @@ def gpt2_graph(module: Any, inputs: Mapping[str, Input]) -> onnx.ModelProto | No
     is_usual = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
     if not is_usual or config.activation_function != "gelu_new" or length > config.n_positions:
         return None
-    graph = onnx.GraphProto(name="gpt2")
-    graph.input.append(
-        helper.make_tensor_value_info("input_ids", TensorProto.INT64, [BATCH_AXIS, length])
+    tape, tokens = TapeBuilder(), ir.val("input_ids", ir.DataType.INT64, [BATCH_AXIS, length])
+    builder = Builder(tape, FreshNames(onnx.GraphProto()), "gpt2", {})
+    logits = _Writer(builder, network, length).write(tokens)
+    logits.dtype = ir.DataType.FLOAT
+    graph = ir.Graph(
+        [tokens],
+        [logits],
+        nodes=tape.nodes,
+        initializers=tape.initializers,
+        opset_imports={"": OPSET},
+        name="gpt2",
     )
-    logits = _Writer(graph, network, length).write()
-    graph.output.append(helper.make_tensor_value_info(logits, TensorProto.FLOAT, None))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+    model = ir.serde.serialize_model(ir.Model(graph, ir_version=10))
     decoder = Decoder(
         layers=config.n_layer,
         heads=config.n_head,
@@ -47,29 +57,24 @@ def gpt2_graph(module: Any, inputs: Mapping[str, Input]) -> onnx.ModelProto | No
 
 
 class _Writer:
-    def __init__(self, graph: onnx.GraphProto, network: Any, length: int) -> None:
-        self._editor, self._config, self._length = GraphEditor(graph), network.config, length
+    def __init__(self, builder: Builder, network: Any, length: int) -> None:
+        self._builder, self._config, self._length = builder, network.config, length
         self._weights = {
             name.removeprefix("transformer."): tensor.numpy()
             for name, tensor in network.state_dict().items()
         }
-        self._mask = self._editor.constant(
-            "mask", np.triu(np.full((length, length), _MASKED, np.float32), 1)
-        )
+        self._mask = builder.constant(np.triu(np.full((length, length), _MASKED, "f4"), 1), "mask")
 
-    def _op(self, operator: str, name: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        names = [
-            each if isinstance(each, str) else self._editor.constant(f"{name}.constant", each)
-            for each in inputs
-        ]
-        return self._editor.node(operator, names, name, **attributes)
+    def _op(self, operator: str, name: str, *inputs: Operand, **attributes: Any) -> Value:
+        self._builder.name = name
+        return self._builder(operator, *inputs, **attributes)
 
-    def write(self) -> str:
+    def write(self, tokens: Value) -> Value:
         op, weights = self._op, self._weights
-        x = op("Gather", "tokens", weights["wte.weight"], "input_ids")
+        x = op("Gather", "tokens", weights["wte.weight"], tokens)
         # The whole table is needed later, so its rows are picked by something that is not folded.
         places = op(
-            "Add", PLACES, op("Min", "zeros", "input_ids", np.array(0)), np.arange(self._length)
+            "Add", POSITIONS, op("Min", "zeros", tokens, np.array(0)), np.arange(self._length)
         )
         x = op("Add", "embedded", x, op("Gather", "positions", weights["wpe.weight"], places))
         for index in range(self._config.n_layer):
@@ -81,26 +86,24 @@ class _Writer:
             wide = self._dense(f"{block}.mlp.c_fc", self._norm(f"{block}.ln_2", x))
             active = op("Gelu", f"{block}.gelu", wide, approximate="tanh")
             x = op("Add", f"{block}.output", x, self._dense(f"{block}.mlp.c_proj", active))
-        logits = op("MatMul", "logits", self._norm("ln_f", x), weights["lm_head.weight"].T)
-        self._editor.finish()
-        return logits
+        return op("MatMul", "logits", self._norm("ln_f", x), weights["lm_head.weight"].T)
 
-    def _norm(self, name: str, x: str) -> str:
+    def _norm(self, name: str, x: Value) -> Value:
         gain, shift = (self._weights[f"{name}.{part}"] for part in ("weight", "bias"))
         epsilon = self._config.layer_norm_epsilon
         return self._op("LayerNormalization", name, x, gain, shift, epsilon=epsilon)
 
-    def _dense(self, name: str, x: str) -> str:
+    def _dense(self, name: str, x: Value) -> Value:
         product = self._op("MatMul", f"{name}.product", x, self._weights[f"{name}.weight"])
         return self._op("Add", name, product, self._weights[f"{name}.bias"])
 
-    def _attention(self, index: int, projected: str) -> str:
+    def _attention(self, index: int, projected: Value) -> Value:
         width, heads, length = self._config.n_embd, self._config.n_head, self._length
 
-        def op(operator: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
+        def op(operator: str, *inputs: Operand, **attributes: Any) -> Value:
             return self._op(operator, f"h.{index}.attn.{operator}", *inputs, **attributes)
 
-        def part(number: int, order: list[int]) -> str:
+        def part(number: int, order: list[int]) -> Value:
             own = op("Slice", projected, *np.array([[number * width], [(number + 1) * width], [2]]))
             by_head = op("Reshape", own, np.array([-1, length, heads, width // heads]))
             return op("Transpose", by_head, perm=order)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 from onnx import numpy_helper
 
-from bitsweep.models.editing import attribute, nested_graphs, subgraphs
+from bitsweep.graph.reading import attribute, nested_graphs, subgraphs
 
 _NEVER_LARGER = {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bitsweep.models.info import TensorInfo
-from bitsweep.models.onnx_file import winner_among
+from bitsweep.graph.onnx_file import winner_among
+from bitsweep.graph.reading import origin
+from bitsweep.results.model import TensorInfo
 
 _RESHAPES = {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
 _KEEP_SCORES = {*_RESHAPES, "QuantizeLinear", "DequantizeLinear", "Log"}
@@ -48,11 +49,8 @@ def class_facts(model: onnx.ModelProto, outputs: Sequence[TensorInfo]) -> dict[s
             scores = (i for i, each in enumerate(outputs) if each.scores == count)
             answer = next(scores, index)
             return {"is_classifier": True, "winner_among": count, "class_output": answer}
-    makers = {name: node for node in model.graph.node for name in node.output}
     for index, output in enumerate(outputs):
-        node = makers.get(output.name)
-        while node and node.op_type in _KEEP_SCORES:
-            node = makers.get(node.input[0])
+        _, node = origin(model.graph, output.name, _KEEP_SCORES)
         if output.scores and node and node.op_type in ("Softmax", "LogSoftmax"):
             return {"is_classifier": True, "class_output": index}
     return {}

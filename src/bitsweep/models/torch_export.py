@@ -10,10 +10,10 @@ import onnx
 import torch
 from torch.utils import _pytree as pytree
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.normal_form import OPSET
-from bitsweep.settings import Input
-from bitsweep.steplog import last_line, log
+from bitsweep.graph.normal_form import OPSET
+from bitsweep.models.settings import Input
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line, log
 
 
 class Flattened(torch.nn.Module):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from bitsweep.files import atomically
+from bitsweep.models.settings import Model
 from bitsweep.models.sources.create import create, rebuild
-from bitsweep.settings import Model
+from bitsweep.support.files import atomically
 
 
 def save_module(model: Model, path: Path) -> None:

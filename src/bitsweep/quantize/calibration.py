@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import GraphEditor, copy_of
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.reading import GraphIndex, copy_of
 from bitsweep.quantize.embeddings import tables_behind
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.ranges import Histogram
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from bitsweep.steplog import Progress
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import Progress
 
 _PATCHES_PER_INPUT = 512
 _PATCHES_AT_ONCE = 1024
@@ -100,7 +100,7 @@ def calibrate(
 
 def _cover_tables(graph: onnx.GraphProto, histograms: dict[str, Histogram]) -> None:
     """Any row of a table may be read later, though no calibration input read it."""
-    constants, tables = GraphEditor(graph), tables_behind(graph)
+    constants, tables = GraphIndex(graph), tables_behind(graph)
     for name, histogram in histograms.items():
         for table in map(constants.array, sorted(tables.get(name, ()))):
             histogram.add(table[np.isfinite(table)])

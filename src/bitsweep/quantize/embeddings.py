@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from bitsweep.models.editing import GraphEditor, attribute
+from bitsweep.graph.reading import attribute
+from bitsweep.graph.rewriting import Match, Replacement, rewrite
 from bitsweep.quantize.placement import KEEP_VALUES
-from bitsweep.quantize.weights import NarrowRows, quantize_rows
-from bitsweep.settings import Weights
+from bitsweep.quantize.qdq import dequantized
+from bitsweep.quantize.settings import Weights
+from bitsweep.quantize.weights import QuantizedWeights, quantize_rows
 
 _FEWEST_ROWS = 2048
 """Smaller tables, such as those of positions, cost little and are sensitive."""
@@ -41,34 +43,27 @@ def tables_behind(graph: onnx.GraphProto) -> dict[str, set[str]]:
     return found
 
 
-def narrow_table(table: np.ndarray, how: Weights) -> NarrowRows:
+def quantized_table(table: np.ndarray, how: Weights) -> QuantizedWeights:
     how = how.model_copy(update={"pair_limit": False, "per_channel": True})
     return quantize_rows(table[:, None], 0, how)
 
 
 def quantize_embeddings(
-    graph: onnx.GraphProto, how: Weights, narrowed: Callable[[str], NarrowRows] | None = None
-) -> None:
-    """Edits the graph in place. `narrowed` gives, by name, tables that are already rounded."""
-    editor, reading = GraphEditor(graph), {node.output[0] for node in lookups(graph)}
-    for node in graph.node:
-        if node.output[0] in reading:
-            name = node.input[0]
-            rows = narrowed(name) if narrowed else narrow_table(editor.array(name), how)
-            node.input[0] = _dequantized(editor, name, rows)
-        editor.nodes.append(node)
-    editor.finish()
+    model: onnx.ModelProto, tables: Callable[[str], QuantizedWeights]
+) -> onnx.ModelProto:
+    """`tables` gives each one rounded, by its name."""
+    reading = {node.output[0] for node in lookups(model.graph)}
 
+    def look_up(op: Match) -> Replacement:
+        if op.name not in reading:
+            return None
+        rows = tables(name := op.inputs[0].name)
+        shape = (len(rows.values), -1) if rows.group_size else (-1,)
+        scale, zero = (np.asarray(each).reshape(shape) for each in (rows.scale, rows.zero))
+        axes = {"axis": 1, "block_size": rows.group_size} if rows.group_size else {"axis": 0}
+        table = dequantized(
+            op, name, (rows.values[:, 0], scale, zero.astype(rows.values.dtype)), **axes
+        )
+        return op.again(table, op.inputs[1])
 
-def _dequantized(editor: GraphEditor, name: str, rows: NarrowRows) -> str:
-    if rows.scale is None or rows.zero is None:
-        raise ValueError("only integers are kept in a table")
-    shape = (len(rows.values), -1) if rows.group_size else (-1,)
-    arrays = (
-        rows.values[:, 0],
-        rows.scale.reshape(shape),
-        np.reshape(rows.zero, shape).astype(rows.values.dtype),
-    )
-    inputs = [editor.constant(f"{name}_narrow", array) for array in arrays]
-    axes = {"axis": 1, "block_size": rows.group_size} if rows.group_size else {"axis": 0}
-    return editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axes)
+    return rewrite(model, {"Gather": look_up})

@@ -1,37 +1,17 @@
-"""The integers that weights may take, and the scale and zero point that place them."""
+"""The scale and zero point that place a grid of integers on a layer's weights."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from bitsweep.quantize.methods.nearest import Grid
 from bitsweep.quantize.ranges import Histogram, choose_range
-from bitsweep.settings import Weights
+from bitsweep.quantize.settings import Weights
 
 _SMALLEST_SCALE = 1e-12
 _DEEPEST_CLIP = {1: 0.06, 2: 0.15, 3: 0.25, 4: 0.4}
 """By width, the smallest part of the full range that can have the least error."""
 _CACHED_VALUES = 2**16
-
-
-@dataclass(frozen=True)
-class Grid:
-    low: int
-    high: int
-    step: int = 1
-
-    @staticmethod
-    def of(how: Weights) -> Grid:
-        half = 2 ** (how.bits - 1)
-        if how.symmetric and how.bits <= 2:
-            # With so few levels, odd numbers spend them evenly on both signs.
-            return Grid(1 - 2 * half, 2 * half - 1, 2)
-        return Grid(-half + (how.symmetric and how.bits > 4), half - 1)
-
-    def nearest(self, values: np.ndarray) -> np.ndarray:
-        whole = np.rint(values) if self.step == 1 else 2 * np.floor(values / 2) + 1
-        return np.clip(whole, self.low, self.high)
 
 
 def place_grid(
@@ -51,7 +31,7 @@ def place_grid(
 def _place(
     cells: np.ndarray, importance: np.ndarray, floor: np.ndarray, how: Weights
 ) -> tuple[np.ndarray, np.ndarray]:
-    grid = Grid.of(how)
+    grid = Grid.of(how.bits, how.symmetric)
     low, high = _limits(cells, how)
 
     def covering(fraction: float) -> tuple[np.ndarray, np.ndarray]:

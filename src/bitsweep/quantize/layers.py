@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import GraphEditor, attribute
+from bitsweep.graph.reading import GraphIndex, attribute
+from bitsweep.support.errors import BitsweepError
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
@@ -74,11 +74,11 @@ class Layer:
         else:
             matrix = source.T if attribute(self.node, "transA", 0) else source
             windows = matrix.reshape(-1, self.rows.shape[2])
-        places = windows.shape[: windows.ndim + 1 - len(self.shape)]
-        count = int(np.prod(places))
+        positions = windows.shape[: windows.ndim + 1 - len(self.shape)]
+        count = int(np.prod(positions))
         if most is not None and count > most:
             drawn = np.sort(np.random.default_rng(seed).choice(count, most, replace=False))
-            windows = windows[np.unravel_index(drawn, places)]
+            windows = windows[np.unravel_index(drawn, positions)]
         _, taps, inputs = self.rows.shape
         grouped = windows.reshape(-1, taps, self.groups, inputs).transpose(2, 0, 1, 3)
         return grouped.reshape(self.groups, -1, taps * inputs)
@@ -110,40 +110,40 @@ def _output_axis(node: onnx.NodeProto) -> int:
 
 def find_layers(graph: onnx.GraphProto) -> list[Layer]:
     """The nodes that multiply an activation by constant float32 weights, in their order."""
-    editor = GraphEditor(graph)
+    index = GraphIndex(graph)
 
     def qualifies(node: onnx.NodeProto) -> bool:
-        if node.op_type not in _WEIGHTED or node.input[0] in editor.constants:
+        if node.op_type not in _WEIGHTED or node.input[0] in index.constants:
             return False
-        weights = editor.constants.get(node.input[1])
+        weights = index.constants.get(node.input[1])
         if weights is None or weights.data_type != onnx.TensorProto.FLOAT:
             return False
         return node.op_type != "MatMul" or len(weights.dims) == 2
 
-    return [_layer(editor, node) for node in graph.node if qualifies(node)]
+    return [_layer(index, node) for node in graph.node if qualifies(node)]
 
 
-def _layer(editor: GraphEditor, node: onnx.NodeProto) -> Layer:
-    weights = editor.array(node.input[1])
+def _layer(index: GraphIndex, node: onnx.NodeProto) -> Layer:
+    weights = index.array(node.input[1])
     arranged = np.moveaxis(np.moveaxis(weights, _output_axis(node), 0), 1, -1)
     rows = np.ascontiguousarray(arranged).reshape(len(arranged), -1, arranged.shape[-1])
-    nodes, bias = _with_bias(editor, node, len(rows))
+    nodes, bias = _with_bias(index, node, len(rows))
     if not np.isfinite(rows).all() or (bias is not None and not np.isfinite(bias).all()):
         raise BitsweepError(f"The weights of {node.name or node.output[0]!r} hold NaN or infinity.")
     return Layer(nodes, node.output[0], node.input[0], weights.shape, rows, bias)
 
 
 def _with_bias(
-    editor: GraphEditor, node: onnx.NodeProto, channels: int
+    index: GraphIndex, node: onnx.NodeProto, channels: int
 ) -> tuple[tuple[onnx.NodeProto, ...], np.ndarray | None]:
     """The bias counts if it is a constant for each output channel. Any other stays as it is."""
     if node.op_type == "Conv" and not any(node.input[2:]):
         return (node,), np.zeros(channels, np.float32)
     nodes, names, shapes = (node,), node.input[2:], [(channels,), (1, channels)]
-    added = editor.only_reader(node.output[0])
+    added = index.only_reader(node.output[0])
     if node.op_type == "MatMul" and added and added.op_type == "Add":
         nodes, names, shapes = (node, added), added.input, [(channels,)]  # type: ignore[assignment]
-    found = [editor.array(name) for name in names if name in editor.constants]
+    found = [index.array(name) for name in names if name in index.constants]
     is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     if is_plain and found and found[0].shape in shapes:
         return nodes, found[0].ravel()

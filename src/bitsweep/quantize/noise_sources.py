@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
+from onnx_ir import Value
 
-from bitsweep.models.editing import GraphEditor, attribute, copy_of
+from bitsweep.graph.reading import FreshNames, attribute, copy_of, origin
+from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.embeddings import lookups
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.plan import Plan
@@ -56,11 +59,11 @@ def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
             if ranges.get(name) == name and node.op_type != "Shape":
                 readers[name].append(node)
     found: dict[str, NoiseSource] = {}
-    editor = GraphEditor(graph)
+    fresh = FreshNames(graph)
     for node in graph.node:
         for name in node.input:
             if nodes := readers.pop(name, None):
-                found[editor.fresh(f"{name} stored")] = Stored(name, tuple(nodes))
+                found[fresh(f"{name} stored")] = Stored(name, tuple(nodes))
         if (name := node.output[0]) in layers:
             found[name] = layers[name]
         elif name in looked_up:
@@ -85,26 +88,28 @@ def with_noise_inputs(
     """The float model, and an optional input for each source, which is added where it rounds."""
     model = copy_of(plan.model)
     expose_scores(model.graph)
-    editor, layers = GraphEditor(model.graph), {layer.name for layer in plan.layers}
-    noises = {each: editor.constant(f"{each.output}_noise", np.float32(0)) for each in sources}
+    fresh, layers = FreshNames(model.graph), {layer.name for layer in plan.layers}
+    noises = {each: fresh(f"{each.output}_noise") for each in sources}
+    for name in noises.values():
+        model.graph.initializer.append(numpy_helper.from_array(np.zeros((), np.float32), name))
+        model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
     on_reading = {s.name: noise for s, noise in noises.items() if isinstance(s, Stored)}
     on_writing = {s.output: noise for s, noise in noises.items() if not isinstance(s, Stored)}
-    noisy: dict[str, str] = {}
-    for node in model.graph.node:
-        for index in range(node.output[0] in layers, len(node.input)):
-            if (name := node.input[index]) in on_reading:
+    noisy: dict[str, Value] = {}
+
+    def disturb(op: Match) -> Replacement:
+        inputs = op.inputs[: len(op.node.inputs)]
+        known: Any = op.node.graph and op.node.graph.initializers
+        for index in range(op.name in layers, len(inputs)):
+            if (name := inputs[index] and inputs[index].name) in on_reading:
                 if name not in noisy:
-                    noisy[name] = editor.node("Add", [name, on_reading[name]], f"{name}_noisy")
-                node.input[index] = noisy[name]
-        editor.nodes.append(node)
-        if (name := node.output[0]) in on_writing:
-            node.output[0] = editor.fresh(f"{name}_clean")
-            editor.nodes.append(helper.make_node("Add", [node.output[0], on_writing[name]], [name]))
-    model.graph.input.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in noises.values()
-    )
-    editor.finish()
-    return model, list(noises.values())
+                    noisy[name] = op("Add", inputs[index], known[on_reading[name]])
+                inputs[index] = noisy[name]
+        if op.name in on_writing:
+            return op("Add", *op.again(*inputs), known[on_writing[op.name]])
+        return None if inputs == list(op.node.inputs) else op.again(*inputs)
+
+    return rewrite(model, everywhere(model, disturb)), list(noises.values())
 
 
 def expose_scores(graph: onnx.GraphProto) -> None:
@@ -112,16 +117,14 @@ def expose_scores(graph: onnx.GraphProto) -> None:
 
     The difference between two class numbers says nothing about how near a model came.
     """
-    makers, editor = {name: node for node in graph.node for name in node.output}, GraphEditor(graph)
+    fresh = FreshNames(graph)
 
     def scores(output: str) -> str:
-        name = output
-        while (node := makers.get(name)) and node.op_type in _KEEP_THE_WINNER:
-            name = node.input[0]
+        name, node = origin(graph, output, _KEEP_THE_WINNER)
         if not node or node.op_type not in _PICKING or name != node.output[-1]:
             return output
         if node.op_type == "ArgMin" or not attribute(node, "largest", 1):
-            negated = editor.fresh(f"{node.input[0]}_negated")
+            negated = fresh(f"{node.input[0]}_negated")
             graph.node.append(helper.make_node("Neg", node.input[:1], [negated]))
             return negated
         return str(node.input[0])

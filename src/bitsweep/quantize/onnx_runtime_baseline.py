@@ -17,19 +17,20 @@ import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization.registry import IntegerOpsRegistry
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.errors import BitsweepError
-from bitsweep.files import atomically, write_result
-from bitsweep.hardware import architecture_of, cpu_flags
-from bitsweep.models.editing import copy_of
-from bitsweep.models.recurrent import unroll
-from bitsweep.numerics import relative_error
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.reading import copy_of
+from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.noise_sources import expose_scores
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-from bitsweep.settings import Precision
-from bitsweep.steplog import Progress, last_line, log
+from bitsweep.quantize.settings import Precision
+from bitsweep.results.quantization import BaselineTrials, Trial
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import atomically
+from bitsweep.support.numerics import relative_error
+from bitsweep.support.steplog import Progress, last_line, log
+from bitsweep.targets.hardware import architecture_of, cpu_flags
 
 _JUDGED_INPUTS = 8
 _VNNI = {"avx512_vnni", "avx_vnni"}
@@ -46,15 +47,6 @@ class _Recipe:
     def __str__(self) -> str:
         name = "quantize_static" if self.is_static else "quantize_dynamic"
         return name + " with reduce_range" * self.reduce_range
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One quantizer's file: its best time, and its distance from the float model."""
-
-    quantizer: str
-    ms: float
-    snr_db: float
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -103,8 +95,10 @@ def quantize_for_onnx_runtime(
         with atomically(out_path) as partial:
             shutil.copyfile(Path(scratch, f"{chosen}.onnx"), partial)
     if result_path:
-        result = {"chosen": chosen, "tried": list(map(asdict, trials)), "failed": failures}
-        write_result(result_path, {**precision.model_dump(), "threads": threads}, result)
+        settings = {**precision.model_dump(), "threads": threads}
+        BaselineTrials(settings=settings, chosen=chosen, tried=trials, failed=failures).write(
+            result_path
+        )
 
 
 def best_of(trials: Sequence[Trial]) -> Trial:
@@ -159,7 +153,7 @@ def _is_convolutional(model: onnx.ModelProto, inputs: Inputs, threads: int) -> b
     """Whether convolutions have most of the multiply-adds."""
     if all(node.op_type != "Conv" for node in model.graph.node):
         return False
-    unroll(model := copy_of(model))
+    model = unroll(model)
     layers = find_layers(model.graph)
     values = next(observe(model, (layer.name for layer in layers), inputs, threads, "inputs"))
     work = {layer: values[layer.name].size * layer.rows[0].size for layer in layers}

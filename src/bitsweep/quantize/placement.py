@@ -30,11 +30,6 @@ def first_and_last(graph: onnx.GraphProto, layers: Sequence[Layer]) -> set[str]:
     return names - inner
 
 
-def quantized_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[str, str]:
-    """Map each activation to quantize to the tensor whose range it takes."""
-    return place(graph, layers).ranges
-
-
 @dataclass(frozen=True)
 class Placement:
     """By each activation to quantize: the tensor whose range it takes, and the layers that own it.
@@ -47,7 +42,7 @@ class Placement:
     owners: dict[str, set[str]] = field(default_factory=dict)
 
 
-def place(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
+def place_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
     """The tensors that are stored between integer kernels.
 
     Values that exist only inside one, such as a convolution's sum before its residual add and

@@ -10,20 +10,22 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.errors import BitsweepError
-from bitsweep.models.editing import copy_of
-from bitsweep.models.recurrent import unroll
+from bitsweep.data.inputs import Inputs
+from bitsweep.formats import format_of
+from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
-from bitsweep.quantize.compensation import Compensation
-from bitsweep.quantize.embeddings import narrow_table, quantize_embeddings
+from bitsweep.quantize.embeddings import quantize_embeddings, quantized_table
 from bitsweep.quantize.layers import Layer, find_layers
-from bitsweep.quantize.placement import Placement, first_and_last, place
-from bitsweep.quantize.qdq import LARGEST_BIAS, NarrowLayer, insert_qdq
+from bitsweep.quantize.methods.nearest import Nearest
+from bitsweep.quantize.methods.table import METHODS
+from bitsweep.quantize.placement import Placement, first_and_last, place_tensors
+from bitsweep.quantize.qdq import LARGEST_BIAS, QuantizedLayer, insert_qdq
 from bitsweep.quantize.ranges import Quantization
-from bitsweep.quantize.rescaling import equalize, smooth
-from bitsweep.quantize.weights import NarrowRows, half_type, quantize_rows
-from bitsweep.settings import Precision, Weights
+from bitsweep.quantize.settings import Precision, Weights
+from bitsweep.quantize.transforms.equalize import equalize
+from bitsweep.quantize.transforms.smoothquant import smooth
+from bitsweep.quantize.weights import QuantizedWeights, quantize_rows
+from bitsweep.support.errors import BitsweepError
 
 _FEW_CHANNELS = 4
 """First and depthwise layers are cheap and sensitive, so they are spared the pair limit."""
@@ -43,19 +45,19 @@ Widths = Mapping[str, Width]
 
 
 class Plan:
-    """Takes the float model over, and may rescale it."""
+    """`model` is the float one, after any transforms."""
 
     def __init__(
         self, model: onnx.ModelProto, inputs: Inputs, precision: Precision, threads: int
     ) -> None:
         if precision.weights is None:
             raise ValueError("a float precision has nothing to quantize")
-        self.model, self._precision, self._weights = model, precision, precision.weights
-        unroll(model)
+        model = unroll(model)
         if precision.equalize:
-            equalize(model.graph)
+            model = equalize(model)
         if precision.smoothing is not None:
-            smooth(model, precision.smoothing, inputs, threads)
+            model = smooth(model, precision.smoothing, inputs, threads)
+        self.model, self._precision, self._weights = model, precision, precision.weights
         self.layers = find_layers(model.graph)
         if not self.layers:
             raise BitsweepError(
@@ -64,20 +66,20 @@ class Plan:
             )
         self.placement = Placement()
         if precision.has_integer_activations:
-            self.placement = place(model.graph, self.layers)
+            self.placement = place_tensors(model.graph, self.layers)
         self._range_of = self.placement.ranges
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         counted = {*self._range_of.values()}
         if precision.activations and not counted:
             counted = self._multiplied
-        compensates = self._weights.rounding == "compensated"
-        self._calibration = calibrate(model, counted, self.layers, compensates, inputs, threads)
+        covariance = METHODS[self._weights.rounding].needs_covariance
+        self._calibration = calibrate(model, counted, self.layers, covariance, inputs, threads)
         self._edges = first_and_last(model.graph, self.layers)
-        self.narrow_layer = cache(self._narrow_layer)
+        self.quantized_layer = cache(self._quantized_layer)
         self.quantization = cache(self._quantization)
-        self.narrow_table = cache(self._narrow_table)
-        self._compensation = lru_cache(1)(self._factorized)
+        self.quantized_table = cache(self._quantized_table)
+        self._method = lru_cache(1)(self._method_for)
 
     def widths(self, wanted: Width | None = None) -> dict[str, Width]:
         """The precision's own, or `wanted`, in all but the first and last layers."""
@@ -89,12 +91,13 @@ class Plan:
         return {each.name: edge if each.name in self._edges else wanted for each in self.layers}
 
     def quantized(self, widths: Widths) -> onnx.ModelProto:
-        model = copy_of(self.model)
-        narrow = {layer.name: self.narrow_layer(layer, widths[layer.name]) for layer in self.layers}
-        insert_qdq(model.graph, narrow, self.activations(widths))
-        if self._precision.embeddings:
-            quantize_embeddings(model.graph, self._weights, self.narrow_table)
-        return model
+        layers = {each.name: self.quantized_layer(each, widths[each.name]) for each in self.layers}
+        model = insert_qdq(self.model, layers, self.activations(widths))
+        return (
+            quantize_embeddings(model, self.quantized_table)
+            if self._precision.embeddings
+            else model
+        )
 
     @property
     def table_bits(self) -> int | None:
@@ -118,8 +121,8 @@ class Plan:
         return self.quantization(layer.source, width.activations) if is_integer else None
 
     def weight_bytes(self, layer: Layer, width: Width) -> float:
-        """As a library stores them: five to seven bits fill a byte."""
-        return layer.rows.size * (_BYTE if 4 < width.weights < _BYTE else width.weights) / _BYTE
+        """As a library stores them."""
+        return layer.rows.size * format_of(self._weights.format, width.weights).stored_bits / _BYTE
 
     def _quantization(self, tensor: str, bits: int) -> Quantization:
         if self._precision.activations is None:
@@ -127,8 +130,8 @@ class Plan:
         how = self._precision.activations.model_copy(update={"bits": bits})
         return Quantization.of(self._calibration.histograms[self._range_of[tensor]], how)
 
-    def _narrow_table(self, name: str) -> NarrowRows:
-        return narrow_table(onnx.numpy_helper.to_array(self._constants[name]), self._weights)
+    def _quantized_table(self, name: str) -> QuantizedWeights:
+        return quantized_table(onnx.numpy_helper.to_array(self._constants[name]), self._weights)
 
     def _settings(self, layer: Layer, width: Width) -> Weights:
         how, inputs = self._weights, layer.rows.shape[2]
@@ -140,41 +143,40 @@ class Plan:
         }
         return how.model_copy(update=changes)
 
-    def _factorized(self, layer: Layer) -> Compensation | None:
-        if self._weights.rounding != "compensated" or not layer.has_patches:
-            return None
-        moments = self._calibration.moments[layer.name]
-        # A corrected bias takes care of the mean.
-        covariance = moments.covariance(self._weights.bias_correction and layer.bias is not None)
-        return Compensation(covariance, moments.samples)
+    def _method_for(self, layer: Layer) -> Nearest:
+        if not layer.has_patches:
+            return Nearest()
+        is_corrected = self._weights.bias_correction and layer.bias is not None
+        return METHODS[self._weights.rounding](self._calibration.moments[layer.name], is_corrected)
 
-    def _narrow_layer(self, layer: Layer, width: Width) -> NarrowLayer:
-        how, bias, source = (
-            self._settings(layer, width),
-            layer.bias,
-            self.source_quantization(layer, width),
-        )
+    def _quantized_layer(self, layer: Layer, width: Width) -> QuantizedLayer:
+        how = self._settings(layer, width)
+        bias = layer.bias
+        source = self.source_quantization(layer, width)
         smallest_scale: np.ndarray | float = 0.0
         if source and source.bits == _BYTE and how.bits <= _BYTE and bias is not None:
             # A channel with next to no weights needs a coarser scale, or its bias would overflow.
             smallest_scale = abs(bias) / (float(source.scale) * LARGEST_BIAS)
-        rows = quantize_rows(layer.rows, smallest_scale, how, self._compensation(layer))
+        rows = quantize_rows(layer.rows, smallest_scale, how, self._method(layer))
         if bias is not None and how.bias_correction and layer.has_patches:
             error = (rows.real() - layer.rows).reshape(layer.groups, -1, layer.rows[0].size)
             shift = error @ self._calibration.moments[layer.name].mean()[..., None].astype(
                 np.float32
             )
             bias = bias - shift.ravel()
-        return NarrowLayer(layer, rows, bias, self._half(layer))
+        return QuantizedLayer(layer, rows, bias, self._half(layer))
 
     def _half(self, layer: Layer) -> type | None:
         how = self._precision.activations
         if how is None or how.format == "integer":
             return None
         seen = self._calibration.histograms[layer.source]
-        if max(-seen.low, seen.high) > float(ml_dtypes.finfo(half_type(how)).max):
-            raise BitsweepError(f"Tensor {layer.source!r} grows too large for float16. Use bf16.")
-        return half_type(how)
+        half = how.number_format
+        if max(-seen.low, seen.high) > float(ml_dtypes.finfo(half.activations).max):
+            raise BitsweepError(
+                f"Tensor {layer.source!r} grows too large for {half.name}. Use bf16."
+            )
+        return half.activations
 
     def alone(self, layers: Sequence[Layer], widths: Widths) -> tuple[onnx.ModelProto, list[str]]:
         """These layers quantized side by side, and the float model's tensor for each input."""
@@ -195,7 +197,7 @@ class Plan:
             graph.output.append(onnx.ValueInfoProto(name=layer.output))
         read = dict.fromkeys(name for node in graph.node for name in node.input)
         graph.initializer.extend(constants[name] for name in read if name in constants)
-        narrow = {layer.name: self.narrow_layer(layer, widths[layer.name]) for layer in layers}
-        insert_qdq(graph, narrow, activations)
+        narrow = {layer.name: self.quantized_layer(layer, widths[layer.name]) for layer in layers}
         opsets, version = self.model.opset_import, self.model.ir_version
-        return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version), sources
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
+        return insert_qdq(model, narrow, activations), sources

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+from onnx_ir import Value
 
-from bitsweep.models.editing import GraphEditor
+from bitsweep.formats import format_of
+from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.placement import KEEP_VALUES
 from bitsweep.quantize.ranges import Quantization
-from bitsweep.quantize.weights import NarrowRows
+from bitsweep.quantize.weights import QuantizedWeights
 
 LARGEST_BIAS = 2**30
 """Half of int32, which leaves the other half for the sum."""
@@ -23,98 +25,106 @@ _MOVING = (*KEEP_VALUES, "Resize", "Slice", "Split", "Gather", "Expand", "Tile")
 
 
 @dataclass(frozen=True, eq=False)
-class NarrowLayer:
+class QuantizedLayer:
     """`half` is the type that the layer's source is cast to and back from."""
 
     layer: Layer
-    weights: NarrowRows
+    weights: QuantizedWeights
     bias: np.ndarray | None
     half: type | None = None
 
 
 def insert_qdq(
-    graph: onnx.GraphProto,
-    layers: Mapping[str, NarrowLayer],
+    model: onnx.ModelProto,
+    layers: Mapping[str, QuantizedLayer],
     activations: Mapping[str, Quantization],
-) -> None:
-    """Edits the graph in place. Its outputs stay unrounded."""
-    editor = GraphEditor(graph)
-    moving = [node for node in graph.node if node.op_type in _MOVING]
+) -> onnx.ModelProto:
+    """Its outputs stay unrounded."""
+    moving = [node for node in model.graph.node if node.op_type in _MOVING]
     moved = {name for node in moving for name in (*node.input, *node.output)}
-
-    def round_trip(name: str) -> str:
-        return _round_trip(editor, name, activations[name], name in moved)
-
-    dequantized = {v.name: round_trip(v.name) for v in graph.input if v.name in activations}
     added = {each.layer.output: each for each in layers.values() if len(each.layer.nodes) > 1}
-    for node in graph.node:
-        if narrow := layers.get(node.output[0]):
-            _narrow_operands(editor, node, narrow, activations.get(node.input[0]))
-        elif (narrow := added.get(node.output[0])) and narrow.bias is not None:
-            index = int(node.input[0] == narrow.layer.name)
-            node.input[index] = editor.constant(node.input[index], narrow.bias)
-        node.input[:] = [dequantized.get(name, name) for name in node.input]
-        editor.nodes.append(node)
-        for name in node.output:
+    rounded: dict[str, Value] = {}
+
+    def round_trip(op: Match, name: str, value: Value) -> Value:
+        if name not in rounded:
+            rounded[name] = _round_trip(op, name, value, activations[name], name in moved)
+        return rounded[name]
+
+    def quantize(op: Match) -> Replacement:
+        names = [each and each.name for each in op.inputs[: len(op.node.inputs)]]
+        results = [each.name or "" for each in op.node.outputs]
+        if not (op.name in layers or op.name in added or activations.keys() & {*names, *results}):
+            return None
+        inputs = [
+            round_trip(op, name, each) if name in activations else each
+            for name, each in zip(names, op.inputs, strict=False)
+        ]
+        if layer := layers.get(op.name):
+            _quantize_operands(op, inputs, layer, activations.get(names[0]))
+        elif (layer := added.get(op.name)) and layer.bias is not None:
+            index = int(names[0] == layer.layer.name)
+            inputs[index] = op.constant(layer.bias, names[index])
+        outputs = op.again(*inputs)
+        for name, value in zip(results, outputs, strict=True):
             if name in activations:
-                dequantized[name] = round_trip(name)
-    editor.finish()
+                round_trip(op, name, value)
+        return outputs
+
+    return rewrite(model, everywhere(model, quantize))
 
 
-def _round_trip(editor: GraphEditor, name: str, how: Quantization, is_moved: bool) -> str:
-    own_types: dict[int, type] = {8: np.uint8, 16: np.uint16}
-    if not is_moved:
-        own_types[4] = ml_dtypes.uint4
-    scale = editor.constant(f"{name}_scale", how.scale)
-    zero = editor.constant(f"{name}_zero", np.array(how.zero, own_types.get(how.bits, np.uint8)))
-    source = name
-    if how.bits not in own_types:
+def _round_trip(op: Match, name: str, value: Value, how: Quantization, is_moved: bool) -> Value:
+    own_type = None if is_moved and how.bits < 8 else format_of("integer", how.bits).activations
+    scale = op.constant(how.scale, f"{name}_scale")
+    zero = op.constant(np.array(how.zero, own_type or np.uint8), f"{name}_zero")
+    if not own_type:
         bounds = (how.scale * np.float32(level - how.zero) for level in (0, 2**how.bits - 1))
-        limits = [editor.constant(f"{name}_limit", bound) for bound in bounds]
-        source = editor.node("Clip", [name, *limits], f"{name}_clipped")
-    stored = editor.node("QuantizeLinear", [source, scale, zero], f"{name}_quantized")
-    return editor.node("DequantizeLinear", [stored, scale, zero], f"{name}_dequantized")
+        value = op("Clip", value, *bounds, name=f"{name}_clipped")
+    stored = op("QuantizeLinear", value, scale, zero, name=f"{name}_quantized")
+    return op("DequantizeLinear", stored, scale, zero, name=f"{name}_dequantized")
 
 
-def _dequantize(
-    editor: GraphEditor, name: str, arrays: tuple[np.ndarray, np.ndarray, np.ndarray], **axes: int
-) -> str:
+def dequantized(op: Match, name: str, arrays: Sequence[np.ndarray], **axes: Any) -> Value:
+    """`arrays` are a constant's integers, their scales and their zero points."""
     parts = zip(("quantized", "scale", "zero"), arrays, strict=True)
-    inputs = [editor.shared_constant(f"{name}_{part}", array) for part, array in parts]
-    return editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axes)
+    inputs = [op.constant(array, f"{name}_{part}") for part, array in parts]
+    return op("DequantizeLinear", *inputs, name=f"{name}_dequantized", **axes)
 
 
-def _narrow_operands(
-    editor: GraphEditor, node: onnx.NodeProto, narrow: NarrowLayer, source: Quantization | None
+def _quantize_operands(
+    op: Match, inputs: list[Any], how: QuantizedLayer, source: Quantization | None
 ) -> None:
-    if narrow.half:
-        to = helper.np_dtype_to_tensor_dtype(np.dtype(narrow.half))
-        half = editor.node("Cast", node.input[:1], f"{node.input[0]}_half", to=to)
-        node.input[0] = editor.node("Cast", [half], f"{half}_widened", to=TensorProto.FLOAT)
-    node.input[1] = _weights(editor, node.input[1], narrow.layer, narrow.weights)
-    if narrow.bias is not None and len(narrow.layer.nodes) == 1:
-        name = "".join(node.input[2:]) or f"{node.output[0]}_bias"
-        node.input[2:] = [_bias(editor, name, narrow.bias, narrow.weights, source)]
+    if how.half:
+        to = helper.np_dtype_to_tensor_dtype(np.dtype(how.half))
+        half = op("Cast", inputs[0], name=f"{inputs[0].name}_half", to=to)
+        inputs[0] = op("Cast", half, name=f"{half.name}_widened", to=TensorProto.FLOAT)
+    inputs[1] = _weights(op, inputs[1].name, how.layer, how.weights)
+    if how.bias is not None and len(how.layer.nodes) == 1:
+        name = op.inputs[2].name if op.inputs[2] else f"{op.name}_bias"
+        inputs[2:] = [_bias(op, name, how.bias, how.weights, source)]
 
 
-def _weights(editor: GraphEditor, name: str, layer: Layer, rows: NarrowRows) -> str:
+def _weights(op: Match, name: str, layer: Layer, rows: QuantizedWeights) -> Value:
     values = layer.as_stored(rows.values)
     if rows.scale is None:
-        half = editor.constant(f"{name}_half", values)
-        return editor.node("Cast", [half], f"{name}_widened", to=TensorProto.FLOAT)
+        return op(
+            "Cast",
+            op.constant(values, f"{name}_half"),
+            name=f"{name}_widened",
+            to=TensorProto.FLOAT,
+        )
     zero = (np.zeros_like(rows.scale) if rows.zero is None else rows.zero).astype(values.dtype)
     if rows.group_size:
         arrays = values, layer.as_stored(rows.scale), layer.as_stored(zero)
-        return _dequantize(
-            editor, name, arrays, axis=1 - layer.output_axis, block_size=rows.group_size
-        )
-    arrays = values, rows.scale.squeeze(), zero.squeeze()
-    return _dequantize(editor, name, arrays, axis=layer.output_axis)
+        return dequantized(op, name, arrays, axis=1 - layer.output_axis, block_size=rows.group_size)
+    return dequantized(
+        op, name, (values, rows.scale.squeeze(), zero.squeeze()), axis=layer.output_axis
+    )
 
 
 def _bias(
-    editor: GraphEditor, name: str, bias: np.ndarray, rows: NarrowRows, source: Quantization | None
-) -> str:
+    op: Match, name: str, bias: np.ndarray, rows: QuantizedWeights, source: Quantization | None
+) -> Value:
     """In steps of one product, as integer runtimes want it, unless those are too coarse."""
     if source and source.bits >= 8 and rows.scale is not None and not rows.group_size:
         unit = source.scale * rows.scale.squeeze()
@@ -124,5 +134,5 @@ def _bias(
         steps = np.rint(bias.astype(np.float64) / unit)
         if abs(steps).max() < 2 * LARGEST_BIAS - 1:
             arrays = steps.astype(np.int32), np.asarray(unit), np.zeros_like(unit, np.int32)
-            return _dequantize(editor, name, arrays, axis=0)
-    return editor.constant(name, bias)
+            return dequantized(op, name, arrays, axis=0)
+    return op.constant(bias, name)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import onnx
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import atomically
+from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.plan import Plan, Widths
 from bitsweep.quantize.sensitivity import measure_noise, write_layer_table
-from bitsweep.settings import Precision
-from bitsweep.steplog import log
+from bitsweep.quantize.settings import Precision
+from bitsweep.support.files import atomically
+from bitsweep.support.steplog import log
 
 
 def quantize_file(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bitsweep.settings import Activations, Numbers
+from bitsweep.quantize.settings import Activations, Numbers
 
 _BINS = 2**16
 _SMALLEST_RANGE = 1e-8
@@ -27,10 +27,8 @@ class Histogram:
     high: float = 0.0
 
     def add(self, values: np.ndarray) -> Histogram:
-        self.low, self.high = (
-            min(float(values.min(initial=0)), self.low),
-            max(float(values.max(initial=0)), self.high),
-        )
+        self.low = min(float(values.min(initial=0)), self.low)
+        self.high = max(float(values.max(initial=0)), self.high)
         keys = values.ravel().view(np.uint32) >> 16
         if len(keys) < _BINS:
             # Passing over all the bins would cost a small tensor more than its values do.

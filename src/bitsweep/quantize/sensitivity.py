@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import write_table
-from bitsweep.models.editing import GraphEditor
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.reading import GraphIndex
 from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.noise_sources import (
@@ -22,7 +22,7 @@ from bitsweep.quantize.noise_sources import (
     with_noise_inputs,
 )
 from bitsweep.quantize.plan import Plan, Widths
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+from bitsweep.support.tables import write_table
 
 _MULTIPLY_ADDS, _RUNS = 4e11, 512
 """What one set of widths may cost: the whole model runs once for every stretch and input."""
@@ -60,10 +60,8 @@ def measure_noise(
     model, noise_inputs = with_noise_inputs(plan, sources)
     disturbed = OnnxRuntime(model.SerializeToString(), threads)
     stretches = _stretches(len(sources))
-    own, at_output = (
-        np.zeros((len(options), len(sources))),
-        np.zeros((len(options), len(stretches))),
-    )
+    own = np.zeros((len(options), len(sources)))
+    at_output = np.zeros((len(options), len(stretches)))
     signal, output_signal, done = np.zeros(len(sources)), 0.0, 0
     for values in observe(
         plan.model, [*roundings[0].needed, *entries], inputs, threads, "inputs traced"
@@ -132,7 +130,7 @@ class _Rounding:
             elif isinstance(source, Stored):
                 rounded = self._stored[source.name].rounded(exact)
             else:
-                rows = self._plan.narrow_table(source.table).only(values[source.ids].ravel())
+                rows = self._plan.quantized_table(source.table).only(values[source.ids].ravel())
                 rounded = rows.real().reshape(exact.shape)
             yield np.asarray(rounded - exact, np.float32)
 
@@ -154,7 +152,7 @@ def _decibels(ratio: float) -> float | None:
 
 def write_layer_table(plan: Plan, widths: Widths, noises: Mapping[str, Noise], path: Path) -> None:
     """The layers come first, and then the other tensors that are rounded."""
-    stored, constants = plan.activations(widths), GraphEditor(plan.model.graph).constants
+    stored, constants = plan.activations(widths), GraphIndex(plan.model.graph).constants
     layers = {layer.name: layer for layer in plan.layers}
     order = {name: index for index, name in enumerate(layers)}
 

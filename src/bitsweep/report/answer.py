@@ -6,13 +6,13 @@ import os
 from dataclasses import dataclass
 
 from bitsweep.report.cells import cell, choice_name
-from bitsweep.report.criteria import accuracy_text, doubt_of, is_accurate, limit_text
+from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text
 from bitsweep.report.groups import Group, drift_warning, ratio
-from bitsweep.report.stored import Line
-from bitsweep.settings import Report
+from bitsweep.results.summary import Line
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.table import metrics_named
 
 _NAMED = 4
-_YARDSTICK = {"speedup": 1.0}
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,15 @@ class Answer:
     library: str | None = None
 
 
-def answer(group: Group, limits: Report) -> Answer:
-    own = [line for line in group.timed if line["passes"]]
+def answer(group: Group, limits: Limits) -> Answer:
+    own = [line for line in group.timed if line.passes]
     allowed = [line for line in own if is_accurate(line, limits)]
-    warnings = [
-        f"{choice_name(line)}: {line['collapsed']}."
-        for line in group.lines
-        if line.get("collapsed")
-    ]
-    doubts = dict.fromkeys(filter(None, map(doubt_of, group.lines)))
+    warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
+    doubts = dict.fromkeys(line.doubt for line in group.lines if line.doubt)
     warnings = [*(f"{text[0].upper()}{text[1:]}." for text in doubts), *warnings]
     warnings += _missed_searches(own, limits)
     if not own:
-        statuses = ", ".join(
-            dict.fromkeys(line["status"] for line in group.lines if line["passes"])
-        )
+        statuses = ", ".join(dict.fromkeys(line.status for line in group.lines if line.passes))
         return Answer(
             group, None, [f"No combination was timed; their status is {statuses}."], warnings
         )
@@ -64,7 +58,7 @@ def answer(group: Group, limits: Report) -> Answer:
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {accuracy_text(fastest)}."
         )
-    rivals = (line for line in group.timed if not line["passes"] and is_accurate(line, limits))
+    rivals = (line for line in group.timed if not line.passes and is_accurate(line, limits))
     if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
         verdict = (
             "ties with it"
@@ -72,11 +66,14 @@ def answer(group: Group, limits: Report) -> Answer:
             else f"is {ratio(rival, best):.2f} times as fast"
         )
         sentences.append(f"The baseline {choice_name(rival)} {verdict}.")
-    if best.get("disturbed"):
-        warnings.append(f"Its timing was disturbed: {best['disturbed']}.")
-    if (best.get("speedup") or 1) < 1 and not group.is_tie(best, _YARDSTICK):
+    if best.disturbed:
+        warnings.append(f"Its timing was disturbed: {best.disturbed}.")
+    yardstick = best.model_copy(
+        update={"speedup": 1, **dict.fromkeys(("speedup_low", "speedup_high", "code_digest"))}
+    )
+    if best.speedup and best.speedup < 1 and not group.is_tie(best, yardstick):
         warnings.append(
-            f"ONNX Runtime on the float model is {1 / best['speedup']:.2f} times as fast, so "
+            f"ONNX Runtime on the float model is {1 / best.speedup:.2f} times as fast, so "
             "compiling gains no speed here."
         )
     warnings += drift_warning([group])
@@ -86,40 +83,37 @@ def answer(group: Group, limits: Report) -> Answer:
 def _plainest(group: Group, allowed: list[Line]) -> Line:
     """A pass list that only ties with the one that it was made from has gained nothing."""
     best = fastest = allowed[0]
-    while best.get("base") and (base := group.twin(best, passes=best["base"])):
+    while best.base and (base := group.twin(best, passes=best.base)):
         if base not in allowed or not group.is_tie(base, fastest):
             break
         best = base
     return best
 
 
-def _missed_searches(lines: list[Line], limits: Report) -> list[str]:
+def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
     """A mixed precision is searched under a limit of its own, which may be the looser one."""
     missed = {
-        line["precision"]: line
+        line.precision: (line, line.search)
         for line in reversed(lines)
-        if (line.get("search") or {}).get("is_met") and not is_accurate(line, limits)
+        if line.search and line.search.is_met and not is_accurate(line, limits)
     }
     return [
-        f"{name} was searched for a limit of its own, mixed.limit, on the points of top-1 that it "
-        f"may lose ({line['search']['limit']:g}). With {accuracy_text(line)}, it is not one that "
+        f"{name} was searched for a limit of its own, mixed.limit, on the points of {metric.title} "
+        f"that it may lose ({search.limit:g}). With {accuracy_text(line)}, it is not one that "
         f"{limit_text(line, limits)}. Lower mixed.limit, or change the report's limit."
-        for name, line in missed.items()
+        for name, (line, search) in missed.items()
+        for metric in metrics_named([search.metric])
     ]
 
 
 def _gain(group: Group, best: Line) -> list[str]:
     gains = (
-        [f"{best['speedup']:.2f} times as fast as ONNX Runtime on the float model"]
-        if best.get("speedup")
+        [f"{best.speedup:.2f} times as fast as ONNX Runtime on the float model"]
+        if best.speedup
         else []
     )
-    floats = (line for line in group.timed if line["passes"] and line["precision"] == "fp32")
-    if (
-        best["precision"] != "fp32"
-        and (plain := next(floats, None))
-        and not group.is_tie(best, plain)
-    ):
+    floats = (line for line in group.timed if line.passes and line.precision == "fp32")
+    if best.precision != "fp32" and (plain := next(floats, None)) and not group.is_tie(best, plain):
         gains.append(f"{ratio(best, plain):.2f} times as fast as the best fp32 combination")
     return [f"That is {', and '.join(gains)}."] if gains else []
 
@@ -131,9 +125,6 @@ def _listed(lines: list[Line]) -> str:
 
 def _library(line: Line) -> str | None:
     """A summary in the history has outlived its library, which a later sweep may have replaced."""
-    if (
-        not (inside := (line.get("details") or {}).get("library"))
-        or line["folder"].parent.name == "history"
-    ):
+    if not line.details or line.folder.parent.name == "history":
         return None
-    return os.path.normpath(line["folder"] / inside.partition("/")[2])
+    return os.path.normpath(line.folder / line.details.library.partition("/")[2])

@@ -4,73 +4,72 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any, Literal
 
-from bitsweep.report.stored import Line
+from bitsweep.results.summary import Line
+from bitsweep.support.tables import format_table
+from bitsweep.tasks.table import all_metrics
 
 NAMES = {name: name for name in ("sweep", "model", "target", "precision")}
 NAMES |= {"variant": "passes", "batch": "batch", "status": "status", "arithmetic": "arithmetic"}
-FIGURES = {
-    "latency_median_ms": "median ms",
-    "latency_p90_ms": "p90 ms",
-    "speedup": "speedup",
-    "top1": "top-1 %",
-    "top1_change": "from float",
-    "top5": "top-5 %",
-    "agreement": "agree %",
-    "snr_db": "SNR dB",
-    "perplexity": "perplexity",
-    "prefill_tokens_per_second": "prefill tok/s",
-    "decode_tokens_per_second": "decode tok/s",
-    "images": "inputs",
-    "roofline_share": "roofline %",
-    "size_mb": "size MB",
-    "peak_memory_mb": "memory MB",
+_FIGURES = {
+    "latency_median_ms": ("median ms", "{:.2f}"),
+    "latency_p90_ms": ("p90 ms", "{:.2f}"),
+    "speedup": ("speedup", "{:.2f}x"),
+    "top1": ("top-1 %", "{:.1f}"),
+    "top1_change": ("from float", "{:+z.1f}"),
+    "top5": ("top-5 %", "{:.1f}"),
+    "agreement": ("agree %", "{:.1f}"),
+    "snr_db": ("SNR dB", "{:.1f}"),
+    "perplexity": ("perplexity", "{:.2f}"),
+    "prefill_tokens_per_second": ("prefill tok/s", "{:.0f}"),
+    "decode_tokens_per_second": ("decode tok/s", "{:.0f}"),
+    "images": ("inputs", "{}"),
+    "roofline_share": ("roofline %", "{:.0f}"),
+    "size_mb": ("size MB", "{:.1f}"),
+    "peak_memory_mb": ("memory MB", "{:.0f}"),
 }
+"""Each column's heading and format."""
 
-_FORMATS = {
-    "latency_median_ms": "{:.2f}",
-    "latency_p90_ms": "{:.2f}",
-    "speedup": "{:.2f}x",
-    "top1": "{:.1f}",
-    "top1_change": "{:+z.1f}",
-    "perplexity": "{:.2f}",
-    "prefill_tokens_per_second": "{:.0f}",
-    "decode_tokens_per_second": "{:.0f}",
-    "top5": "{:.1f}",
-    "agreement": "{:.1f}",
-    "snr_db": "{:.1f}",
-    "roofline_share": "{:.0f}",
-    "size_mb": "{:.1f}",
-    "peak_memory_mb": "{:.0f}",
-}
+
+def figure_columns() -> dict[str, tuple[str, str]]:
+    """Any other metric gets a column too."""
+    further = {
+        name: (each.title, "{:.2f}") for name, each in all_metrics().items() if name not in _FIGURES
+    }
+    return _FIGURES | further
+
+
+def heading(column: str) -> str:
+    return NAMES.get(column) or figure_columns()[column][0]
 
 
 def variant(line: Line) -> str:
-    return str(line["passes"] or line["runtime"])
+    return line.passes or line.runtime
 
 
 def cell(line: Line, column: str) -> str:
     if column == "variant":
         return variant(line)
-    value = line.get(column)
-    if value is None:
-        return ""
-    text = _FORMATS.get(column, "{}").format(value)
+    return format_figure(line.get(column), column)
+
+
+def format_figure(value: Any, column: str) -> str:
+    if value is None or column in NAMES:
+        return "" if value is None else str(value)
     # Two decimals would show a small model's time, or a slow one's speedup, as nothing.
-    if (
-        column in _FORMATS
-        and column != "top1_change"
-        and 0 < value < (1 if column == "size_mb" else 0.1)
-    ):
+    if column != "top1_change" and 0 < value < (1 if column == "size_mb" else 0.1):
         return f"{value:.2g}" + "x" * (column == "speedup")
-    return text
+    return (_FIGURES.get(column) or figure_columns()[column])[1].format(value)
 
 
 def shown_columns(lines: Sequence[Line]) -> list[str]:
     """Those in which some row has something."""
     *first, last = NAMES
     return [
-        column for column in (*first, *FIGURES, last) if any(cell(line, column) for line in lines)
+        column
+        for column in (*first, *figure_columns(), last)
+        if any(cell(line, column) for line in lines)
     ]
 
 
@@ -78,18 +77,18 @@ def change(line: Line, base: Line, columns: Sequence[str]) -> str:
     """In the first of these columns that both have."""
     for column in columns:
         if None not in (line.get(column), base.get(column)):
-            return f"{line[column] - base[column]:+z.1f}"
+            return f"{line.get(column) - base.get(column):+z.1f}"
     return ""
 
 
 def choice_name(line: Line) -> str:
     """What tells a row from the others of its model and target."""
-    own = f"{line['precision']} {'with' if line['passes'] else 'on'} {variant(line)}"
-    return f"{own} ({line['sweep']})" if line.get("sweep") else own
+    own = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
+    return f"{own} ({line.sweep})" if line.sweep else own
 
 
 def row_name(line: Line) -> str:
-    parts = line["model"], line["target"], line["precision"], variant(line), f"b{line['batch']}"
+    parts = line.model, line.target, line.precision, variant(line), f"b{line.batch}"
     return "/".join(parts)
 
 
@@ -97,12 +96,19 @@ def remarks(lines: Sequence[Line]) -> list[tuple[str, str]]:
     """Each distinct reason or note once, after the rows or the model that it is about."""
     subjects: dict[str, list[Line]] = defaultdict(list)
     for line in lines:
-        for text in (line.get("reason"), *(line.get("notes") or "").split("; ")):
+        for text in (line.reason, *line.remarks):
             if text:
                 subjects[text].append(line)
-    result, rows_of = [], Counter(line["model"] for line in lines)
+    result, rows_of = [], Counter(line.model for line in lines)
     for text, about in subjects.items():
-        models = dict.fromkeys(line["model"] for line in about)
+        models = dict.fromkeys(line.model for line in about)
         is_whole = len(about) == sum(rows_of[model] for model in models)
         result.append((", ".join(models if is_whole else map(row_name, about)), text))
     return result
+
+
+def as_table(lines: Sequence[Line], style: Literal["pipe", "latex"]) -> str:
+    columns = shown_columns(lines)
+    rows = ([cell(line, column) for column in columns] for line in lines)
+    figures = [heading(column) for column in columns if column not in NAMES]
+    return format_table(list(map(heading, columns)), rows, style, figures) + "\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bitsweep.report.groups import Group, ratio
-from bitsweep.report.stored import Line
+from bitsweep.results.summary import Details, Line
 
 _LARGE_SHARE, _NOTABLE_SHARE = 0.15, 0.05
 _GOOD_INTEGER_GAIN = 2.5
@@ -15,36 +15,31 @@ _BYTE_DOTS = {"avx512_vnni": "VNNI", "avx_vnni": "VNNI", "asimddp": "int8 dot pr
 
 def findings(line: Line, group: Group) -> dict[str, str]:
     """By the name of the cause."""
-    if not line.get("details"):
-        return {}
-    found = {name: find(line, group) for name, find in _FINDERS.items()}
+    found = {
+        name: find(line, line.details, group) for name, find in _FINDERS.items() if line.details
+    }
     return {name: text for name, text in found.items() if text}
 
 
-def _share(line: Line, kind: str) -> float:
-    details = line["details"]
-    return (
-        float(details["ms_by_kind"].get(kind, 0) / details["kernel_ms"])
-        if details["kernel_ms"]
-        else 0
-    )
+def _share(details: Details, kind: str) -> float:
+    return details.ms_by_kind.get(kind, 0) / details.kernel_ms if details.kernel_ms else 0
 
 
 def _against_float(line: Line, group: Group) -> str:
-    if not (plain := group.twin(line, precision="fp32")) or not line.get("latency_median_ms"):
+    if not (plain := group.twin(line, precision="fp32")) or not line.latency_median_ms:
         return ""
     gain = ratio(line, plain)
     return (
-        f"{line['precision']} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast "
+        f"{line.precision} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast "
         "as fp32: "
     )
 
 
-def _simulated(line: Line, group: Group) -> str | None:
-    share = line.get("integer_share")
-    if not line.get("has_integers") or share is None or share > 50:
+def _simulated(line: Line, details: Details, group: Group) -> str | None:
+    share = line.integer_share
+    if not line.has_integers or share is None or share > 50:
         return None
-    is_left_out = not {"select_kernels", "lower_integers"} <= {*line["details"]["passes"]}
+    is_left_out = not {"select_kernels", "lower_integers"} <= {*details.passes}
     cause = (
         "the pass list does not lower integers"
         if is_left_out
@@ -56,25 +51,23 @@ def _simulated(line: Line, group: Group) -> str | None:
     )
 
 
-def _conversion(line: Line, group: Group) -> str | None:
+def _conversion(line: Line, details: Details, group: Group) -> str | None:
     """A tensor that goes through float also leaves the kernels' layout, so both count."""
-    share, moving = _share(line, "conversion"), _share(line, "layout")
+    share, moving = _share(details, "conversion"), _share(details, "layout")
     if share < _NOTABLE_SHARE or share + moving < _LARGE_SHARE:
         return None
     more = f", and {moving:.0%} more to moving tensors" * (moving >= _NOTABLE_SHARE)
-    return (
-        f"{share:.0%} of the time goes to converting between float and {line['precision']}{more}."
-    )
+    return f"{share:.0%} of the time goes to converting between float and {line.precision}{more}."
 
 
-def _layout(line: Line, group: Group) -> str | None:
-    if (share := _share(line, "layout")) < _LARGE_SHARE or _conversion(line, group):
+def _layout(line: Line, details: Details, group: Group) -> str | None:
+    if (share := _share(details, "layout")) < _LARGE_SHARE or _conversion(line, details, group):
         return None
     return f"{share:.0%} of the time goes to moving tensors into and out of the kernels' layout."
 
 
-def _generic(line: Line, group: Group) -> str | None:
-    if (share := _share(line, "generic")) < _LARGE_SHARE:
+def _generic(line: Line, details: Details, group: Group) -> str | None:
+    if (share := _share(details, "generic")) < _LARGE_SHARE:
         return None
     return (
         f"{share:.0%} of the time goes to operators that no kernel of bitsweep's took, in TVM's "
@@ -82,33 +75,35 @@ def _generic(line: Line, group: Group) -> str | None:
     )
 
 
-def _features(line: Line) -> tuple[set[str], set[str]]:
+def _features(line: Line, details: Details) -> tuple[set[str], set[str]]:
     """Those that the CPU has, and those that the target lets the compiler use."""
-    return {*(line.get("hardware") or {}).get("vector_features", ())}, {
-        *line["details"]["target_flags"]
-    }
+    return {*(line.hardware.vector_features if line.hardware else ())}, {*details.target_flags}
 
 
-def _narrow_target(line: Line, group: Group) -> str | None:
-    present, allowed = _features(line)
+def _narrow_target(line: Line, details: Details, group: Group) -> str | None:
+    present, allowed = _features(line, details)
     unused = next((name for flag, name in _WIDER_VECTORS if flag in present - allowed), None)
-    if not unused or "fp32" not in line["details"]["peaks"]:
+    if not unused or "fp32" not in details.peaks:
         return None
     widest = next((name for flag, name in _WIDER_VECTORS if flag in allowed), "128-bit SSE")
-    peak = line["details"]["peaks"]["fp32"] / 1e9
+    peak = details.peaks["fp32"] / 1e9
     return (
-        f"The target {line['target']} allows only {widest}, though this CPU has {unused}, so its "
+        f"The target {line.target} allows only {widest}, though this CPU has {unused}, so its "
         f"fp32 peak is {peak:.0f} Gop/s."
     )
 
 
-def _no_byte_dot(line: Line, group: Group) -> str | None:
-    peaks, (present, allowed) = line["details"]["peaks"], _features(line)
-    if not line.get("integer_share") or "int8" not in peaks or allowed & _BYTE_DOTS.keys():
+def _no_byte_dot(line: Line, details: Details, group: Group) -> str | None:
+    peaks, (present, allowed) = details.peaks, _features(line, details)
+    if not line.integer_share or "int8" not in peaks or allowed & _BYTE_DOTS.keys():
         return None
     if (gain := peaks["int8"] / peaks["fp32"]) >= _GOOD_INTEGER_GAIN:
         return None
-    name = "VNNI" if line["hardware"]["architecture"] == "x86_64" else _BYTE_DOTS["asimddp"]
+    name = (
+        "VNNI"
+        if line.hardware and line.hardware.architecture == "x86_64"
+        else _BYTE_DOTS["asimddp"]
+    )
     cause = (
         "the target does not use this CPU's" if present & _BYTE_DOTS.keys() else "this CPU has no"
     )
@@ -116,8 +111,8 @@ def _no_byte_dot(line: Line, group: Group) -> str | None:
     return start + text if (start := _against_float(line, group)) else text[0].upper() + text[1:]
 
 
-def _bandwidth(line: Line, group: Group) -> str | None:
-    if (share := memory_bound_share(line)) is None or share <= 0.5:
+def _bandwidth(line: Line, details: Details, group: Group) -> str | None:
+    if (share := memory_bound_share(details)) is None or share <= 0.5:
         return None
     return (
         f"{share:.0%} of the time is in kernels that are bound by bandwidth, so fewer bytes would "
@@ -125,16 +120,12 @@ def _bandwidth(line: Line, group: Group) -> str | None:
     )
 
 
-def memory_bound_share(line: Line) -> float | None:
-    details = line["details"]
-    return (
-        details["memory_bound_ms"] / details["kernel_ms"]
-        if details["peaks"] and details["kernel_ms"]
-        else None
-    )
+def memory_bound_share(details: Details) -> float | None:
+    is_known = details.peaks and details.kernel_ms
+    return details.memory_bound_ms / (details.kernel_ms or 1) if is_known else None
 
 
-_FINDERS: dict[str, Callable[[Line, Group], str | None]] = {
+_FINDERS: dict[str, Callable[[Line, Details, Group], str | None]] = {
     "simulated": _simulated,
     "conversion": _conversion,
     "narrow target": _narrow_target,

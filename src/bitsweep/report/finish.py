@@ -6,12 +6,12 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from bitsweep.errors import BitsweepError
-from bitsweep.report.stored import keep_in_history, read_summary
+from bitsweep.report.history import keep_in_history, read_summary
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.report.terminal import print_table
-from bitsweep.sweep import paths
-from bitsweep.sweep.schema import Sweep
+from bitsweep.support.errors import BitsweepError
+from bitsweep.sweep.config.schema import Sweep
+from bitsweep.sweep.workflow import paths
 
 
 def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
@@ -20,7 +20,7 @@ def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
     After a failure Snakemake skips the summary and report, so they are written here.
     """
     lines, results = collect(sweep.rows(), unfinished), Path(paths.RESULTS)
-    is_whole = all(line["status"] != "failed" for line in lines)
+    is_whole = all(line.status != "failed" for line in lines)
     print_table(lines)
     try:
         if paths.SUMMARY in unfinished or not is_whole:
@@ -28,10 +28,10 @@ def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
             Path(paths.SUMMARY_MARK).unlink(missing_ok=True)
             write_summary(lines, sweep.model_dump(include={"report", "label", "command"}), results)
         if paths.REPORT in unfinished or not is_whole:
-            from bitsweep.report.outputs import write_report
+            from bitsweep.report.page import write_report
 
             write_report([read_summary(results)], results)
-        if any(line["status"] != "failed" for line in lines):
+        if any(line.status != "failed" for line in lines):
             keep_in_history(sweep.model_dump_json(indent=1))
     except (OSError, BitsweepError) as error:
         print(

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
-from bitsweep.report.stored import Line, Summary
+from bitsweep.report.history import StoredSweep
+from bitsweep.results.summary import Line
 
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
@@ -32,7 +33,7 @@ class Group:
     @cached_property
     def timed(self) -> list[Line]:
         """Fastest first."""
-        timed = [line for line in self.lines if line.get("latency_median_ms")]
+        timed = [line for line in self.lines if line.latency_median_ms]
         return sorted(timed, key=lambda line: -speed(line)[1])
 
     @cached_property
@@ -40,8 +41,8 @@ class Group:
         """The largest ratio between rows that have the same code, which only noise can cause."""
         speeds = defaultdict(list)
         for line in self.timed:
-            if line.get("code_digest") and not line.get("disturbed"):
-                speeds[line["code_digest"]].append(speed(line)[1])
+            if line.code_digest and not line.disturbed:
+                speeds[line.code_digest].append(speed(line)[1])
         return max((max(each) / min(each) for each in speeds.values()), default=1)
 
     def is_tie(self, line: Line, other: Line) -> bool:
@@ -50,8 +51,7 @@ class Group:
     @cached_property
     def _yardstick_ms(self) -> list[float]:
         """ONNX Runtime's time beside each row. Only the machine makes these differ."""
-        paired = (line for line in self.timed if line.get("speedup"))
-        return [line["speedup"] * line["latency_median_ms"] for line in paired]
+        return [line.speedup * median_ms(line) for line in self.timed if line.speedup]
 
     @property
     def drift(self) -> float:
@@ -64,63 +64,57 @@ class Group:
 
         def steady(line: Line) -> Line:
             times = (usual / each for each in reversed(speed(line)))
-            return line | dict(zip(_LATENCIES, times, strict=True))
+            return line.model_copy(update=dict(zip(_LATENCIES, times, strict=True)))
 
         usual = median(self._yardstick_ms or [0])
-        return [steady(line) if line.get("speedup") else line for line in self.timed]
+        return [steady(line) if line.speedup else line for line in self.timed]
 
     @cached_property
     def _own(self) -> dict[tuple[str, str, str], Line]:
-        return {(each["sweep"], each["precision"], each["passes"]): each for each in self.timed}
+        return {(each.sweep, each.precision, each.passes): each for each in self.timed}
 
     def twin(
         self, line: Line, precision: str | None = None, passes: str | None = None
     ) -> Line | None:
         """The timed row of the same sweep that differs only in this."""
-        return self._own.get(
-            (line["sweep"], precision or line["precision"], passes or line["passes"])
-        )
+        return self._own.get((line.sweep, precision or line.precision, passes or line.passes))
 
     @cached_property
     def effects(self) -> list[tuple[Line, Line]]:
         """Each row whose pass list was made from another, with the row of that one."""
-        pairs = (
-            (line, self.twin(line, passes=line["base"])) for line in self.timed if line.get("base")
-        )
+        pairs = ((line, self.twin(line, passes=line.base)) for line in self.timed if line.base)
         return [(line, base) for line, base in pairs if base]
 
 
-def merged(summaries: Sequence[Summary]) -> list[Line]:
+def merged(summaries: Sequence[StoredSweep]) -> list[Line]:
     """Each row is told its sweep. Among several, its library's path starts from where we stand."""
     lines = []
     for summary in summaries:
         name = (summary.label or str(summary.path.parent)) if len(summaries) > 1 else ""
-        lines += [{**line, "sweep": name, "folder": summary.path.parent} for line in summary.lines]
+        origin = {"sweep": name, "folder": summary.path.parent}
+        lines += [line.model_copy(update=origin) for line in summary.lines]
     return lines
 
 
 def machine_of(line: Line) -> str:
-    if not (hardware := line.get("hardware")):
-        return str(line.get("cpu") or "")
-    features = len(hardware["vector_features"])
-    name = (
-        hardware.get("gpu")
-        or f"{hardware['cpu']} ({hardware['cpu_id']}; {features} vector features)"
-    )
-    return f"{name}, {line['threads']} thread" + "s" * (line["threads"] > 1)
+    if not (hardware := line.hardware):
+        return str(line.cpu or "")
+    features, threads = len(hardware.vector_features), line.threads or 1
+    name = hardware.gpu or f"{hardware.cpu} ({hardware.cpu_id}; {features} vector features)"
+    return f"{name}, {threads} thread" + "s" * (threads > 1)
 
 
 def grouped(lines: Sequence[Line]) -> list[Group]:
     """A row without times goes with the timed rows of its own sweep."""
 
-    def place(line: Line) -> tuple[str, str, int]:
-        return line["model"], line["target"], line["batch"]
+    def subject(line: Line) -> tuple[str, str, int]:
+        return line.model, line.target, line.batch
 
-    machines = {(each["sweep"], place(each)): name for each in lines if (name := machine_of(each))}
+    machines = {(each.sweep, subject(each)): name for each in lines if (name := machine_of(each))}
     members = defaultdict(list)
     for line in lines:
-        machine = machine_of(line) or machines.get((line["sweep"], place(line)), "")
-        members[*place(line), machine].append(line)
+        machine = machine_of(line) or machines.get((line.sweep, subject(line)), "")
+        members[*subject(line), machine].append(line)
     return [Group(*key, own) for key, own in members.items()]
 
 
@@ -133,16 +127,21 @@ def drift_warning(groups: Sequence[Group]) -> list[str]:
     return [text] if drift > _NOTABLE_DRIFT else []
 
 
+def median_ms(line: Line) -> float:
+    """Of a row that was timed."""
+    return line.latency_median_ms or math.nan
+
+
 def speed(line: Line) -> tuple[float, float, float]:
     """Low, middle and high. The paired speedup where there is one, since it cancels drift."""
-    if line.get("speedup"):
-        middle = line["speedup"]
-        return line.get("speedup_low") or middle, middle, line.get("speedup_high") or middle
-    middle = line["latency_median_ms"]
+    if line.speedup:
+        middle = line.speedup
+        return line.speedup_low or middle, middle, line.speedup_high or middle
+    middle = median_ms(line)
     return (
-        1 / (line.get("latency_high_ms") or middle),
+        1 / (line.latency_high_ms or middle),
         1 / middle,
-        1 / (line.get("latency_low_ms") or middle),
+        1 / (line.latency_low_ms or middle),
     )
 
 
@@ -152,7 +151,7 @@ def ratio(line: Line, other: Line) -> float:
 
 
 def is_same_code(line: Line, other: Line) -> bool:
-    return bool(line.get("code_digest")) and line["code_digest"] == other.get("code_digest")
+    return bool(line.code_digest) and line.code_digest == other.code_digest
 
 
 def is_tie(line: Line, other: Line, least_ratio: float = _LEAST_REAL_RATIO) -> bool:

@@ -3,101 +3,66 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from bitsweep.errors import BitsweepError
-from bitsweep.files import read_result, write_result, write_table
 from bitsweep.report import notes
 from bitsweep.report.details import details_of
-from bitsweep.report.stored import IDENTITY, Line
-from bitsweep.steplog import logged_cause
-from bitsweep.sweep import paths
+from bitsweep.report.history import IDENTITY
+from bitsweep.results.accuracy import Accuracy, Scores
+from bitsweep.results.compilation import Compilation
+from bitsweep.results.measurements import Profile, Speed, Times, Verification
+from bitsweep.results.model import Export, ModelInfo
+from bitsweep.results.quantization import MixedSearch
+from bitsweep.results.record import Document, Result
+from bitsweep.results.summary import Line, SearchLimit, Summary
+from bitsweep.results.target import ProbedTarget
+from bitsweep.results.tuning import Choices
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import logged_cause
+from bitsweep.support.tables import write_table
 from bitsweep.sweep.rows import Row
+from bitsweep.sweep.workflow import paths
+from bitsweep.tasks.table import all_metrics
 
 _STATISTICS = ("median", "p90", "mean", "std", "min", "max")
-_TIMED = ("throughput", "speedup", "size_mb", "peak_memory_mb", "disturbed")
-_SCORED = (
-    "top1",
-    "top5",
-    "agreement",
-    "images",
-    "snr_db",
-    "dataset",
-    "hits",
-    "agreement_hits",
-    "inputs_digest",
-    "doubt",
-    "reference_perplexity",
-)
-_FURTHER_TIMED = (
-    "speedup_low",
-    "speedup_high",
-    "prefill_tokens_per_second",
-    "decode_tokens_per_second",
-)
-_FURTHER_SCORED = (
-    "top1_low",
-    "top1_high",
-    "top1_change",
-    "top1_change_low",
-    "top1_change_high",
-    "perplexity",
-)
-_BASIS = ("judged_by", "checked_by", "revision")
-COLUMNS = (
+_COLUMNS = (
     *(*IDENTITY, "status", "reason"),
     *(f"latency_{name}_ms" for name in _STATISTICS),
     *("throughput", "speedup", "top1", "top5", "agreement", "images", "size_mb", "peak_memory_mb"),
-    *(
-        "arithmetic",
-        "integer_share",
-        "roofline_share",
-        "snr_db",
-        "threads",
-        "cpu",
-        "dataset",
-        "notes",
-    ),
-    *("latency_low_ms", "latency_high_ms", *_FURTHER_TIMED, *_FURTHER_SCORED, *_BASIS),
+    *("arithmetic", "integer_share", "roofline_share", "snr_db", "threads", "cpu", "dataset"),
+    *("notes", "latency_low_ms", "latency_high_ms", "speedup_low", "speedup_high"),
+    *("prefill_tokens_per_second", "decode_tokens_per_second", "top1_low", "top1_high"),
+    *("top1_change", "top1_change_low", "top1_change_high", "perplexity"),
+    *("judged_by", "checked_by", "revision"),
 )
 TEXT_COLUMNS = (
-    *IDENTITY[:4],
-    "runtime",
-    "status",
-    "reason",
-    "arithmetic",
-    "cpu",
-    "dataset",
-    "notes",
-    *_BASIS,
+    *("model", "target", "precision", "passes", "runtime", "status", "reason", "arithmetic", "cpu"),
+    *("dataset", "notes", "judged_by", "checked_by", "revision"),
 )
+_Stored = TypeVar("_Stored", bound=Result)
+
+
+def columns() -> list[str]:
+    """Any other metric's comes last."""
+    return list(dict.fromkeys([*_COLUMNS, *all_metrics()]))
 
 
 def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]:
     """`unfinished` names outputs that were due and not made, whose old versions are stale."""
-    own = {*IDENTITY, "base", "has_integers"}
-    return [{**row.model_dump(include=own), **_cells(row, unfinished)} for row in rows]
+    return [_line(row, unfinished) for row in rows]
 
 
-def _cells(row: Row, unfinished: Collection[str]) -> Line:
+def _line(row: Row, unfinished: Collection[str]) -> Line:
     if row.unsupported:
-        return {"status": "unsupported", "reason": row.unsupported}
-    if reason := _failure(row, unfinished):
-        return {"status": "failed", "reason": reason}
+        return Line(**dict(row), status="unsupported", reason=row.unsupported)
     try:
-        return _measurements(row)
+        if not (reason := _failure(row, unfinished)):
+            return _measured(row)
     except BitsweepError as error:
-        return {"status": "failed", "reason": str(error)}
-    except (KeyError, TypeError, ValueError) as error:
-        folder = Path(row.path(paths.LATENCY.output)).parent
-        return {
-            "status": "failed",
-            "reason": (
-                f"A result in {folder} is damaged ({error!r}). Delete that folder and run again."
-            ),
-        }
+        reason = str(error)
+    return Line(**dict(row), status="failed", reason=reason)
 
 
 def _failure(row: Row, unfinished: Collection[str]) -> str | None:
@@ -115,89 +80,67 @@ def failed_step(row: Row) -> str | None:
     return None
 
 
-def _measurements(row: Row) -> Line:
-    latency = read_result(Path(row.path(paths.LATENCY.output)))
-    accuracy = read_result(Path(row.path(paths.ACCURACY.output)))
-    model, search = _stored(row, paths.MODEL_INFO).get("model", {}), _search(row)
-    cells: Line = {
-        "status": latency["status"],
-        "reason": latency.get("reason"),
-        "collapsed": notes.collapse(accuracy),
-    }
-    if row.is_baseline and latency["status"] != "ok":
-        return {**cells, "status": "unsupported"}
-    remarks = [
-        accuracy.get("doubt"),
-        *accuracy.get("notes", ()),
-        *model.get("notes", ()),
-        *notes.on_precision(row),
-        *notes.on_search(search, accuracy),
-        cells["collapsed"],
-        accuracy.get("warning"),
-        *latency.get("notes", ()),
-    ]
-    if row.is_baseline:
-        remarks += notes.on_baseline(row, _stored(row, paths.BASELINE_TRIALS))
-    else:
-        cells |= _compiled_cells(row, model, remarks)
-    if search:
-        cells["search"] = {"limit": notes.limit_of(search), "is_met": search["limit_met"]}
-    cells |= {"judged_by": " + ".join(accuracy.get("judged_by", ())) or None}
-    cells |= {"revision": model.get("revision")}
+def _read(kind: type[_Stored], row: Row, pattern: str) -> _Stored:
+    return kind.read(Path(row.path(pattern)))
+
+
+def _measured(row: Row) -> Line:
+    times = _read(Times, row, paths.LATENCY.output)
+    accuracy = _read(Accuracy, row, paths.ACCURACY.output)
+    if row.is_baseline and times.status != "ok":
+        return Line(**dict(row), status="unsupported", reason=times.reason)
+    cells = accuracy.model_dump(include={*Scores.model_fields}) | times.model_dump(
+        include={*Speed.model_fields}
+    )
     cells |= {
-        f"latency_{name}_ms": latency.get(f"{name}_ms") for name in (*_STATISTICS, "low", "high")
+        f"latency_{name}_ms": getattr(times, f"{name}_ms") for name in (*_STATISTICS, "low", "high")
     }
-    cells |= {key: latency.get(key) for key in (*_TIMED, *_FURTHER_TIMED)}
-    cells |= {key: accuracy.get(key) for key in (*_SCORED, *_FURTHER_SCORED)}
-    cells["inputs_key"] = _inputs_key(accuracy)
-    if latency["status"] == "ok":
-        hardware = (
-            read_result(Path(row.path(paths.PROBE.output))).get("device") or latency["hardware"]
-        )
-        cells |= {
-            "threads": latency["settings"]["threads"],
-            "cpu": hardware.get("gpu") or hardware["cpu"],
-            "hardware": hardware,
-        }
-    if cells["disturbed"]:
+    line = Line(**dict(row), **cells, status=times.status, reason=times.reason)
+    model = _read(Export, row, paths.MODEL_INFO).model
+    line.metrics, line.collapsed = accuracy.judged_by, notes.collapse(accuracy)
+    line.revision, line.inputs_key = model.revision, _inputs_key(accuracy)
+    remarks = [accuracy.doubt, *accuracy.notes, *model.notes, *notes.on_precision(row)]
+    if row.family == "mixed":
+        search = _read(MixedSearch, row, paths.MIXED_SEARCH)
+        line.search = SearchLimit(limit=search.limit, is_met=search.limit_met, metric=search.metric)
+        remarks += notes.on_search(search, accuracy)
+    remarks += [line.collapsed, accuracy.warning, *times.notes]
+    remarks += notes.on_baseline(row) if row.is_baseline else _add_compilation(line, row, model)
+    if times.status == "ok":
+        hardware = _read(ProbedTarget, row, paths.PROBE.output).device or times.hardware
+        line.threads = times.settings.get("threads")
+        line.cpu = hardware.gpu or hardware.cpu
+        line.hardware = hardware
+    if times.disturbed:
         remarks.append(
-            f"its timing was disturbed in all {latency['attempts']} attempts: {cells['disturbed']}"
+            f"its timing was disturbed in all {times.attempts} attempts: {times.disturbed}"
         )
-    return {**cells, "notes": "; ".join(dict.fromkeys(filter(None, remarks)))}
+    line.remarks = list(dict.fromkeys(filter(None, remarks)))
+    return line
 
 
-def _stored(row: Row, pattern: str) -> Line:
-    """A result that only adds remarks, so a row can do without it."""
-    path = Path(row.path(pattern))
-    return read_result(path) if path.exists() and path.stat().st_size else {}
-
-
-def _search(row: Row) -> Line:
-    return read_result(Path(row.path(paths.MIXED_SEARCH))) if row.family == "mixed" else {}
-
-
-def _inputs_key(accuracy: Line) -> str:
+def _inputs_key(accuracy: Accuracy) -> str:
     """Of the inputs' names and labels. Summaries without `inputs_digest` have only this."""
-    names = [name.rpartition("/")[2] for name in accuracy.get("scored", ())]
-    return hashlib.sha256(ascii((names, accuracy.get("labels"))).encode()).hexdigest()[:16]
+    names = [name.rpartition("/")[2] for name in accuracy.scored]
+    return hashlib.sha256(ascii((names, accuracy.labels)).encode()).hexdigest()[:16]
 
 
-def _compiled_cells(row: Row, model: Line, remarks: list[str | None]) -> Line:
-    compiled = read_result(Path(row.path(paths.COMPILE_RESULT)))
-    profile, share = read_result(Path(row.path(paths.PROFILE.output))), compiled["integer_share"]
-    verified = _stored(row, paths.VERIFY.output)
-    remarks += [note for file in row.files(paths.TUNE) for note in read_result(Path(file))["notes"]]
-    remarks += notes.on_library(row, model, compiled)
-    remarks += map(notes.as_clause, (*verified.get("notes", ()), *profile.get("notes", ())))
-    kinds = compiled["arithmetic"].items()
-    return {
-        "integer_share": share,
-        "code_digest": compiled.get("code_digest"),
-        "arithmetic": " + ".join(f"{_as_share(part)} {kind}" for kind, part in kinds),
-        "roofline_share": profile.get("roofline_share"),
-        "checked_by": verified.get("method"),
-        "details": details_of(row, compiled, profile, verified),
-    }
+def _add_compilation(line: Line, row: Row, model: ModelInfo) -> list[str]:
+    """Returns the remarks."""
+    compiled = _read(Compilation, row, paths.COMPILE_RESULT)
+    profile = _read(Profile, row, paths.PROFILE.output)
+    verified = _read(Verification, row, paths.VERIFY.output)
+    line.integer_share, line.code_digest = compiled.integer_share, compiled.code_digest
+    line.arithmetic = " + ".join(
+        f"{_as_share(part)} {kind}" for kind, part in compiled.arithmetic.items()
+    )
+    line.roofline_share, line.checked_by = profile.roofline_share, verified.method
+    line.details = details_of(row, compiled, profile, verified)
+    return [
+        *(note for file in row.files(paths.TUNE) for note in Choices.read(Path(file)).notes),
+        *notes.on_library(row, model, compiled),
+        *map(notes.as_clause, (*verified.notes, *profile.notes)),
+    ]
 
 
 def _as_share(percent: float) -> str:
@@ -205,10 +148,7 @@ def _as_share(percent: float) -> str:
     return "100%" if percent == 100 else f"{min(percent, 99.9):.3g}%"
 
 
-def write_summary(lines: Sequence[Line], settings: Mapping[str, Any], folder: Path) -> None:
-    write_csv(lines, folder / Path(paths.SUMMARY).name)
-    write_result(folder / Path(paths.SUMMARY_JSON).name, settings, {"rows": lines})
-
-
-def write_csv(lines: Sequence[Line], path: Path) -> None:
-    write_table(path, COLUMNS, (map(line.get, COLUMNS) for line in lines))
+def write_summary(lines: list[Line], settings: Document, folder: Path) -> None:
+    names = columns()
+    write_table(folder / Path(paths.SUMMARY).name, names, (map(line.get, names) for line in lines))
+    Summary(settings=settings, rows=lines).write(folder / Path(paths.SUMMARY_JSON).name)

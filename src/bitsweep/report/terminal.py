@@ -4,53 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from bitsweep.report.cells import cell, remarks
+from bitsweep.report.cells import NAMES, cell, heading, remarks
 from bitsweep.report.groups import drift_warning, grouped
-from bitsweep.report.stored import Line
-from bitsweep.sweep import paths
+from bitsweep.results.summary import Line
+from bitsweep.support.tables import format_table
+from bitsweep.sweep.workflow import paths
+from bitsweep.tasks.table import all_metrics
 
-_NAMES = {
-    "model": "model",
-    "target": "target",
-    "precision": "precision",
-    "variant": "passes",
-    "batch": "batch",
-    "status": "status",
-}
-_FIGURES = {
-    "latency_median_ms": "ms",
-    "speedup": "speedup",
-    "top1": "top-1",
-    "agreement": "agree",
-    "snr_db": "SNR dB",
-    "perplexity": "perplexity",
-    "prefill_tokens_per_second": "prefill tok/s",
-    "decode_tokens_per_second": "decode tok/s",
-    "size_mb": "MB",
-    "arithmetic": "arithmetic",
-}
+_NAMES = ("model", "target", "precision", "variant", "batch", "status")
+_HEADINGS = {"latency_median_ms": "ms", "top1": "top-1", "agreement": "agree", "size_mb": "MB"}
+_SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second")
+_METRICS_FIRST = ("top1", "agreement", "snr_db")
 _UNLIMITED = 10_000
 
 
 def print_table(lines: Sequence[Line]) -> None:
-    figures = {k: v for k, v in _FIGURES.items() if any(line.get(k) is not None for line in lines)}
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0), show_edge=False)
-    for column, heading in {**_NAMES, **figures}.items():
-        table.add_column(heading, justify="left" if column in (*_NAMES, "arithmetic") else "right")
-    for line in lines:
-        cells = (Text(cell(line, column)) for column in (*_NAMES, *figures))
-        table.add_row(*cells, style="red" if line["status"] == "failed" else None)
+    scores = (*_METRICS_FIRST, *all_metrics(), *_SPEEDS)
+    wanted = ("latency_median_ms", "speedup", *scores, "size_mb", "arithmetic")
+    present = (name for name in wanted if any(line.get(name) is not None for line in lines))
+    columns = {name: _HEADINGS.get(name, heading(name)) for name in (*_NAMES, *present)}
+    rows = ([cell(line, column) for column in columns] for line in lines)
+    figures = [title for column, title in columns.items() if column not in NAMES]
+    head, rule, *body = format_table([*columns.values()], rows, "simple", figures).splitlines()
     # A narrow terminal wraps the lines; it must not cut a figure short.
     console = Console(width=_UNLIMITED, markup=False, highlight=False, emoji=False)
-    console.print()
-    console.print(table)
+    console.print(f"\n{head}\n{rule}")
+    for text, line in zip(body, lines, strict=True):
+        console.print(text, style="red" if line.status == "failed" else None)
     console.print("\nspeedup is against ONNX Runtime on the float model; agree is with that model.")
-    for text in drift_warning(grouped([{**line, "sweep": ""} for line in lines])):
+    for text in drift_warning(grouped(lines)):
         console.print(text)
     for subject, text in remarks(lines):
         console.print(f"{subject}: {text}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import socket
@@ -15,14 +14,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tvm
+from filelock import FileLock
 from tvm import rpc
 
-from bitsweep.errors import BitsweepError
-from bitsweep.files import cache_folder
-from bitsweep.runtimes.place import Place
-from bitsweep.settings import Rpc
-from bitsweep.steplog import last_line, log, terminal
-from bitsweep.watchdog import time_limit
+from bitsweep.results.target import ProbedTarget
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import cache_folder
+from bitsweep.support.steplog import last_line, log, terminal
+from bitsweep.support.watchdog import time_limit
+from bitsweep.targets.settings import Rpc
 
 _ALL_CORES = 1
 _CONNECTIONS = 3
@@ -40,15 +40,15 @@ def use_threads(threads: int) -> None:
 
 
 class Device:
-    def __init__(self, place: Place | None = None, session: Any = None) -> None:
-        self.place, self._session = place or Place(), session
+    def __init__(self, probed: ProbedTarget | None = None, session: Any = None) -> None:
+        self.probed, self._session = probed or ProbedTarget(), session
         self._uploads: list[tuple[int, Path]] = []
         self._scratch = tempfile.TemporaryDirectory() if session else None
-        self.handle = (session or tvm).cuda() if self.place.cuda else (session or tvm).cpu()
+        self.handle = (session or tvm).cuda() if self.probed.cuda else (session or tvm).cpu()
 
     @property
     def is_this_cpu(self) -> bool:
-        return self.place.is_this_cpu
+        return self.probed.is_this_cpu
 
     @property
     def has_gpu(self) -> bool:
@@ -96,7 +96,7 @@ class Device:
         """What was built in this process, as a module that runs on the device."""
         if not self._session:
             return built.jit() if isinstance(built, tvm.runtime.Executable) else built
-        built.export_library(str(path := self._scratch_file()), cc=self.place.linker)
+        built.export_library(str(path := self._scratch_file()), cc=self.probed.linker)
         return self.load(path)
 
     def _scratch_file(self) -> Path:
@@ -106,7 +106,7 @@ class Device:
         """The module that holds a model's kernels, where it can be reached."""
         if not self._session:
             return library.imports[0] if library.imports else None
-        if self.place.cuda:
+        if self.probed.cuda:
             return None
         # RPC shows only the outermost module. Without its blob, a library is just its functions.
         whole = dict(self._uploads)[id(library)].read_bytes()
@@ -130,21 +130,20 @@ class Device:
         return seconds
 
 
-def on_device(place: Place, work: Callable[[Device], _Result]) -> _Result:
+def on_device(probed: ProbedTarget, work: Callable[[Device], _Result]) -> _Result:
     """One job has a device at a time. If its connection breaks, the work starts again."""
     with ExitStack() as stack:
-        if place.rpc or place.cuda:
-            name = hashlib.sha256(str(place.rpc or socket.gethostname()).encode()).hexdigest()[:16]
-            (folder := cache_folder() / "locks").mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((folder / name).open("w")), fcntl.LOCK_EX)
-        return _over_rpc(place, place.rpc, work) if place.rpc else work(Device(place))
+        if probed.rpc or probed.cuda:
+            name = hashlib.sha256(str(probed.rpc or socket.gethostname()).encode()).hexdigest()[:16]
+            stack.enter_context(FileLock(cache_folder() / "locks" / name))
+        return _over_rpc(probed, probed.rpc, work) if probed.rpc else work(Device(probed))
 
 
-def _over_rpc(place: Place, server: Rpc, work: Callable[[Device], _Result]) -> _Result:
+def _over_rpc(probed: ProbedTarget, server: Rpc, work: Callable[[Device], _Result]) -> _Result:
     for attempt in range(_CONNECTIONS):
         session = _connect(server, was_lost=attempt > 0)
         try:
-            return work(Device(place, session))
+            return work(Device(probed, session))
         except BitsweepError:
             raise
         except Exception:

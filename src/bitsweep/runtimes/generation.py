@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tvm
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.decoder import Decoder
-from bitsweep.watchdog import time_limit
+from bitsweep.results.decoder import Decoder
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.watchdog import time_limit
 
 
 class Generation:

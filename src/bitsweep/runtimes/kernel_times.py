@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm.runtime.vm import VirtualMachine
 
+from bitsweep.results.compilation import Work
 from bitsweep.runtimes.device import Device
-from bitsweep.watchdog import time_limit
+from bitsweep.support.watchdog import time_limit
 
 _FEWEST_RUNS = 5
 _PROCEED = 0
 
 
-def time_kernels(
-    library: Any, inputs: Sequence[np.ndarray], seconds: float
-) -> dict[str, list[float]]:
-    """By function, in the order of their first calls: the median seconds of each of its calls."""
-    machine = VirtualMachine(library, tvm.cpu())
-    tensors = [tvm.runtime.tensor(array) for array in inputs]
-    return time_calls(machine, lambda: machine["main"](*tensors), seconds)
-
-
 def time_calls(machine: Any, run: Callable[[], object], seconds: float) -> dict[str, list[float]]:
-    """The same, for whatever `run` makes the virtual machine do."""
+    """By function, in the order of their first calls: the median seconds of each of its calls."""
     runs: list[dict[str, list[float]]] = []
     started = 0.0
 
@@ -52,16 +42,15 @@ def time_calls(machine: Any, run: Callable[[], object], seconds: float) -> dict[
 
 
 def time_apart(
-    library: Any, functions: Mapping[str, Mapping[str, Any]], device: Device
+    library: Any, functions: Mapping[str, Work], device: Device
 ) -> dict[str, list[float]]:
     """Where the virtual machine cannot be watched, each kernel is called alone, on zeros."""
     times, kernels = {}, device.kernels_of(library)
     for name, work in functions.items() if kernels is not None else ():
-        if work.get("calls") and work["arguments"]:
-            tensors = [device.tensor(np.zeros(shape, dtype)) for shape, dtype in work["arguments"]]
+        if work.calls and work.arguments:
+            tensors = [device.tensor(np.zeros(shape, dtype)) for shape, dtype in work.arguments]
             call = device.timer(kernels, name)
             with time_limit():
-                times[name] = [
-                    float(np.median([call(*tensors) for _ in range(_FEWEST_RUNS)]))
-                ] * work["calls"]
+                seconds = np.median([call(*tensors) for _ in range(_FEWEST_RUNS)])
+            times[name] = [float(seconds)] * work.calls
     return times

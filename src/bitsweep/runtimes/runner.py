@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,18 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from bitsweep.runtimes.place import Place
+from bitsweep.results.record import Skipped
+from bitsweep.results.target import ProbedTarget
 
 _Result = TypeVar("_Result")
+_RUNNERS = {
+    "tvm": "bitsweep.runtimes.tvm_library:TvmLibrary",
+    "onnxruntime": "bitsweep.graph.onnx_runtime:OnnxRuntime",
+    "openvino": "bitsweep.runtimes.openvino_runner:OpenVino",
+    "openvino-bf16": "bitsweep.runtimes.openvino_runner:OpenVinoBfloat",
+    "torch": "bitsweep.runtimes.torch_runner:Eager",
+    "inductor": "bitsweep.runtimes.torch_runner:Inductor",
+}
 
 
 def without_compiler() -> None:
@@ -36,44 +46,30 @@ class Artifact:
         """Imports the runtime, which takes time and memory of its own."""
         if self.runtime == "tvm":
             import bitsweep.runtimes.lean_tvm  # noqa: F401
-            from bitsweep.runtimes.tvm_library import TvmLibrary
+        opened: Callable[[Path, int, int], Runner] = pkgutil.resolve_name(_RUNNERS[self.runtime])
+        return opened
 
-            return TvmLibrary
-        if self.runtime == "onnxruntime":
-            from bitsweep.runtimes.onnx_runtime import OnnxRuntime
-
-            return OnnxRuntime
-        if self.runtime in ("openvino", "openvino-bf16"):
-            from bitsweep.runtimes.open_vino import OpenVino, OpenVinoBfloat
-
-            return OpenVino if self.runtime == "openvino" else OpenVinoBfloat
-        if self.runtime in ("torch", "inductor"):
-            from bitsweep.runtimes.pytorch import Eager, Inductor
-
-            return Eager if self.runtime == "torch" else Inductor
-        raise ValueError(f"unknown runtime {self.runtime!r}")
-
-    def not_run_on(self, place: Place) -> dict[str, str] | None:
+    def not_run_on(self, probed: ProbedTarget) -> Skipped | None:
         """The status and reason of a result for which nothing can run."""
-        reason = place.why_not_runnable()
-        if self.runtime != "tvm" and not place.is_this_cpu:
+        reason = probed.why_not_runnable()
+        if self.runtime != "tvm" and not probed.is_this_cpu:
             reason = "baselines run only on the CPU that runs the sweep's jobs"
         return {"status": "compiled", "reason": reason} if reason else None
 
-    def use(self, place: Place, threads: int, work: Callable[[Runner], _Result]) -> _Result:
+    def use(self, probed: ProbedTarget, threads: int, work: Callable[[Runner], _Result]) -> _Result:
         """`threads` are for this CPU. The work may be repeated, if a connection breaks."""
-        if place.qemu:
-            from bitsweep.runtimes.qemu import Emulated
+        if probed.qemu:
+            from bitsweep.runtimes.remote.qemu import Emulated
 
-            return work(Emulated(self.path, threads, place))
-        if place.is_this_cpu:
+            return work(Emulated(self.path, threads, probed))
+        if probed.is_this_cpu:
             return work(self.open(threads))
         import bitsweep.runtimes.lean_tvm  # noqa: F401
         from bitsweep.runtimes.device import on_device
         from bitsweep.runtimes.tvm_library import TvmLibrary
 
         return on_device(
-            place, lambda device: work(TvmLibrary(self.path, place.threads, self.batch, device))
+            probed, lambda device: work(TvmLibrary(self.path, probed.threads, self.batch, device))
         )
 
     def open(self, threads: int) -> Runner:

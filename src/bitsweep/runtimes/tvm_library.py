@@ -9,9 +9,9 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from bitsweep.description import require_whole
+from bitsweep.results.library import require_whole
 from bitsweep.runtimes.device import Device
-from bitsweep.watchdog import time_limit
+from bitsweep.support.watchdog import time_limit
 
 
 class TvmLibrary:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.runtimes.qemu import Emulated
-from bitsweep.watchdog import time_limit
+from bitsweep.runtimes.remote.qemu import Emulated
+from bitsweep.support.watchdog import time_limit
 
 _PROCEED = 0
 

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bitsweep.files import write_table
+from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION
+from bitsweep.support.tables import write_table
 
-MARKER, MARKER_FUNCTION = "bitsweep.workload", "vm.builtin.make_tuple"
 Workloads = Counter[tuple[str, int, int, int, int]]
 """Calls, by kernel, batch, M, N and K."""
 _PROCEED = 0

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from bitsweep.settings import Family, Settings
-from bitsweep.sweep import paths
+from pydantic import ConfigDict
+
+from bitsweep.quantize.settings import Family
+from bitsweep.results.summary import RowName
+from bitsweep.sweep.workflow import paths
 
 OWN_RUNTIME = "tvm"
 TORCH_RUNTIMES = ("torch", "inductor")
@@ -19,26 +22,16 @@ _FURTHER_OUTPUTS = {
 }
 
 
-class Row(Settings):
-    """`passes` is empty for a baseline. `unsupported` says why the row cannot exist.
+class Row(RowName):
+    """`unsupported` says why it cannot exist; `is_file`, that the model is a user's ONNX file."""
 
-    `base` is the pass list that its own was made from. `is_file` says that the model is the user's
-    ONNX file.
-    """
+    model_config = ConfigDict(frozen=True)
 
-    model: str
-    target: str
-    precision: str
-    passes: str
-    batch: int
-    runtime: str
     is_quantized: bool = False
     family: Family = "int8"
-    has_integers: bool = False
     is_tuned: bool = False
     is_host: bool = True
     is_file: bool = False
-    base: str | None = None
     unsupported: str | None = None
 
     @property
@@ -46,14 +39,8 @@ class Row(Settings):
         return self.runtime != OWN_RUNTIME
 
     def path(self, pattern: str) -> str:
-        return pattern.format(
-            tree="baselines" if self.is_baseline else "runs",
-            model=self.model,
-            target=self.target,
-            precision=self.precision,
-            variant=self.runtime if self.is_baseline else self.passes,
-            batch=self.batch,
-        )
+        tree, variant = ("baselines", self.runtime) if self.is_baseline else ("runs", self.passes)
+        return pattern.format(tree=tree, variant=variant, **vars(self))
 
     @property
     def runner(self) -> str:

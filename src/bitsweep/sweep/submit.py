@@ -13,11 +13,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from snakemake.utils import read_job_properties
 
-from bitsweep.sweep.paths import RESULTS
+from bitsweep.sweep.workflow.paths import RESULTS
 
 _LOGS = f"{RESULTS}/logs/cluster"
 _TELLTALES = {"slurm": "sbatch", "lsf": "bsub", "sge": "qconf", "pbs": "qsub"}
@@ -25,86 +26,38 @@ _CANCELLERS = {"slurm": "scancel", "lsf": "bkill", "sge": "qdel", "pbs": "qdel"}
 _MODULE = "bitsweep.sweep.submit"
 
 
+_OPTIONS = {
+    "slurm": """sbatch --parsable --output={logs}/%j.log --mem={memory} --time={minutes}
+        | --exclusive{alone} | --cpus-per-task={shared} | --partition={queue}
+        | --constraint={feature} | --gres=gpu:{gpus}""",
+    "pbs": """qsub -V -j oe -o {logs} -l select=1:ncpus={threads}:mem={memory}mb{chunk}
+        -l walltime={clock} | -l place=exclhost{alone} | -q {queue}""",
+    "lsf": """bsub -o {logs}/%J.log -n {threads} -W {minutes}
+        -R 'span[hosts=1] rusage[mem={memory}MB]{select}'
+        | -x{alone} | -q {queue} | -gpu num={gpus}""",
+    "sge": """qsub -terse -V -cwd -j y -o {logs} -l h_rt={clock},mem_free={memory}M
+        | -pe smp {several} | -l exclusive=true{alone} | -q {queue} | -l {feature}
+        | -l gpu={gpus}""",
+}
+"""An option between bars is left out if the job has no value for it."""
+
+
 def submit_command(scheduler: str, threads: int, resources: Mapping[str, Any]) -> list[str]:
-    memory, minutes = resources.get("mem_mb", 2000), resources.get("runtime", 60)
-    queue, feature = resources.get("slurm_partition"), resources.get("constraint")
-    gpus, alone = (
-        str(resources.get("gres") or "").rpartition(":")[2],
-        "--exclusive" in resources.get("slurm_extra", ""),
-    )
-    clock = f"{minutes // 60}:{minutes % 60:02}:00"
-    options: dict[tuple[str, ...], object]
-    if scheduler == "slurm":
-        options = {
-            (
-                "sbatch",
-                "--parsable",
-                f"--output={_LOGS}/%j.log",
-                f"--mem={memory}",
-                f"--time={minutes}",
-            ): True,
-            ("--exclusive",) if alone else (f"--cpus-per-task={threads}",): True,
-            (f"--partition={queue}",): queue,
-            (f"--constraint={feature}",): feature,
-            (f"--gres=gpu:{gpus}",): gpus,
-        }
-    elif scheduler == "pbs":
-        chunk = [
-            "select=1",
-            f"ncpus={threads}",
-            f"mem={memory}mb",
-            gpus and f"ngpus={gpus}",
-            feature,
-        ]
-        options = {
-            (
-                "qsub",
-                "-V",
-                "-j",
-                "oe",
-                "-o",
-                _LOGS,
-                "-l",
-                ":".join(filter(None, chunk)),
-                "-l",
-                f"walltime={clock}",
-            ): True,
-            ("-l", "place=exclhost"): alone,
-            ("-q", str(queue)): queue,
-        }
-    elif scheduler == "lsf":
-        options = {
-            ("bsub", "-o", f"{_LOGS}/%J.log", "-n", str(threads), "-W", str(minutes)): True,
-            (
-                "-R",
-                f"span[hosts=1] rusage[mem={memory}MB]"
-                + (f" select[{feature}]" if feature else ""),
-            ): True,
-            ("-x",): alone,
-            ("-q", str(queue)): queue,
-            ("-gpu", f"num={gpus}"): gpus,
-        }
-    else:
-        options = {
-            (
-                "qsub",
-                "-terse",
-                "-V",
-                "-cwd",
-                "-j",
-                "y",
-                "-o",
-                _LOGS,
-                "-l",
-                f"h_rt={clock},mem_free={memory}M",
-            ): True,
-            ("-pe", "smp", str(threads)): threads > 1,
-            ("-l", "exclusive=true"): alone,
-            ("-q", str(queue)): queue,
-            ("-l", str(feature)): feature,
-            ("-l", f"gpu={gpus}"): gpus,
-        }
-    return [word for words, applies in options.items() if applies for word in words]
+    minutes, feature = resources.get("runtime", 60), resources.get("constraint")
+    gpus = str(resources.get("gres") or "").rpartition(":")[2]
+    queue, extra = resources.get("slurm_partition"), resources.get("slurm_extra", "")
+    given = {"queue": queue, "feature": feature, "gpus": gpus, "several": threads > 1 and threads}
+    values = {name: value for name, value in given.items() if value}
+    values |= {"alone": ""} if "--exclusive" in extra else {"shared": threads}
+    values |= {"logs": _LOGS, "threads": threads, "memory": resources.get("mem_mb", 2000)}
+    values |= {"minutes": minutes, "clock": f"{minutes // 60}:{minutes % 60:02}:00"}
+    values["chunk"] = "".join(f":{each}" for each in (gpus and f"ngpus={gpus}", feature) if each)
+    values["select"] = f" select[{feature}]" if feature else ""
+    words = []
+    for option in _OPTIONS[scheduler].split("|"):
+        with suppress(KeyError):
+            words += [word.format_map(values) for word in shlex.split(option)]
+    return words
 
 
 def cancel_program(submit: str) -> str | None:

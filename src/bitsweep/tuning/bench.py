@@ -11,9 +11,9 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from bitsweep.numerics import FLOAT_TOLERANCE, relative_error
 from bitsweep.runtimes.device import Device
-from bitsweep.watchdog import time_limit
+from bitsweep.support.numerics import FLOAT_TOLERANCE, relative_error
+from bitsweep.support.watchdog import time_limit
 
 _ROUNDS = 11
 _ROUND_SECONDS = 0.003
@@ -47,12 +47,8 @@ class Program:
         own_bytes = max(sum(array.nbytes for array in constants), 1)
         copies = max(min(min(model_bytes, _PAST_THE_CACHES) // own_bytes, _MOST_COPIES), 1)
         # Any other device warms a kernel up before it times it, so copies would be wasted.
-        self._constants = itertools.cycle(
-            [
-                list(map(device.tensor, constants))
-                for _ in range(copies if device.is_this_cpu else 1)
-            ]
-        )
+        turns = range(copies if device.is_this_cpu else 1)
+        self._constants = itertools.cycle([list(map(device.tensor, constants)) for _ in turns])
 
     def call(self, inputs: _Tensors, outputs: _Tensors) -> float:
         return self._kernel(*inputs, *next(self._constants), *outputs)

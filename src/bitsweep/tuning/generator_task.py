@@ -8,40 +8,36 @@ from dataclasses import astuple, replace
 import numpy as np
 from tvm import tirx
 
-from bitsweep.compiler.calls import KernelCall
+from bitsweep.compiler.backends.interface import OPEN
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.graph import Graph
-from bitsweep.compiler.kernels.cpu import generate
-from bitsweep.compiler.kernels.cpu.frame import OPEN, Signature
-from bitsweep.compiler.kernels.layout import Layout
-from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.compiler.passes.add_generation import open_key
-from bitsweep.compiler.passes.emit_kernels import generate_call, numbers_of
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.passes.generate.add_generation import open_key
+from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.tuning.bench import Program, compare
-from bitsweep.tuning.records import Candidate, Record
-from bitsweep.tuning.task import Task
+from bitsweep.tuning.records import Candidate, TuningRecord
+from bitsweep.tuning.task import TuningTask
 
 _UNWRITTEN = 77
 
 
-class GeneratorTask(Task):
+class GeneratorTask(TuningTask):
     """Proposes in turn the cost model's next choice, and the one nearest to the best so far."""
 
+    _signature_rows: int | None = None
+
     def __init__(self, graph: Graph, call: KernelCall, context: Context, model_bytes: int) -> None:
-        self._graph, self._call, self._context, self._model_bytes = (
-            graph,
-            call,
-            context,
-            model_bytes,
-        )
-        with_winograd = "use_winograd" in context.passes
-        self.choices = context.backend.choices(call.kernel, with_winograd)
+        self._graph, self._call, self._context = graph, call, context
+        self._model_bytes = model_bytes
+        self.choices = context.backend.choices(call.kernel, context.passes)
         super().__init__(call.key, call.kernel.label, context.tuned.get(call.key, self.choices[0]))
 
     def accepts(self, candidate: Candidate) -> bool:
         return candidate in self.choices
 
-    def propose(self, records: Sequence[Record], count: int) -> Sequence[Candidate]:
+    def propose(self, records: Sequence[TuningRecord], count: int) -> Sequence[Candidate]:
         tried = {self.rule, *(record.choice for record in records)}
         ranked = [choice for choice in self.choices if choice not in tried]
         best = self._choice(self.best(records)[0])
@@ -68,7 +64,13 @@ class GeneratorTask(Task):
         return self._generated(candidate)[0]
 
     def _generated(self, candidate: Candidate) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
-        return generate_call(self._graph, self._call, self._choice(candidate), self._context)
+        backend, choice = self._context.backend, self._choice(candidate)
+        signature, constants = backend.prepare(
+            self._call.kernel, choice, data_of(self._graph, self._call)
+        )
+        return backend.function(replace(signature, rows=self._signature_rows), choice), [
+            *constants.values()
+        ]
 
     def _choice(self, candidate: Candidate) -> Choice:
         return self.choices[self.choices.index(candidate)]
@@ -80,15 +82,14 @@ class OpenRowsTask(GeneratorTask):
     Only the tile's height is free, as its width decides how the shared weights are stored.
     """
 
+    _signature_rows = OPEN
+
     def __init__(
         self, graph: Graph, call: KernelCall, context: Context, model_bytes: int, rows: int
     ) -> None:
         super().__init__(graph, call, context, model_bytes)
-        self.key, self.label, self._rows = (
-            open_key(call),
-            f"{call.kernel.label.rpartition('_')[0]}_rows at M={rows}",
-            rows,
-        )
+        self.key, self._rows = open_key(call), rows
+        self.label = f"{call.kernel.op.names(call.kernel)[0]}_rows at M={rows}"
         self.rule = rule = call.choice or self.choices[0]
         heights = {each.pixels for each in self.choices if each.blocks == rule.blocks} | {
             rule.pixels
@@ -98,22 +99,12 @@ class OpenRowsTask(GeneratorTask):
         )
 
     def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        rows, batch = self._rows, self._call.kernel.dst.batch
         inputs, outputs = (
-            [
-                np.resize(array, (self._rows, array.size // self._call.kernel.dst.batch))
-                for array in arrays
-            ]
+            [np.resize(x, (rows, x.size // batch)) for x in arrays]
             for arrays in super().arguments()
         )
         return inputs, outputs
-
-    def _generated(self, candidate: Candidate) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
-        kernel, choice, isa = self._call.kernel, self._choice(candidate), self._context.isa
-        program, constants = generate.prepare(
-            kernel, choice, isa, *numbers_of(self._graph, self._call)
-        )
-        signature = replace(Signature.of(kernel, program, constants), rows=OPEN)
-        return generate.function(signature, choice, isa), list(constants.values())
 
 
 def _distance(first: Choice, second: Choice) -> int:

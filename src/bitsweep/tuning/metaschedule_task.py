@@ -19,13 +19,13 @@ from tvm.s_tir import meta_schedule
 from tvm.target import Target
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.graph import parameter_types
-from bitsweep.compiler.passes.schedule_generic import generic_schedule
-from bitsweep.compiler.passes.use_tuned_schedules import applied, function_key, replayed
-from bitsweep.steplog import last_line, log
+from bitsweep.compiler.ir.graph import parameter_types
+from bitsweep.compiler.passes.schedule.schedule_generic import generic_schedule
+from bitsweep.compiler.passes.schedule.use_tuned_schedules import applied, function_key, replayed
+from bitsweep.support.steplog import last_line, log
 from bitsweep.tuning.bench import Program, compare
-from bitsweep.tuning.records import Candidate, Record
-from bitsweep.tuning.task import Task
+from bitsweep.tuning.records import Candidate, TuningRecord
+from bitsweep.tuning.task import TuningTask
 
 _GENERIC = ""
 _DATA_TYPES = {"float32", "uint8", "int8"}
@@ -40,7 +40,7 @@ def is_searchable(function: tirx.PrimFunc) -> bool:
     return bool(types) and types <= _DATA_TYPES
 
 
-class MetaScheduleTask(Task):
+class MetaScheduleTask(TuningTask):
     """The function's last `outputs` arguments are its results."""
 
     def __init__(self, name: str, function: tirx.PrimFunc, outputs: int, context: Context) -> None:
@@ -52,7 +52,7 @@ class MetaScheduleTask(Task):
     def accepts(self, candidate: Candidate) -> bool:
         return isinstance(candidate, str)
 
-    def propose(self, records: Sequence[Record], count: int) -> Sequence[Candidate]:
+    def propose(self, records: Sequence[TuningRecord], count: int) -> Sequence[Candidate]:
         self._learn(records[self._learned :])
         self._learned = len(records)
         # Seeded by the number of records, so that a resumed search does not repeat itself.
@@ -126,7 +126,7 @@ class MetaScheduleTask(Task):
             num_threads=self._context.threads,
         )
 
-    def _learn(self, records: Sequence[Record]) -> None:
+    def _learn(self, records: Sequence[TuningRecord]) -> None:
         """Give measurements, this run's or an earlier one's, to the population and cost model."""
         search, candidates, results = self._tune_context(seed=1), [], []
         workload = self._database.commit_workload(search.mod)

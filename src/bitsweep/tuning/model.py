@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -13,20 +12,21 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from bitsweep.compiler.build import build
-from bitsweep.compiler.calls import KernelCall
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.graph import Graph, generic_functions, op_name
-from bitsweep.compiler.kernels.spec import Choice
+from bitsweep.compiler.emit.vm import build
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph, generic_functions, op_name
+from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.pipeline import lower_operators, plan_kernels
+from bitsweep.results.tuning import WholeModel
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.kernel_times import time_apart, time_calls
 from bitsweep.runtimes.workloads import listen
+from bitsweep.support.watchdog import time_limit
 from bitsweep.tuning.generator_task import GeneratorTask, OpenRowsTask
 from bitsweep.tuning.records import Candidate
-from bitsweep.tuning.task import Task
-from bitsweep.watchdog import time_limit
+from bitsweep.tuning.task import TuningTask
 
 _PROFILE_SECONDS = 1.0
 _COMPARISON_SECONDS = 4.0
@@ -52,11 +52,11 @@ class TunedModel:
             for _, value in Graph(planned).calls()
         ]
         """In their order, which tells this model from another with the same kinds of kernel."""
-        self._task_of: dict[str, Task] = {}
+        self._task_of: dict[str, TuningTask] = {}
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
             self._add_kernels(Graph(planned))
-            if context.segments and self._device.is_this_cpu and not self._device.place.absent:
+            if context.segments and self._device.is_this_cpu and not self._device.probed.absent:
                 self._add_recorded()
         if "metaschedule" in searches and not context.is_gpu:
             self._add_functions(lower_operators(planned, context.fresh()))
@@ -65,7 +65,7 @@ class TunedModel:
             task.device = self._device
 
     def _add_kernels(self, graph: Graph) -> None:
-        calls = [call for _, value in graph.calls() if (call := KernelCall.match(value))]
+        calls = KernelCall.all_in(graph)
         model_bytes = sum(call.kernel.weight_bytes for call in calls)
         for key, call in {call.key: call for call in calls}.items():
             task = GeneratorTask(graph, call, self._context, model_bytes)
@@ -111,7 +111,7 @@ class TunedModel:
 
         calls = (call for _, call in Graph(module).calls() if op_name(call) == "call_tir")
         inputs = {call.args[0].name_hint: len(call.args[1].fields) for call in calls}
-        by_key: dict[str, Task] = {}
+        by_key: dict[str, TuningTask] = {}
         for variable, function in generic_functions(module):
             name = variable.name_hint
             if name in inputs and is_searchable(function):
@@ -138,8 +138,7 @@ class TunedModel:
             machine = relax.VirtualMachine(executable, tvm.cpu())
             times = time_calls(machine, self._runner(machine, context), _PROFILE_SECONDS)
         else:
-            functions = {name: asdict(work) for name, work in context.work.items()}
-            times = time_apart(executable, functions, self._device)
+            times = time_apart(executable, context.work, self._device)
             if not times:
                 # The kernels cannot be reached, so each gets the share that its operations suggest.
                 whole = self._runner(
@@ -159,7 +158,7 @@ class TunedModel:
             task.seconds += seconds[key]
         return sum(map(sum, times.values()))
 
-    def time_against_untuned(self, chosen: Mapping[Task, Candidate]) -> dict[str, Any]:
+    def time_against_untuned(self, chosen: Mapping[TuningTask, Candidate]) -> WholeModel:
         """Both run whole, in turns. `ratio` is the median of tuned over untuned."""
         context = self._context.fresh()
         choices, context.schedules = split_by_search(chosen)
@@ -182,10 +181,15 @@ class TunedModel:
             pairs.append(list(map(milliseconds, runs)))
         untuned, tuned = np.array(pairs).T
         ratio = float(np.median(tuned / untuned))
-        return {"ratio": ratio, "untuned_ms": untuned.tolist(), "tuned_ms": tuned.tolist()}
+        kept: Any = "tuned" if ratio < 1 else "untuned"
+        return WholeModel(
+            ratio=ratio, kept=kept, untuned_ms=untuned.tolist(), tuned_ms=tuned.tolist()
+        )
 
 
-def split_by_search(chosen: Mapping[Task, Candidate]) -> tuple[dict[str, Choice], dict[str, str]]:
+def split_by_search(
+    chosen: Mapping[TuningTask, Candidate],
+) -> tuple[dict[str, Choice], dict[str, str]]:
     """The generators' choices and MetaSchedule's traces, by key."""
     return (
         {task.key: each for task, each in chosen.items() if isinstance(each, Choice)},

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TypeVar
 
-from pydantic import Field, TypeAdapter
+from filelock import FileLock
 
-from bitsweep.compiler.kernels.spec import Choice
-from bitsweep.errors import BitsweepError
-from bitsweep.files import FORMAT, read_typed_text, record_files, verdicts_file
-from bitsweep.steplog import log
-from bitsweep.tuning.verdicts import Verdict
+from bitsweep.compiler.ir.kernel import Choice, stored_choice
+from bitsweep.results.record import Document, Record
+from bitsweep.results.tuning import Conditions, StoredTrial, Verdict, record_files, verdicts_file
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import log
+from bitsweep.support.text import read_typed_text
 
 Candidate = Choice | str
 """A generator's choice, or a MetaSchedule trace as JSON. An empty trace means no tuning."""
 
-_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
 
 @dataclass(frozen=True)
-class Record:
+class TuningRecord:
     """One candidate for one kernel, and the rule's as timed in the same rounds.
 
     A candidate that failed its check has no `seconds`.
@@ -36,19 +35,28 @@ class Record:
 
     kernel: str
     choice: Candidate
-    seconds: _Seconds | None
+    seconds: float | None
     rule: Candidate
-    rule_seconds: _Seconds
+    rule_seconds: float
 
     @property
     def ratio(self) -> float:
         return float("inf") if self.seconds is None else self.seconds / self.rule_seconds
 
+    def stored(self) -> StoredTrial:
+        return StoredTrial(**asdict(self))
 
-_RECORD = TypeAdapter(Record)
-_VERDICT = TypeAdapter(Verdict)
+    @staticmethod
+    def of(stored: StoredTrial) -> TuningRecord:
+        choice, rule = (
+            c if isinstance(c, str) else stored_choice(c) for c in (stored.choice, stored.rule)
+        )
+        return TuningRecord(stored.kernel, choice, stored.seconds, rule, stored.rule_seconds)
+
+
 _Entry = TypeVar("_Entry")
-_Conditions = Mapping[str, Any]
+
+
 _FIRST_RELEASES_CODE = re.compile(r"[0-9a-f]{16}")
 """That key also hashed the settings and libraries, so it has many values for the same kernels.
 
@@ -59,12 +67,12 @@ They are this release's kernels. A release that changes their speed must stop ac
 class RecordStore:
     """One file of JSON lines for each set of conditions under which times compare."""
 
-    def __init__(self, folder: Path, conditions: _Conditions) -> None:
+    def __init__(self, folder: Path, conditions: Document) -> None:
         digest = hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest()
         self._path = folder / f"{digest[:16]}.jsonl"
         self._conditions = conditions
-        self._records: dict[str, list[Record]] = defaultdict(list)
-        self.all: list[Record] = []
+        self._records: dict[str, list[TuningRecord]] = defaultdict(list)
+        self.all: list[TuningRecord] = []
         self.verdicts: list[Verdict] = []
         for file in sorted(folder.glob("*.jsonl")):
             if file != self._path and self._is_inherited(file):
@@ -80,7 +88,7 @@ class RecordStore:
             return False
         return theirs != self._conditions and not self._differences(theirs)
 
-    def _differences(self, theirs: _Conditions) -> list[str]:
+    def _differences(self, theirs: Document) -> list[str]:
         is_first = [
             bool(_FIRST_RELEASES_CODE.fullmatch(str(each.get("code"))))
             for each in (theirs, self._conditions)
@@ -88,17 +96,17 @@ class RecordStore:
         keys = [key for key, own in self._conditions.items() if theirs.get(key) != own]
         return [key for key in keys if key != "code" or is_first != [True, False]]
 
-    def of(self, kernel: str) -> list[Record]:
+    def of(self, kernel: str) -> list[TuningRecord]:
         return self._records[kernel]
 
-    def consult(self, places: Sequence[Path], must_match: Sequence[str]) -> list[str]:
+    def consult(self, paths: Sequence[Path], must_match: Sequence[str]) -> list[str]:
         """Also use the records in these files or folders, and return notes for the user."""
         notes: list[str] = []
         # This folder's verdicts were measured here, so they count as the newest.
         own, self.verdicts = self.verdicts, []
-        for place in places:
+        for path in paths:
             differences = {
-                file: self._differences(_conditions_of(file)) for file in record_files(place)
+                file: self._differences(_conditions_of(file)) for file in record_files(path)
             }
             usable = [file for file, keys in differences.items() if not set(keys) & {*must_match}]
             for file in usable:
@@ -107,28 +115,26 @@ class RecordStore:
                 keys = sorted(
                     {key for keys in differences.values() for key in keys} & {*must_match}
                 )
-                notes.append(f"the tuning records in {place} are unused: {', '.join(keys)} differ")
+                notes.append(f"the tuning records in {path} are unused: {', '.join(keys)} differ")
             elif any("code" in differences[file] for file in usable):
-                notes.append(f"tuning records in {place} were measured with other kernel code")
+                notes.append(f"tuning records in {path} were measured with other kernel code")
         self.verdicts += own
         return notes
 
-    def append(self, record: Record) -> None:
-        self._write(self._path, asdict(record))
+    def append(self, record: TuningRecord) -> None:
+        self._write(self._path, record.stored())
         self._remember(record)
 
     def append_verdict(self, verdict: Verdict) -> None:
-        self._write(verdicts_file(self._path), asdict(verdict))
+        self._write(verdicts_file(self._path), verdict)
         self.verdicts.append(verdict)
 
-    def _write(self, path: Path, entry: Mapping[str, Any]) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            lines = [json.dumps({"format": FORMAT, **entry})]
+    def _write(self, path: Path, entry: Record) -> None:
+        with FileLock(path.with_name(".lock")), path.open("ab+") as file:
+            lines = [entry.as_json()]
             size = file.seek(0, os.SEEK_END)
             if size == 0:
-                lines.insert(0, json.dumps({"format": FORMAT, "conditions": self._conditions}))
+                lines.insert(0, Conditions(conditions=self._conditions).as_json())
             elif os.pread(file.fileno(), 1, size - 1) != b"\n":
                 # A killed run left half a line, which must not swallow this one.
                 lines.insert(0, "")
@@ -137,47 +143,38 @@ class RecordStore:
             file.flush()
             os.fsync(file.fileno())
 
-    def _remember(self, record: Record) -> None:
+    def _remember(self, record: TuningRecord) -> None:
         self._records[record.kernel].append(record)
         self.all.append(record)
 
     def _add(self, path: Path) -> None:
         # A named folder may be this one, or a copy of it.
         known = set(self.all)
-        for record in _read(path, _RECORD):
+        for record in _read(path, lambda line: TuningRecord.of(StoredTrial.parse(line, path))):
             if record not in known:
                 self._remember(record)
-        self.verdicts += _read(verdicts_file(path), _VERDICT)
+        self.verdicts += _read(verdicts_file(path), lambda line: Verdict.parse(line, path))
 
 
-def _read(path: Path, kind: TypeAdapter[_Entry]) -> Iterator[_Entry]:
-    for number, entry in _entries(path) if path.exists() else ():
-        try:
-            if "conditions" not in entry:
-                yield kind.validate_python(entry)
-        except ValueError:
-            log.info("%s, line %d is no record and is skipped", path, number)
+def _read(path: Path, parse: Callable[[str], _Entry]) -> Iterator[_Entry]:
+    """A line that is no such entry, as one that a kill cut off, is skipped."""
+    for line in read_typed_text(path).splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            yield parse(line)
 
 
-def _entries(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(read_typed_text(path).splitlines(), 1):
-        try:
-            entry = json.loads(line)
-            version = entry["format"]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            log.info("%s, line %d is incomplete and is skipped", path, number)
-            continue
-        if version != FORMAT:
-            raise BitsweepError(f"{path} has format {version}, which needs a newer bitsweep.")
-        yield number, entry
+def _conditions_of(path: Path) -> Document:
+    if first := next(_read(path, lambda line: Conditions.parse(line, path)), None):
+        return first.conditions
+    raise BitsweepError(
+        f"{path} does not start with the conditions of its tuning records. "
+        "Name an unchanged file or folder from results/tuning/."
+    )
 
 
-def _conditions_of(path: Path) -> _Conditions:
-    _, first = next(_entries(path), (0, {}))
-    conditions = first.get("conditions")
-    if not isinstance(conditions, dict):
-        raise BitsweepError(
-            f"{path} does not start with the conditions of its tuning records. "
-            "Name an unchanged file or folder from results/tuning/."
-        )
-    return conditions
+def closest_verdict(
+    verdicts: Sequence[Verdict], model: str, passes: str, choices: str
+) -> Verdict | None:
+    """The model's newest: on these choices if there is one, and then under these passes."""
+    own = [each for each in reversed(verdicts) if each.model == model]
+    return max(own, key=lambda each: (each.choices == choices, each.passes == passes), default=None)

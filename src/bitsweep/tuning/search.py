@@ -6,25 +6,25 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from bitsweep.settings import Tuning
-from bitsweep.steplog import Progress, terminal
-from bitsweep.tuning.records import Candidate, Record, RecordStore
-from bitsweep.tuning.task import Task, standings
+from bitsweep.support.steplog import Progress, terminal
+from bitsweep.tuning.records import Candidate, RecordStore, TuningRecord
+from bitsweep.tuning.settings import Tuning
+from bitsweep.tuning.task import TuningTask, standings
 
 _TRIALS_PER_VISIT = 4
 _TIMES_TO_CONFIRM = 3
 
 
 class Search:
-    def __init__(self, tasks: Sequence[Task], store: RecordStore) -> None:
+    def __init__(self, tasks: Sequence[TuningTask], store: RecordStore) -> None:
         self.tasks, self._store = tasks, store
 
-    def records(self, task: Task) -> list[Record]:
+    def records(self, task: TuningTask) -> list[TuningRecord]:
         """Only those that this pass list may use."""
         stored = self._store.of(task.key)
         return [r for r in stored if r.rule == task.rule and task.accepts(r.choice)]
 
-    def history(self) -> list[tuple[Task, Record]]:
+    def history(self) -> list[tuple[TuningTask, TuningRecord]]:
         """Every record of this model's kernels, oldest first."""
         owners = {record: task for task in self.tasks for record in self.records(task)}
         return [(owners[record], record) for record in self._store.all if record in owners]
@@ -33,7 +33,7 @@ class Search:
     def trials(self) -> int:
         return sum(len(self.records(task)) for task in self.tasks)
 
-    def best(self) -> dict[Task, Candidate]:
+    def best(self) -> dict[TuningTask, Candidate]:
         """For each kernel that has been measured."""
         measured = {task: records for task in self.tasks if (records := self.records(task))}
         return {task: task.best(records)[0] for task, records in measured.items()}
@@ -52,12 +52,12 @@ class Search:
             else:
                 del waiting[task]
 
-    def _promise(self, task: Task) -> float:
+    def _promise(self, task: TuningTask) -> float:
         """A kernel's time, shrinking with every trial, so that no kernel takes them all."""
         records = self.records(task)
         return task.seconds * task.best(records)[1] / (1 + len(records) / 2) ** 1.5
 
-    def _visit(self, task: Task, count: int) -> int:
+    def _visit(self, task: TuningTask, count: int) -> int:
         records = self.records(task)
         # The best of many noisy times is partly luck, so a leader is timed again.
         leaders = [candidate for ratio, candidate in standings(records)[:1] if ratio < 1]
@@ -71,5 +71,7 @@ class Search:
         for candidate, seconds in zip(candidates, times, strict=True):
             if seconds is None:
                 terminal.warning("a candidate for %s failed its check and is not used", task.label)
-            self._store.append(Record(task.key, candidate, seconds, task.rule, rule_seconds or 0))
+            self._store.append(
+                TuningRecord(task.key, candidate, seconds, task.rule, rule_seconds or 0)
+            )
         return len(candidates)

@@ -10,13 +10,13 @@ import numpy as np
 from tvm import tirx
 
 from bitsweep.runtimes.device import Device
-from bitsweep.tuning.records import Candidate, Record
+from bitsweep.tuning.records import Candidate, TuningRecord
 
 _WORTHWHILE_RATIO = 0.98
 """A smaller gain than this is within the noise, and the rule's choice stays."""
 
 
-class Task(ABC):
+class TuningTask(ABC):
     """`rule` is the untuned candidate. `seconds` is its time, in all its calls, in the model."""
 
     def __init__(self, key: str, label: str, rule: Candidate) -> None:
@@ -29,7 +29,7 @@ class Task(ABC):
         """Whether a stored candidate may be used here."""
 
     @abstractmethod
-    def propose(self, records: Sequence[Record], count: int) -> Sequence[Candidate]:
+    def propose(self, records: Sequence[TuningRecord], count: int) -> Sequence[Candidate]:
         """At most `count` that have no record yet. None are left if it returns none."""
 
     @abstractmethod
@@ -43,13 +43,13 @@ class Task(ABC):
         """The schedule, in lines for people to read."""
         return [str(candidate)]
 
-    def best(self, records: Sequence[Record]) -> tuple[Candidate, float]:
+    def best(self, records: Sequence[TuningRecord]) -> tuple[Candidate, float]:
         """The candidate to use, and its time against the rule's."""
         ratio, candidate = next(iter(standings(records)), (1.0, self.rule))
         return (candidate, ratio) if ratio < _WORTHWHILE_RATIO else (self.rule, 1.0)
 
 
-def standings(records: Sequence[Record]) -> list[tuple[float, Candidate]]:
+def standings(records: Sequence[TuningRecord]) -> list[tuple[float, Candidate]]:
     """Each candidate's time against the rule's, fastest first. One failed check rules it out."""
     ratios = defaultdict(list)
     for record in records:

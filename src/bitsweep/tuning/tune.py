@@ -6,25 +6,24 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bitsweep.compiler.build import context_for, open_model
-from bitsweep.compiler.kernels.layout import blocks_of
-from bitsweep.compiler.pass_names import PassPlan
-from bitsweep.datasets.inputs import Inputs
-from bitsweep.files import read_result, write_result
-from bitsweep.hardware import describe_hardware
+from bitsweep.compiler.emit.build import context_for, open_model
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.record import Document
+from bitsweep.results.target import ProbedTarget
+from bitsweep.results.tuning import Choices, Verdict, WholeModel
 from bitsweep.runtimes.device import Device, on_device
-from bitsweep.runtimes.place import Place
-from bitsweep.runtimes.remote_cpu import require_probed_device
-from bitsweep.settings import Tuning
-from bitsweep.steplog import terminal
+from bitsweep.runtimes.remote.rpc_cpu import require_probed_device
+from bitsweep.support.steplog import terminal
+from bitsweep.targets.hardware import describe_hardware
 from bitsweep.tuning.model import TunedModel, split_by_search
-from bitsweep.tuning.notebook import write_notebook
-from bitsweep.tuning.records import Candidate, RecordStore
+from bitsweep.tuning.records import Candidate, RecordStore, closest_verdict
 from bitsweep.tuning.search import Search
-from bitsweep.tuning.task import Task
-from bitsweep.tuning.verdicts import Verdict, closest_verdict
+from bitsweep.tuning.search_log import write_search_log
+from bitsweep.tuning.settings import Tuning
+from bitsweep.tuning.task import TuningTask
 
 _Subject = tuple[str, str, str]
 """What a verdict is about: the model, its passes and the choices."""
@@ -32,9 +31,9 @@ _Subject = tuple[str, str, str]
 
 class _Outcome(NamedTuple):
     search: Search
-    chosen: dict[Task, Candidate]
+    chosen: dict[TuningTask, Candidate]
     untuned_seconds: float | None
-    whole_model: dict[str, Any] | None
+    whole_model: WholeModel | None
     note: str | None = None
 
 
@@ -49,15 +48,14 @@ def tune_model(
     store_folder: Path,
     code_key: str,
     choices_path: Path,
-    notebook_folder: Path,
+    log_folder: Path,
 ) -> None:
     """Records are reused while `code_key`, which identifies the kernel generators, is the same."""
-    place, context = Place.read(target_path), context_for(read_result(target_path), passes)
-    untimed = place.not_timed()
+    context = context_for(probed := ProbedTarget.read(target_path), passes)
+    untimed, conditions = probed.not_timed(), _conditions(probed, code_key)
     if untimed:
         terminal.info("nothing is measured, because %s", untimed["reason"])
-        place = Place(absent=untimed["reason"])
-    conditions = _conditions(Place.read(target_path), code_key)
+        probed = ProbedTarget(absent=untimed["reason"])
     store = RecordStore(store_folder, conditions)
     # What cannot run here is built for the machine that its records come from.
     must_match = ["target", "threads"] + ["cpu"] * (not untimed)
@@ -72,37 +70,32 @@ def tune_model(
         is_measured = not untimed and budget.seconds and budget.trials
         return _search(model, _digest(context.plan), store, budget if is_measured else None)
 
-    with blocks_of(context.block):
-        search, chosen, untuned_seconds, whole, caveat = on_device(place, tune)
-        write_notebook(search, chosen, untuned_seconds, context.target, notebook_folder)
+    search, chosen, untuned_seconds, whole, caveat = on_device(probed, tune)
+    write_search_log(search, chosen, untuned_seconds, context, log_folder)
     notes += filter(None, [caveat])
     if budget.records and not chosen:
         notes.append("no tuning record fits its kernels, so they are untuned")
     for note in notes:
         terminal.warning("%s", note)
     choices, schedules = split_by_search(chosen)
-    result = {
-        "kernels": len(search.tasks),
-        "tuned_kernels": len(chosen),
-        "choices": {key: asdict(choice) for key, choice in choices.items()},
-        "schedules": schedules,
-        "whole_model": whole,
-        "notes": notes,
-        "records": [asdict(record) for task in search.tasks for record in search.records(task)],
-    }
-    write_result(choices_path, {**budget.model_dump(), **conditions, "batch": batch}, result)
+    Choices(
+        settings={**budget.model_dump(), **conditions, "batch": batch},
+        kernels=len(search.tasks),
+        tuned_kernels=len(chosen),
+        choices={key: asdict(choice) for key, choice in choices.items()},
+        schedules=schedules,
+        whole_model=whole,
+        notes=notes,
+        records=[record.stored() for task in search.tasks for record in search.records(task)],
+    ).write(choices_path)
 
 
-def _conditions(place: Place, code_key: str) -> dict[str, Any]:
-    hardware = place.device or describe_hardware()
+def _conditions(probed: ProbedTarget, code_key: str) -> Document:
+    hardware = probed.device or describe_hardware()
     return {
-        "cpu": [
-            hardware["cpu_id"],
-            *hardware["vector_features"],
-            *filter(None, [hardware.get("gpu")]),
-        ],
-        "target": {**place.llvm, "cuda": place.cuda} if place.cuda else place.llvm,
-        "threads": place.threads,
+        "cpu": [hardware.cpu_id, *hardware.vector_features, *filter(None, [hardware.gpu])],
+        "target": {**probed.llvm, "cuda": probed.cuda} if probed.cuda else probed.llvm,
+        "threads": probed.threads,
         "code": code_key,
     }
 
@@ -125,31 +118,28 @@ def _search(model: TunedModel, passes: str, store: RecordStore, budget: Tuning |
         (_compare(model, chosen, store, subject), None) if budget else _recall(store, subject)
     )
     if whole:
-        terminal.info(
-            "tuned takes %.3f of the untuned time; %s is kept", whole["ratio"], whole["kept"]
-        )
-        if whole["kept"] == "untuned":
+        terminal.info("tuned takes %.3f of the untuned time; %s is kept", whole.ratio, whole.kept)
+        if whole.kept == "untuned":
             chosen = {task: task.rule for task in chosen}
     return _Outcome(search, chosen, untuned_seconds, whole, note)
 
 
 def _compare(
-    model: TunedModel, chosen: dict[Task, Candidate], store: RecordStore, subject: _Subject
-) -> dict[str, Any]:
-    whole = model.time_against_untuned(chosen)
-    whole["kept"] = "tuned" if whole["ratio"] < 1 else "untuned"
-    store.append_verdict(Verdict(*subject, whole["ratio"], whole["kept"]))
+    model: TunedModel, chosen: dict[TuningTask, Candidate], store: RecordStore, subject: _Subject
+) -> WholeModel:
+    whole, (operators, passes, choices) = model.time_against_untuned(chosen), subject
+    store.append_verdict(Verdict(model=operators, passes=passes, choices=choices, **dict(whole)))
     return whole
 
 
-def _recall(store: RecordStore, subject: _Subject) -> tuple[dict[str, Any] | None, str | None]:
+def _recall(store: RecordStore, subject: _Subject) -> tuple[WholeModel | None, str | None]:
     """The earlier comparison that decides, and a note where it was not of these very choices."""
     verdict = closest_verdict(store.verdicts, *subject)
     is_same = verdict and verdict.choices == subject[-1]
     if not verdict or (verdict.kept == "tuned" and not is_same):
         return None, "the records hold no timing of the whole model with these tuned kernels"
     note = "its kernels are untuned, as tuning last made the whole model slower"
-    return {"ratio": verdict.ratio, "kept": verdict.kept}, None if is_same else note
+    return WholeModel(**dict(verdict)), None if is_same else note
 
 
 def _digest(value: object) -> str:

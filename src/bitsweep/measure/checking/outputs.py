@@ -8,12 +8,11 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from bitsweep.errors import BitsweepError
-from bitsweep.models.dither import dithered, roundings
-from bitsweep.models.editing import copy_of
-from bitsweep.models.exact_norms import with_exact_norms
-from bitsweep.numerics import FLOAT_TOLERANCE, mismatch, relative_error
-from bitsweep.runtimes.onnx_runtime import OnnxRuntime
+from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.rewrites.dither import dithered, roundings
+from bitsweep.graph.rewrites.exact_norms import with_exact_norms
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import FLOAT_TOLERANCE, mismatch, relative_error
 
 Batches = list[list[np.ndarray]]
 """By batch, and then by input or output."""
@@ -57,7 +56,7 @@ class WholeOutputs:
 
     @cached_property
     def expected(self) -> Batches:
-        return self._run(copy_of(self._model))
+        return self._run(self._model)
 
     @cached_property
     def _nudged(self) -> list[Batches]:
@@ -65,7 +64,7 @@ class WholeOutputs:
         return [self._run(dithered(self._model, _NUDGE, each)) for each in frequencies]
 
     def _run(self, model: onnx.ModelProto) -> Batches:
-        source = (with_exact_norms(model) or model).SerializeToString()
+        source = with_exact_norms(model).SerializeToString()
         runner = OnnxRuntime(source, self._threads, optimize=False)
         return list(map(runner.run, self._batches))
 

@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 from scipy.special import expit
 
-from bitsweep.models.editing import attribute
-from bitsweep.runtimes.onnx_nodes import NodeRunner, is_float
+from bitsweep.graph.node_runner import NodeRunner, is_float
+from bitsweep.graph.reading import attribute
 
 ROUNDING = 4e-6
 """Relative. Some dozens of float32 roundings, as kernels reorder and merge their arithmetic."""
@@ -38,7 +38,7 @@ _PICKING = {
     *("ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu"),
     "Unsqueeze",
 }
-_CURVES = {
+_ACTIVATIONS = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Celu", "Cos", "Cosh", "Elu", "Erf"),
     *("Gelu", "HardSigmoid", "HardSwish", "Log", "Mish", "Selu", "Sin", "Sinh", "Softplus", "Tan"),
     "Tanh",
@@ -50,7 +50,7 @@ _ELEMENTWISE = {
     *("Floor", "Greater", "GreaterOrEqual", "LeakyRelu", "Less", "LessOrEqual", "Mean", "Mod"),
     *("Mul", "Neg", "Not", "Or", "PRelu", "QuantizeLinear", "Reciprocal", "Round", "Shrink"),
     *("Sign", "Softsign", "Sqrt", "Sub", "Sum", "ThresholdedRelu", "Where", "Xor"),
-    *_CURVES,
+    *_ACTIVATIONS,
     *_POWERS,
 }
 
@@ -183,9 +183,11 @@ def _elementwise(step: _Step) -> Sequence[Slack]:
     operator, result = step.node.op_type, step.results[0]
     parts = [step.change({index: margin})[0] for index, margin in step.margins(ROUNDING).items()]
     if is_float(result.dtype):
-        parts.append(_sizes(result, _CURVE if operator in _CURVES | _POWERS else ROUNDING))
-        if operator in _CURVES | _POWERS:
-            parts.append(np.array(_CURVE_NEAR_ZERO if operator in _CURVES else _DENORMAL, "f4"))
+        parts.append(_sizes(result, _CURVE if operator in _ACTIVATIONS | _POWERS else ROUNDING))
+        if operator in _ACTIVATIONS | _POWERS:
+            parts.append(
+                np.array(_CURVE_NEAR_ZERO if operator in _ACTIVATIONS else _DENORMAL, "f4")
+            )
     if operator == "DequantizeLinear" and not is_float((stored := step.given[0].values).dtype):
         # Kernels subtract the zero point after they scale, which rounds at that size.
         lowest = np.full_like(stored, ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2))
@@ -253,9 +255,9 @@ def _winner(step: _Step) -> Sequence[Slack]:
         return step.exact
     values = as_numbers(scores.values) * (1 if step.node.op_type == "ArgMax" else -1)
     can_win = values + scores.slack >= (values - scores.slack).max(axis, keepdims=True)
-    places = np.indices(values.shape, sparse=True)[axis]
+    positions = np.indices(values.shape, sparse=True)[axis]
     chosen = winner if winner.ndim == values.ndim else np.expand_dims(winner, axis)
-    return [as_numbers((abs(places - chosen) * can_win).max(axis).reshape(winner.shape))]
+    return [as_numbers((abs(positions - chosen) * can_win).max(axis).reshape(winner.shape))]
 
 
 def _resizing(step: _Step) -> Sequence[Slack]:

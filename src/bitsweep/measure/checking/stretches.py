@@ -17,11 +17,11 @@ import onnx
 import onnx.inliner
 from onnx import numpy_helper
 
+from bitsweep.graph.node_runner import NodeRunner, is_float
+from bitsweep.graph.reading import attribute, captured
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
 from bitsweep.measure.checking.slack import LAYERS, SUMS, Tensor, as_numbers, evaluate
-from bitsweep.measure.checking.trace import Result, Trace, shares_used
-from bitsweep.models.editing import attribute
-from bitsweep.runtimes.onnx_nodes import NodeRunner, is_float, names_read
+from bitsweep.measure.checking.trace import KernelResult, Trace, shares_used
 
 _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
@@ -36,7 +36,7 @@ class _Seen:
 
     shape: tuple[int, ...]
     depth: int = 0
-    result: Result | None = None
+    result: KernelResult | None = None
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Stretches:
         }
         self._inputs = [each.name for each in graph.input if each.name not in self._constants]
         self.outputs = [each.name for each in graph.output]
-        self._nodes = [(node, names_read(node)) for node in graph.node]
+        self._nodes = [(node, [*node.input, *captured(node)]) for node in graph.node]
         self._makers = {name: i for i, node in enumerate(graph.node) for name in node.output}
         self.findings = Findings()
 
@@ -130,7 +130,11 @@ class Stretches:
                 tensors[name] = self._adopt(name, tensor, matches, depth)
 
     def _adopt(
-        self, name: str, tensor: Tensor, matches: list[tuple[Result, np.ndarray, float]], depth: int
+        self,
+        name: str,
+        tensor: Tensor,
+        matches: list[tuple[KernelResult, np.ndarray, float]],
+        depth: int,
     ) -> Tensor:
         """The library's values. It may hold the tensor twice, rounded differently."""
         (_, values, share), *others = sorted(matches, key=lambda match: match[2])
@@ -159,15 +163,10 @@ class Stretches:
     ) -> None:
         shares = shares_used(got, want)
         if wrong := int((shares > 1).sum()):
-            place = np.unravel_index(shares.argmax(), shares.shape)
-            raise self._blame(
-                name,
-                seen,
-                trace,
-                found,
-                f" Output {name!r} differs in {wrong} of {got.size} values, such as "
-                f"{got[place]:.6g} for {want.values[place]:.6g} at {list(map(int, place))}.",
-            )
+            index = np.unravel_index(shares.argmax(), shares.shape)
+            worst = f"{got[index]:.6g} for {want.values[index]:.6g} at {list(map(int, index))}"
+            fault = f" Output {name!r} differs in {wrong} of {got.size} values, such as {worst}."
+            raise self._blame(name, seen, trace, found, fault)
         if got.size and (not is_float(got.dtype) or got.any()):
             self.findings.heard.add(name)
 
@@ -237,7 +236,7 @@ def _first_stretch(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def _suspects(
     nodes: Sequence[onnx.NodeProto], seen: dict[str, _Seen], trace: Trace, found: set[int]
-) -> list[Result]:
+) -> list[KernelResult]:
     """The unexplained results that came after a stretch's inputs."""
     sources = (seen[each].result for each in nodes[0].input if each)
     start = max((each.call for each in sources if each), default=0)

@@ -11,20 +11,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from math import prod
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from bitsweep.compiler.kernels.layout import Layout
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.graph.node_runner import is_float
 from bitsweep.measure.checking.slack import ROUNDING, Tensor, as_numbers
-from bitsweep.runtimes.onnx_nodes import is_float
+from bitsweep.results.library import KernelFacts
 
+_UNKNOWN = KernelFacts(layouts=[], computes=False)
 _SAMPLES = 64
 _MOST_PERMUTED_AXES = 5
 
 
 @dataclass(eq=False)
-class Result:
+class KernelResult:
     """One tensor that the `call`-th kernel wrote. Ours compute at most one layer each."""
 
     call: int
@@ -43,34 +45,33 @@ class Result:
 class Trace:
     """Keeps the results in `file`, as a large batch's would not fit in memory.
 
-    `kernels` is the entry of that name in the library's description.
+    `kernels` is the entry of that name in what the library says about itself.
     """
 
-    def __init__(self, kernels: Mapping[str, Mapping[str, Any]], file: IO[bytes]) -> None:
+    def __init__(self, kernels: Mapping[str, KernelFacts], file: IO[bytes]) -> None:
         self._kernels, self._file = kernels, file
-        self.results: list[Result] = []
+        self.results: list[KernelResult] = []
         self.calls = 0
-        self._alike: dict[tuple[int, bool], list[Result]] = defaultdict(list)
+        self._alike: dict[tuple[int, bool], list[KernelResult]] = defaultdict(list)
         self._totals: dict[tuple[int, bool], list[float]] = defaultdict(list)
         self._total_arrays: dict[tuple[int, bool], np.ndarray] = {}
 
     def add(self, kernel: str, stored: np.ndarray) -> None:
-        described, offset = self._kernels.get(kernel, {}), self._file.tell()
+        described, offset = self._kernels.get(kernel, _UNKNOWN), self._file.tell()
         self._file.write(stored.tobytes())
         self.calls += 1
-        layouts = [
-            Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.get("layouts", ())
-        ]
+        layouts = [Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.layouts]
         fitting: list[Layout | None] = [each for each in layouts if each.count == stored.size]
         for layout in fitting or [None]:
-            is_ours = described.get("computes", False)
-            result = Result(self.calls, kernel, is_ours, layout, stored.shape, stored.dtype, offset)
+            result = KernelResult(
+                self.calls, kernel, described.computes, layout, stored.shape, stored.dtype, offset
+            )
             key = result.size, is_float(stored.dtype)
             self.results.append(result)
             self._alike[key].append(result)
             self._totals[key].append(_total(_logical(stored, layout)))
 
-    def find(self, tensor: Tensor) -> Iterator[tuple[Result, np.ndarray, float]]:
+    def find(self, tensor: Tensor) -> Iterator[tuple[KernelResult, np.ndarray, float]]:
         """The results that lie within its slack, in its shape, with the share of that they use."""
         key = tensor.values.size, is_float(tensor.values.dtype)
         if not tensor.values.size or key not in self._alike:
@@ -90,15 +91,15 @@ class Trace:
                     yield from self._compared(result, raised, want, tensor)
 
     def _compared(
-        self, result: Result, raised: int, want: np.ndarray, tensor: Tensor
-    ) -> Iterator[tuple[Result, np.ndarray, float]]:
+        self, result: KernelResult, raised: int, want: np.ndarray, tensor: Tensor
+    ) -> Iterator[tuple[KernelResult, np.ndarray, float]]:
         stored = np.memmap(self._file, result.dtype, "r", result.offset, prod(result.stored_shape))
         logical = _logical(np.asarray(stored).reshape(result.stored_shape), result.layout)
-        places = np.linspace(0, want.size - 1, _SAMPLES).astype(np.intp)
-        slack = None if tensor.slack is None else tensor.slack.flat[places]
-        few = Tensor(tensor.values.flat[places], slack)
+        positions = np.linspace(0, want.size - 1, _SAMPLES).astype(np.intp)
+        slack = None if tensor.slack is None else tensor.slack.flat[positions]
+        few = Tensor(tensor.values.flat[positions], slack)
         for order in _orders(logical, want.shape):
-            if share_used(as_numbers(order.flat[places]) - raised, few) <= 1:
+            if share_used(as_numbers(order.flat[positions]) - raised, few) <= 1:
                 got = as_numbers(np.array(order, order="C")).reshape(want.shape) - raised
                 if (share := share_used(got, tensor)) <= 1:
                     yield result, np.asarray(got), share

@@ -9,8 +9,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from bitsweep.errors import BitsweepError
-from bitsweep.steplog import last_line
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line
 
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPING_PREFIXES = ("", "module.", "model.", "_orig_mod.")

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import pkgutil
+
 import torch
 from hydra.utils import instantiate
 
-from bitsweep.errors import BitsweepError
+from bitsweep.models.settings import Model
 from bitsweep.models.sources.checkpoint import load_checkpoint
 from bitsweep.models.sources.layer import create_layer
-from bitsweep.models.sources.source import Source, one_input
-from bitsweep.settings import Model
-from bitsweep.user_code import loading
+from bitsweep.models.sources.source import Loading, Source, one_input
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.user_code import loading
+
+_LOADERS = {
+    "timm": "bitsweep.models.sources.from_timm:from_timm",
+    "torchvision": "bitsweep.models.sources.from_torchvision:from_torchvision",
+    "hf": "bitsweep.models.sources.from_transformers:from_transformers",
+}
+"""By a source's prefix, the function that loads it. Each library takes seconds to import."""
 
 _USUAL_IMAGE = (3, 224, 224)
 _NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
@@ -18,7 +27,7 @@ _PIXELS_FOR_STATISTICS = 2**20
 
 
 def create(model: Model) -> Source:
-    source = architecture(model, _takes_library_weights(model))
+    source = architecture(model, Loading(_takes_library_weights(model)))
     if model.checkpoint:
         load_checkpoint(source.module, model.checkpoint)
     elif not model.pretrained:
@@ -26,7 +35,7 @@ def create(model: Model) -> Source:
         _give_plausible_statistics(source)
     elif model.module:
         # A user's function may load weights itself. If it does, another seed changes nothing.
-        other = architecture(model, pretrained=True, seed=1).module.parameters()
+        other = architecture(model, Loading(True), seed=1).module.parameters()
         source.has_random_weights = not all(map(torch.equal, source.module.parameters(), other))
     source.module.eval().requires_grad_(False)
     return source
@@ -35,21 +44,14 @@ def create(model: Model) -> Source:
 def rebuild(model: Model) -> torch.nn.Module:
     """The module that `create` gives, without its weights and with its fastest attention."""
     as_trained = _takes_library_weights(model)
-    return architecture(model, False, eager_attention=False, as_trained=as_trained).module
+    return architecture(model, Loading(False, eager_attention=False, as_trained=as_trained)).module
 
 
 def _takes_library_weights(model: Model) -> bool:
     return model.pretrained and not model.checkpoint
 
 
-def architecture(
-    model: Model,
-    pretrained: bool,
-    seed: int = 0,
-    eager_attention: bool = True,
-    as_trained: bool = False,
-) -> Source:
-    """Each library takes seconds to import, so only the one that is needed is."""
+def architecture(model: Model, how: Loading, seed: int = 0) -> Source:
     torch.manual_seed(seed)
     if model.layer:
         return Source(create_layer(model.layer), one_input(model.layer.input), None, True)
@@ -59,17 +61,9 @@ def architecture(
         if not isinstance(module, torch.nn.Module):
             raise BitsweepError(f"{model.module['_target_']} must give a torch.nn.Module.")
         return Source(module, model.inputs or one_input(_USUAL_IMAGE))
-    if model.library == "timm":
-        from bitsweep.models.sources.from_timm import from_timm
-
-        return from_timm(model.name_in_library, pretrained)
-    if model.library == "torchvision":
-        from bitsweep.models.sources.from_torchvision import from_torchvision
-
-        return from_torchvision(model.name_in_library, pretrained, as_trained)
-    from bitsweep.models.sources.from_transformers import from_transformers
-
-    return from_transformers(model.name_in_library, pretrained, eager_attention)
+    load = pkgutil.resolve_name(_LOADERS[model.library or ""])
+    source: Source = load(model.name_in_library, how)
+    return source
 
 
 def _give_plausible_statistics(source: Source) -> None:

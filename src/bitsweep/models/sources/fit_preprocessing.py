@@ -11,10 +11,10 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
-from bitsweep.datasets.transform import as_input
-from bitsweep.models.info import TensorInfo
+from bitsweep.models.image_input import as_input
 from bitsweep.models.sources.source import crop_fraction
-from bitsweep.settings import Preprocessing
+from bitsweep.results.model import TensorInfo
+from bitsweep.results.preprocessing import Preprocessing
 
 Processor = Callable[[Image.Image], np.ndarray]
 """From an RGB image to [channels, height, width]."""

@@ -5,21 +5,22 @@ from __future__ import annotations
 import timm
 from pydantic import ValidationError
 
-from bitsweep.errors import BitsweepError
 from bitsweep.models.sources.source import (
+    Loading,
     Source,
     cached_revision,
     not_loaded,
     one_input,
     unknown_model,
 )
-from bitsweep.settings import Preprocessing
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError
 
 _WEIGHTS = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
-def from_timm(name: str, pretrained: bool) -> Source:
-    architecture = name.partition(".")[0]
+def from_timm(name: str, how: Loading) -> Source:
+    architecture, pretrained = name.partition(".")[0], how.pretrained
     if ":" not in name and not timm.is_model(architecture):
         raise unknown_model("timm", architecture, timm.list_models())
     try:

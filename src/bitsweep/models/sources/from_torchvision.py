@@ -12,24 +12,23 @@ from unittest.mock import patch
 import torch
 from torchvision import models
 
-from bitsweep.errors import BitsweepError
 from bitsweep.models.sources.source import (
+    Loading,
     Source,
     crop_fraction,
     not_loaded,
     one_input,
     unknown_model,
 )
-from bitsweep.settings import Preprocessing
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError
 
 _FRAMES = 16
 
 
-def from_torchvision(name: str, pretrained: bool, as_trained: bool = False) -> Source:
-    """`name` may end in a dot and the name of its weights.
-
-    `as_trained` builds the model with its weights' settings even if they are not to be loaded.
-    """
+def from_torchvision(name: str, loading: Loading) -> Source:
+    """`name` may end in a dot and the name of its weights."""
+    pretrained, _, as_trained = loading
     architecture, _, tag = name.partition(".")
     if architecture not in models.list_models():
         raise unknown_model("torchvision", architecture, models.list_models())

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from bitsweep.errors import BitsweepError, missing_extra
+from bitsweep.models.settings import Input
 from bitsweep.models.sources.fit_preprocessing import fit_preprocessing, mismatch
-from bitsweep.models.sources.source import Source, cached_revision, not_loaded, one_input
-from bitsweep.settings import Input, Preprocessing
+from bitsweep.models.sources.source import Loading, Source, cached_revision, not_loaded, one_input
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError, missing_extra
 
 try:
     import transformers
@@ -27,10 +28,10 @@ _CLASSIFIER = re.compile(r"For(Image|Sequence)Classification")
 _USUAL_SIDE = 224
 
 
-def from_transformers(name: str, pretrained: bool, eager_attention: bool = True) -> Source:
+def from_transformers(name: str, how: Loading) -> Source:
     """`name` is on the hub, or a folder. No code that comes with a model is run."""
     try:
-        return _load(name, pretrained, eager_attention)
+        return _load(name, how.pretrained, how.eager_attention)
     except BitsweepError:
         raise
     except Exception as error:

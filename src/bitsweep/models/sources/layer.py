@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from bitsweep.settings import Layer
+from bitsweep.models.settings import Layer
 
 _ACTIVATIONS = {
     "none": torch.nn.Identity,
@@ -17,14 +17,6 @@ _ACTIVATIONS = {
 
 
 def create_layer(layer: Layer) -> torch.nn.Module:
-    convolution = torch.nn.Conv2d(
-        layer.input[0],
-        layer.outputs,
-        layer.kernel,
-        layer.stride,
-        layer.padding,
-        layer.dilation,
-        layer.groups,
-        layer.bias,
-    )
+    shape = layer.input[0], layer.outputs, layer.kernel, layer.stride, layer.padding
+    convolution = torch.nn.Conv2d(*shape, layer.dilation, layer.groups, layer.bias)
     return torch.nn.Sequential(convolution, _ACTIVATIONS[layer.activation]())

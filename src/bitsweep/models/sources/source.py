@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
-from bitsweep.errors import BitsweepError
-from bitsweep.settings import Input, Preprocessing
-from bitsweep.steplog import last_line
+from bitsweep.models.settings import Input
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError, nearest
+from bitsweep.support.steplog import last_line
 
 
 @dataclass
@@ -35,6 +35,14 @@ class Source:
     revision: str | None = None
     is_classifier: bool = False
     notes: tuple[str, ...] = ()
+
+
+class Loading(NamedTuple):
+    """`as_trained` builds the model with its weights' settings even if they are not loaded."""
+
+    pretrained: bool
+    eager_attention: bool = True
+    as_trained: bool = False
 
 
 def one_input(sample_shape: Sequence[int]) -> dict[str, Input]:
@@ -61,8 +69,9 @@ def cached_revision(repository: str, files: Iterable[str]) -> str | None:
 
 
 def unknown_model(library: str, name: str, known: Iterable[str]) -> BitsweepError:
-    nearest = difflib.get_close_matches(name, list(known), 1, 0)[0]
-    return BitsweepError(f"{library} has no model {name!r}. The nearest is {nearest!r}.")
+    return BitsweepError(
+        f"{library} has no model {name!r}. The nearest is {nearest(name, known)!r}."
+    )
 
 
 def not_loaded(library: str, name: str, error: Exception) -> BitsweepError:

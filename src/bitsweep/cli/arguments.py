@@ -1,0 +1,96 @@
+"""The commands, and the arguments of each."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_RUN_HELP = """\
+examples:
+  bitsweep run models=[resnet18,resnet50] dataset.path=~/imagenet/val
+  bitsweep run models=[my_model.onnx] precisions=[int8] passes=[O2,O3] batches=[1,8]
+  bitsweep run experiment=ablation -- --dry-run
+  bitsweep run experiment=full -- --profile slurm
+
+Reads ./config over the bundled configuration and writes ./results.
+Exit status: 0 if no row failed, 1 if one did, 2 for a bad configuration, 130 after Ctrl-C.
+"""
+_PREDICT_HELP = """\
+examples:
+  bitsweep predict model.so cat.jpg photos/
+  bitsweep predict model.so inputs.npz --output outputs.npz
+  bitsweep predict gpt2.so "The first stone bridge" --tokens 40
+"""
+LISTED = ("models", "targets", "precisions", "passes", "experiments", "datasets")
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bitsweep", description="Find the bit-width and passes that make a model fastest."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("bitsweep"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, about: str, **more: Any) -> Any:
+        more["formatter_class"] = argparse.RawDescriptionHelpFormatter
+        return partial(_add, commands.add_parser(name, help=about, description=about, **more))
+
+    usage = "bitsweep run [KEY=VALUE ...] [-- SNAKEMAKE OPTIONS]"
+    add = command("run", "run a sweep", usage=usage, epilog=_RUN_HELP)
+    add("overrides", "Hydra overrides", nargs="*", metavar="KEY=VALUE")
+
+    add = command("compile", "build and check one combination")
+    add("model", "a name, LIBRARY:NAME, or an .onnx file", metavar="MODEL")
+    add("overrides", "as for run, such as calibration.path=FOLDER", nargs="*", metavar="KEY=VALUE")
+    for name, default in {
+        "precision": "fp32",
+        "target": "host",
+        "passes": "O3",
+        "batch": 1,
+    }.items():
+        add(f"--{name}", "default: %(default)s", type(default), default=default)
+    add("-o --output", "copy the library here", Path)
+
+    about = "run a compiled library on images, an .npz or text"
+    add = command("predict", about, epilog=_PREDICT_HELP)
+    add("library", None, Path, metavar="MODEL.so")
+    add("inputs", None, nargs="+", metavar="INPUT")
+    add("-o --output", "write the outputs to this .npz", Path)
+    add("--tokens", "the most tokens to generate (default: %(default)s)", _positive, default=32)
+    add("--workloads", "write the sizes of the matrix products that ran", Path, metavar="CSV")
+
+    add = command("inspect", "show a run's kernels, or those in a TorchInductor dump")
+    add("path", "a folder under results/runs/, or an ir_post_fusion.txt", Path, metavar="PATH")
+    add("other", "a second one, to set beside it", Path, nargs="?", metavar="OTHER")
+    add("--kernel", "print this kernel's code", metavar="NAME")
+    add("--json", "for scripts", action="store_true")
+
+    add = command("report", "write one report over several sweeps")
+    add("folders", "results or history folders, or sweeps' labels", Path, nargs="+", metavar="DIR")
+    add("-o --output", "default: %(default)s", Path, default=Path("report"))
+    add("--accuracy-limit", "default: the first sweep's", float, metavar="SHARE")
+    add("--model", "leave the other models out")
+
+    add = command("compare", "list regressions, and exit with 1 if there is one")
+    add("old", "a results or history folder, or a sweep's label", Path, metavar="OLD")
+    add("new", None, Path, metavar="NEW")
+    about = "the share of speed that may be lost (default: %(default)s)"
+    add("--tolerance", about, float, default=0.1)
+
+    add = command("list", "show the models, targets, precisions, passes and experiments")
+    add("kind", None, nargs="?", choices=LISTED)
+    command("init", "copy the configuration here, to edit")
+    return parser
+
+
+def _add(parser: Any, flags: str, about: str | None, kind: Any = None, **more: Any) -> None:
+    parser.add_argument(*flags.split(), help=about, **more, **({"type": kind} if kind else {}))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+    return int(text)

@@ -1,0 +1,48 @@
+"""bitsweep compile: one combination, built and checked but not measured."""
+
+from __future__ import annotations
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from bitsweep.cli.run import run_workflow
+from bitsweep.report.summary import failed_step
+from bitsweep.results.measurements import Verification
+from bitsweep.support.errors import BitsweepError, ConfigError
+from bitsweep.support.files import atomically
+from bitsweep.sweep.config.overrides import quoted
+from bitsweep.sweep.config.resolve import resolve_sweep, warn_of_unused_file
+from bitsweep.sweep.workflow import paths
+
+
+def main(options: Namespace) -> int:
+    axes = options.model, options.target, options.precision, options.passes
+    keys = "models", "targets", "precisions", "passes"
+    own = [f"{key}=[{quoted(name)}]" for key, name in zip(keys, axes, strict=True)]
+    own += [f"batches=[{options.batch}]", "baselines=[]"]
+    sweep = resolve_sweep([*own, *options.overrides], warn_of_unused_file)
+    # A list with a user's kernel brings its base into a sweep, but only to be timed against.
+    base = sweep.bases.get(options.passes) if options.passes in sweep.axes.passes else None
+    row, *others = (each for each in sweep.rows() if each.passes != base)
+    if others or row.unsupported:
+        raise ConfigError(
+            row.unsupported or "compile builds one combination. Use `bitsweep run` for several."
+        )
+    wanted = row.results()[: row.results().index(row.path(paths.VERIFY.output)) + 1]
+    if run_workflow(sweep, [*wanted, *options.for_snakemake]):
+        raise BitsweepError(
+            failed_step(row) or "The workflow was stopped. Run the same command again."
+        )
+    library, checked = Path(row.artifact_file()), Path(wanted[-1])
+    if not checked.exists():
+        return 0
+    if options.output:
+        copy = options.output / library.name if options.output.is_dir() else options.output
+        with atomically(copy) as partial:
+            shutil.copy(library, partial)
+    result = Verification.read(checked)
+    is_ok = result.status == "ok"
+    verdict = "checked against ONNX Runtime" if is_ok else f"not checked, because {result.reason}"
+    print(f"{options.output or library} ({verdict})")
+    return 0

@@ -1,0 +1,27 @@
+"""bitsweep init: copies the configuration and the cluster profiles here, to edit."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from bitsweep.support.files import write_text
+from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import config_files
+
+
+def main(options: Namespace) -> int:
+    root, copied, kept = bundle_root(), 0, 0
+    for folder in ("config", *(f"profiles/{name}" for name in ("slurm", "lsf", "sge", "cluster"))):
+        for file in sorted((root / folder).rglob("*.yaml")):
+            own = Path(file.relative_to(root))
+            if own.stem in config_files(own.parent):
+                kept += 1
+            else:
+                write_text(own, file.read_text(encoding="utf-8"))
+                copied += 1
+    print(
+        f"Copied {copied} files to ./config and ./profiles."
+        + f" Kept {kept} of yours as they are." * bool(kept)
+    )
+    return 0

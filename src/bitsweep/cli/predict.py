@@ -1,0 +1,163 @@
+"""bitsweep predict: a compiled library on images, on an .npz, or on text."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bitsweep.cli.predictions import Batches, is_printable, print_outputs, save_outputs
+from bitsweep.data.arrays import read_arrays
+from bitsweep.data.images.image_set import Entry
+from bitsweep.data.images.readers import kind_of, read_unlabelled
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.decoder import Decoder
+from bitsweep.results.library import LibraryInfo, read_info
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.runner import without_compiler
+from bitsweep.runtimes.workloads import listen, write_workloads
+from bitsweep.support.errors import BitsweepError
+from bitsweep.targets.hardware import physical_cores
+
+if TYPE_CHECKING:
+    from bitsweep.runtimes.tvm_library import TvmLibrary
+
+_Named = tuple[Sequence[str], Batches]
+"""A title for each sample, and their batches."""
+_SPINS = "1000"
+
+
+def main(options: Namespace) -> int:
+    if (options.library / "model.so").is_file():
+        options.library /= "model.so"
+    info = read_info(options.library)
+    model, probed = info.model, ProbedTarget(**dict(info.target))
+    if reason := probed.why_not_native():
+        raise BitsweepError(
+            f"{options.library} cannot run here: {reason}. Compile it for the target `host`."
+        )
+    if options.workloads and "record_workloads" not in info.passes:
+        raise BitsweepError(
+            "--workloads needs a library compiled with record_workloads, as in passes=[workloads]."
+        )
+    batch, is_text = info.batch, model.text and kind_of(options.inputs[0]) != "arrays"
+    generates = is_text and model.text == "causal"
+    if generates:
+        _require_generation(model, info, options)
+    else:
+        titles, batches = (_texts if is_text else _files)(model, info, options)
+        if not options.output and not is_printable(model):
+            raise BitsweepError(
+                "The model gives no classes to print. Name a file for its outputs: "
+                "--output FILE.npz"
+            )
+    library = _open(options.library, probed, batch)
+    seen = listen(library.machine) if options.workloads else None
+    if generates and info.decoder:
+        _generate(library, info, info.decoder, " ".join(options.inputs), options.tokens)
+    else:
+        results = ((library.run(arrays), count) for arrays, count in batches)
+        if options.output:
+            save_outputs(model, list(results), batch, options.output)
+        else:
+            print_outputs(model, info.preprocessing, titles, results, batch)
+    if seen is not None:
+        write_workloads(seen, options.workloads)
+    return 0
+
+
+def _open(path: Path, probed: ProbedTarget, batch: int) -> TvmLibrary:
+    without_compiler()
+    # On busy cores, TVM's default spin would hold the command for minutes after its answer.
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", _SPINS)
+    import bitsweep.runtimes.lean_tvm  # noqa: F401
+    from bitsweep.runtimes.device import Device
+    from bitsweep.runtimes.tvm_library import TvmLibrary
+
+    device = Device(probed)
+    if probed.cuda and not device.has_gpu:
+        raise BitsweepError(f"{path} needs a CUDA GPU, and none is attached.")
+    return TvmLibrary(path, min(probed.threads, physical_cores()), batch, device)
+
+
+def _files(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
+    names = options.inputs
+    if missing := [name for name in names if not Path(name).exists()]:
+        raise BitsweepError(f"{missing[0]} does not exist.")
+    if arrays := [name for name in names if kind_of(name) == "arrays"]:
+        if len(names) > 1:
+            raise BitsweepError(f"{arrays[0]} must be the only input. Run it by itself.")
+        rows = tuple(range(len(read_arrays(names[0], model.inputs)[0])))
+        inputs = Inputs(model=model, dataset="", arrays=names[0], rows=rows)
+    elif how := info.preprocessing:
+        images = tuple(entry for name in names for entry in _images_in(name))
+        inputs = Inputs(model=model, dataset="", preprocessing=how, images=images)
+    else:
+        raise BitsweepError(f"The model takes no images. Give one .npz with: {_arrays_of(model)}.")
+    return inputs.names, inputs.batches(info.batch)
+
+
+def _images_in(name: str) -> Sequence[Entry]:
+    if not Path(name).is_dir():
+        return [Entry(name)]
+    images = read_unlabelled(name)
+    for note in images.notes:
+        print(f"bitsweep: in {name}, {note}", file=sys.stderr)
+    return images.entries
+
+
+def _arrays_of(model: ModelInfo) -> str:
+    return ", ".join(f"{each.name} {each.dtype}{list(each.shape)}" for each in model.inputs)
+
+
+def _tokenizer(info: LibraryInfo) -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(info.tokenizer or "")
+
+
+def _require_generation(model: ModelInfo, info: LibraryInfo, options: Namespace) -> None:
+    arrays = f"give an .npz with {_arrays_of(model)}, and --output FILE.npz."
+    if not info.decoder:
+        cause = info.why_no_generation
+        raise BitsweepError(
+            "This library cannot generate text: it has no prefill or decode"
+            f"{f', because {cause}' if cause else ''}. For its logits, {arrays}"
+        )
+    if options.output:
+        raise BitsweepError(f"The text after a prompt is printed, not saved. For logits, {arrays}")
+
+
+def _generate(
+    library: TvmLibrary, info: LibraryInfo, decoder: Decoder, prompt: str, count: int
+) -> None:
+    from bitsweep.runtimes.generation import Generation
+
+    tokenizer = _tokenizer(info)
+    tokens = tokenizer.encode(prompt).ids
+    for token in Generation(library.machine, decoder).greedy(list(tokens), count):
+        if token == decoder.end_token:
+            break
+        tokens.append(token)
+    print(tokenizer.decode(tokens))
+
+
+def _texts(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
+    tokenizer, length = _tokenizer(info), model.inputs[0].shape[1]
+    tokenizer.enable_padding(length=length)
+    tokenizer.no_truncation()
+    batches = []
+    for text in options.inputs:
+        if len(encoded := tokenizer.encode(text)) > length:
+            raise BitsweepError(
+                f"The text has {len(encoded)} tokens, and the library takes {length}."
+            )
+        parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)[: len(model.inputs)]
+        batches.append(([np.array([each] * info.batch) for each in parts], 1))
+    return options.inputs, batches

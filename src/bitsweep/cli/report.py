@@ -1,0 +1,38 @@
+"""bitsweep report: one report over the results of several sweeps."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import replace
+
+from bitsweep.report.history import read_summary
+from bitsweep.report.page import write_report
+from bitsweep.support.errors import BitsweepError, require_known
+from bitsweep.sweep.config.compose import validated
+from bitsweep.tasks.settings import Limits
+
+
+def main(options: Namespace) -> int:
+    summaries = list(
+        {each.path.resolve(): each for each in map(read_summary, options.folders)}.values()
+    )
+    if (options.output / "summary.json").exists():
+        raise BitsweepError(
+            f"{options.output} holds a sweep's own report. Give --output another folder."
+        )
+    if options.model:
+        require_known(
+            "--model",
+            options.model,
+            {line.model for each in summaries for line in each.lines},
+        )
+        summaries = [
+            replace(each, lines=[line for line in each.lines if line.model == options.model])
+            for each in summaries
+        ]
+    limits = summaries[0].limits.model_dump()
+    if options.accuracy_limit is not None:
+        limits["accuracy_limit"] = options.accuracy_limit
+    write_report(summaries, options.output, validated(Limits, limits, "--"))
+    print(options.output / "report.html")
+    return 0

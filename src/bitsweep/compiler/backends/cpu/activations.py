@@ -1,0 +1,79 @@
+"""Activation functions in vector arithmetic. LLVM would call the C library for each lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.ir import Expr
+
+from bitsweep.compiler.backends.vectors import cap, clamp, held, splat
+
+LOG2_E = math.log2(math.e)
+
+_POWER_OF_TWO = (1.0, 0.69314698, 0.24022242, 0.05550734, 0.00967151, 0.00132647)
+_ROUGH_POWER = (1.0, 0.69328293, 0.24221097, 0.05500893)
+"""2**f for f within a half of zero, lowest power first: to 1e-7, and to 1e-4."""
+_ROUNDER = 1.5 * 2**23 + 127
+"""Adding it rounds to a whole number, and leaves that as a biased exponent in the low bits."""
+_ERFC_GAIN = 0.3275911
+_ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+"""Abramowitz and Stegun, 7.1.26."""
+
+
+@dataclass(frozen=True)
+class ActivationFunctions:
+    """For values that are held, of any number of `lanes`.
+
+    A result that is rounded to 8 bits needs no more than the `rough` form.
+    """
+
+    lanes: int
+    rough: bool = False
+
+    def _of(self, value: float) -> Expr:
+        return splat(value, "float32", self.lanes)
+
+    def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+        total = self._of(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total * x + self._of(coefficient)
+        return total
+
+    def exp2(self, x: Expr) -> Expr:
+        """Zero and infinity at the ends of the range, and NaN for NaN."""
+        x = held(clamp(x, self._of(-127), self._of(128)))
+        rounded = held(x + self._of(_ROUNDER))
+        fraction = held(x - held(rounded - self._of(_ROUNDER)))
+        bits = tirx.reinterpret(f"uint32x{self.lanes}", rounded) << splat(23, "uint32", self.lanes)
+        near_one = self._polynomial(fraction, _ROUGH_POWER if self.rough else _POWER_OF_TWO)
+        return near_one * tirx.reinterpret(f"float32x{self.lanes}", bits)
+
+    def sigmoid(self, x: Expr) -> Expr:
+        return self._of(1) / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
+
+    def silu(self, x: Expr) -> Expr:
+        return x / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
+
+    def hard_swish(self, x: Expr) -> Expr:
+        return x * clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))
+
+    def mish(self, x: Expr) -> Expr:
+        # With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2), and 1 from 20.
+        power = held(self.exp2(cap(x, self._of(20)) * self._of(LOG2_E)))
+        n = held(power * (power + self._of(2)))
+        return x * (n / (n + self._of(2)))
+
+    def gelu(self, x: Expr) -> Expr:
+        # Further out the tail is nothing, and computing it would meet slow denormal numbers.
+        size, zero = held(cap(tirx.abs(x), self._of(8))), self._of(0)
+        t = held(self._of(1) / self._polynomial(size, (1, _ERFC_GAIN / math.sqrt(2))))
+        bell = self.exp2(size * size * self._of(-LOG2_E / 2))
+        tail = t * self._polynomial(t, [c / 2 for c in _ERFC]) * bell
+        return tirx.Select(x < zero, zero, x) - size * tail
+
+    def gelu_tanh(self, x: Expr) -> Expr:
+        gain = -LOG2_E * math.sqrt(8 / math.pi)
+        return x / (self.exp2(x * self._polynomial(x * x, (gain, 0.044715 * gain))) + self._of(1))

@@ -1,0 +1,98 @@
+"""The CPU backend, and the table of its algorithms."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from bitsweep.compiler.backends.cpu import attention, peaks, repack
+from bitsweep.compiler.backends.cpu.costs import varied
+from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.ops import (
+    batched_matmul,
+    bit_serial,
+    concat,
+    depthwise,
+    direct,
+    gemv,
+    normalize,
+    pooling,
+    winograd,
+)
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import (
+    Backend,
+    Constants,
+    PeakTrial,
+    Quantizing,
+    Ranked,
+    Signature,
+)
+from bitsweep.compiler.backends.vectors import prim_func
+from bitsweep.compiler.ir.epilogue import Program
+from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.results.decoder import Decoder
+
+ALGORITHMS = {
+    "one-row": gemv.ALGORITHM,
+    "direct": direct.ALGORITHM,
+    "depthwise": depthwise.ALGORITHM,
+    "bit-serial": bit_serial.ALGORITHM,
+    "winograd": winograd.ALGORITHM,
+    "product": batched_matmul.ALGORITHM,
+    "window": pooling.ALGORITHM,
+    "concat": concat.ALGORITHM,
+    "normalize": normalize.ALGORITHM,
+}
+"""By the names that tuning records keep."""
+
+
+class Cpu(Backend):
+    machine: InstructionSet
+    algorithms = ALGORITHMS
+
+    def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
+        return _function(signature, choice, self.machine)
+
+    def pack(
+        self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
+    ) -> tirx.PrimFunc:
+        return repack.pack(shape, dtype, layout, how, self.machine.rounds, self.block)
+
+    def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
+        return repack.unpack(shape, dtype, layout)
+
+    def source(self, built: Any) -> tuple[str, str]:
+        return ".s", built.inspect_source("s")
+
+    def attention(self, decoder: Decoder) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
+        return attention.checked_positions(decoder), attention.cached_attention(decoder, self.block)
+
+    def arithmetic_trials(self) -> dict[str, PeakTrial]:
+        return peaks.arithmetic_trials(self.machine, self.threads)
+
+    def reading_trial(self, memory: Any, size: int) -> PeakTrial:
+        return peaks.reading_trial(memory, size, self.machine.lanes, self.threads)
+
+    def trial_order(self, options: list[Ranked]) -> tuple[Choice, ...]:
+        return varied(options)
+
+    def epilogue_constants(
+        self, kernel: Kernel, program: Program, parameters: np.ndarray
+    ) -> Constants:
+        fixed = fixed_parameters(kernel, program, parameters)
+        return {"parameters": parameters} | ({} if fixed is None else {"fixed": fixed})
+
+
+@cache
+def _function(signature: Signature, choice: Choice, isa: InstructionSet) -> tirx.PrimFunc:
+    with prim_func() as builder:
+        writer = Writer(signature, isa.rounds)
+        with writer.body():
+            ALGORITHMS[choice.algorithm].emit(writer, signature.kernel, choice, isa)
+    return builder.get()

@@ -1,0 +1,145 @@
+"""Unpacks narrow weights, and rounds sources to half precision, as a kernel runs."""
+
+from __future__ import annotations
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import share, tile_start
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.vectors import (
+    Index,
+    cast,
+    held,
+    lanes_of,
+    load,
+    nearest_bfloat,
+    reinterpret,
+    splat,
+    store,
+    tasks,
+)
+from bitsweep.compiler.ir.kernel import Choice, Half, Kernel
+from bitsweep.compiler.ir.packing import BUNDLE, Packing
+from bitsweep.formats import format_of
+
+_MOST_PARTS = 64
+_FLOAT8_GAIN = 256
+"""The exponent's bias is 7 in e4m3 and 15 in float16."""
+
+
+def rounded(value: Expr, half: Half | None) -> Expr:
+    """The float32 value that a cast to `half` and back gives."""
+    if half == "bfloat16":
+        return nearest_bfloat(held(value))
+    return cast("float32", held(cast(half, value))) if half else value
+
+
+def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool = False) -> Buffer:
+    """The source, or a rounded copy of it: in float32, or `as_bits` of bfloat16."""
+    src, half = kernel.src, kernel.conv.rounding
+    if not half:
+        return writer.source
+    element, used = "uint16" if as_bits else "float32", src.batch * src.blocks * src.block_stride
+    copy = T.alloc_buffer((src.count,), element)
+    # Each thread copies the rows that it goes on to read.
+    planes = src.blocks if src.batch == 1 and choice.chunks > 1 else 1
+    size = used // planes
+    lanes = kernel.block if size >= kernel.block else 1
+    vectors = -(-size // lanes)
+    parts = min(vectors, _MOST_PARTS)
+    with tasks(parts, used) as part:
+        first, last = share(vectors, part, parts)
+        with T.serial(planes) as plane, T.serial(first, last + writer.hidden(0)) as vector:
+            at = plane * size + tile_start(vector, lanes, size)
+            value = rounded(load(writer.source, at, lanes), half)
+            if as_bits:
+                value = cast(element, reinterpret("uint32", value) >> splat(16, "uint32", lanes))
+            store(copy, at, value)
+    for spare in range(used, src.count):
+        store(copy, spare, splat(0, element, 1))
+    return copy
+
+
+def unpacked(
+    writer: Writer, packing: Packing, element: str, first: Index, count: int = 1
+) -> Buffer:
+    """`count` panels, in a buffer of the task's own."""
+    lanes, columns, storage = packing.lanes, packing.columns, packing.storage
+    buffer = T.alloc_buffer((count * packing.size,), element)
+    bundles = writer.hidden(packing.bundles)
+    with T.serial(count) as panel, T.serial(bundles) as bundle, T.serial(columns) as column:
+        index = ((first + panel) * packing.bundles + bundle) * columns + column
+        source = writer.constants["weights"], T.Bind(index * storage.bits * lanes)
+        if storage.format == "integer":
+            row = (first + panel) * packing.table_rows + packing.table_row(bundle * BUNDLE)
+            entry = row * packing.table_width + column // packing.repeats * lanes
+            values = _integers(
+                writer, packing, element, codes_in(*source, storage.bits, lanes), entry
+            )
+        else:
+            size, widen = lanes * storage.bits // 8, FLOAT_UNPACKERS[storage.format]
+            values = [widen(load(source[0], source[1] + row * size, size)) for row in range(BUNDLE)]
+        start = panel * packing.size + (bundle * BUNDLE * columns + column) * lanes
+        for row, value in enumerate(values):
+            store(buffer, start + row * columns * lanes, value)
+    return buffer
+
+
+def codes_in(
+    stored: Buffer, start: Index, bits: int, lanes: int, dtype: str = "uint8"
+) -> list[Expr]:
+    """The rows of one bundle."""
+    vectors = [held(cast(dtype, load(stored, start + i * lanes, lanes))) for i in range(bits)]
+
+    def code(row: int) -> Expr:
+        parts, lowest = [], 0
+        for field in format_of("integer", bits).fields:
+            vector, shift = divmod(row * field, 8)
+            part = vectors[lowest + vector] >> splat(shift, dtype, lanes)
+            part = part & splat(2**field - 1, dtype, lanes)
+            parts.append(part << splat(lowest, dtype, lanes))
+            lowest += field
+        return sum(parts[1:], parts[0])
+
+    return [code(row) for row in range(BUNDLE)]
+
+
+def _integers(
+    writer: Writer, packing: Packing, element: str, codes: list[Expr], entry: Index
+) -> list[Expr]:
+    lanes, storage = packing.lanes, packing.storage
+
+    def from_table(name: str) -> Expr:
+        return held(cast(element, load(writer.constants[name], entry, lanes)))
+
+    is_shared = storage.offset is not None
+    offset = splat(storage.offset or 0, element, lanes) if is_shared else from_table("offsets")
+    step = splat(storage.step, element, lanes)
+    values = [cast(element, code) * step + offset for code in codes]
+    if not storage.group:
+        return values
+    scale = from_table("scales")
+    return [value * scale for value in values]
+
+
+def _float8(stored: Expr) -> Expr:
+    byte, lanes = held(cast("uint16", stored)), lanes_of(stored)
+    sign, size = (byte & splat(mask, "uint16", lanes) for mask in (0x80, 0x7F))
+    bits = sign << splat(8, "uint16", lanes) | size << splat(7, "uint16", lanes)
+    return cast("float32", reinterpret("float16", bits)) * splat(_FLOAT8_GAIN, "float32", lanes)
+
+
+def _float16(pairs: Expr) -> Expr:
+    return cast("float32", tirx.reinterpret(f"float16x{lanes_of(pairs) // 2}", pairs))
+
+
+def _bfloat16(pairs: Expr) -> Expr:
+    bits = cast("uint32", tirx.reinterpret(f"uint16x{lanes_of(pairs) // 2}", pairs))
+    return reinterpret("float32", bits << splat(16, "uint32", lanes_of(bits)))
+
+
+FLOAT_UNPACKERS = {"float8": _float8, "float16": _float16, "bfloat16": _bfloat16}
+"""By format: from a vector of its bytes to float32. Integers are unpacked by their `fields`."""

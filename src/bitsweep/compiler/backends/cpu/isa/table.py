@@ -1,0 +1,96 @@
+"""The instruction sets that kernels are generated for, one row each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tvm.target import Target, codegen
+
+from bitsweep.compiler.backends.cpu.isa.arithmetic import byte_dot
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.isa.neon import byte_arithmetic
+from bitsweep.targets.hardware import architecture_of
+
+_AVX2 = InstructionSet(
+    "avx2",
+    ("avx2", "fma"),
+    lanes=8,
+    registers=16,
+    byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
+    word_pairs="llvm.x86.avx2.pmadd.wd",
+)
+_AVX512 = InstructionSet(
+    "avx512",
+    ("avx512bw",),
+    lanes=16,
+    registers=32,
+    byte_pairs="llvm.x86.avx512.pmaddubs.w.512",
+    word_pairs="llvm.x86.avx512.pmaddw.d.512",
+)
+
+
+PORTABLE = InstructionSet("portable", (), lanes=4, registers=16)
+
+
+def _with_vnni(base: InstructionSet, feature: str) -> InstructionSet:
+    return replace(
+        base,
+        name=f"{base.name}-vnni",
+        features=(*base.features, feature),
+        byte_dot=f"llvm.x86.avx512.vpdpbusd.{32 * base.lanes}",
+        word_dot=f"llvm.x86.avx512.vpdpwssd.{32 * base.lanes}",
+        int8=byte_dot,
+    )
+
+
+_NEON = InstructionSet(
+    "neon",
+    (),
+    4,
+    32,
+    widening=("llvm.aarch64.neon.smull", "llvm.aarch64.neon.saddlp"),
+    int8=byte_arithmetic,
+)
+INSTRUCTION_SETS: dict[str, tuple[InstructionSet, ...]] = {
+    "x86_64": (
+        _with_vnni(_AVX512, "avx512vnni"),
+        _AVX512,
+        _with_vnni(_AVX2, "avx512vnni"),
+        _with_vnni(_AVX2, "avxvnni"),
+        _AVX2,
+    ),
+    "aarch64": (
+        replace(
+            _NEON, name="neon-i8mm", features=("i8mm",), byte_matrix="llvm.aarch64.neon.usmmla"
+        ),
+        replace(_NEON, name="neon-dot", features=("dotprod",), signed_dot="llvm.aarch64.neon.sdot"),
+        _NEON,
+    ),
+    "arm": (
+        InstructionSet(
+            "armv7-neon",
+            ("neon",),
+            4,
+            16,
+            rounds=False,
+            int8=byte_arithmetic,
+            count_pairs=("llvm.arm.neon.vpaddlu", "llvm.arm.neon.vpadalu"),
+            widening=("llvm.arm.neon.vmulls", "llvm.arm.neon.vpaddls"),
+        ),
+    ),
+}
+"""By architecture, best first."""
+
+
+def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
+    """A vector cannot be wider than a block of channels."""
+    rows = INSTRUCTION_SETS.get(architecture_of(target.attrs.get("mtriple")), ())
+    best = next(
+        isa
+        for isa in (*rows, PORTABLE)
+        if isa.lanes <= most_lanes
+        and all(codegen.target_has_features(feature, target) for feature in isa.features)
+    )
+    if best.lanes == _AVX512.lanes and codegen.target_has_features("avx512bf16", target):
+        return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")
+    return best

@@ -1,0 +1,149 @@
+"""Batched products of two activations, each read in place with any strides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from tvm import tirx
+from tvm.ir import Call
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, share, tile_start
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.views import View, origin_of
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.patterns import NO_MATRIX, Pattern, as_rows
+from bitsweep.compiler.backends.vectors import Index, Register, join, load, splat, store, tasks
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.constants import is_constant
+from bitsweep.compiler.ir.epilogue import Step
+from bitsweep.compiler.ir.graph import Graph, sizes_of
+from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
+
+
+@dataclass(frozen=True)
+class BatchedMatmul(Operator):
+    """Multiplies matrices from two sources. The result's columns are the channels.
+
+    `shape` is the batch's axes and then the rows. The result is stored with these in `order`.
+    """
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    inner: int
+    left: View
+    right: View
+
+    def names(self, kernel: Kernel) -> tuple[str, str]:
+        return f"matmul_{self.inner}to{kernel.dst.channels}", str(kernel.dst.pixels)
+
+    @property
+    def sources(self) -> int:
+        return 2
+
+    def multiply_adds(self, kernel: Kernel) -> int:
+        return self.inner * kernel.dst.channels * kernel.dst.pixels
+
+    def source_bytes(self, kernel: Kernel) -> int:
+        """Less what lies outside its views."""
+        return 4 * prod(self.shape[:-1]) * self.inner * (self.shape[-1] + kernel.dst.channels)
+
+    def matrix_product(self, kernel: Kernel) -> tuple[int, int, int, int]:
+        return prod(self.shape[:-1]), self.shape[-1], kernel.dst.channels, self.inner
+
+    def permuted(self, axes: Sequence[int]) -> BatchedMatmul:
+        return replace(self, order=tuple(self.order[axis] for axis in axes))
+
+    @property
+    def row_strides(self) -> tuple[int, ...]:
+        later = (self.order[self.order.index(axis) + 1 :] for axis in range(len(self.shape)))
+        return tuple(prod(self.shape[axis] for axis in axes) for axes in later)
+
+
+def _emit(
+    writer: Writer, kernel: Kernel[BatchedMatmul], choice: Choice, isa: InstructionSet
+) -> None:
+    """A task copies a panel of one right matrix together, then multiplies rows by it."""
+    op, dst, math = kernel.op, kernel.dst, floats(isa)
+    *batch, rows = op.shape
+    left, right = writer.sources
+    panels, width, chunks = dst.blocks // choice.blocks, choice.blocks * kernel.block, choice.chunks
+    with tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
+        matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
+        position = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
+
+        def start(first: int, strides: tuple[int, ...]) -> Index:
+            steps = (index * stride for index, stride in zip(position, strides, strict=False))
+            return T.Bind(sum(steps, T.int32(first)))
+
+        left_start, right_start = (start(v.offset, v.strides) for v in (op.left, op.right))
+        out_start, first_block = start(0, op.row_strides), T.Bind(panel * choice.blocks)
+        packed = T.alloc_buffer((op.inner * width,), "float32")
+        down, across = op.right.strides[-2:]
+        with T.serial(op.inner) as k, T.serial(choice.blocks) as block:
+            row, column = right_start + k * down, (first_block + block) * kernel.block
+            if across == 1 and dst.channels % kernel.block == 0:
+                value = load(right, row + column, kernel.block)
+            else:
+                columns = (
+                    tirx.min(column + lane, dst.channels - 1) for lane in range(kernel.block)
+                )
+                value = join([right[row + each * across] for each in columns])
+            store(packed, k * width + block * kernel.block, value)
+
+        down, across = op.left.strides[-2:]
+        with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:
+            first = tile_start(index, choice.pixels, rows)
+            own = [first + i for i in range(choice.pixels)]
+            zero = splat(0, "float32", math.lanes)
+            tile = [[Register(zero) for _ in range(width // math.lanes)] for _ in own]
+            with T.serial(op.inner) as k:
+                positions = [left_start + row * down + k * across for row in own]
+                math.step(tile, left, positions, packed, k * width)
+            pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in own]
+            writer.write_tile(tile, pixels, first_block)
+        with T.serial(choice.blocks) as block:
+            writer.fill_halo(first_block + block, task // panels, prod(batch) * chunks)
+
+
+def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if not isinstance(op := kernel.op, BatchedMatmul):
+        return
+    math, (*batch, rows) = floats(isa), op.shape
+    for pixels, blocks in costs.register_tiles(kernel, isa, math):
+        tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
+        for chunks in {1, min(threads, tiles)} if pixels <= rows else ():
+            time = panels * (
+                tiles * costs.step_time(kernel, math, pixels, blocks)
+                + chunks * blocks * kernel.block
+            )
+            time *= costs.imbalance(prod(batch) * chunks * panels, threads)
+            yield time, Choice("product", pixels, blocks, chunks)
+
+
+def _build(graph: Graph, call: Call, block: int) -> KernelCall:
+    left, right = (origin_of(graph, source, block) for source in call.args)
+    shape, inner = tuple(sizes_of(call)[:-1]), sizes_of(call.args[0])[-1]
+    op = BatchedMatmul(
+        shape, tuple(range(len(shape))), inner, left.view(shape[:-1]), right.view(shape[:-1])
+    )
+    dst, axis = as_rows(call, block)
+    steps = (Step.of("affine", left.gain * right.gain, 0),)
+    kernel = Kernel(op, left.layout, dst, (right.layout,))
+    return KernelCall(kernel, (left.tensor, right.tensor), None, steps, axis)
+
+
+_PATTERN = Pattern(
+    ("matmul",),
+    _build,
+    lambda _, call: NO_MATRIX if min(each.ty.ndim for each in call.args) < 2 else None,
+    when=lambda graph, call: not is_constant(graph, call.args[1]),
+    sources=lambda _, call: list(call.args),
+)
+
+ALGORITHM = Algorithm(_choices, _emit, (_PATTERN,), arithmetic=lambda _, isa: floats(isa))

@@ -1,0 +1,176 @@
+"""Convolution of one- and two-bit operands, as population counts of their bit planes.
+
+With weights w = offset + step * u, the sum of x * w is step times that of x * u, plus offset times
+that of x. So weights of -1 and +1 take one plane, as weights of 0 and 1 do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.isa.arithmetic import population_counts
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet, Tile
+from bitsweep.compiler.backends.cpu.tiles import tile_count, tile_pixels
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.vectors import Index, Register, held, load, splat, store, tasks
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.packing import own_offsets
+
+_WORD = 32
+_EACH_BYTE = 0x0101010101010101
+_GATHER_BITS = 0x0102040810204080
+"""Multiplying by it moves the lowest bits of eight bytes into the highest byte."""
+
+
+def _words(src: Layout) -> int:
+    return -(-src.channels // _WORD)
+
+
+def _positions(src: Layout) -> Layout:
+    """One element for each stored pixel."""
+    return replace(src, channels=1, block=1)
+
+
+def constants(
+    kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
+) -> dict[str, np.ndarray]:
+    """The weights are [panel][plane][ky][kx][word][output]."""
+    storage, (outputs, inputs) = kernel.conv.stored, weights.shape[:2]
+    lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
+    offsets = np.broadcast_to(lowest, outputs).astype(np.int32)
+    codes = ((weights - offsets[:, None, None, None]) // storage.step).astype(np.uint8)
+    padding = (0, -outputs % kernel.block), (0, 0), (0, 0), (0, -inputs % _WORD)
+    codes = np.pad(codes.transpose(0, 2, 3, 1), padding)
+    planes = np.stack([codes >> plane & 1 for plane in range(storage.bits)], axis=1)
+    words = np.ascontiguousarray(np.packbits(planes, axis=-1, bitorder="little")).view("<i4")
+    panels = words.reshape(kernel.dst.blocks // choice.blocks, choice.blocks * kernel.block, -1)
+    return {"weights": panels.swapaxes(1, 2).ravel(), "offsets": np.pad(offsets, padding[0])}
+
+
+def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
+    """The source as [plane][pixel][word], and each pixel's sum over its channels."""
+    src, conv, words = kernel.src, kernel.conv, _words(kernel.src)
+    plane_size = src.batch * src.rows * src.pitch
+    planes = T.alloc_buffer((conv.source_bits * plane_size * words,), "int32")
+    sums = T.alloc_buffer((plane_size,), "int32")
+    last_mask = 2 ** ((src.channels - 1) % _WORD + 1) - 1
+
+    def wide(number: int) -> Expr:
+        return tirx.const(number, "uint64")
+
+    with tasks(src.batch * src.rows, src.count) as row, T.serial(writer.hidden(src.pitch)) as x:
+        pixel = Pixel(row // src.rows, row % src.rows - src.halo[0], x - src.halo[1])
+        position, total = T.Bind(row * src.pitch + x), Register(T.int32(0))
+        with T.serial(writer.hidden(words)) as word:
+            blocks = 2 * word, tirx.min(2 * word + 1, src.blocks - 1)
+            eights = [
+                tirx.reinterpret("uint64", load(writer.source, offset(src, block, pixel) + half, 8))
+                - wide(conv.source_low) * wide(_EACH_BYTE)
+                for block in blocks
+                for half in (0, 8)
+            ]
+            mask = tirx.Select(word == words - 1, wide(last_mask), wide(2**_WORD - 1))
+            for plane in range(conv.source_bits):
+                lowest = (eight >> wide(plane) & wide(_EACH_BYTE) for eight in eights)
+                parts = [
+                    bits * wide(_GATHER_BITS) >> wide(56) << wide(8 * i)
+                    for i, bits in enumerate(lowest)
+                ]
+                bits = held(tirx.Cast("uint32", sum(parts[1:], parts[0]) & mask))
+                at = (plane * plane_size + position) * words + word
+                store(planes, at, tirx.reinterpret("int32", bits))
+                total.set(total.get() + tirx.Cast("int32", tirx.popcount(bits)) * 2**plane)
+        store(sums, position, total.get())
+    return planes, sums
+
+
+def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
+    math, storage, words = population_counts(isa), conv.stored, _words(src)
+    (height, taps), (down, right) = window.size, window.dilation
+    width, panels = choice.blocks * kernel.block, dst.blocks // choice.blocks
+    plane_size, weight_plane = src.batch * src.rows * src.pitch, window.taps * words * width
+    runs, run = (1, taps * words) if right == 1 else (taps, words)
+    planes, sums = _split_into_planes(writer, kernel)
+
+    def count(tile: Tile, corners: list[Index], source_plane: int, first_weight: Index) -> None:
+        with T.serial(height) as ky, T.serial(runs) as kx, T.serial(writer.hidden(run)) as step:
+            tap = source_plane * plane_size + ky * down * src.pitch + kx * right
+            at = first_weight + ((ky * taps + kx) * words + step) * width
+            positions = [(corner + tap) * words + step for corner in corners]
+            math.step(tile, planes, positions, writer.constants["weights"], at)
+
+    def window_sum(corner: Index) -> Expr:
+        total = Register(T.int32(0))
+        with T.serial(height) as ky, T.serial(taps) as kx:
+            total.set(total.get() + sums[corner + ky * down * src.pitch + kx * right])
+        return tirx.Broadcast(total.get(), math.lanes)
+
+    def compute(panel: Index, pixels: list[Pixel]) -> None:
+        corners = [offset(_positions(src), 0, corner_of(window, pixel)) for pixel in pixels]
+        lanes = range(0, width, math.lanes)
+        tile = [[Register(splat(0, "int32", math.lanes)) for _ in lanes] for _ in pixels]
+        # Horner's rule: the pairs of planes of highest weight first, doubling in between.
+        for power in reversed(range(conv.source_bits + storage.bits - 1)):
+            for plane in range(storage.bits):
+                if 0 <= power - plane < conv.source_bits:
+                    first = (panel * storage.bits + plane) * weight_plane
+                    count(tile, corners, power - plane, first)
+            for register in (register for row in tile for register in row):
+                register.set(
+                    register.get() * splat(2 if power else storage.step, "int32", math.lanes)
+                )
+        for row, corner in zip(tile, corners, strict=True):
+            inputs = window_sum(corner) if storage.offset != 0 else splat(0, "int32", math.lanes)
+            for register, lane in zip(row, lanes, strict=True):
+                offsets, starts = (
+                    load(writer.constants[name], panel * width + lane, math.lanes)
+                    for name in ("offsets", "starts")
+                )
+                register.set(register.get() + offsets * inputs + starts)
+        writer.write_tile(tile, pixels, panel * choice.blocks)
+
+    tiles = tile_count(dst, choice.pixels, choice.wraps)
+    with tasks(choice.chunks * panels, kernel.multiply_adds // (_WORD * 4)) as task:
+        chunk, panel = T.Bind(task // panels), T.Bind(task % panels)
+        with T.serial(*share(tiles, chunk, choice.chunks)) as index:
+            compute(panel, tile_pixels(dst, choice, index))
+        with T.serial(choice.blocks) as block:
+            writer.fill_halo(panel * choice.blocks + block, chunk, choice.chunks)
+
+
+def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if not isinstance(kernel.op, Conv) or not kernel.conv.source_bits:
+        return
+    math, dst = population_counts(isa), kernel.dst
+    for pixels, blocks in costs.register_tiles(kernel, isa, math):
+        for wraps in costs.walks(kernel, pixels):
+            tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
+            wrapping = wraps * pixels * costs.WRAPPED_BIT_PIXEL
+            time = tiles * panels * (costs.step_time(kernel, math, pixels, blocks) + wrapping)
+            for rank, chunks in enumerate({min(n, tiles): 0 for n in (threads * dst.batch, 1)}):
+                choice = Choice("bit-serial", pixels, blocks, chunks, wraps)
+                yield (
+                    time * costs.imbalance(chunks * panels, threads) * costs.UNLIKELY_GAIN**rank,
+                    choice,
+                )
+
+
+def _multiply_adds(kernel: Kernel, _choice: Choice) -> int:
+    return kernel.multiply_adds * kernel.conv.source_bits * kernel.conv.weight_bits
+
+
+ALGORITHM = Algorithm(
+    _choices, _emit, (), constants, lambda _, isa: population_counts(isa), _multiply_adds
+)

@@ -1,0 +1,89 @@
+"""Concatenation along the channels, from blocked tensors to a blocked one, with an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+
+from tvm import tirx
+from tvm.ir import Call, Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, load_block
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.writer import RowTask, Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.patterns import Pattern, as_image, axes_of
+from bitsweep.compiler.backends.vectors import load, splat, store, when
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.kernel import Choice, Concat, Kernel
+from bitsweep.compiler.ir.layout import Layout
+
+_Part = tuple[Buffer, Layout, int]
+"""A source, and its first channel in the result."""
+
+
+def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    starts = [0, *accumulate(source.channels for source in kernel.sources[:-1])]
+    parts = list(zip(writer.sources, kernel.sources, starts, strict=True))
+    with writer.row_tasks(choice, kernel.dst.count) as task:
+        if any(start % kernel.block for start in starts):
+            _shift_lanes(writer, task, parts)
+        else:
+            for part in parts:
+                _copy_block(writer, task, *part)
+
+
+def _copy_block(writer: Writer, task: RowTask, source: Buffer, layout: Layout, start: int) -> None:
+    block = task.block - start // layout.block
+    with when(tirx.all(block >= 0, block < layout.blocks)), task.rows() as (image, y):
+        read = partial(load_block, source, layout, block)
+        writer.write_row(task, image, y, lambda x: read(Pixel(image, y, x)))
+
+
+def _shift_lanes(writer: Writer, task: RowTask, parts: list[_Part]) -> None:
+    """Each source block that reaches into the result's is stored, shifted, over a wider one.
+
+    They are stored in order, so each overwrites the unused lanes of the one before.
+    """
+    lanes = task.dst.block
+    dtype, pitch, width = parts[0][1].dtype, 3 * lanes, writer.hidden(task.dst.width)
+    row = T.alloc_buffer((task.dst.width * pitch,), dtype)
+    with T.serial(width) as x:
+        store(row, x * pitch + lanes, splat(0, dtype, lanes))
+    with task.rows() as (image, y):
+        for source, layout, start in parts:
+            straddles = int(start % lanes > 0)
+            with T.serial(1 - straddles, 2) as side:
+                block = task.block - start // lanes + side - 1
+                with when(tirx.all(block >= 0, block < layout.blocks)), T.serial(width) as x:
+                    value = load_block(source, layout, block, Pixel(image, y, x))
+                    store(row, x * pitch + side * lanes + start % lanes, value)
+        writer.write_row(task, image, y, lambda x: load(row, x * pitch + lanes, lanes))
+
+
+def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if isinstance(kernel.op, Concat):
+        yield from ((1, Choice("concat", chunks=n)) for n in costs.row_chunks(kernel.dst, threads))
+
+
+def _parts(graph: Graph, call: Call) -> list[Expr]:
+    return list(graph.value(call.args[0]).fields)
+
+
+def _build(graph: Graph, call: Call, block: int) -> KernelCall:
+    parts = tuple(_parts(graph, call))
+    src, *others = (as_image(part, block) for part in parts)
+    return KernelCall(Kernel(Concat(len(parts)), src, as_image(call, block), tuple(others)), parts)
+
+
+def _refusal(_graph: Graph, call: Call) -> str | None:
+    joins_channels = call.ty.ndim == 4 and axes_of(call.attrs.axis, 4) == [1]
+    return None if joins_channels else "it does not join the channels of images"
+
+
+ALGORITHM = Algorithm(_choices, _emit, (Pattern(("concat",), _build, _refusal, sources=_parts),))

@@ -1,0 +1,100 @@
+"""Depthwise convolution: a run of outputs in registers, and each input loaded once for them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, offset, tile_start
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.dequantize import rounded_source
+from bitsweep.compiler.backends.cpu.isa.arithmetic import lane_arithmetic
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.vectors import Index, Register, held, load, splat, store
+from bitsweep.compiler.ir.kernel import Choice, Kernel
+
+_MOST_HELD_TAPS = 7
+
+
+def held_taps(kernel: Kernel) -> int:
+    """How many weights of a kernel row are in registers at a time."""
+    width = kernel.conv.window.size[1]
+    return max(n for n in range(1, _MOST_HELD_TAPS + 1) if width % n == 0)
+
+
+def constants(
+    kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
+) -> dict[str, np.ndarray]:
+    """The weights are [block][tap][lane]."""
+    taps = np.pad(weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0)))
+    return {"weights": taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2).ravel()}
+
+
+def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    src, dst, window = kernel.src, kernel.dst, kernel.conv.window
+    math, count, taps = lane_arithmetic(kernel.conv, isa), choice.pixels, held_taps(kernel)
+    (height, width), (down, right) = window.size, window.dilation
+    source = rounded_source(writer, kernel, choice)
+    uses = defaultdict(list)
+    for pixel, tap in np.ndindex(count, taps):
+        uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
+
+    def accumulate(block: Index, corner: Index, lane: Index) -> list[Register]:
+        initial = splat(0, "float32", math.lanes)
+        if kernel.is_integer:
+            initial = load(writer.constants["starts"], block * kernel.block + lane, math.lanes)
+        sums = [Register(initial) for _ in range(count)]
+        with T.serial(height) as ky, T.serial(width // taps) as run:
+            first = ((block * height + ky) * width + run * taps) * kernel.block + lane
+            weights = [
+                held(math.weight(writer.constants["weights"], first + tap * kernel.block))
+                for tap in range(taps)
+            ]
+            start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
+            for column in sorted(uses):
+                value = held(math.activation(source, start + column * kernel.block))
+                for pixel, tap in uses[column]:
+                    math.add_product(sums[pixel], value, weights[tap])
+        return sums
+
+    with writer.row_tasks(choice, kernel.multiply_adds // math.lanes) as task:
+        row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
+        with task.rows() as (image, y):
+            top = y * window.stride[0] - window.padding[0]
+            with (
+                T.serial(-(-dst.width // count)) as tile,
+                T.serial(kernel.block // math.lanes) as part,
+            ):
+                x, lane = tile_start(tile, count, dst.width), part * math.lanes
+                left = x * window.stride[1] - window.padding[1]
+                corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
+                for pixel, total in enumerate(accumulate(task.block, corner, lane)):
+                    store(row, (x + pixel) * kernel.block + lane, total.get())
+            writer.write_row(task, image, y, lambda x: load(row, x * kernel.block, kernel.block))
+
+
+def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if not kernel.is_depthwise:
+        return
+    math, taps = lane_arithmetic(kernel.conv, isa), held_taps(kernel)
+    free = (isa.registers - taps - 1 - math.scratch) // math.spread
+    most = min(free, kernel.dst.width, costs.MOST_PIXELS + 2)
+    for pixels in range(1, most + 1):
+        each = (
+            taps * max(pixels, math.pipeline - 2)
+            + costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
+            + costs.DEPTHWISE_RUN
+        )
+        for rank, chunks in enumerate(costs.row_chunks(kernel.dst, threads)):
+            time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
+            yield time, Choice("depthwise", pixels, chunks=chunks)
+
+
+ALGORITHM = Algorithm(
+    _choices, _emit, (), constants, lambda kernel, isa: lane_arithmetic(kernel.conv, isa)
+)

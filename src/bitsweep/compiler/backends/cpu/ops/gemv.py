@@ -1,0 +1,107 @@
+"""GEMV: one row of floats times packed integer weights, which are dequantized in registers.
+
+With weights w = scale * (offset + step * code) in each group, the sum of x * w is scale times
+step * sum(x * code) + offset * sum(x). So the inner loop multiplies only the codes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel
+from bitsweep.compiler.backends.cpu.dequantize import codes_in
+from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.ops import direct
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.vectors import (
+    Index,
+    Register,
+    cast,
+    held,
+    load,
+    prefetch,
+    splat,
+    store,
+    tasks,
+)
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Window
+from bitsweep.compiler.ir.packing import BUNDLE
+
+_CHAINS = 2
+_CACHE_LINE = 64
+_BYTES_AHEAD = 2048
+
+
+def _choices(kernel: Kernel, _isa: InstructionSet, _threads: int) -> Iterator[Ranked]:
+    op, src, dst = kernel.op, kernel.src, kernel.dst
+    if not isinstance(op, Conv) or kernel.is_integer or op.rounding or not op.storage:
+        return
+    is_dense = op.window == Window() and op.groups == 1 and src.is_plain
+    is_packed = op.storage.format == "integer" and src.channels % (op.storage.group or 1) == 0
+    if is_dense and is_packed and dst.pixels == 1 and not dst.has_halo:
+        yield from ((1, Choice("one-row", 1, n)) for n in (4, 3, 2, 1) if dst.blocks % n == 0)
+
+
+def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    storage, inputs, lanes = kernel.conv.stored, kernel.src.channels, kernel.block
+    span = storage.group or inputs
+    columns = choice.blocks
+    panels = kernel.dst.blocks // choice.blocks
+    groups, bundles, weights = inputs // span, span // BUNDLE, writer.constants["weights"]
+    input_sums = T.alloc_buffer((groups,), "float32")
+    with T.serial(groups) as group:
+        partial = Register(splat(0, "float32", BUNDLE))
+        with T.serial(bundles) as bundle:
+            partial.set(partial.get() + load(writer.source, group * span + bundle * BUNDLE, BUNDLE))
+        parts = [tirx.Shuffle([partial.get()], [lane]) for lane in range(BUNDLE)]
+        store(input_sums, group, sum(parts[1:], parts[0]))
+
+    def code_sums(group: Index, panel: Index) -> list[Expr]:
+        chains = [
+            [Register(splat(0, "float32", kernel.block)) for _ in range(_CHAINS)]
+            for _ in range(columns)
+        ]
+        with T.serial(writer.hidden(bundles)) as bundle:
+            size = columns * storage.bits * lanes
+            start = T.Bind(((panel * groups + group) * bundles + bundle) * size)
+            for line in range(0, size, _CACHE_LINE):
+                prefetch(weights, start + line + _BYTES_AHEAD)
+            for column, own in enumerate(chains):
+                codes = codes_in(
+                    weights, start + column * storage.bits * lanes, storage.bits, lanes, "int32"
+                )
+                for row, code in enumerate(codes):
+                    x = tirx.Broadcast(writer.source[group * span + bundle * BUNDLE + row], lanes)
+                    own[row % _CHAINS].set(own[row % _CHAINS].get() + x * cast("float32", code))
+        return [sum((chain.get() for chain in own[1:]), own[0].get()) for own in chains]
+
+    with tasks(panels, kernel.weight_count // lanes) as panel:
+        totals = [Register(splat(0, "float32", kernel.block)) for _ in range(columns)]
+        with T.serial(groups) as group:
+            for column, sums in enumerate(code_sums(group, panel)):
+                entry = ((panel * groups + group) * columns + column) * lanes
+                tables = {
+                    name: held(cast("float32", load(writer.constants[name], entry, kernel.block)))
+                    for name in ("offsets", "scales")
+                    if name in writer.constants
+                }
+                offset = tables.get("offsets", splat(storage.offset or 0, "float32", kernel.block))
+                value = sums * splat(
+                    storage.step, "float32", kernel.block
+                ) + offset * tirx.Broadcast(input_sums[group], lanes)
+                totals[column].set(
+                    totals[column].get()
+                    + value * tables.get("scales", splat(1, "float32", kernel.block))
+                )
+        writer.write_tile([totals], [Pixel(0, 0, 0, 0)], panel * columns)
+
+
+ALGORITHM = Algorithm(
+    _choices, _emit, (), direct.constants, lambda _, isa: floats(isa), is_exclusive=True
+)

@@ -1,0 +1,121 @@
+"""Pooling, and elementwise steps as a pooling over one pixel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, load_block
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.patterns import POOLING
+from bitsweep.compiler.backends.vectors import Index, Register, cast, held, like, splat
+from bitsweep.compiler.ir.kernel import Choice, Kernel, Pool, Window
+
+_UNROLLED_TAPS = 25
+
+
+def _emit(writer: Writer, kernel: Kernel[Pool], choice: Choice, isa: InstructionSet) -> None:
+    dst, op = kernel.dst, kernel.op
+    if writer.rows is not None:
+        with T.serial(writer.rows) as row, T.serial(dst.blocks) as block:
+            pixel = Pixel(row, 0, 0, 0)
+            writer.writer(block)(load_block(writer.source, kernel.src, block, pixel), pixel)
+        return
+    work = dst.pixels * dst.channels * op.window.taps
+    with writer.row_tasks(choice, work) as task, task.rows() as (image, y):
+
+        def pooled(x: Index) -> Expr:
+            if op.reduction == "max":
+                return _maximum(writer, kernel, task.block, Pixel(image, y, x))
+            return _mean(writer, kernel, op, task.block, Pixel(image, y, x))
+
+        writer.write_row(task, image, y, pooled)
+
+
+def _each_tap(window: Window, visit: Callable[[Index, Index], None]) -> None:
+    if window.taps <= _UNROLLED_TAPS:
+        for ky, kx in np.ndindex(window.size):
+            visit(ky, kx)
+    else:
+        with T.serial(window.size[0]) as ky, T.serial(window.size[1]) as kx:
+            visit(ky, kx)
+
+
+def _position(window: Window, axis: int, output: Index, tap: Index) -> Index:
+    return output * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis]
+
+
+def _bounded_tap(
+    kernel: Kernel, pixel: Pixel, taps: tuple[Index, Index], reads_padding: bool
+) -> tuple[Pixel, Expr | None]:
+    """The nearest pixel that may be read, and whether it is the tap's own (None: always)."""
+    window, checks, found = kernel.window, [], []
+    for axis, (output, tap) in enumerate(zip((pixel.y, pixel.x), taps, strict=True)):
+        before, after = window.padding[axis::2] if reads_padding else (0, 0)
+        low, high = -before, kernel.src.shape[2 + axis] + after - 1
+        lowest, highest = (tap, tap) if isinstance(tap, int) else (0, window.size[axis] - 1)
+        position = _position(window, axis, output, tap)
+        if _position(window, axis, 0, lowest) < low:
+            checks.append(position >= low)
+            position = tirx.max(position, low)
+        if _position(window, axis, kernel.dst.shape[2 + axis] - 1, highest) > high:
+            checks.append(position <= high)
+            position = tirx.min(position, high)
+        found.append(position)
+    return Pixel(pixel.image, *found), tirx.all(*checks) if checks else None
+
+
+def _maximum(writer: Writer, kernel: Kernel, block: Index, pixel: Pixel) -> Expr:
+    window = kernel.window
+    if window == Window():
+        return load_block(writer.source, kernel.src, block, pixel)
+    lowest = splat(0 if kernel.is_integer else -np.inf, kernel.src.dtype, kernel.block)
+    best = Register(lowest)
+    # A float comparison drops NaN, so a sum of the taps watches for it.
+    watch = None if kernel.is_integer else Register(splat(0, "float32", kernel.block))
+
+    def visit(ky: Index, kx: Index) -> None:
+        position, inside = _bounded_tap(kernel, pixel, (ky, kx), reads_padding=False)
+        value = held(load_block(writer.source, kernel.src, block, position))
+        # Without dilation the nearest pixel is in the window anyway, and may count twice.
+        if inside is not None and window.dilation != (1, 1):
+            value = held(tirx.Select(inside, value, lowest))
+        best.set(tirx.Max(best.get(), value))
+        if watch:
+            watch.set(watch.get() + tirx.abs(value))
+
+    _each_tap(window, visit)
+    return tirx.Select(tirx.isnan(watch.get()), watch.get(), best.get()) if watch else best.get()
+
+
+def _mean(writer: Writer, kernel: Kernel, pool: Pool, block: Index, pixel: Pixel) -> Expr:
+    dtype = "float32"
+    if kernel.is_integer:
+        dtype = "int32" if np.iinfo(kernel.src.dtype).max * pool.window.taps < 2**31 else "int64"
+    total, count = Register(splat(0, dtype, kernel.block)), Register(T.int32(0))
+
+    def visit(ky: Index, kx: Index) -> None:
+        position, inside = _bounded_tap(kernel, pixel, (ky, kx), pool.counts_padding)
+        value = cast(dtype, load_block(writer.source, kernel.src, block, position))
+        counted = value if inside is None else tirx.Select(inside, value, like(value, 0))
+        total.set(total.get() + counted)
+        count.set(count.get() + (1 if inside is None else tirx.Cast("int32", inside)))
+
+    _each_tap(pool.window, visit)
+    sums = cast("float32", total.get())
+    return sums / tirx.Broadcast(tirx.Cast("float32", count.get()), kernel.block)
+
+
+def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if isinstance(kernel.op, Pool):
+        yield from ((1, Choice("window", chunks=n)) for n in costs.row_chunks(kernel.dst, threads))
+
+
+ALGORITHM = Algorithm(_choices, _emit, (POOLING,))

@@ -1,0 +1,427 @@
+"""Winograd F(2,3) and F(4,3) for 3x3 convolutions of stride 1, in float32 and in exact integers.
+
+F(m,3) makes m x m outputs with (m + 2)**2 multiplications per channel pair instead of 9 m**2.
+Its matrices are scaled to whole numbers here, so the result is a known multiple of the true sum.
+Transformed 8-bit operands fit in int16, and the sums are right modulo 2**32, which recovers them
+exactly while they are narrow enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, nth_pixel, offset
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.dequantize import rounded, unpacked
+from bitsweep.compiler.backends.cpu.isa.arithmetic import direct_arithmetic, floats, words
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
+from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.vectors import (
+    Index,
+    Register,
+    cast,
+    held,
+    load,
+    prefetch,
+    splat,
+    store,
+    tasks,
+)
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.packing import Packing
+
+_LATE_WEIGHT_BYTES_PER_LANE = 10 * 1024
+
+
+def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
+    """The sizes m for which F(m,3) computes this kernel, exactly if it is an integer one."""
+    conv, window = kernel.conv, kernel.conv.window
+    if (window.size, window.stride, window.dilation, conv.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return []
+    has_groups = conv.storage and conv.storage.group
+    if (
+        kernel.src.block != kernel.block
+        or has_groups
+        or direct_arithmetic(conv, isa).kind == "bf16"
+    ):
+        return []
+    if not kernel.is_integer:
+        return list(TRANSFORMS)
+    if conv.weights != "int8" or not isa.word_pairs:
+        return []
+    return [m for m, transform in TRANSFORMS.items() if conv.sum_bits + transform.shift <= 32]
+
+
+def arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
+    return words(isa) if kernel.is_integer else floats(isa)
+
+
+def patch_count(kernel: Kernel, m: int) -> int:
+    return kernel.dst.batch * -(-kernel.dst.height // m) * -(-kernel.dst.width // m)
+
+
+def late_blocks(kernel: Kernel, choice: Choice, math: Arithmetic) -> int:
+    """How many input blocks of weights are transformed at a time, so that they stay cached."""
+    block_bytes = (
+        (choice.patch + 2) ** 2 * kernel.block * choice.blocks * kernel.block * 4 // math.depth
+    )
+    limit = max(_LATE_WEIGHT_BYTES_PER_LANE * math.lanes // block_bytes, 1)
+    return max(n for n in range(1, limit + 1) if kernel.src.blocks % n == 0)
+
+
+def _packing(kernel: Kernel, choice: Choice, math: Arithmetic) -> Packing | None:
+    if not kernel.conv.storage:
+        return None
+    steps = kernel.src.blocks * kernel.block // math.depth
+    vectors = choice.blocks * kernel.block // math.lanes
+    lanes = math.lanes * math.depth
+    return Packing(
+        kernel.conv.storage, steps, 9 * vectors, lanes, math.depth, kernel.block, repeats=9
+    )
+
+
+def constants(
+    kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
+) -> dict[str, np.ndarray]:
+    """[panel][point][input][output] once transformed, or else [panel][step][vector][tap][lane]."""
+    math, width = arithmetic(kernel, isa), choice.blocks * kernel.block
+    outputs, inputs = weights.shape[:2]
+    taps = np.pad(
+        weights.reshape(outputs, inputs, 9),
+        ((0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)),
+    )
+    if choice.late_weights:
+        shape = (-1, width // math.lanes, math.lanes, taps.shape[1] // math.depth, math.depth, 9)
+        ordered = taps.reshape(shape).transpose(0, 3, 1, 5, 2, 4).ravel()
+        packing = _packing(kernel, choice, math)
+        return packing.encode(ordered, weights, None) if packing else {"weights": ordered}
+    matrix = TRANSFORMS[choice.patch].weight_matrix
+    points = taps.reshape(-1, 9) @ np.kron(matrix, matrix).T.astype(np.float32)
+    panels = points.reshape(-1, width, taps.shape[1], points.shape[1])
+    return {"weights": panels.swapaxes(1, 3).ravel()}
+
+
+def emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    _Winograd(writer, kernel, choice, arithmetic(kernel, isa)).emit()
+
+
+@dataclass
+class _Winograd:
+    """A task transforms its patches once, then takes each panel of its output channels in turn."""
+
+    writer: Writer
+    kernel: Kernel
+    choice: Choice
+    math: Arithmetic
+
+    def __post_init__(self) -> None:
+        choice, self.block = self.choice, self.kernel.block
+        self.transform = TRANSFORMS[choice.patch]
+        self.side = choice.patch + 2
+        self.width = choice.blocks * self.block
+        self.total = patch_count(self.kernel, choice.patch)
+        self.patches = -(-self.total // choice.chunks)
+        self.tiles = -(-self.patches // choice.pixels)
+        self.slots = self.tiles * choice.pixels
+        self.operand = "int16" if self.kernel.is_integer else "float32"
+        # A spare cache line per point keeps the points of a patch in different cache sets.
+        self.input_pitch = (self.kernel.src.blocks * self.slots + 2) * self.block
+        self.sum_pitch = self.slots * self.width + self.block
+
+    def emit(self) -> None:
+        choice, points = self.choice, self.side**2
+        panels = self.kernel.dst.blocks // choice.blocks // choice.parts
+        work = self.kernel.multiply_adds // self.math.lanes
+        with tasks(choice.chunks * choice.parts, work) as task:
+            chunk, part = T.Bind(task // choice.parts), T.Bind(task % choice.parts)
+            inputs = T.alloc_buffer((points * self.input_pitch,), self.operand)
+            sums = T.alloc_buffer((points * self.sum_pitch,), self.math.accumulator)
+            self.transform_inputs(inputs, chunk)
+            with T.serial(part * panels, (part + 1) * panels) as panel:
+                if choice.in_registers:
+                    self.multiply_in_registers(inputs, sums, panel)
+                elif choice.late_weights:
+                    self.multiply_late(inputs, sums, panel)
+                else:
+                    self.multiply_stored(inputs, sums, panel)
+                with T.serial(choice.blocks) as block:
+                    self.transform_outputs(sums, chunk, panel, block)
+                    self.writer.fill_halo(panel * choice.blocks + block, chunk, choice.chunks)
+
+    def origin(self, chunk: Index, slot: Index) -> Pixel:
+        """The first output pixel of a patch. Slots past the end repeat the last patch."""
+        dst, m = self.kernel.dst, self.choice.patch
+        index = T.Bind(tirx.min(chunk * self.patches + slot, self.total - 1))
+        at = nth_pixel(index, dst.batch, -(-dst.height // m), -(-dst.width // m))
+        return Pixel(*(T.Bind(T.int32(0) + i) for i in (at.image, at.y * m, at.x * m)))
+
+    def halves(self, emit_one: Callable[[Index, int], None]) -> None:
+        """Transform one native vector at a time, which halves the register pressure on AVX2."""
+        lanes = min(self.block, self.math.lanes * self.math.depth)
+        with T.serial(self.block // lanes) as part:
+            emit_one(part * lanes, lanes)
+
+    def transform_inputs(self, inputs: Buffer, chunk: Index) -> None:
+        src, dst, m = self.kernel.src, self.kernel.dst, self.choice.patch
+        top, left = self.kernel.window.padding[:2]
+
+        def along(first: Index, extent: int, padding: int) -> list[Index]:
+            # An overhanging patch rereads the last row or column, for outputs that are dropped.
+            positions = [first + i for i in range(self.side)]
+            if extent % m:
+                positions = [tirx.min(position, extent + 1) for position in positions]
+            return [position - padding for position in positions]
+
+        with T.serial(src.blocks) as block, T.serial(self.slots) as slot:
+            at = self.origin(chunk, slot)
+            ys, xs = along(at.y, dst.height, top), along(at.x, dst.width, left)
+            rows = [T.Bind(offset(src, block, Pixel(at.image, y, 0))) for y in ys]
+            columns = [x * self.block for x in xs]
+
+            def emit_one(lane: Index, lanes: int) -> None:
+                def read(i: int, j: int) -> Expr:
+                    value = load(self.writer.source, rows[i] + columns[j] + lane, lanes)
+                    return cast(self.operand, rounded(value, self.kernel.conv.rounding))
+
+                start = (block * self.slots + slot) * self.block + lane
+                for i, j, value in both_axes(self.transform.inputs, self.side, read):
+                    store(inputs, (i * self.side + j) * self.input_pitch + start, value)
+
+            self.halves(emit_one)
+
+    def multiply(
+        self,
+        buffers: Sequence[Buffer],
+        blocks: tuple[Index, int],
+        weight_offset: Callable[[Index], Index],
+        each_block: Callable[[Index], None],
+        resume: bool,
+    ) -> None:
+        """sums[point] (+)= inputs[point] @ weights[point], over `blocks`: a first and a count.
+
+        `each_block` is called with a running count of the blocks multiplied so far.
+        """
+        inputs, weights, sums = buffers
+        math, pixels, (first, count) = self.math, self.choice.pixels, blocks
+        steps = self.block // math.depth
+        with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
+            start = point * self.sum_pitch + index * pixels * self.width
+            positions = [
+                [start + p * self.width + lane for lane in range(0, self.width, math.lanes)]
+                for p in range(pixels)
+            ]
+            zero = splat(0, math.accumulator, math.lanes)
+            tile = [
+                [Register(load(sums, at, math.lanes) if resume else zero) for at in row]
+                for row in positions
+            ]
+            with T.serial(count) as block:
+                each_block((point * self.tiles + index) * count + block)
+                with T.serial(steps) as step:
+                    slot = (first + block) * self.slots + index * pixels
+                    x = point * self.input_pitch + slot * self.block + step * math.depth
+                    w = weight_offset(point) + (block * self.block + step * math.depth) * self.width
+                    math.step(tile, inputs, [x + p * self.block for p in range(pixels)], weights, w)
+            for row, registers in zip(positions, tile, strict=True):
+                for at, register in zip(row, registers, strict=True):
+                    store(sums, at, register.get())
+
+    def prefetcher(self, start: Index, size: int, calls: int) -> Callable[[Index], None]:
+        """Spread the fetching of `size` weights evenly over `calls` calls."""
+        line = 64 // np.dtype(str(self.writer.constants["weights"].dtype)).itemsize
+        lines = -(-size // line)
+
+        def fetch(call: Index) -> None:
+            first = T.Bind(start + call * -(-lines * 256 // calls) // 256 * line)
+            for i in range(-(-lines // calls)):
+                prefetch(self.writer.constants["weights"], first + i * line)
+
+        return fetch
+
+    def late_weights(self, panel: Index) -> tuple[Buffer, Index, int]:
+        """A panel's taps, where they start, and how many elements store them."""
+        if packing := _packing(self.kernel, self.choice, self.math):
+            taps = unpacked(self.writer, packing, self.kernel.conv.weights, panel)
+            return taps, 0, packing.stored_bytes
+        size = self.kernel.src.blocks * self.block * self.width * 9
+        return self.writer.constants["weights"], panel * size, size
+
+    def multiply_stored(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+        blocks, points = self.kernel.src.blocks, self.side**2
+        slab = blocks * self.block * self.width
+        start = T.Bind(panel * points * slab)
+        fetch = self.prefetcher(start + slab, points * slab, points * self.tiles * blocks)
+        buffers = inputs, self.writer.constants["weights"], sums
+        self.multiply(buffers, (0, blocks), lambda point: start + point * slab, fetch, False)
+
+    def multiply_late(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+        math, total, points = self.math, self.kernel.src.blocks, self.side**2
+        blocks = late_blocks(self.kernel, self.choice, math)
+        slab, lanes = blocks * self.block * self.width, math.lanes * math.depth
+        pitch = slab + 2 * self.block
+        weights = T.alloc_buffer((points * pitch,), self.operand)
+        taps, first, stored = self.late_weights(panel)
+        stored_slab = stored // (total // blocks)
+        with T.serial(points * self.sum_pitch // self.block) as i:
+            store(sums, i * self.block, splat(0, math.accumulator, self.block))
+        with T.serial(total // blocks) as part:
+            start = T.Bind(first + part * slab * 9)
+            with T.serial(slab // lanes) as vector:
+
+                def read(i: int, j: int) -> Expr:
+                    at = start + (vector * 9 + i * 3 + j) * lanes
+                    return cast(self.operand, load(taps, at, lanes))
+
+                for i, j, value in both_axes(self.transform.weights, 3, read):
+                    store(weights, (i * self.side + j) * pitch + vector * lanes, value)
+            # Packed weights are needed a whole panel at a time.
+            ahead = panel * stored + part * stored_slab
+            ahead += stored if self.kernel.conv.storage else stored_slab
+            fetch = self.prefetcher(ahead, stored_slab, points * self.tiles * blocks)
+            buffers = inputs, weights, sums
+            self.multiply(buffers, (part * blocks, blocks), lambda p: p * pitch, fetch, True)
+
+    def multiply_in_registers(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+        """With few patches, storing a transformed weight takes longer than its multiplications.
+
+        The panel is read once for each row of points, whose sums make up the register tile.
+        """
+        math, pixels, side = self.math, self.choice.pixels, self.side
+        blocks, steps = self.kernel.src.blocks, self.block // math.depth
+        lanes, vectors = math.lanes * math.depth, self.width // math.lanes
+        weights, start, stored = self.late_weights(panel)
+        passes = self.tiles * vectors * side
+        fetch = self.prefetcher((panel + 1) * stored, stored, passes * blocks * steps)
+
+        def row_of_weights(first: Index, row: int) -> list[Expr]:
+            taps = [load(weights, first + i * lanes, lanes) for i in range(9)]
+            taps = [held(cast(self.operand, tap)) for tap in taps]
+            line = self.transform.weights
+            return line([held(line(taps[column::3])[row]) for column in range(3)])
+
+        with T.serial(self.tiles) as index, T.serial(vectors) as vector:
+            for row in range(side):
+                zero = splat(0, math.accumulator, math.lanes)
+                tile = [[Register(zero) for _ in range(pixels)] for _ in range(side)]
+                with T.serial(blocks) as block, T.serial(self.writer.hidden(steps)) as step:
+                    fetch(
+                        (((index * vectors + vector) * side + row) * blocks + block) * steps + step
+                    )
+                    first = start + ((block * steps + step) * vectors + vector) * 9 * lanes
+                    x = (block * self.slots + index * pixels) * self.block + step * math.depth
+                    for column, weight in enumerate(map(held, row_of_weights(first, row))):
+                        for p, total in enumerate(tile[column]):
+                            at = (row * side + column) * self.input_pitch + x + p * self.block
+                            math.add_product(total, math.activation(inputs, at), weight)
+                for column, p in np.ndindex(side, pixels):
+                    at = (row * side + column) * self.sum_pitch + (index * pixels + p) * self.width
+                    store(sums, at + vector * math.lanes, tile[column][p].get())
+
+    def transform_outputs(self, sums: Buffer, chunk: Index, panel: Index, block: Index) -> None:
+        dst, m, lanes = self.kernel.dst, self.choice.patch, self.math.lanes
+        channel_block = T.Bind(panel * self.choice.blocks + block)
+        write = self.writer.writer(channel_block)
+        patch = T.alloc_buffer((m * m * self.block,), self.math.accumulator)
+        with T.serial(self.patches) as slot:
+            with T.serial(self.block // lanes) as half:
+                start = slot * self.width + block * self.block + half * lanes
+
+                def read(i: int, j: int) -> Expr:
+                    return load(sums, (i * self.side + j) * self.sum_pitch + start, lanes)
+
+                for i, j, value in both_axes(self.transform.outputs, self.side, read):
+                    store(patch, (i * m + j) * self.block + half * lanes, value)
+            at = self.origin(chunk, slot)
+            height = tirx.min(m, dst.height - at.y) if dst.height % m else m
+            width = tirx.min(m, dst.width - at.x) if dst.width % m else m
+            with T.serial(height) as i, T.serial(width) as j:
+                total = self.true_sum(
+                    load(patch, (i * m + j) * self.block, self.block), channel_block
+                )
+                write(total, Pixel(at.image, at.y + i, at.x + j))
+
+    def true_sum(self, multiple: Expr, block: Index) -> Expr:
+        transform = self.transform
+        if not self.kernel.is_integer:
+            return multiple * splat(1 / transform.factor, "float32", self.block)
+        inverse = pow(transform.factor >> transform.shift, -1, 2**32)
+        shifted = tirx.reinterpret(
+            f"int32x{self.block}", multiple * splat(inverse, "uint32", self.block)
+        )
+        start = load(self.writer.constants["starts"], block * self.block, self.block)
+        return (shifted >> splat(transform.shift, "int32", self.block)) + start
+
+
+def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -> Iterator[Ranked]:
+    math, total = arithmetic(kernel, isa), patch_count(kernel, patch)
+    inputs, outputs = kernel.src.blocks * kernel.block, kernel.dst.blocks * kernel.block
+    points, itemsize = (patch + 2) ** 2, 4 // math.depth
+    operand_lanes = math.lanes * math.depth
+    for pixels, blocks in costs.register_tiles(kernel, isa, math):
+        if pixels > total:
+            continue
+        panels = kernel.dst.blocks // blocks
+        splits = {1, max(n for n in range(1, threads + 1) if panels % n == 0)}
+        sizes = {pixels * tiles for tiles in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)}
+        counts = {-(-total // size) for size in sizes}
+        for chunks in sorted(counts | {min(costs.round_up(n, threads), total) for n in counts}):
+            patches = -(-total // chunks)
+            slots = costs.round_up(patches, pixels)
+            if patches > max(sizes) or (chunks - 1) * patches >= total:
+                continue
+            steps = chunks * slots // pixels * panels * points * inputs / math.depth
+            input_bytes = points * slots * inputs * itemsize
+            multiply = steps * costs.step_time(kernel, math, pixels, blocks)
+            spilled = max(input_bytes - 2 * costs.CACHE_BYTES_PER_LANE * isa.lanes, 0)
+            multiply += costs.SPILLED_BYTE * chunks * panels * spilled
+            finish = chunks * patches * points * outputs / math.lanes * costs.OUTPUT_TRANSFORM
+            for parts in splits:
+                prepare = (
+                    chunks * parts * slots * points * inputs / operand_lanes * costs.INPUT_TRANSFORM
+                )
+                time = (multiply + finish + prepare) * costs.imbalance(chunks * parts, threads)
+                choice = Choice("winograd", pixels, blocks, chunks, False, patch, parts)
+                transformed = points * inputs * outputs
+                # Between two runs of late weights, the sums are stored and loaded again.
+                run = late_blocks(kernel, choice, math) * kernel.block / math.depth
+                late = (
+                    chunks * transformed / operand_lanes * costs.WEIGHT_TRANSFORM
+                    + (costs.LATE_WEIGHTS + 2 / run) * multiply
+                )
+                raw_bytes = kernel.weight_bytes
+                yield costs.overlapped(time + late, raw_bytes), replace(choice, late_weights=True)
+                if blocks == 1 and costs.ROW_TRANSFORM <= pixels * (patch + 2) <= isa.registers - 8:
+                    rows = chunks * slots // pixels * (patch + 2) * inputs * outputs / operand_lanes
+                    fused = rows * (pixels * (patch + 2) * math.cost + costs.ROW_TRANSFORM)
+                    fused = (fused + finish + prepare) * costs.imbalance(chunks * parts, threads)
+                    in_registers = replace(choice, late_weights=True, in_registers=True)
+                    yield costs.overlapped(fused, raw_bytes), in_registers
+                if not kernel.is_integer and not kernel.conv.storage:
+                    reads = chunks if 4 * transformed > costs.SHARED_CACHE_BYTES else 1
+                    time += costs.SHARED_BYTE * chunks * transformed
+                    yield costs.overlapped(time, 4 * transformed * reads), choice
+
+
+def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if isinstance(kernel.op, Conv) and not kernel.conv.source_bits:
+        for patch in patch_sizes(kernel, isa):
+            yield from _with_patch(kernel, isa, threads, patch)
+
+
+def _multiply_adds(kernel: Kernel, choice: Choice) -> int:
+    points = patch_count(kernel, choice.patch) * (choice.patch + 2) ** 2
+    return points * kernel.src.channels * kernel.dst.channels
+
+
+ALGORITHM = Algorithm(
+    _choices, emit, (), constants, arithmetic, _multiply_adds, needs_pass="use_winograd"
+)

@@ -1,0 +1,41 @@
+"""Which output pixels make up each register tile, and where their windows lie."""
+
+from __future__ import annotations
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends.addressing import Pixel, nth_pixel
+from bitsweep.compiler.backends.vectors import Index
+from bitsweep.compiler.ir.kernel import Choice, Kernel, Window
+from bitsweep.compiler.ir.layout import Layout
+
+
+def tile_count(dst: Layout, pixels: int, wraps: bool) -> int:
+    if wraps:
+        return -(-dst.pixels // pixels)
+    return dst.batch * dst.height * -(-dst.width // pixels)
+
+
+def tile_pixels(dst: Layout, choice: Choice, tile: Index, rows: Index | None = None) -> list[Pixel]:
+    """A tile that would overhang is moved back, and computes a few pixels again.
+
+    `rows` replaces the batch. There may be fewer than a tile has, so its last row is repeated.
+    """
+    count = choice.pixels
+    if rows is not None:
+        return [Pixel(T.Bind(tirx.min(tile * count + i, rows - 1)), 0, 0, 0) for i in range(count)]
+    if choice.wraps:
+        first = T.Bind(tirx.min(tile * count, dst.pixels - count))
+        return [nth_pixel(first + i, dst.batch, dst.height, dst.width) for i in range(count)]
+    at = nth_pixel(tile, dst.batch, dst.height, -(-dst.width // count))
+    image, y, x = (T.Bind(T.int32(0) + i) for i in (at.image, at.y, at.x * count))
+    left = T.Bind(tirx.min(x, dst.width - count)) if dst.width % count else x
+    return [Pixel(image, y, left + i) for i in range(count)]
+
+
+def is_linear(kernel: Kernel) -> bool:
+    """Whether consecutive output pixels read evenly spaced sources, even across rows."""
+    src = kernel.src
+    one_run = src.batch == 1 or src.height * src.width == 1
+    return kernel.window == Window() and not src.has_halo and one_run

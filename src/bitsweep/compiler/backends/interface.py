@@ -1,0 +1,191 @@
+"""What the passes ask of a kind of hardware, and what a backend asks of an algorithm."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from bitsweep.compiler.backends.patterns import Pattern
+from bitsweep.compiler.ir.epilogue import Program, Step, fold
+from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.results.decoder import Decoder
+
+Constants = dict[str, np.ndarray]
+Ranked = tuple[float, Choice]
+"""A choice, after its time by the backend's cost model."""
+Quantizing = tuple[float, int] | None
+"""The scale and zero point that turn a float32 tensor into integers."""
+OPEN = -1
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A kernel with its epilogue, and the name, length and type of each constant argument.
+
+    With `rows`, a kernel over rows takes matrices of that many in place of its batch, or any
+    number if it is OPEN.
+    """
+
+    kernel: Kernel
+    program: Program
+    constants: tuple[tuple[str, int, str], ...]
+    rows: int | None = None
+
+
+class KernelData(NamedTuple):
+    steps: Sequence[Step]
+    weights: np.ndarray | None
+    scales: np.ndarray | None
+    source_zero: int
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """An arithmetic: the type that it multiplies, and what it takes from every activation first."""
+
+    name: str
+    kind: str = field(default="int16", kw_only=True)
+    lowered_by: int = field(default=0, kw_only=True)
+
+    @property
+    def peak(self) -> str:
+        """The measured rate that bounds it."""
+        return "int16" if self.kind == "int32" else self.kind
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """One way to compute a kernel. Its functions are given the backend's `machine`.
+
+    `choices` gives nothing for a kernel that it cannot compute. If it `is_exclusive`, no other
+    algorithm is offered where it gives some. `constants` lays out the weights, `emit` writes the
+    code, and `multiply_adds` counts those that it cannot do without.
+    """
+
+    choices: Callable[[Kernel, Any, int], Iterable[Ranked]]
+    emit: Callable[[Any, Kernel, Choice, Any], None]
+    patterns: tuple[Pattern, ...] = ()
+    constants: Callable[[Kernel, Choice, Any, np.ndarray, Any], Constants] = lambda *_: {}
+    arithmetic: Callable[[Kernel, Any], Multiplier | None] = lambda *_: None
+    multiply_adds: Callable[[Kernel, Choice], int] = lambda kernel, _: kernel.multiply_adds
+    is_exclusive: bool = False
+    needs_pass: str | None = None
+
+
+class PeakTrial(NamedTuple):
+    """A function, its arguments, and the operations or bytes in one call."""
+
+    function: tirx.PrimFunc
+    arguments: Sequence[Any]
+    amount: int
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """`block` channels are stored together. `machine` has a `name`, and its vectors' `lanes`.
+
+    Unless it `packs_integers`, weights of fewer bits than a byte fill one in integer kernels.
+    """
+
+    machine: Any
+    threads: int
+    block: int
+
+    algorithms: ClassVar[Mapping[str, Algorithm]]
+    kernel_noun: ClassVar[str] = "kernel"
+    packs_integers: ClassVar[bool] = True
+
+    @abstractmethod
+    def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
+        """It takes the source, the operands, the constants and the output."""
+
+    @abstractmethod
+    def pack(
+        self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
+    ) -> tirx.PrimFunc: ...
+
+    @abstractmethod
+    def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc: ...
+
+    @abstractmethod
+    def source(self, built: Any) -> tuple[str, str]:
+        """The suffix and the text of what people can read of a built module."""
+
+    def portable_code(self, built: Any) -> str | None:
+        """PTX, for a backend whose libraries are compiled again when they load."""
+        return None
+
+    def attention(self, decoder: Decoder) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
+        """The check of the tokens and their positions, and attention over the cache."""
+        return None
+
+    def arithmetic_trials(self) -> dict[str, PeakTrial]:
+        """By the type that is multiplied."""
+        return {}
+
+    def reading_trial(self, memory: Any, size: int) -> PeakTrial:
+        """Reads the first `size` bytes of a float32 tensor."""
+        raise NotImplementedError
+
+    @property
+    def patterns(self) -> list[Pattern]:
+        return [pattern for each in self.algorithms.values() for pattern in each.patterns]
+
+    def choices(self, kernel: Kernel, passes: Collection[str]) -> tuple[Choice, ...]:
+        """The first is the rule's, and the tuner measures the next few."""
+        allowed = (
+            name for name, each in self.algorithms.items() if each.needs_pass in (None, *passes)
+        )
+        return _choices(self, kernel, tuple(allowed))
+
+    def trial_order(self, options: list[Ranked]) -> tuple[Choice, ...]:
+        """`options` come fastest first."""
+        return tuple(choice for _, choice in options)
+
+    def multiplier(self, kernel: Kernel, choice: Choice) -> Multiplier | None:
+        return self.algorithms[choice.algorithm].arithmetic(kernel, self.machine)
+
+    def epilogue_constants(
+        self, kernel: Kernel, program: Program, parameters: np.ndarray
+    ) -> Constants:
+        return {"parameters": parameters}
+
+    def prepare(
+        self, kernel: Kernel, choice: Choice, data: KernelData
+    ) -> tuple[Signature, Constants]:
+        program, parameters = fold(data.steps, kernel.dst.channels, kernel.block)
+        constants = self.epilogue_constants(kernel, program, parameters)
+        if data.weights is not None:
+            lay_out = self.algorithms[choice.algorithm].constants
+            constants |= lay_out(kernel, choice, self.machine, data.weights, data.scales)
+            if kernel.is_integer and (math := self.multiplier(kernel, choice)):
+                constants["starts"] = _starting_sums(
+                    kernel, data.weights, data.source_zero - math.lowered_by
+                )
+        shapes = tuple((name, array.size, array.dtype.name) for name, array in constants.items())
+        return Signature(kernel, program, shapes), constants
+
+
+@cache
+def _choices(backend: Backend, kernel: Kernel, names: tuple[str, ...]) -> tuple[Choice, ...]:
+    options: list[Ranked] = []
+    for algorithm in (backend.algorithms[name] for name in names):
+        own = list(algorithm.choices(kernel, backend.machine, backend.threads))
+        if own and algorithm.is_exclusive:
+            return tuple(choice for _, choice in own)
+        options += own
+    return backend.trial_order(sorted(options, key=lambda option: option[0]))
+
+
+def _starting_sums(kernel: Kernel, weights: np.ndarray, source_zero: int) -> np.ndarray:
+    """Sums start from here, which takes the source's zero point out of every product."""
+    starts = -source_zero * weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int64)
+    dtype = np.int32 if kernel.conv.sum_bits <= 32 else np.int64
+    return np.pad(starts, (0, -len(starts) % kernel.block)).astype(dtype)

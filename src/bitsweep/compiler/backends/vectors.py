@@ -1,0 +1,178 @@
+"""Small helpers for writing explicit-vector TIR.
+
+In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.ir.graph import OPAQUE_PATTERN
+
+Index: TypeAlias = Expr | int
+
+_RAISED_ZERO = 0x4B400000
+_WORTH_THREADS = 16_384
+
+
+@contextmanager
+def prim_func() -> Iterator[IRBuilder]:
+    """Open a PrimFunc that TVM will neither fuse nor schedule. Call `.get()` after the block."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN})
+        yield builder
+
+
+def body() -> AbstractContextManager[None]:
+    """The block after the arguments. RewriteDataflowReshape crashes on a function without one."""
+    return T.sblock("root")
+
+
+def argument(name: str, count: int, dtype: str) -> Buffer:
+    return T.arg(name, T.Buffer((count,), dtype))
+
+
+def tasks(count: int, work: int) -> AbstractContextManager[Expr]:
+    """A loop that is shared among threads if `work`, in operations, repays waking them.
+
+    The runtime gives each thread one contiguous range.
+    """
+    return T.parallel(count) if count > 1 and work >= _WORTH_THREADS else T.serial(count)
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+def splat(value: float, dtype: str, lanes: int) -> Expr:
+    scalar = tirx.const(value, dtype)
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def like(vector: Expr, value: float) -> Expr:
+    """The number in every lane of a vector of this one's type."""
+    return splat(value, *element_and_lanes(vector))
+
+
+def _indices(offset: Index, lanes: int) -> Index:
+    return offset if lanes == 1 else tirx.Ramp(offset, 1, lanes)
+
+
+def load(buffer: Buffer, offset: Index, lanes: int) -> Expr:
+    return buffer[_indices(offset, lanes)]
+
+
+def store(buffer: Buffer, offset: Index, value: Expr) -> None:
+    T.buffer_store(buffer, value, [_indices(offset, lanes_of(value))])
+
+
+def cast(dtype: str, value: Expr) -> Expr:
+    return tirx.Cast(_as_wide(dtype, value), value)
+
+
+def reinterpret(dtype: str, value: Expr) -> Expr:
+    """Lane by lane, so the two types must be equally wide."""
+    return tirx.reinterpret(_as_wide(dtype, value), value)
+
+
+def _as_wide(dtype: str, value: Expr) -> str:
+    return dtype if (lanes := lanes_of(value)) == 1 else f"{dtype}x{lanes}"
+
+
+def join(vectors: Sequence[Expr]) -> Expr:
+    """Concatenate vectors, or scalars."""
+    lanes = list(range(sum(map(lanes_of, vectors))))
+    return vectors[0] if len(vectors) == 1 else tirx.Shuffle(list(vectors), lanes)
+
+
+def round_to_int32(value: Expr, has_instruction: bool) -> Expr:
+    """Round half to even. What is below the range of int32 stays below any stored value."""
+    if not has_instruction:
+        # The sum has no bits left for a fraction, so adding rounds. The value is capped already.
+        bits = reinterpret(
+            "int32", tirx.Max(value, like(value, -(2**22))) + like(value, 1.5 * 2**23)
+        )
+        return bits - like(bits, _RAISED_ZERO)
+    return tirx.call_llvm_pure_intrin(_as_wide("int32", value), "llvm.lrint", value)
+
+
+def saturate(dtype: str, whole: Expr) -> Expr:
+    """From wider integers to unsigned ones."""
+    return cast(dtype, tirx.Min(tirx.Max(whole, like(whole, 0)), like(whole, np.iinfo(dtype).max)))
+
+
+def nearest_bfloat(value: Expr) -> Expr:
+    """Of a value that is held, as a float32. Rounds half to even."""
+    bits = reinterpret("uint32", value)
+    nearest = bits + like(bits, 0x7FFF) + (bits >> like(bits, 16) & like(bits, 1))
+    quiet = tirx.Select(tirx.isnan(value), like(bits, 0x7FC00000), nearest)
+    return reinterpret("float32", quiet & like(bits, 0xFFFF0000))
+
+
+def prefetch(buffer: Buffer, offset: Index) -> None:
+    """Pull one cache line in for reading. The call's type must be void."""
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[offset]), 0, 3, 1))
+
+
+def element_and_lanes(value: Expr) -> tuple[str, int]:
+    element, _, lanes = str(value.ty.dtype).partition("x")
+    return element, int(lanes or 1)
+
+
+def lanes_of(value: Expr) -> int:
+    return element_and_lanes(value)[1]
+
+
+class Register:
+    """One mutable vector. Small global-scope buffers go on the stack, then into registers."""
+
+    def __init__(self, value: Expr) -> None:
+        # TVM reuses dead buffers, and fails if their elements are vectors of different widths.
+        element, self.lanes = element_and_lanes(value)
+        self._cell = T.alloc_buffer((self.lanes,), element)
+        self.set(value)
+
+    def get(self) -> Expr:
+        return load(self._cell, 0, self.lanes)
+
+    def set(self, value: Expr) -> None:
+        store(self._cell, 0, value)
+
+
+def held(value: Expr) -> Expr:
+    """Compute a vector once for several uses.
+
+    T.Bind is for indices only: TVM analyses the range of what is bound, which on vectors can take
+    exponential time or crash.
+    """
+    return Register(value).get()
+
+
+def cap(value: Expr, high: Expr) -> Expr:
+    """The order of the comparison lets NaN through."""
+    value = held(value)
+    return tirx.Select(high < value, high, value)
+
+
+def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+    value = held(value)
+    return cap(tirx.Select(value < low, low, value), high)
+
+
+def across_lanes(total: Register, combine: Callable[..., Expr]) -> Expr:
+    """Leaves the reduction over all lanes in every lane."""
+    for power in reversed(range(total.lanes.bit_length() - 1)):
+        swapped = tirx.Shuffle([total.get()], [lane ^ 2**power for lane in range(total.lanes)])
+        total.set(combine(total.get(), swapped))
+    return total.get()

@@ -1,0 +1,150 @@
+"""The compile step: an ONNX file to a library that needs only the TVM runtime."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx
+import tvm
+
+from bitsweep.compiler.backends.table import backend_for, tvm_target
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.vm import TWIN, build
+from bitsweep.compiler.frontend.importer import import_onnx
+from bitsweep.compiler.frontend.segments import cut_out_attention
+from bitsweep.compiler.ir.dumps import dump_code
+from bitsweep.compiler.ir.kernel import stored_choice
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.graph.normal_form import with_batch
+from bitsweep.results.compilation import Compilation
+from bitsweep.results.inputs import DrawnInputs
+from bitsweep.results.library import (
+    KernelFacts,
+    LibraryInfo,
+    Requirements,
+    append_info,
+    code_digest,
+)
+from bitsweep.results.model import Export
+from bitsweep.results.record import Document
+from bitsweep.results.target import ProbedTarget
+from bitsweep.results.tuning import Choices
+from bitsweep.support.files import atomically, write_text
+from bitsweep.support.steplog import log
+from bitsweep.targets.machine_code import assembly, by_cuda_kernel
+
+
+def open_model(
+    onnx_path: Path, info_path: Path, batch: int, context: Context | None = None
+) -> tvm.IRModule:
+    """A `context` is given the segments of a language model, for its prefill and decode."""
+    Export.read(info_path).model.require_batch(batch)
+    model = onnx.load(onnx_path)
+    if context:
+        context.segments = cut_out_attention(model)
+    return import_onnx(with_batch(model, batch))
+
+
+def context_for(probed: ProbedTarget, passes: Sequence[str] | PassPlan) -> Context:
+    plan = passes if isinstance(passes, PassPlan) else PassPlan(passes=tuple(passes))
+    target = tvm_target(probed.llvm, probed.cuda)
+    backend = backend_for(target, probed.threads, plan.args.select_kernels.block)
+    return Context(target, backend, plan.passes, plan=plan)
+
+
+def compile_model(
+    onnx_path: Path,
+    info_path: Path,
+    target_path: Path,
+    choices_path: Path | None,
+    passes: Sequence[str] | PassPlan,
+    batch: int,
+    library_path: Path,
+    result_path: Path,
+    inputs_path: Path | None = None,
+    dump_ir: bool = False,
+) -> None:
+    """The library describes its preprocessing as `inputs_path` does, or else as the model's own."""
+    started, probed = time.monotonic(), ProbedTarget.read(target_path)
+    context, dumps = context_for(probed, passes), library_path.with_name("ir")
+    shutil.rmtree(dumps, ignore_errors=True)
+    context.dump_folder = dumps if dump_ir else None
+    if choices_path:
+        tuned = Choices.read(choices_path)
+        context.tuned = {key: stored_choice(fields) for key, fields in tuned.choices.items()}
+        context.schedules = tuned.schedules
+    try:
+        executable = build(open_model(onnx_path, info_path, batch, context), context)
+    finally:
+        for entry in context.implementations:
+            log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
+    if (ptx := context.backend.portable_code(executable.mod)) is not None:
+        write_text(library_path.with_suffix(".ptx"), ptx)
+        if dump_ir:
+            suffix, source = context.backend.source(executable.mod)
+            dump_code(by_cuda_kernel(source), dumps, suffix)
+    with atomically(library_path) as partial:
+        executable.export_library(str(partial), cc=probed.linker)
+        info = _library_info(info_path, inputs_path, probed, batch, context)
+        info.code_digest = code_digest(partial, partial.stat().st_size)
+        append_info(partial, info)
+        if dump_ir and ptx is None:
+            dump_code(assembly(partial, probed.linker, context.work), dumps, ".s")
+    settings = context.plan.model_dump() | probed.model_dump(
+        include={"llvm", "threads", "cuda", "linker"}
+    )
+    _compilation(context, info, {**settings, "batch": batch}, time.monotonic() - started).write(
+        result_path
+    )
+
+
+def _library_info(
+    info_path: Path, inputs_path: Path | None, probed: ProbedTarget, batch: int, context: Context
+) -> LibraryInfo:
+    exported, segments = Export.read(info_path), context.segments if context.open_kernels else None
+    used = DrawnInputs.read(inputs_path).inputs if inputs_path else exported.model
+    return LibraryInfo(
+        model=exported.model,
+        tokenizer=exported.tokenizer,
+        decoder=segments.decoder if segments else None,
+        why_no_generation=None if segments else context.why_no_generation,
+        preprocessing=used.preprocessing,
+        batch=batch,
+        passes=context.passes,
+        target=Requirements(**dict(probed)),
+        watched=TWIN if context.plan.vm == "compiled" else "main",
+        kernels={
+            name: KernelFacts(layouts=list(map(asdict, layouts)), computes=name in context.keys)
+            for name, layouts in context.layouts.items()
+        },
+    )
+
+
+def _compilation(
+    context: Context, info: LibraryInfo, settings: Document, seconds: float
+) -> Compilation:
+    total = sum(entry.multiply_adds for entry in context.implementations)
+    integer = sum(entry.multiply_adds for entry in context.implementations if entry.is_integer)
+    by_kind: Counter[str] = Counter()
+    for entry in context.implementations:
+        by_kind[entry.arithmetic] += entry.multiply_adds
+    return Compilation(
+        settings=settings,
+        seconds=seconds,
+        code_digest=info.code_digest,
+        instruction_set=context.backend.machine.name,
+        why_no_generation=info.why_no_generation,
+        multiply_adds=total,
+        integer_share=100 * integer / total if total else None,
+        arithmetic={kind: 100 * count / total for kind, count in by_kind.most_common() if count},
+        operators=context.implementations,
+        functions=context.work,
+        pass_seconds=[
+            {"place": place, "pass": name, "seconds": s} for place, name, s in context.pass_seconds
+        ],
+    )

@@ -1,0 +1,37 @@
+"""Builds a module for TVM's virtual machine."""
+
+from __future__ import annotations
+
+import time
+
+import tvm
+from tvm import relax
+from tvm.relax import vm_build
+from tvm.target import Target
+
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.pipeline import lower, settings_of
+
+TWIN = "main_in_bytecode"
+
+
+def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
+    lowered, started = lower(module, context), time.perf_counter()
+    with settings_of(context):
+        if context.plan.vm == "compiled":
+            executable = _build_with_bytecode_twin(lowered, context.target)
+        else:
+            executable = relax.build(lowered, context.target, relax_pipeline=None)
+    context.pass_seconds.append(
+        ("code", "TIR lowering and code generation", time.perf_counter() - started)
+    )
+    return executable
+
+
+def _build_with_bytecode_twin(lowered: tvm.IRModule, target: Target) -> tvm.runtime.Executable:
+    """Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights."""
+    twin, builder = vm_build._filter_tir(lowered) or tvm.IRModule(), relax.ExecBuilder()
+    twin[TWIN] = lowered["main"].with_attr("global_symbol", TWIN)
+    vm_build._vmcodegen(builder, twin, "bytecode")
+    functions = vm_build._filter_tir(vm_build._vmcodegen(builder, lowered, "compiled"))
+    return vm_build._vmlink(builder, target, functions)

@@ -1,0 +1,143 @@
+"""TVM's ONNX importer, adjusted where its output would hide an operator from our passes."""
+
+from __future__ import annotations
+
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from onnx import TensorProto, helper, numpy_helper
+from tvm import relax
+from tvm.ir import Call, Expr, GenericConst
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+
+from bitsweep.compiler.frontend.open_sizes import converter_of, with_common_sizes, with_named_sizes
+from bitsweep.compiler.frontend.refusals import refuse_unsupported
+from bitsweep.compiler.frontend.rewrites.dequantize import widen_qdq
+from bitsweep.compiler.frontend.rewrites.unusual_forms import rewrite_unusual_forms
+from bitsweep.compiler.ir import graph
+from bitsweep.compiler.ir.constants import HALVES
+from bitsweep.compiler.ir.graph import dtype_of, shape_of
+from bitsweep.graph.onnx_file import default_opset
+from bitsweep.graph.rewrites.recurrent import unroll
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line
+
+
+class ImporterError(BitsweepError):
+    """TVM's importer failed on a node that was expected to work, unlike one that is refused."""
+
+
+def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
+    """The model's shapes must be fixed. It may be edited."""
+    _inline_constants(model.graph)
+    refuse_unsupported(model := widen_qdq(unroll(model)))
+    model = rewrite_unusual_forms(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Renaming name")
+        try:
+            return _Importer({}, "float32").from_onnx(model.graph, default_opset(model))
+        except tvm.error.OpNotImplemented as error:
+            operators = str(error).rpartition(": ")[2]
+            raise BitsweepError(
+                f"TVM cannot import these operators: {operators}. Export the model without them."
+            ) from error
+
+
+class _Importer(ONNXGraphImporter):
+    def _construct_nodes(self, whole: onnx.GraphProto) -> None:
+        for node in whole.node:
+            super()._construct_nodes(SimpleNamespace(node=[node]))
+            # An If does not pass through `_convert_operator`.
+            for name in node.output if node.op_type == "If" else ():
+                self._nodes[name] = with_named_sizes(self.bb, self._nodes[name])
+
+    def _convert_operator(
+        self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
+    ) -> Expr:
+        if op_name == "Clip" and (bounds := _constant_bounds(inputs)):
+            return self.bb.normalize(relax.op.clip(inputs[0], *bounds))
+        if op_name == "Clip" and (narrowed := self._clip_before_quantizing(inputs)) is not None:
+            return narrowed
+        if op_name == "Min" and len(inputs) == 2 and isinstance(inputs[1], GenericConst):
+            return self.bb.normalize(relax.op.minimum(*inputs))
+        if op_name == "Cast" and attrs["to"] == onnx.TensorProto.FLOAT and _is_half(inputs[0]):
+            # TVM would fold the cast of a constant, and with it the weights' width.
+            return self.bb.normalize(relax.op.astype(inputs[0], "float32"))
+        if op_name in ("Conv", "MaxPool", "AveragePool"):
+            _make_padding_explicit(inputs, attrs)
+        node = attrs["tvm_custom"]["name"]
+        try:
+            inputs = with_common_sizes(self.bb, op_name, inputs)
+            if convert := converter_of(op_name, inputs):
+                result = convert(self.bb, inputs, attrs)
+            else:
+                result = super()._convert_operator(op_name, inputs, attrs, opset)
+            return with_named_sizes(self.bb, self.bb.normalize(result))
+        except Exception as error:
+            cause = last_line(error)
+            raise ImporterError(f"TVM cannot import {op_name} node {node!r}: {cause}") from error
+
+    def _clip_before_quantizing(self, inputs: list[Expr]) -> Expr | None:
+        """A Clip on quantized integers narrows them, as one on the floats before does."""
+        source, bounds = inputs[0], [inputs[1], inputs[2]]
+        if graph.op_name(source) != "quantize":
+            return None
+        real, *parameters = source.args
+        if not all(isinstance(each, GenericConst) for each in (*parameters, *bounds)):
+            return None
+        scale, zero, low, high = (each.value.numpy() for each in (*parameters, *bounds))
+        if isinstance(real, GenericConst):
+            return self.bb.normalize(relax.op.clip(source, int(low.item()), int(high.item())))
+        if scale.size > 1 or zero.size > 1 or dtype_of(real) != "float32":
+            return None
+        limits = ((bound.item() - zero.item()) * scale.item() for bound in (low, high))
+        clipped = self.bb.normalize(relax.op.clip(real, *limits))
+        return self.bb.normalize(Call(source.op, [clipped, *parameters], source.attrs))
+
+
+def _is_half(value: Expr) -> bool:
+    return isinstance(value.ty, relax.TensorType) and dtype_of(value) in HALVES
+
+
+def _constant_bounds(inputs: list[Expr]) -> list[float] | None:
+    if dtype_of(inputs[0]) != "float32":
+        return None
+    bounds = [-np.inf, np.inf]
+    for index in (0, 1):
+        bound = inputs[index + 1]
+        if isinstance(bound, GenericConst):
+            bounds[index] = float(bound.value.numpy().item())
+        elif bound is not None:
+            return None
+    return bounds if bounds[0] <= bounds[1] else None
+
+
+def _make_padding_explicit(inputs: list[Expr], attrs: dict[str, Any]) -> None:
+    mode, shape = attrs.get("auto_pad"), shape_of(inputs[0])
+    if mode not in (b"SAME_UPPER", b"SAME_LOWER") or shape is None:
+        return
+    size = np.array(attrs.get("kernel_shape") or inputs[1].ty.shape.values[2:], np.int64)
+    stride, dilation = (np.array(attrs.get(name, 1)) for name in ("strides", "dilations"))
+    extent = np.array(shape[2:])
+    total = np.maximum((-(-extent // stride) - 1) * stride + (size - 1) * dilation + 1 - extent, 0)
+    before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+    attrs["pads"] = (*before.tolist(), *(total - before).tolist())
+    del attrs["auto_pad"]
+
+
+def _inline_constants(graph: onnx.GraphProto) -> None:
+    """Constant nodes become initializers, as TVM reads only one of their forms."""
+    for index in reversed(range(len(graph.node))):
+        if (node := graph.node[index]).op_type != "Constant":
+            continue
+        value = helper.get_attribute_value(node.attribute[0])
+        if not isinstance(value, TensorProto):
+            dtype = np.int64 if "int" in node.attribute[0].name else np.float32
+            value = numpy_helper.from_array(np.array(value, dtype))
+        graph.initializer.append(value)
+        graph.initializer[-1].name = node.output[0]
+        del graph.node[index]

@@ -1,0 +1,1 @@
+"""Rules for the ONNX forms that TVM's importer lacks or gets wrong."""

@@ -1,0 +1,89 @@
+"""How activations are stored between kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+USUAL_BLOCK = 16
+"""One cache line of float32, on every instruction set."""
+
+Margins = tuple[int, int, int, int]
+"""Top, left, bottom and right."""
+
+NO_MARGINS: Margins = (0, 0, 0, 0)
+NARROW_CHANNELS = 4
+"""So few are stored as they are, not padded to a whole block."""
+_OVERREAD = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Images stored as [batch][channels / block][rows][pitch][block].
+
+    `halo` is padding that is stored around each image and holds `fill`. Integers are always
+    stored unsigned: signed ones, and their zero points, are raised by half their range.
+    """
+
+    batch: int
+    channels: int
+    height: int
+    width: int
+    dtype: str = "float32"
+    block: int = USUAL_BLOCK
+    halo: Margins = NO_MARGINS
+    fill: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.channels, self.height, self.width
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.channels // self.block)
+
+    @property
+    def rows(self) -> int:
+        return self.halo[0] + self.height + self.halo[2]
+
+    @property
+    def pitch(self) -> int:
+        return self.halo[1] + self.width + self.halo[3]
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * self.height * self.width
+
+    @property
+    def block_stride(self) -> int:
+        return self.rows * self.pitch * self.block
+
+    @property
+    def count(self) -> int:
+        """Stored elements. A dot product may read a little past the last pixel of narrow blocks."""
+        spare = _OVERREAD if self.block <= NARROW_CHANNELS else 0
+        return self.batch * self.blocks * self.block_stride + spare
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * np.dtype(self.dtype).itemsize
+
+    @property
+    def has_halo(self) -> bool:
+        return self.halo != NO_MARGINS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the elements lie just as in a row-major tensor."""
+        return self.block_stride == self.block > NARROW_CHANNELS and self.channels % self.block == 0
+
+    def shared_with(self, other: Layout) -> Layout | None:
+        """One layout that serves the readers of both, if there is one."""
+        if (self.shape, self.dtype, self.block) != (other.shape, other.dtype, other.block):
+            return None
+        if self.has_halo and other.has_halo and self.fill != other.fill:
+            return None
+        top, left, bottom, right = map(max, self.halo, other.halo)
+        fill = self.fill if self.has_halo else other.fill
+        return replace(self, halo=(top, left, bottom, right), fill=fill)

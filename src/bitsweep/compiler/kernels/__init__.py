@@ -1,1 +1,0 @@
-"""Descriptions of kernels, and the generators that turn them into TIR."""

@@ -1,0 +1,1 @@
+"""Phase 2: how their tensors are stored."""

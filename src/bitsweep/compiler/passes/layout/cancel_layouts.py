@@ -1,0 +1,64 @@
+"""Lets kernels read each other's blocked results, by cancelling an unpack against a pack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import tvm
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack, blocked_type
+from bitsweep.compiler.ir.constants import RESHAPES
+from bitsweep.compiler.ir.graph import Graph, op_name, rewriting_pass
+from bitsweep.compiler.ir.layout import Layout
+
+
+def cancel_layouts() -> tvm.transform.Pass:
+    return rewriting_pass("CancelLayouts", _cancel)
+
+
+def _cancel(graph: Graph, var: Var, call: Call) -> Expr | None:
+    if unpack := Unpack.match(call):
+        return _widen_halo(graph, var, unpack)
+    if kernel := KernelCall.match(call):
+        inputs = [_blocked_origin(graph, packed) for packed in kernel.inputs]
+        return kernel.with_input_layouts(inputs).build(call.ty)
+    return None
+
+
+def _wanted_layouts(graph: Graph, plain: Var) -> Iterator[Layout]:
+    for reader in graph.readers(plain):
+        value = graph.value(reader)
+        if op_name(value) in RESHAPES:
+            yield from _wanted_layouts(graph, reader)
+        elif pack := Pack.match(value):
+            yield pack.layout
+
+
+def _widen_halo(graph: Graph, var: Var, unpack: Unpack) -> Expr | None:
+    """Make the kernel before an unpack write the padding that later kernels read."""
+    layout = unpack.layout
+    for wanted in _wanted_layouts(graph, var):
+        layout = layout.shared_with(wanted) or layout
+    producer = KernelCall.match(graph.value(unpack.source))
+    if layout == unpack.layout or not producer:
+        return None
+    widened = replace(producer, kernel=replace(producer.kernel, dst=layout))
+    return Unpack(graph.emit(widened.build(blocked_type(layout))), layout).build(var.ty)
+
+
+def _blocked_origin(graph: Graph, packed: Expr) -> tuple[Expr, Layout]:
+    """The tensor that a pack would only copy, if there is one, or else the pack itself."""
+    pack = Pack.match(graph.value(packed))
+    if pack is None:
+        raise ValueError("CancelLayouts must follow WrapLayouts, and run once")
+    plain = graph.value(pack.source)
+    while op_name(plain) in RESHAPES:
+        plain = graph.value(plain.args[0])
+    unpack = Unpack.match(plain)
+    if unpack and unpack.layout.shared_with(pack.layout) == unpack.layout:
+        return unpack.source, unpack.layout
+    if unpack and unpack.layout.is_plain and pack.layout.is_plain and not pack.quantization:
+        return unpack.source, pack.layout
+    return packed, pack.layout

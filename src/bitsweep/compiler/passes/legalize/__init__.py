@@ -1,0 +1,1 @@
+"""Phase 5: TVM's lowering for every other operator."""

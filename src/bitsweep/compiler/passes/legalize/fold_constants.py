@@ -1,0 +1,30 @@
+"""TVM's constant folding, kept away from code that only the target can run."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+
+from bitsweep.compiler.context import Context
+
+
+def fold_constants(context: Context) -> tvm.transform.Pass:
+    """TVM compiles what it folds for a plain CPU, and LLVM aborts on another's intrinsics."""
+
+    def is_for_the_target(name: str) -> bool:
+        work = context.work.get(name)
+        return work is not None and (work.kind != "layout" or work.converts)
+
+    @tvm.transform.module_pass(opt_level=0, name="FoldConstant")
+    def fold(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        kernels = {
+            var: f for var, f in module.functions.items() if is_for_the_target(var.name_hint)
+        }
+        rest = module.clone()
+        for var in kernels:
+            del rest[var]
+        folded = tvm.transform.Sequential([relax.transform.FoldConstant()])(rest)
+        folded.update(tvm.IRModule(kernels))
+        return folded
+
+    return fold

@@ -1,0 +1,20 @@
+"""Gives a CPU's TopK our kernel, as TVM's calls a function that its runtime lacks."""
+
+from __future__ import annotations
+
+import tvm
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.frontend.selection import top_k
+from bitsweep.compiler.ir.graph import Graph, op_name, rewriting_pass
+
+
+def lower_top_k(context: Context) -> tvm.transform.Pass:
+    def lower(graph: Graph, _var: Var, call: Call) -> Expr | None:
+        if context.is_gpu or op_name(call) != "topk" or call.attrs.ret_type != "both":
+            return None
+        how = call.attrs
+        return graph.builder.call_te(top_k, call.args[0], how.k, how.axis, bool(how.largest))
+
+    return rewriting_pass("LowerTopK", lower)

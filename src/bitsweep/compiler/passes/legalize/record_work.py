@@ -1,0 +1,91 @@
+"""Counts the work of each function that TVM lowered, and every function's calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import Call, GenericConst, GlobalVar
+from tvm_ffi import structural_hash
+
+from bitsweep.compiler.context import Context, Fallback
+from bitsweep.compiler.ir.graph import (
+    Graph,
+    argument_bytes,
+    generic_functions,
+    op_name,
+    parameter_types,
+)
+from bitsweep.results.compilation import Work
+
+
+def record_work(context: Context) -> tvm.transform.Pass:
+    def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        for name, function in generic_functions(module):
+            context.work[name.name_hint] = _generic_work(
+                function, context.fallbacks.get(name.name_hint, [])
+            )
+        calls_of: dict[GlobalVar, list[Call]] = defaultdict(list)
+        for _, call in Graph(module).calls():
+            if op_name(call) == "call_tir":
+                calls_of[call.args[0]].append(call)
+        for name, calls in calls_of.items():
+            work = context.work.get(name.name_hint, Work("a user's pass", kind="user"))
+            types = parameter_types(module[name])
+            tensors = work.tensors or ", ".join(
+                f"{dtype}{list(shape)}" for shape, dtype in types or ()
+            )
+            context.work[name.name_hint] = replace(
+                work, tensors=tensors, arguments=types, calls=len(calls), repeats=_repeats(calls)
+            )
+        return module
+
+    return tvm.transform.module_pass(record, opt_level=0, name="RecordWork")
+
+
+def _repeats(calls: list[Call]) -> int:
+    def weights(call: Call) -> int:
+        constants = [each for each in call.args[1].fields if isinstance(each, GenericConst)]
+        return int(structural_hash(constants))
+
+    return len(calls) - len(set(map(weights, calls))) if calls[1:] else 0
+
+
+def _generic_work(function: tirx.PrimFunc, fallbacks: Sequence[Fallback]) -> Work:
+    how, operators = "TVM's lowering", tuple(each.operator for each in fallbacks)
+    reason = "; ".join(dict.fromkeys(each.reason for each in fallbacks if each.reason))
+    multiplies = any(each.multiplies for each in fallbacks)
+    converts = not multiplies and not {"quantize", "dequantize"}.isdisjoint(operators)
+    work = Work(
+        how, kind="generic", operators=operators, algorithm=how, reason=reason, converts=converts
+    )
+    if (tensors := parameter_types(function)) is None:
+        return work
+    count, is_float = _operations(function), any("float" in dtype for _, dtype in tensors)
+    work = replace(
+        work, operations=count, needed_operations=count, peak="fp32" if is_float else "int8"
+    )
+    product = _product(function) if "matmul" in operators else None
+    return replace(work, activation_bytes=argument_bytes(function), product=product)
+
+
+def _operations(function: tirx.PrimFunc) -> int:
+    try:
+        return int(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function})))
+    except RuntimeError:
+        # Loops whose length depends on the data, such as a sort's, have no count.
+        return 0
+
+
+def _product(function: tirx.PrimFunc) -> tuple[int, int, int, int] | None:
+    try:
+        schedule = s_tir.Schedule(function, error_render_level="none")
+        axes = schedule.get(schedule.get_sblock("matmul")).iter_vars
+    except (RuntimeError, ValueError):
+        return None
+    *batch, rows, columns, depth = [1, 1, *(int(axis.dom.extent) for axis in axes)]
+    return prod(batch), rows, columns, depth

@@ -1,0 +1,1 @@
+"""Phase 6: schedules for those, and the virtual machine."""

@@ -1,0 +1,75 @@
+"""A parallel, vectorized schedule for whatever TVM lowered itself."""
+
+from __future__ import annotations
+
+from math import prod
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu, try_inline
+from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
+
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.ir.graph import generic_functions
+
+_WORTH_THREADS = 4096
+_TASKS_PER_THREAD = 16
+_FEWEST_LANES = 4
+
+
+def schedule_generic(context: Context) -> tvm.transform.Pass:
+    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        result = module.clone()
+        for name, function in generic_functions(module):
+            result[name] = generic_schedule(function, context)
+        return result
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="ScheduleGeneric")
+
+
+def schedule_for_gpu() -> tvm.transform.Pass:
+    """TVM's rules. They are not optional, as a function without a schedule cannot run on a GPU."""
+    rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
+    return ApplyDefaultSchedule(*rules)
+
+
+def generic_schedule(function: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    schedule = s_tir.Schedule(function)
+    blocks = normalize_prim_func(schedule)
+    if blocks is None:
+        # Opaque loops, such as a sort's, have no axes to reorder.
+        return function
+    # A stage that feeds a reduction stays: inlined, it would be computed once for every use.
+    if not any(block.is_reduction() for block in blocks):
+        blocks = try_inline(schedule, blocks)
+    for block in blocks:
+        _schedule_block(schedule, block, context)
+    scheduled = schedule.mod["main"].without_attr("global_symbol")
+    return scheduled.with_attr("tirx.is_scheduled", True)
+
+
+def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Context) -> None:
+    loops, kinds = schedule.get_loops(block.block_rv), block.dom_kind()
+    extents = [schedule.get(loop).extent for loop in loops]
+    is_static = all(isinstance(extent, tirx.IntImm) for extent in extents)
+    if not is_static or len(loops) != len(kinds) or "O" in kinds or "S" not in kinds:
+        return
+    spatial = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "S"]
+    reducing = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
+    width = int(schedule.get(spatial[-1]).extent)
+    lanes = max(n for n in range(1, 2 * context.backend.machine.lanes + 1) if width % n == 0)
+    # TVM needs whole vectors. An awkward width is left to LLVM, which adds a remainder loop.
+    is_awkward = lanes < _FEWEST_LANES
+    spatial[-1], vector = schedule.split(spatial[-1], [None, width if is_awkward else lanes])
+    schedule.reorder(*spatial, *reducing, vector)
+    if not is_awkward:
+        schedule.vectorize(vector)
+    if prod(map(int, extents)) >= _WORTH_THREADS:
+        outer, count = [], 1
+        for loop in spatial:
+            if count < _TASKS_PER_THREAD * context.threads:
+                outer.append(loop)
+                count *= int(schedule.get(loop).extent)
+        schedule.parallel(schedule.fuse(*outer))
+    if reducing:
+        schedule.decompose_reduction(block.block_rv, reducing[0])

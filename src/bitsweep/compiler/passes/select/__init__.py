@@ -1,0 +1,1 @@
+"""Phase 1: what our kernels compute."""

@@ -1,0 +1,171 @@
+"""Turns a kernel that reads dequantized tensors into one that reads the integers themselves."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.constants import (
+    MOVES,
+    Conversion,
+    conversion,
+    evaluate,
+    is_constant,
+    narrow_and_scales,
+    stored_range,
+)
+from bitsweep.compiler.ir.epilogue import Step
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Concat, Conv, Pool
+from bitsweep.compiler.ir.layout import USUAL_BLOCK
+from bitsweep.compiler.ir.packing import integer_storage, scale_group
+from bitsweep.compiler.ir.panels import pairs_fit
+
+_SUM_BITS = (26, 30, 32)
+"""The widths that matter: those that Winograd F(4,3), F(2,3) and a direct sum can hold."""
+_LARGEST_PACKED = 15
+"""A weight of 4 bits, less any zero point."""
+_SERIAL_BITS = 2
+
+
+def lower_integers(packs: bool = True, fixed_point: bool = False) -> tvm.transform.Pass:
+    """Unless it `packs`, weights of fewer bits than a byte still fill one."""
+    return rewriting_pass("LowerIntegers", partial(_lower, packs, fixed_point))
+
+
+def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -> Expr | None:
+    if op_name(call) in MOVES:
+        return _move_integers(graph, call)
+    if op_name(call) == "quantize":
+        return _skip_round_trip(graph, var)
+    if not (kernel := KernelCall.match(call)):
+        return None
+    lowered = _integer_kernel(graph, kernel, packs)
+    if isinstance(lowered, str):
+        lowered = replace(kernel, reasons=(*kernel.reasons, f"float because {lowered}"))
+    elif fixed_point and lowered.weights is not None:
+        lowered = lowered.with_conv(fixed_point=True)
+    return lowered.build(call.ty)
+
+
+def _move_integers(graph: Graph, call: Call) -> Expr | None:
+    """Reshape before dequantizing, so that the next kernel sees the integers."""
+    if not (read := conversion(graph, call.args[0], "dequantize")) or not shape_of(call):
+        return None
+    moved = graph.emit(Call(call.op, [read.source, *call.args[1:]], call.attrs))
+    parameters = [evaluate(graph, p).ravel()[0] for p in graph.value(call.args[0]).args[1:]]
+    return relax.op.dequantize(moved, *(relax.const(np.asarray(p)) for p in parameters), axis=0)
+
+
+def _skip_round_trip(graph: Graph, var: Var) -> Expr | None:
+    write = conversion(graph, var, "quantize")
+    read = write and conversion(graph, write.source, "dequantize")
+    if not (write and read) or dtype_of(read.source) != dtype_of(var):
+        return None
+    return read.source if (read.scale, read.zero) == (write.scale, write.zero) else None
+
+
+def _dequantized_source(graph: Graph, source: Expr) -> Conversion | None:
+    """Also looks through a positive factor, which is how Gemm's alpha is imported."""
+    value = graph.value(source)
+    if op_name(value) == "multiply" and is_constant(graph, value.args[1]):
+        factor = evaluate(graph, value.args[1])
+        read = conversion(graph, value.args[0], "dequantize")
+        if read and factor.ndim == 0 and 0 < factor < np.inf:
+            return replace(read, scale=read.scale * float(factor))
+    return conversion(graph, source, "dequantize")
+
+
+def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall | str:
+    """The integer form of a kernel, or why there is none."""
+    if not isinstance(call.kernel.op, Conv | Pool | Concat):
+        return "it has no integer form"
+    if isinstance(call.kernel.op, Concat):
+        return _integer_concat(graph, call)
+    if not (read := _dequantized_source(graph, call.inputs[0])):
+        return "its input is not an integer tensor with one scale"
+    kernel = call.kernel
+    src = replace(kernel.src, dtype=read.dtype, fill=read.zero if kernel.src.has_halo else 0)
+    call = replace(call, kernel=replace(kernel, src=src), inputs=(read.source,))
+    if isinstance(kernel.op, Pool):
+        dequantize = Step.of("affine", read.scale, -read.zero * read.scale)
+        return replace(call, steps=(dequantize, *call.steps))
+
+    narrow = narrow_and_scales(graph, call.weights)
+    if not narrow or not np.issubdtype(narrow[0].dtype, np.integer):
+        return "its weights are not integers"
+    weights, scales = narrow
+    if scale_group(scales, kernel.block) != 0:
+        return "its weight scales vary within an output channel"
+    if max(-int(weights.min()), int(weights.max())) >= WORD_MIDDLE:
+        return "its weights, less their zero point, pass 32767 in size"
+    gain = Step.of("affine", read.scale * scales[:, 0, 0, 0].astype(np.float64), 0)
+    call = replace(call, steps=(gain,), source_zero=read.zero)
+    if read.dtype == "uint16":
+        return _of_words(call, weights)
+    return _of_bytes(call, weights, packs, *stored_range(graph, read))
+
+
+def _of_words(call: KernelCall, weights: np.ndarray) -> KernelCall | str:
+    kernel = call.kernel
+    if weights[0].size > MOST_WORD_PRODUCTS:
+        return "its sums could overflow 48 bits"
+    storage = None if kernel.is_depthwise else integer_storage(weights, kernel.pads_weights)
+    return replace(
+        call.with_conv(weights="int16", sum_bits=64, storage=storage),
+        weights=relax.const(weights.astype(np.int16)),
+        source_zero=call.source_zero - WORD_MIDDLE,
+    )
+
+
+def _of_bytes(
+    call: KernelCall, weights: np.ndarray, packs: bool, low: int, high: int
+) -> KernelCall | str:
+    kernel, largest = call.kernel, _largest_sum(weights)
+    sum_bits = next((bits for bits in _SUM_BITS if largest < 2 ** (bits - 1)), None)
+    if sum_bits is None:
+        return "its sums could overflow 32 bits"
+    # A zero point can push weights past 8 bits; they are then multiplied in 16.
+    are_bytes = bool(weights.min() >= -128 and weights.max() <= 127)
+    call = call.with_conv(
+        weights="int8" if are_bytes else "int16",
+        pairs_fit=are_bytes and not kernel.is_depthwise and pairs_fit(kernel, weights),
+        sum_bits=sum_bits,
+    )
+    call = replace(call, weights=relax.const(weights.astype(call.kernel.conv.weights)))
+    if not packs or kernel.is_depthwise or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
+        return call
+    source_bits = max((high - low).bit_length(), 1)
+    if source_bits <= _SERIAL_BITS and kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK:
+        storage = integer_storage(weights, needs_zero=False)
+        if storage and storage.bits <= _SERIAL_BITS:
+            call = call.with_conv(storage=storage, source_bits=source_bits, source_low=low)
+            return replace(call, source_zero=call.source_zero - low)
+    storage = integer_storage(weights, kernel.pads_weights)
+    is_narrower = storage and storage.bits < call.kernel.conv.weight_bits
+    return call.with_conv(storage=storage) if is_narrower else call
+
+
+def _integer_concat(graph: Graph, call: KernelCall) -> KernelCall | str:
+    reads = [read for part in call.inputs if (read := conversion(graph, part, "dequantize"))]
+    if len(reads) < len(call.inputs) or len({read.dtype for read in reads}) > 1:
+        return "its inputs are not all integer tensors of one width, each with one scale"
+    layouts = [replace(layout, dtype=reads[0].dtype) for layout in call.kernel.sources]
+    widths = [layout.channels for layout in layouts]
+    scale, zero = np.repeat([(read.scale, read.zero) for read in reads], widths, axis=0).T
+    call = call.with_input_layouts([(r.source, o) for r, o in zip(reads, layouts, strict=True)])
+    return replace(call, steps=(Step.of("affine", scale, -zero * scale),))
+
+
+def _largest_sum(weights: np.ndarray) -> int:
+    """Bounds the sums of stored values in [0, 255] and, for 32 bits, less their zero point."""
+    rows = weights.reshape(len(weights), -1)
+    positive = np.maximum(rows, 0).sum(axis=1, dtype=np.int64)
+    negative = positive - rows.sum(axis=1, dtype=np.int64)
+    return 255 * int(np.maximum(positive, negative).max())

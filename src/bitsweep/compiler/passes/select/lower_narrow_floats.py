@@ -1,0 +1,74 @@
+"""Lets a float kernel keep its weights narrow, and round its own source to half precision."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.constants import half_rounding, narrow_and_scales
+from bitsweep.compiler.ir.epilogue import Step
+from bitsweep.compiler.ir.graph import Graph, rewriting_pass
+from bitsweep.compiler.ir.kernel import Conv, Storage
+from bitsweep.compiler.ir.packing import integer_storage, scale_group
+from bitsweep.formats import FORMATS
+
+
+def lower_narrow_floats() -> tvm.transform.Pass:
+    return rewriting_pass("LowerNarrowFloats", _lower)
+
+
+def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
+    call = KernelCall.match(value)
+    if not call or not isinstance(call.kernel.op, Conv) or call.kernel.is_integer:
+        return None
+    source, half = half_rounding(graph, call.inputs[0])
+    call = replace(call.with_conv(rounding=half), inputs=(source,))
+    if narrow := narrow_and_scales(graph, call.weights):
+        lowered = _with_narrow_weights(call, *narrow)
+        if isinstance(lowered, str):
+            lowered = replace(
+                call, reasons=(*call.reasons, f"weights in float32 because {lowered}")
+            )
+        call = lowered
+    return call.build(value.ty)
+
+
+def _holds(dtype: type, values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((values.astype(dtype).astype(values.dtype) == values).all())
+
+
+def _with_narrow_weights(
+    call: KernelCall, weights: np.ndarray, scales: np.ndarray
+) -> KernelCall | str:
+    kernel, group = call.kernel, scale_group(scales, call.kernel.block)
+    if kernel.is_depthwise:
+        return "a depthwise layer has so few"
+    is_integer = np.issubdtype(weights.dtype, np.integer)
+    can_group = is_integer and kernel.conv.groups == 1 and kernel.src.block == kernel.block
+    if group is None or (group and not can_group):
+        return f"their scales do not cover whole blocks of {kernel.block} integer inputs"
+    if not is_integer:
+        own = FORMATS[weights.dtype.name]
+        # TVM imports no narrower float, so those come as float16, and are told by their values.
+        is_widened = own.name == "float16" and not kernel.conv.rounding
+        narrower = (each for each in FORMATS.values() if is_widened and each.is_scaled)
+        found = next((each for each in narrower if _holds(each.weights, weights)), own)
+        storage = Storage(found.name, found.bits)
+        weights = weights.astype(np.float32)
+    elif packed := integer_storage(weights, kernel.pads_weights, group):
+        storage = packed
+    else:
+        return "they span more than 8 bits"
+    call = replace(call, weights=relax.const(weights))
+    if group:
+        storage = replace(storage, scales="float16" if _holds(np.float16, scales) else "float32")
+        return replace(call.with_conv(storage=storage), scales=relax.const(scales, "float32"))
+    return replace(
+        call.with_conv(storage=storage), steps=(Step.of("affine", scales[:, 0, 0, 0], 0),)
+    )

@@ -1,0 +1,150 @@
+"""Images with a file that labels them: Caffe's val.txt, Kaggle's table or the devkit."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bitsweep.data.images.classes import WNID, index_of, require_index
+from bitsweep.data.images.image_set import Entry, ImageSet, left_out
+from bitsweep.data.images.label_rows import BLANK, Row, folded, key_of, lines_of, rows_in
+from bitsweep.data.images.listing import Listing
+from bitsweep.data.images.storage import read_bytes
+from bitsweep.support.errors import BitsweepError
+
+LISTS = ("val.txt", "val_map.txt")
+TABLES = ("val.csv", "val.tsv", "validation.csv", "validation.tsv")
+_Labels = Sequence[Entry]
+"""Entries that hold a name as the file gives it, and its label."""
+
+
+def read_listed(listing: Listing) -> ImageSet | None:
+    """None also for a list of paths alone."""
+    if not (file := listing.named(*LISTS)):
+        return None
+    rows = _rows(listing, file)
+    return None if _are_paths(rows) else _joined(listing, file, _labels(rows))
+
+
+def read_table(listing: Listing) -> ImageSet | None:
+    """None also for a table without class indices, which may hold anything."""
+    if not (file := listing.named(*TABLES)):
+        return None
+    rows = _rows(listing, file)
+    return _joined(listing, file, _labels(rows)) if any(row.label for row in rows) else None
+
+
+def read_paths(listing: Listing) -> tuple[Entry, ImageSet] | None:
+    """A list of paths alone, and the images that it chooses."""
+    if not (file := listing.named(*LISTS)) or not _are_paths(rows := _rows(listing, file)):
+        return None
+    names = [Entry(row.name) for row in rows]
+    return file, _joined(listing, file, names, f"images are not in {file.base_name}")
+
+
+def count_named(listing: Listing, file: Entry) -> int:
+    """How many of the images the file names."""
+    keys = {key_of(row.name) for row in _rows(listing, file)}
+    return sum(key_of(image.name) in keys for image in listing.images)
+
+
+def read_kaggle(listing: Listing) -> ImageSet | None:
+    if not (file := listing.named("loc_val_solution.csv")):
+        return None
+    labels: list[Entry] = []
+    for where, line in lines_of(file):
+        words = re.split(rf"[\s{BLANK}]+", line)
+        wnid = next(filter(WNID.fullmatch, words), None)
+        names = [Entry(word) for word in words if word != wnid and not word.isdigit()]
+        named = next((each for each in names if each.validation_number), None)
+        if wnid and names:
+            labels.append((named or names[0]).labelled(index_of(wnid, where)))
+        elif wnid or named:
+            raise BitsweepError(f"{where}: expected an image's id and a wnid, not {line[:80]!r}.")
+    return _joined(listing, file, labels)
+
+
+def read_devkit(listing: Listing) -> ImageSet | None:
+    if not (file := listing.named("ilsvrc2012_validation_ground_truth.txt")):
+        return None
+    wnids = _devkit_wnids(listing, file)
+    labels: list[Entry] = []
+    for where, line in lines_of(file):
+        if line not in wnids:
+            if not labels and not line[0].isdigit():
+                continue
+            raise BitsweepError(f"{where}: expected an id from 1 to 1000, not {line[:80]!r}.")
+        number, label = len(labels) + 1, index_of(wnids[line], where)
+        require_index(label, f"image {number}", number, where)
+        labels.append(Entry(f"ILSVRC2012_val_{number:08}", label))
+    return _joined(listing, file, labels)
+
+
+def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
+    from scipy.io import loadmat
+
+    if not (meta := listing.named("meta.mat")):
+        raise BitsweepError(f"{ground_truth.name} needs the devkit's meta.mat beside it.")
+    try:
+        synsets = loadmat(io.BytesIO(read_bytes(meta)), squeeze_me=True)["synsets"]
+        return {str(int(each[0])): str(each[1]) for each in synsets if each[4] == 0}
+    except Exception as error:
+        raise BitsweepError(f"{meta.name} is not the devkit's. Fetch it again.") from error
+
+
+def _rows(listing: Listing, file: Entry) -> list[Row]:
+    return rows_in(file, {key_of(image.name) for image in listing.images})
+
+
+def _are_paths(rows: Sequence[Row]) -> bool:
+    return bool(rows) and all(row.label == "" for row in rows)
+
+
+def _labels(rows: Sequence[Row]) -> list[Entry]:
+    labels = []
+    for where, line, name, text in rows:
+        if not text:
+            raise BitsweepError(
+                f"{where}: expected a file name and a class index, not {line[:80]!r}."
+            )
+        label = index_of(text, where) if WNID.fullmatch(text) else int(text)
+        require_index(label, name, Entry(name).validation_number, where)
+        labels.append(Entry(name, label))
+    return labels
+
+
+def _joined(
+    listing: Listing, file: Entry, labels: _Labels, not_named: str = "have no label"
+) -> ImageSet:
+    """By name, never by order."""
+    images, by_key = listing.images, defaultdict(list)
+    for image in images:
+        by_key[key_of(image.name)].append(image)
+    found: dict[Entry, int | None] = {}
+    missing = []
+    for named in labels:
+        matches = by_key.get(key_of(named.name), [])
+        for spelled in (folded, str):
+            if len(matches) > 1:
+                ending = spelled(f"/{named.name.lstrip('/')}")
+                matches = [e for e in matches if spelled(e.name).endswith(ending)] or matches
+        if len(matches) > 1:
+            beside = f"{file.name.rpartition('/')[0]}/{named.name}"
+            matches = [each for each in matches if each.name == beside] or matches
+        if len(matches) > 1:
+            raise BitsweepError(
+                f"{file.name} names {named.name}, which could be {matches[0].name} or "
+                f"{matches[1].name}. Write its path from the folder."
+            )
+        if not matches:
+            missing.append(named.name)
+        elif found.setdefault(matches[0], named.label) != named.label:
+            raise BitsweepError(f"{file.name} gives {named.name} two labels. Keep one.")
+    if not found:
+        raise BitsweepError(f"No image that {file.name} names is in {listing.root}.")
+    unlisted = [image.base_name for image in images if image not in found]
+    notes = left_out(missing, "listed images are missing") + left_out(unlisted, not_named)
+    entries = tuple(image._replace(label=found[image]) for image in images if image in found)
+    return ImageSet(listing.root.name, entries, notes)

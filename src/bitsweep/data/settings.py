@@ -1,0 +1,45 @@
+"""The keys `dataset` and `calibration`, and the splits that they are resolved to."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from bitsweep.support.settings import Count, Settings, Whole
+
+
+class Dataset(Settings):
+    """Without a `path`, the archive at `url` is downloaded."""
+
+    path: str | None = None
+    url: str | None = None
+    checksum: str | None = Field(default=None, pattern="^(md5|sha256):[0-9a-f]+$")
+    limit: Count | None = None
+    seed: Whole = 0
+
+    @model_validator(mode="after")
+    def _download_is_checked(self) -> Dataset:
+        if self.url and not self.checksum:
+            raise ValueError("a url needs a checksum, such as sha256:HEX")
+        return self
+
+
+class Calibration(Settings):
+    path: str | None
+    count: Count
+
+
+class Split(Settings):
+    """Takes at most `count` images from `path`, or from the bundled sample.
+
+    With `pooled`, the path is the data set, and a tenth of it is reserved for calibration.
+    `fingerprint` changes with the files.
+    """
+
+    name: Literal["calibration", "evaluation", "check"]
+    path: str | None = None
+    count: int | None = None
+    seed: int = 0
+    pooled: bool = False
+    fingerprint: str = ""

@@ -1,0 +1,83 @@
+"""The number formats, one row each. The quantizer, the packer and the backends read them here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """A precision chooses it by `format: KIND` and `bits`. Reports call it by its `label`.
+
+    `weights` is the type that holds its weights in an ONNX file, and `activations` that of its
+    activations, where ONNX has one of just this width. A float that `is_scaled` has too small a
+    range to do without a scale. An integer is packed as `fields`, lowest first, which each divide
+    a byte; without them it is stored as the next wider one is.
+    """
+
+    name: str
+    label: str
+    kind: str
+    bits: int
+    weights: type
+    activations: type | None = None
+    fields: tuple[int, ...] = ()
+    is_scaled: bool = False
+    on_cuda: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind == "integer"
+
+    @property
+    def stored_bits(self) -> int:
+        """What one weight takes in a library."""
+        return min(
+            (each.bits for each in packed_integers() if self.is_integer and each.bits >= self.bits),
+            default=self.bits,
+        )
+
+
+def _integer(
+    bits: int, fields: tuple[int, ...] = (), activations: type | None = None
+) -> NumberFormat:
+    name, held_in = f"int{bits}", ml_dtypes.int4 if bits <= 4 else np.int8
+    return NumberFormat(name, name, "integer", bits, held_in, activations, fields, on_cuda=True)
+
+
+_ROWS = (
+    _integer(1, (1,)),
+    _integer(2, (2,)),
+    _integer(3, (2, 1)),
+    _integer(4, (4,), ml_dtypes.uint4),
+    *map(_integer, (5, 6, 7)),
+    _integer(8, (8,), np.uint8),
+    NumberFormat("int16", "int16", "integer", 16, np.int16, np.uint16),
+    NumberFormat("float8", "fp8", "float", 8, ml_dtypes.float8_e4m3fn, is_scaled=True),
+    NumberFormat("float16", "fp16", "float", 16, np.float16, np.float16, on_cuda=True),
+    NumberFormat("bfloat16", "bf16", "bfloat", 16, ml_dtypes.bfloat16, ml_dtypes.bfloat16),
+)
+FORMATS = {row.name: row for row in _ROWS}
+"""Of each kind, the narrowest first."""
+
+
+def format_of(kind: str, bits: int) -> NumberFormat:
+    rows = [each for each in FORMATS.values() if each.kind == kind]
+    if not rows:
+        kinds = dict.fromkeys(each.kind for each in FORMATS.values())
+        raise ValueError(f"the format must be one of {', '.join(kinds)}")
+    if found := next((each for each in rows if each.bits == bits), None):
+        return found
+    raise ValueError(f"the bits of {kind} numbers are one of {[each.bits for each in rows]}")
+
+
+def packed_integers() -> list[NumberFormat]:
+    return [each for each in FORMATS.values() if each.fields]
+
+
+def label_of(dtype: str) -> str:
+    """What a report calls a tensor's type."""
+    return FORMATS[dtype].label if dtype in FORMATS else dtype.replace("float", "fp")

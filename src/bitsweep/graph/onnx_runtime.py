@@ -1,0 +1,58 @@
+"""ONNX Runtime on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from bitsweep.results.model import BATCH_AXIS
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line
+
+onnxruntime.disable_telemetry_events()
+
+
+class OnnxRuntime:
+    """With `optimize` off it follows the ONNX definitions, which makes it the reference.
+
+    Threads that do not `spin` between runs leave the cores to other work.
+    """
+
+    def __init__(
+        self,
+        path: Path | bytes,
+        threads: int,
+        batch: int | None = None,
+        optimize: bool = True,
+        spins: bool = True,
+    ) -> None:
+        options = onnxruntime.SessionOptions()
+        if batch:
+            # Fixed shapes let it fold more and plan its memory.
+            options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        if not spins:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise BitsweepError(
+                f"ONNX Runtime cannot load the model: {last_line(error)}"
+            ) from error
+        self._names = [value.name for value in self._session.get_inputs()]
+
+    def run(
+        self, inputs: list[np.ndarray], optional: Mapping[str, np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """`optional` are values for inputs that have a default in the graph."""
+        try:
+            feeds = dict(zip(self._names, inputs, strict=True), **optional or {})
+            return list(self._session.run(None, feeds))
+        except Exception as error:
+            raise BitsweepError(f"ONNX Runtime cannot run the model: {last_line(error)}") from error

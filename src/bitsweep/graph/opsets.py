@@ -1,0 +1,65 @@
+"""Moves a model to another opset, with what ONNX's converter would lose or change."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from onnx_ir import Value
+
+from bitsweep.graph.onnx_file import default_opset
+from bitsweep.graph.reading import nested_nodes
+from bitsweep.graph.rewriting import Match, rewrite
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line
+
+_GROUP_NORM_BY_CHANNEL = 21
+"""Before this opset, GroupNormalization has one scale for each group."""
+
+
+def inline_functions(model: onnx.ModelProto) -> None:
+    """Edits the model in place."""
+    if not model.functions:
+        return
+    imported = {entry.domain for entry in model.opset_import}
+    for entry in (entry for function in model.functions for entry in function.opset_import):
+        if entry.domain not in imported:
+            imported.add(entry.domain)
+            model.opset_import.append(entry)
+    try:
+        model.CopyFrom(onnx.inliner.inline_local_functions(model, convert_version=True))
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise BitsweepError(
+            f"The model's functions cannot be inlined ({last_line(error)}). Export it without them."
+        ) from error
+
+
+def convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """The model, which may be edited, must have no functions."""
+    if (own := default_opset(model)) == opset:
+        return model
+    if own < _GROUP_NORM_BY_CHANNEL <= opset:
+        model = rewrite(model, {"GroupNormalization": _group_norm}, nested=True)
+    newer = {
+        ("", node.op_type)
+        for node in nested_nodes(model.graph)
+        if not node.domain and not onnx.defs.has(node.op_type, opset)
+    }
+    try:
+        if newer:
+            # The standard defines most new operators by older ones, given their inputs' types.
+            typed = onnx.shape_inference.infer_shapes(model)
+            model = onnx.inliner.inline_selected_functions(typed, sorted(newer), False, True)
+        return onnx.version_converter.convert_version(model, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise BitsweepError(
+            f"The model cannot be converted from opset {own} to {opset} "
+            f"({last_line(error)}). Export it at opset {opset}."
+        ) from error
+
+
+def _group_norm(op: Match) -> Value:
+    source, *affine = op.node.inputs
+    groups = op("Reshape", source, [0, op.attribute("num_groups", 1), -1])
+    normal = op("InstanceNormalization", groups, *affine, epsilon=op.attribute("epsilon"))
+    return op("Reshape", normal, op("Shape", source))

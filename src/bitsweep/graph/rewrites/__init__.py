@@ -1,0 +1,1 @@
+"""Rules that restate an ONNX operator by others, one family a file."""

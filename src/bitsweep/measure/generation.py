@@ -1,0 +1,63 @@
+"""What only a language model's library has: prefill and decode, to be checked and timed."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bitsweep.measure.settings import Latency
+from bitsweep.results.library import has_info, read_info
+from bitsweep.results.measurements import Times
+from bitsweep.runtimes.runner import Artifact
+
+if TYPE_CHECKING:
+    from bitsweep.results.decoder import Decoder
+    from bitsweep.runtimes.generation import Generation
+
+from bitsweep.results.decoder import Decoder
+
+_DECODED = 32
+_CHECKED_STEPS = 3
+
+
+def decoder_of(artifact: Artifact) -> Decoder | None:
+    is_ours = artifact.runtime == "tvm" and has_info(artifact.path)
+    return read_info(artifact.path).decoder if is_ours else None
+
+
+def generation_of(library: Any, decoder: Decoder) -> Generation:
+    from bitsweep.runtimes.generation import Generation
+
+    return Generation(library.machine, decoder)
+
+
+def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
+    """Those of the last few tokens: one from prefill, and the others from decode."""
+    steps = min(_CHECKED_STEPS, len(tokens) - 1)
+    first = generation.prefill(tokens[: len(tokens) - steps].tolist())
+    return np.array([first, *map(generation.decode, tokens[len(tokens) - steps :].tolist())])
+
+
+def time_generation(
+    artifact: Artifact,
+    decoder: Decoder,
+    tokens: np.ndarray,
+    threads: int,
+    least: Latency,
+    result: Times,
+) -> None:
+    """Each round reads a prompt of the model's length, and then decodes after it."""
+    generation = generation_of(artifact.open(threads), decoder)
+    steps = min(_DECODED, decoder.positions // 2)
+    prompt = tokens[: decoder.positions - steps].tolist()
+    rounds = []
+    for _ in range(1 + least.rounds):
+        times = [time.perf_counter()]
+        times += (time.perf_counter() for _ in generation.greedy(prompt, 1 + steps))
+        rounds.append(np.diff(times))
+    seconds = np.array(rounds[1:])
+    result.prefill_tokens_per_second = len(prompt) / float(np.median(seconds[:, 0]))
+    result.decode_tokens_per_second = 1 / float(np.median(seconds[:, 1:]))
+    result.prompt_tokens, result.generation_samples_ms = len(prompt), (1000 * seconds).tolist()

@@ -1,1 +1,0 @@
-"""A width for each layer, from measured sensitivity and measured kernel time."""

@@ -1,0 +1,1 @@
+"""Ways to round weights onto their grid, one a file."""

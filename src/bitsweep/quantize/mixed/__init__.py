@@ -1,0 +1,1 @@
+"""A width for each layer, from measured sensitivity and a measured cost."""

@@ -1,0 +1,133 @@
+"""What a file under config/precision/ may say."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from bitsweep.formats import NumberFormat, format_of
+from bitsweep.quantize.methods.table import METHODS
+from bitsweep.support.settings import Count, Seconds, Settings, Several, not_boolean, one_of
+
+Family = Literal["int8", "bf16", "mixed", "source", "other"]
+Bits = Annotated[Literal[1, 2, 3, 4, 5, 6, 7, 8, 16], BeforeValidator(not_boolean)]
+
+
+class Numbers(Settings):
+    """A number format, and how the range of an integer one is chosen."""
+
+    bits: Bits
+    format: str = "integer"
+    symmetric: bool
+    range: Literal["minmax", "percentile", "mse", "entropy", "fixed"] = "mse"
+    percentile: float = Field(99.99, gt=50, le=100)
+    scale: Annotated[float, Field(ge=1e-30, le=1e30)] | None = None
+
+    @property
+    def number_format(self) -> NumberFormat:
+        return format_of(self.format, self.bits)
+
+    @model_validator(mode="after")
+    def _scale_goes_with_fixed(self) -> Numbers:
+        if (self.range == "fixed") != (self.scale is not None):
+            raise ValueError("`range: fixed` and the key `scale` go together")
+        if not self.number_format.is_integer and self.range != "mse":
+            raise ValueError("only integers have a range; remove that key")
+        return self
+
+
+class Weights(Numbers):
+    symmetric: bool = True
+    per_channel: bool = True
+    group_size: Annotated[Count, Field(multiple_of=16)] | None = None
+    rounding: Annotated[str, one_of(METHODS)] = "nearest"
+    pair_limit: bool = True
+    bias_correction: bool = True
+
+    @model_validator(mode="after")
+    def _exists(self) -> Weights:
+        if self.format != "integer" and (
+            self.group_size or self.rounding != "nearest" or not self.symmetric
+        ):
+            raise ValueError("group_size, rounding and symmetric are for integer weights")
+        if self.group_size and (self.bits > 8 or not self.per_channel or self.range == "entropy"):
+            raise ValueError(
+                "groups need at most 8 bits, per_channel, and a range other than entropy"
+            )
+        return self
+
+
+class Activations(Numbers):
+    symmetric: bool = False
+
+    @model_validator(mode="after")
+    def _exists(self) -> Activations:
+        if self.format != "integer" and not self.number_format.activations:
+            raise ValueError(f"{self.number_format.label} is only for weights; use 16 bits")
+        return self
+
+
+class Mixed(Settings):
+    """`limit` is in points of top-1. `widths` are pairs of weight and activation bits."""
+
+    aim: Literal["latency", "size"] = "latency"
+    limit: Seconds = 1.0
+    widths: Several[tuple[Bits, Bits]] = Field(
+        ((16, 16), (8, 8), (4, 8), (3, 8), (2, 8)), min_length=1
+    )
+
+
+class Precision(Settings):
+    """Without weights the model is compiled as it is: float or, with `source`, quantized."""
+
+    weights: Weights | None = None
+    activations: Activations | None = None
+    first_and_last_bits: Literal[8, 16] | None = None
+    equalize: bool = False
+    embeddings: bool = False
+    smoothing: Annotated[float, BeforeValidator(not_boolean), Field(ge=0, le=1)] | None = None
+    mixed: Mixed | None = None
+    source: bool = False
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Precision:
+        if self.weights is None:
+            if self.model_dump(exclude={"source"}, exclude_defaults=True):
+                raise ValueError("the other keys need `weights`")
+            return self
+        if self.source:
+            raise ValueError("`source: true` takes no other keys")
+        is_integer = self.weights.format == "integer"
+        if self.has_integer_activations and (not is_integer or self.weights.group_size):
+            raise ValueError("integer activations need integer weights without a group_size")
+        if self.first_and_last_bits and not is_integer:
+            raise ValueError("first_and_last_bits is for integer weights")
+        if self.embeddings and not (is_integer and self.weights.bits <= 8):
+            raise ValueError("`embeddings` needs integer weights of at most 8 bits")
+        if self.mixed and not self.has_integer_activations:
+            raise ValueError("`mixed` needs integer weights and activations")
+        if is_integer and self.weights.bits > 8 and not self.has_integer_activations:
+            raise ValueError("16-bit integer weights need integer activations; or use fp16")
+        return self
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def has_integer_activations(self) -> bool:
+        return self.activations is not None and self.activations.format == "integer"
+
+    @property
+    def family(self) -> Family:
+        """What decides the steps of its rows, and the files of its baselines."""
+        if self.weights is None:
+            return "source" if self.source else "other"
+        if self.mixed:
+            return "mixed"
+        widths = self.weights.bits, self.activations and self.activations.bits
+        if self.has_integer_activations and widths in ((8, 8), (7, 8)):
+            return "int8"
+        is_bfloat = self.activations and self.weights.format == self.activations.format == "bfloat"
+        return "bf16" if is_bfloat else "other"

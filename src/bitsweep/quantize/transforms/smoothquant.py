@@ -1,0 +1,60 @@
+"""SmoothQuant (Xiao et al., 2023): a layer norm's large channels shrink, and the weights grow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.reading import GraphIndex, attribute
+from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.layers import Layer, find_layers
+from bitsweep.quantize.transforms.gains import NewConstants, channel_gains, with_constants
+from bitsweep.support.steplog import log
+
+
+def smooth(
+    model: onnx.ModelProto, strength: float, inputs: Inputs, threads: int
+) -> onnx.ModelProto:
+    index = GraphIndex(model.graph)
+    layers = {layer.name: layer for layer in find_layers(model.graph)}
+    sites = [(n, readers) for n in model.graph.node if (readers := _smoothable(index, n, layers))]
+    if not sites:
+        return model
+    constants: NewConstants = {}
+    largest: dict[str, np.ndarray] = {}
+    for values in observe(
+        model, (n.output[0] for n, _ in sites), inputs, threads, "inputs smoothed"
+    ):
+        for name, value in values.items():
+            sizes = abs(value).reshape(-1, value.shape[-1]).max(axis=0)
+            largest[name] = np.maximum(largest.get(name, 0), sizes)
+    for norm, readers in sites:
+        weights = np.max([abs(layer.rows).max(axis=(0, 1)) for layer in readers], axis=0)
+        gain = channel_gains(largest[norm.output[0]] ** strength, weights ** (1 - strength))
+        factors = range(1, 2 + any(norm.input[2:]))
+        constants[norm.output[0]] = {i: index.array(norm.input[i]) / gain for i in factors}
+        constants |= {layer.name: {1: layer.as_stored(layer.rows * gain)} for layer in readers}
+    log.info("%d layer norms smoothed", len(sites))
+    return with_constants(model, constants)
+
+
+def _smoothable(
+    index: GraphIndex, node: onnx.NodeProto, layers: dict[str, Layer]
+) -> Sequence[Layer]:
+    """The layers after a layer norm over the last axis, if nothing else reads it."""
+    if node.op_type != "LayerNormalization":
+        return []
+    factors = [index.constants.get(name) for name in node.input[1:] if name]
+    if not all(factor is not None and len(factor.dims) == 1 for factor in factors):
+        return []
+    readers = index.readers(node.output[0])
+    found = [
+        layers[reader.output[0]]
+        for reader in readers
+        if reader.output[0] in layers and reader.op_type in ("MatMul", "Gemm")
+        if node.output[0] not in reader.input[1:] and not attribute(reader, "transA", 0)
+    ]
+    return found if len(found) == len(readers) else []

@@ -1,0 +1,18 @@
+"""A summary as a pandas frame."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import pandas
+
+from bitsweep.report.history import read_summary
+from bitsweep.report.summary import TEXT_COLUMNS, columns
+
+
+def as_dataframe(folder: str | os.PathLike[str]) -> pandas.DataFrame:
+    names, lines = columns(), read_summary(Path(folder)).lines
+    frame = pandas.DataFrame([list(map(line.get, names)) for line in lines], columns=names)
+    numbers = [column for column in names if column not in (*TEXT_COLUMNS, "batch")]
+    return frame.astype(dict.fromkeys(numbers, float))

@@ -1,0 +1,76 @@
+"""report.html, one file that works offline, and its table and figures as files of their own."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from bitsweep.report import cells
+from bitsweep.report.answer import answer
+from bitsweep.report.figures import figures_of
+from bitsweep.report.findings import findings, memory_bound_share
+from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
+from bitsweep.report.history import StoredSweep
+from bitsweep.results.summary import Line
+from bitsweep.support.files import write_text
+from bitsweep.tasks.settings import Limits
+
+_MOST_FIGURES = 40
+"""Each takes a good part of a second to draw."""
+_FIGURE_FILES = "[0-9][0-9]-*.svg"
+
+
+def write_report(
+    summaries: Sequence[StoredSweep], folder: Path, limits: Limits | None = None
+) -> None:
+    """`limits` default to those of the first sweep."""
+    lines = merged(summaries)
+    groups = grouped(lines)
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    page = environment.from_string(template).render(
+        summaries=summaries,
+        lines=lines,
+        answers=[answer(group, limits or summaries[0].limits) for group in groups],
+        figures=_write_figures(groups, folder / "figures"),
+        columns=cells.shown_columns(lines),
+        remarks=cells.remarks(lines),
+        cells=cells,
+        cell=cells.cell,
+        findings=findings,
+        memory_bound_share=memory_bound_share,
+        effect=_effect,
+    )
+    write_text(folder / "summary.md", cells.as_table(lines, "pipe"))
+    write_text(folder / "summary.tex", cells.as_table(lines, "latex"))
+    write_text(folder / "report.html", page)
+
+
+def _effect(group: Group, line: Line, base: Line) -> str:
+    if is_same_code(line, base):
+        return "same code"
+    verdict = "tie" if group.is_tie(line, base) else f"{ratio(base, line):.2f}x"
+    return verdict + " (disturbed)" * bool(line.disturbed or base.disturbed)
+
+
+def _write_figures(groups: Sequence[Group], folder: Path) -> list[list[tuple[str, str]]]:
+    """Captions and images for the first groups, as many as can be drawn in good time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.glob(_FIGURE_FILES):
+        old.unlink()
+    drawn: list[list[tuple[str, str]]] = []
+    for group in groups:
+        if (count := sum(map(len, drawn))) >= _MOST_FIGURES:
+            break
+        drawn.append([])
+        stem = re.sub(r"[^\w.-]+", "_", f"{group.model}-{group.target}-b{group.batch}")[:100]
+        for number, (name, caption, image) in enumerate(figures_of(group), count + 1):
+            write_text(folder / f"{number:02}-{stem}-{name}.svg", image.decode())
+            drawn[-1].append((caption, base64.b64encode(image).decode()))
+    return drawn

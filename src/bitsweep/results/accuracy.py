@@ -1,0 +1,60 @@
+"""reference.json and accuracy.json: the float model's answers, and a row's scores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from bitsweep.results.record import Fields, Outcome, Result
+
+_Hits = Annotated[str, Field(pattern=r"^([0-9a-fA-F]{2})*$")]
+"""One bit for each input, in hexadecimal."""
+
+
+class Reference(Result):
+    top1_classes: list[int] | None
+
+
+class Scores(Fields):
+    """Shares are in percent. `doubt` is on a score that may decide nothing.
+
+    `hits` are those of top-1 if there is one, and otherwise of agreement. `further` holds the
+    figures that have no column here, by the names that a column would have.
+    """
+
+    dataset: str | None = None
+    images: int | None = None
+    inputs_digest: str | None = None
+    top1: float | None = None
+    top1_low: float | None = None
+    top1_high: float | None = None
+    top1_change: float | None = None
+    top1_change_low: float | None = None
+    top1_change_high: float | None = None
+    top5: float | None = None
+    agreement: float | None = None
+    snr_db: float | None = None
+    perplexity: float | None = None
+    reference_perplexity: float | None = None
+    hits: _Hits | None = None
+    agreement_hits: _Hits | None = None
+    doubt: str | None = None
+    further: dict[str, float] = {}
+
+    def get(self, column: str) -> Any:
+        """For a column whose name is data, such as a metric's."""
+        return getattr(self, column, self.further.get(column))
+
+
+class Accuracy(Scores, Outcome):
+    """`judged_by` names the metrics that the row must keep, and `scored` the inputs."""
+
+    judged_by: Sequence[str] = ()
+    reference_top1: float | None = None
+    is_broken: bool = False
+    warning: str | None = None
+    labels: list[int] | None = None
+    predictions: list[list[int]] | None = None
+    scored: list[str] = []

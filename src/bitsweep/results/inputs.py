@@ -1,0 +1,36 @@
+"""data/MODEL/SPLIT.json: the inputs that calibrate, score or check a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.record import Fields, Result
+
+
+class InputList(Fields):
+    """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
+    .npz file `arrays`, or windows of `tokens`.
+
+    `digest` is a hash of their content and labels, however their files are called or packed.
+    `calibration_notes` are on data that only calibrates, for the rows that it calibrates.
+    """
+
+    model: ModelInfo
+    dataset: str
+    notes: tuple[str, ...] = ()
+    calibration_notes: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+    images: tuple[tuple[Any, ...], ...] = ()
+    seeds: tuple[int, ...] = ()
+    arrays: str = ""
+    rows: tuple[int, ...] = ()
+    row_labels: tuple[int, ...] = ()
+    tokens: tuple[tuple[int, ...], ...] = ()
+    digest: str = ""
+
+
+class DrawnInputs(Result):
+    count: int
+    inputs: InputList

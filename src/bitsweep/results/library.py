@@ -1,0 +1,117 @@
+"""What a library says about itself. It follows the code, and is read without loading that."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import zlib
+from pathlib import Path
+
+from bitsweep.results.decoder import Decoder
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.record import Document, Fields, Record
+from bitsweep.support.errors import BitsweepError
+from bitsweep.targets.settings import Llvm
+
+_MARK = b"bitsweep"
+_END = struct.Struct(f"<Q{len(_MARK)}s")
+_ELF = b"\x7fELF"
+_SECTION_TABLES = {1: "32xI10xHH", 2: "40xQ10xHH"}
+"""Where an ELF header of 32 or 64 bits gives the table's offset, entry size and length."""
+_CHUNK_BYTES = 2**20
+
+
+class KernelFacts(Fields):
+    """The layouts that a function writes, and whether it computes or only moves a tensor."""
+
+    layouts: list[Document]
+    computes: bool
+
+
+class Requirements(Fields):
+    llvm: Llvm
+    threads: int
+    cpu_flags: tuple[str, ...]
+    cuda: str | None
+
+
+class LibraryInfo(Record):
+    """`watched` names the function that shows its `kernels` as it runs."""
+
+    model: ModelInfo
+    tokenizer: str | None
+    decoder: Decoder | None
+    why_no_generation: str | None = None
+    preprocessing: Preprocessing | None
+    batch: int
+    passes: tuple[str, ...]
+    target: Requirements
+    watched: str = "main"
+    kernels: dict[str, KernelFacts] | None = None
+    code_digest: str | None = None
+
+
+def append_info(library: Path, info: LibraryInfo) -> None:
+    packed = zlib.compress(info.as_json().encode())
+    with library.open("ab") as file:
+        file.write(packed + _END.pack(len(packed), _MARK))
+
+
+def has_info(library: Path) -> bool:
+    with library.open("rb") as file:
+        file.seek(max(0, library.stat().st_size - len(_MARK)))
+        return file.read() == _MARK
+
+
+def read_info(library: Path) -> LibraryInfo:
+    if not library.is_file():
+        problem = "is no file" if library.exists() else "does not exist"
+        raise BitsweepError(f"{library} {problem}. Name a model.so under results/runs/.")
+    if library.suffix.lower() == ".onnx":
+        raise BitsweepError(f"{library} is not compiled yet. `bitsweep compile` makes its library.")
+    try:
+        with library.open("rb") as file:
+            file.seek(-_END.size, os.SEEK_END)
+            size, mark = _END.unpack(file.read())
+            if mark != _MARK:
+                raise ValueError("no mark")
+            file.seek(-_END.size - size, os.SEEK_END)
+            return LibraryInfo.parse(zlib.decompress(file.read(size)), library)
+    except (OSError, ValueError, zlib.error) as error:
+        raise BitsweepError(
+            f"{library} is no library of bitsweep's, or was cut off or stripped. Compile it again."
+        ) from error
+
+
+def require_unaltered(library: Path) -> None:
+    """Reads the whole file. An early library has no digest, and only its length is checked."""
+    recorded = read_info(library).code_digest
+    require_whole(library)
+    with library.open("rb") as file:
+        end = file.seek(-_END.size, os.SEEK_END)
+        size, _ = _END.unpack(file.read())
+    if recorded and recorded != code_digest(library, end - size):
+        raise BitsweepError(f"{library} has changed since it was compiled. Compile it again.")
+
+
+def require_whole(library: Path) -> None:
+    """The loader maps a file that is cut off without complaint, and the process then crashes."""
+    with library.open("rb") as file:
+        header = file.read(64)
+    if len(header) == 64 and header.startswith(_ELF) and header[4] in _SECTION_TABLES:
+        order = "<" if header[5] == 1 else ">"
+        offset, size, count = struct.unpack_from(order + _SECTION_TABLES[header[4]], header)
+        # The linker writes that table last.
+        if offset + size * count <= library.stat().st_size:
+            return
+    raise BitsweepError(f"{library} is cut off, or is no library. Compile it again.")
+
+
+def code_digest(library: Path, size: int) -> str:
+    digest = hashlib.sha256()
+    with library.open("rb") as file:
+        while chunk := file.read(min(_CHUNK_BYTES, size - file.tell())):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,40 @@
+"""How an image becomes an input: a model's setting, which its library keeps too."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from bitsweep.support.settings import Count, Finite, Positive, Settings, Whole, not_boolean
+
+ImageLayout = Literal["nchw", "nhwc"]
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _square(value: object) -> object:
+    return (value, value) if isinstance(value, int) else value
+
+
+class Preprocessing(Settings):
+    """How an image becomes an input. The defaults are ImageNet's.
+
+    `size` is for a model that leaves it open. `mean` and `std` are in the `channel_order`, for
+    pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0. A
+    `crop` over 1 pads. Libraries differ in how they round the resized length and the crop's offset.
+    """
+
+    size: Annotated[tuple[Count, Count] | None, BeforeValidator(_square)] = None
+    layout: Annotated[ImageLayout | None, ANY_CASE] = None
+    channel_order: Annotated[Literal["rgb", "bgr"], ANY_CASE] = "rgb"
+    pixel_range: Annotated[Literal[1, 255], BeforeValidator(not_boolean)] = 1
+    first_class: Whole | None = None
+    crop: Positive = Field(default=0.875, le=2)
+    crop_rounding: Annotated[Literal["nearest", "down"], ANY_CASE] = "nearest"
+    resize_rounding: Annotated[Literal["nearest", "down"], ANY_CASE] = "down"
+    crop_mode: Annotated[Literal["center", "squash"], ANY_CASE] = "center"
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], ANY_CASE] = (
+        "bilinear"
+    )
+    mean: tuple[Finite, Finite, Finite] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)

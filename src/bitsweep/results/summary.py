@@ -1,0 +1,128 @@
+"""summary.json: every row of a sweep, with all that the report shows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import Field, computed_field
+
+from bitsweep.results.accuracy import Scores
+from bitsweep.results.measurements import Check, KernelTime, Speed
+from bitsweep.results.record import Document, Fields, Result
+from bitsweep.targets.hardware import Hardware
+
+_IMAGENET_CHANCE = 10
+
+
+class LayerShare(Fields):
+    layer: str
+    share: float
+
+
+class Details(Fields):
+    """What explains a compiled row. `tuning` holds trials, and the estimated time after each."""
+
+    library: str
+    passes: list[str]
+    instruction_set: str | None
+    target_flags: Sequence[str]
+    peaks: dict[str, float]
+    bandwidth: list[float]
+    kernel_ms: float | None
+    ms_by_kind: dict[str, float]
+    memory_bound_ms: float
+    operations: int
+    bytes: int
+    kernels: list[KernelTime]
+    check: Check = Check()
+    layers: list[LayerShare]
+    tuning: list[tuple[int, float]]
+
+
+class SearchLimit(Fields):
+    limit: float
+    is_met: bool
+    metric: str = "top1"
+
+
+class RowName(Fields):
+    """`passes` is empty for a baseline, and `base` names the list that it was made from."""
+
+    model: str
+    target: str
+    precision: str
+    passes: str
+    batch: int
+    runtime: str
+    base: str | None = None
+    has_integers: bool = False
+
+
+class Line(Scores, Speed, RowName):
+    """`metrics` decide whether it is accurate enough. `sweep` and `folder` are set on reading."""
+
+    status: str
+    reason: str | None = None
+    latency_median_ms: float | None = None
+    latency_p90_ms: float | None = None
+    latency_mean_ms: float | None = None
+    latency_std_ms: float | None = None
+    latency_min_ms: float | None = None
+    latency_max_ms: float | None = None
+    latency_low_ms: float | None = None
+    latency_high_ms: float | None = None
+    threads: int | None = None
+    cpu: str | None = None
+    hardware: Hardware | None = None
+    arithmetic: str | None = None
+    integer_share: float | None = None
+    roofline_share: float | None = None
+    code_digest: str | None = None
+    checked_by: str | None = None
+    revision: str | None = None
+    inputs_key: str | None = None
+    metrics: Sequence[str] = ()
+    collapsed: str | None = None
+    search: SearchLimit | None = None
+    remarks: Sequence[str] = ()
+    details: Details | None = None
+    sweep: str = Field("", exclude=True)
+    folder: Path = Field(Path(), exclude=True)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def notes(self) -> str:
+        return "; ".join(self.remarks)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def judged_by(self) -> str | None:
+        return " + ".join(self.metrics) or None
+
+
+def _list_metrics_and_remarks(document: Document) -> None:
+    """Format 1 had them as prose, and at first left the metric to be told from the scores."""
+    for row in document["rows"]:
+        row["remarks"] = list(filter(None, (row.get("notes") or "").split("; ")))
+        scored = [name for name in ("top1", "perplexity", "agreement") if row.get(name) is not None]
+        if row.get("judged_by"):
+            row["metrics"] = row["judged_by"].split(" + ")
+            continue
+        # It had a top-1 only on ImageNet.
+        if (
+            "top1" in scored
+            and (top1 := row["top1"] - (row.get("top1_change") or 0)) < _IMAGENET_CHANCE
+        ):
+            scored.remove("top1")
+            row["doubt"] = (
+                f"the float model's top-1 of {top1:z.1f} is near chance, so no recommendation "
+                "rests on it: check the labels and the preprocessing"
+            )
+        row["metrics"] = scored[:1] or ["snr_db"] * bool(row.get("images"))
+
+
+class Summary(Result):
+    MIGRATIONS = (_list_metrics_and_remarks,)
+
+    rows: list[Line]

@@ -1,0 +1,76 @@
+"""targets/NAME.json: where a target's code runs, and how fast it could, as its probe found."""
+
+from __future__ import annotations
+
+from bitsweep.results.record import Document, Fields, Result, Skipped
+from bitsweep.support.errors import BitsweepError
+from bitsweep.targets.hardware import Hardware, architecture_of, describe_hardware, why_not_runnable
+from bitsweep.targets.settings import Llvm, Rpc
+
+
+class Bandwidth(Fields):
+    bytes: int
+    bytes_per_second: float
+
+
+class Peaks(Fields):
+    """Operations by the type that is multiplied, and reads by the size of what is read."""
+
+    operations_per_second: dict[str, float]
+    bandwidth: list[Bandwidth]
+
+
+class ProbedTarget(Result):
+    """`absent` says why nothing can run, and `qemu` is set only where it is needed.
+
+    `hardware` is the machine that probed, and `device` the one that runs the code.
+    """
+
+    settings: Document = {}
+    llvm: Llvm = {}
+    threads: int = 1
+    cpu_flags: tuple[str, ...] = ()
+    cuda: str | None = None
+    linker: str = "g++"
+    rpc: Rpc | None = None
+    qemu: str | None = None
+    emulated_inputs: int | None = None
+    absent: str | None = None
+    device: Hardware | None = None
+    peaks: Peaks | None = None
+
+    @property
+    def is_this_cpu(self) -> bool:
+        return not (self.cuda or self.rpc or self.qemu)
+
+    def why_not_native(self) -> str | None:
+        wanted = architecture_of(self.llvm.get("mtriple"))
+        if wanted != architecture_of():
+            return f"this machine is {architecture_of()}, not {wanted}"
+        return why_not_runnable(self.cpu_flags)
+
+    def why_not_runnable(self) -> str | None:
+        if self.absent or self.rpc or self.qemu:
+            return self.absent
+        if reason := self.why_not_native():
+            require_same_cpu(self.hardware, describe_hardware())
+        return reason
+
+    def not_timed(self) -> Skipped | None:
+        """The status and reason of a result without times, if there can be none."""
+        if reason := self.why_not_runnable():
+            return {"status": "compiled", "reason": reason}
+        if self.qemu:
+            return {"status": "emulated", "reason": "it ran under QEMU, whose times mean nothing"}
+        if not self.rpc:
+            require_same_cpu(self.hardware, describe_hardware())
+        return None
+
+
+def require_same_cpu(probed: Hardware, found: Hardware) -> None:
+    if (probed.cpu_id, probed.vector_features) != (found.cpu_id, found.vector_features):
+        raise BitsweepError(
+            f"The target was probed on {probed.cpu} ({probed.cpu_id}), but this job ran on "
+            f"{found.cpu} ({found.cpu_id}). Give the target a cluster.constraint that picks "
+            "one kind of node, or delete its file under results/targets/ to probe again."
+        )

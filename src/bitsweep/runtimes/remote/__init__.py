@@ -1,0 +1,1 @@
+"""Libraries that run on another CPU: over RPC, or under QEMU."""

@@ -1,0 +1,1 @@
+"""Errors, files, logs and tables, which every package uses."""

@@ -1,0 +1,102 @@
+"""Comparing the outputs of two ways to run a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+FLOAT_TOLERANCE = 1e-3
+HALF_TOLERANCE = 2e-2
+QUANTIZED_ERROR_RATIO = 2
+_ABSOLUTE_SHARE = 1e-3
+"""Of the relative tolerance. ONNX Runtime's own sigmoid is only good to 1e-7."""
+_SILENCE = 1e-4
+_NEARBY_RATIO = 4
+_TIES = 1e-3
+"""The share of integers, such as each pixel's class, that may fall the other way."""
+_SAMPLED = 2**16
+
+
+def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
+    """The largest relative L2 error among the outputs.
+
+    Infinite if shapes differ, or if NaN or infinity stands where the reference has none.
+    """
+    if [array.shape for array in got] != [array.shape for array in want]:
+        return np.inf
+    worst = 0.0
+    for ours, theirs in zip(got, want, strict=True):
+        a, b = ours.astype(np.float64), theirs.astype(np.float64)
+        finite = np.isfinite(b)
+        if not np.isfinite(a[finite]).all() or not np.array_equal(a[~finite], b[~finite], True):
+            return np.inf
+        size = max(float(np.linalg.norm(b[finite])), 1e-12)
+        worst = max(worst, float(np.linalg.norm(a[finite] - b[finite])) / size)
+    return worst
+
+
+def mismatch(
+    got: np.ndarray,
+    want: np.ndarray,
+    tolerance: float = FLOAT_TOLERANCE,
+    nearby: np.ndarray | None = None,
+) -> str | None:
+    """How `got` is wrong, in words that follow its name, or None.
+
+    Each float is held to the size of its own channel, so large values cannot hide small ones.
+    `nearby` is another right answer, whose distance shows what rounding alone can do.
+    """
+    if got.dtype != want.dtype:
+        return f"is {got.dtype}, not {want.dtype}"
+    if got.shape != want.shape:
+        return f"has the shape {list(got.shape)}, not {list(want.shape)}"
+    got, want = np.atleast_1d(got, want)
+    nearby = nearby.reshape(want.shape) if nearby is not None and nearby.size == want.size else want
+    if want.dtype.kind == "f":
+        wrong, spared = _too_far(got, want, tolerance, nearby), 0.0
+    else:
+        wrong = got != want
+        spared = _TIES * want.size + QUANTIZED_ERROR_RATIO * np.count_nonzero(nearby != want)
+    if (count := np.count_nonzero(wrong)) <= min(spared, want.size / 2):
+        return None
+    position = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    others = f", and differs in {count - 1} more of {want.size} places" if count > 1 else ""
+    return f"has {got[position]!s} at {list(position)}, not {want[position]!s}{others}"
+
+
+def is_silent(values: np.ndarray) -> bool:
+    """Whether they are so near zero that a wrong model would pass for right."""
+    return not np.any(np.abs(values) > _SILENCE)
+
+
+def _too_far(got: np.ndarray, want: np.ndarray, tolerance: float, nearby: np.ndarray) -> np.ndarray:
+    wide = np.promote_types(want.dtype, np.float32)
+    finite = np.isfinite(want)
+    size = np.abs(want, where=finite, out=np.zeros(want.shape, wide))
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.abs(np.subtract(got, want, dtype=wide))
+        if (error <= tolerance * (size + _ABSOLUTE_SHARE)).all():
+            return np.zeros(want.shape, bool)
+        spread = np.nan_to_num(np.abs(np.subtract(nearby, want, dtype=wide)), posinf=0)
+        scale = np.maximum(_channel_peaks(size), _least_scale(size))
+        allowed = tolerance * (scale + _ABSOLUTE_SHARE) + _NEARBY_RATIO * _channel_peaks(spread)
+    is_same = (got == want) | (np.isnan(got) & np.isnan(want))
+    return ~(is_same | (finite & (error <= allowed)))
+
+
+def _channel_peaks(sizes: np.ndarray) -> np.ndarray:
+    """Any axis may be the channels', so each place takes the least of its slices' peaks."""
+    axes = range(sizes.ndim)
+    peaks = (sizes.max(tuple(set(axes) - {axis}), keepdims=True) for axis in axes)
+    return reduce(np.minimum, peaks)
+
+
+def _least_scale(sizes: np.ndarray) -> float:
+    """A value that is small only because its terms cancel is as inexact as the others."""
+    nonzero = sizes[sizes > 0]
+    if len(nonzero) > _SAMPLED:
+        nonzero = np.random.default_rng(0).choice(nonzero, _SAMPLED)
+    low, middle = np.quantile(nonzero, (0.1, 0.5), method="lower") if len(nonzero) else (0, 0)
+    return float(min(low, middle / 32))

@@ -1,0 +1,204 @@
+"""A sweep as the user writes it, and as it is once every name and path has been resolved."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from bitsweep.compiler.settings import PassPlan
+from bitsweep.data.settings import Calibration, Dataset, Split
+from bitsweep.measure.settings import Latency
+from bitsweep.models.settings import Input, Layer
+from bitsweep.quantize.settings import Precision
+from bitsweep.results.model import fixed_batch_reason
+from bitsweep.support.errors import ConfigError, require_known
+from bitsweep.support.settings import Count, Seconds, Settings, Several
+from bitsweep.sweep.rows import OWN_RUNTIME, TORCH_RUNTIMES, Row
+from bitsweep.targets.hardware import cpu_flags
+from bitsweep.targets.settings import Target
+from bitsweep.tasks.settings import Limits
+from bitsweep.tuning.settings import Tuning
+
+BASELINES = ("onnxruntime", "openvino", *TORCH_RUNTIMES)
+
+
+class Axes(Settings):
+    models: Several[str] = Field(min_length=1)
+    targets: Several[str] = Field(min_length=1)
+    precisions: Several[str] = Field(min_length=1)
+    passes: Several[str] = Field(min_length=1)
+    batches: Several[Count] = Field(min_length=1)
+    baselines: Several[str]
+
+
+class Config(Axes):
+    """What Hydra composes."""
+
+    threads: Count | None
+    shapes: dict[str, dict[str, tuple[Count, ...]]]
+    dataset: Dataset
+    calibration: Calibration
+    tuning: Tuning
+    latency: Latency
+    report: Limits = Limits()
+    label: str | None = None
+    dump_ir: bool = False
+    timeout: Annotated[Seconds, Field(gt=0, le=1e6)] = 600
+    max_combinations: Count = 2000
+
+
+class ResolvedModel(Settings):
+    """`files` fingerprints the user's files behind it. `preprocessing` holds only overrides.
+
+    `splits` replace the sweep's, for a model with `data` of its own.
+    """
+
+    source: str
+    pretrained: bool
+    preprocessing: dict[str, Any]
+    layer: Layer | None = None
+    module: dict[str, Any] | None = None
+    inputs: dict[str, Input] | None = None
+    checkpoint: str | None = None
+    data: str | None = None
+    splits: dict[str, Split] = Field(default_factory=dict)
+    is_file: bool = False
+    shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    declared_shapes: dict[str, tuple[int | None, ...]] = Field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    fixed_batch: int | None = None
+    is_quantized: bool = False
+
+    def export_settings(self) -> dict[str, Any]:
+        model = self.model_dump(
+            include={"source", "pretrained", "layer", "module", "inputs", "checkpoint"}
+        )
+        if "size" in self.preprocessing:
+            model["preprocessing"] = {
+                key: self.preprocessing.get(key) for key in ("size", "layout")
+            }
+        return {
+            "model": model,
+            "shapes": {name: list(self.shapes[name]) for name in sorted(self.shapes)},
+            "files": list(self.files),
+        }
+
+
+class Sweep(Settings):
+    """Holds all of config/, not only what `axes` names, so that any result can be asked for."""
+
+    axes: Axes
+    models: dict[str, ResolvedModel]
+    targets: dict[str, Target]
+    precisions: dict[str, Precision]
+    pass_lists: dict[str, PassPlan]
+    bases: dict[str, str] = Field(default_factory=dict)
+    splits: dict[str, Split]
+    threads: int
+    tuning: Tuning
+    record_fingerprints: tuple[str, ...] = ()
+    latency: Latency
+    report: Limits = Limits()
+    label: str | None = None
+    dump_ir: bool = False
+    timeout: float = 600
+    command: str = ""
+
+    def model(self, name: str) -> ResolvedModel:
+        require_known("models", name, self.models)
+        return self.models[name]
+
+    def split(self, model: str, name: str) -> Split:
+        return self.model(model).splits.get(name, self.splits[name])
+
+    def target(self, name: str) -> Target:
+        require_known("targets", name, self.targets)
+        return self.targets[name]
+
+    def precision(self, name: str) -> Precision:
+        require_known("precisions", name, self.precisions)
+        return self.precisions[name]
+
+    def plan(self, name: str) -> PassPlan:
+        require_known("passes", name, self.pass_lists)
+        return self.pass_lists[name]
+
+    def pass_list(self, name: str) -> tuple[str, ...]:
+        return self.plan(name).passes
+
+    def rows(self) -> list[Row]:
+        axes = self.axes
+        variants = [(name, OWN_RUNTIME) for name in axes.passes]
+        variants += [("", name) for name in axes.baselines]
+        combinations = itertools.product(
+            axes.models, axes.targets, axes.batches, axes.precisions, variants
+        )
+        return [self._row(m, t, p, b, *variant) for m, t, b, p, variant in combinations]
+
+    def row_at(self, wildcards: Mapping[str, str]) -> Row:
+        """The row that a result's path names."""
+        model, target, precision, name = map(
+            wildcards.__getitem__, ("model", "target", "precision", "variant")
+        )
+        variant = ("", name) if wildcards.get("tree") == "baselines" else (name, OWN_RUNTIME)
+        row = self._row(model, target, precision, int(wildcards["batch"]), *variant)
+        if row.unsupported:
+            raise ConfigError(row.unsupported)
+        return row
+
+    def _row(
+        self, model: str, target: str, precision: str, batch: int, passes: str, runtime: str
+    ) -> Row:
+        if not passes:
+            require_known("baselines", runtime, BASELINES)
+        return Row(
+            model=model,
+            target=target,
+            precision=precision,
+            passes=passes,
+            batch=batch,
+            runtime=runtime,
+            is_quantized=self.precision(precision).is_quantized,
+            has_integers=self.precision(precision).has_integer_activations,
+            family=self.precision(precision).family,
+            is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
+            is_file=self.model(model).is_file,
+            base=self.bases.get(passes),
+            is_host=self.target(target).cpu == "host",
+            unsupported=_why_unsupported(
+                self.model(model), self.precision(precision), self.target(target), batch, runtime
+            ),
+        )
+
+
+def _has_cuda_kernels(precision: Precision) -> bool:
+    if precision.has_integer_activations:
+        return precision.family == "int8"
+    return all(
+        each.number_format.on_cuda for each in (precision.weights, precision.activations) if each
+    )
+
+
+def _why_unsupported(
+    model: ResolvedModel, precision: Precision, target: Target, batch: int, runtime: str
+) -> str | None:
+    if model.is_quantized and not precision.source:
+        return "The model is already quantized. Use precisions=[source], or give the float model."
+    if precision.source and not model.is_quantized:
+        return "The precision source is for an ONNX file that is already quantized. Use fp32."
+    if model.fixed_batch not in (None, batch):
+        return fixed_batch_reason(model.fixed_batch)
+    if runtime != OWN_RUNTIME and (target.rpc or target.cuda):
+        return "Baselines run only on the CPU that runs the sweep's jobs."
+    if target.cuda and not _has_cuda_kernels(precision):
+        return "CUDA has kernels for fp32, fp16, int8 and integer weights alone."
+    if runtime in TORCH_RUNTIMES and model.is_file:
+        return f"{runtime} runs torch modules, and this model is an ONNX file."
+    if runtime in TORCH_RUNTIMES and precision.is_quantized:
+        return f"The {runtime} baseline runs only the float model."
+    if (runtime, precision.family) == ("openvino", "bf16") and "avx512_bf16" not in cpu_flags():
+        return "OpenVINO would not compute in bf16, as this CPU has no such instructions."
+    return None

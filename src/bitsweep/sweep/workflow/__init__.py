@@ -1,0 +1,1 @@
+"""What Snakemake's rules need: paths, cache keys, resources and scheduling."""

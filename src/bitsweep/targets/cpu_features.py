@@ -1,0 +1,95 @@
+"""From a target's settings to the description that TVM takes, and the features that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tvm.target import Target, codegen
+
+from bitsweep.support.errors import BitsweepError, nearest
+from bitsweep.targets.hardware import architecture_of, cpu_flags
+from bitsweep.targets.settings import Llvm
+
+_SAME_NAME = "ssse3 sse4a popcnt avx avx2 fma fma4 xop f16c bmi2 movbe gfni"
+_SAME_AVX512 = "f cd bw dq vl vbmi ifma"
+_LINUX_FLAGS = {
+    "x86_64": {
+        **{name: name for name in _SAME_NAME.split()},
+        **{f"avx512{name}": f"avx512{name}" for name in _SAME_AVX512.split()},
+        **{
+            f"avx512{name}": f"avx512_{name}"
+            for name in ("vnni", "vbmi2", "bitalg", "vpopcntdq", "bf16", "fp16")
+        },
+        "sse3": "pni",
+        "sse4.1": "sse4_1",
+        "sse4.2": "sse4_2",
+        "bmi": "bmi1",
+        "lzcnt": "abm",
+        "avxvnni": "avx_vnni",
+    },
+    "aarch64": {
+        **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sha3")},
+        "dotprod": "asimddp",
+        "fullfp16": "asimdhp",
+        "rdm": "asimdrdm",
+        "fp16fml": "asimdfhm",
+    },
+    "arm": {"neon": "neon", "vfp4": "vfpv4", "hwdiv-arm": "idiva"},
+}
+"""The features that LLVM may use in our code, and their names in /proc/cpuinfo."""
+_GENERIC = "generic"
+
+
+def resolve(
+    cpu: str,
+    triple: str | None = None,
+    attributes: Sequence[str] = (),
+    device_flags: Collection[str] | None = None,
+) -> Llvm:
+    """`host` is this CPU, or the one with the `device_flags`."""
+    llvm: Llvm = {"kind": "llvm", **({"mtriple": triple} if triple else {})}
+    if triple and triple.endswith("hf"):
+        llvm["mfloat-abi"] = "hard"
+    changes = list(attributes)
+    if cpu == "host":
+        if device_flags is None:
+            if architecture_of(triple) != architecture_of():
+                raise BitsweepError(
+                    f"This machine is not {triple}. Give the target a `cpu`, or `generic`."
+                )
+            llvm["mcpu"], device_flags = str(codegen.llvm_get_system_cpu()), cpu_flags()
+        # A virtual machine can hide some of a model's features, or report an older model.
+        implied = _features(llvm)
+        present = {name for name, flag in _flags(llvm).items() if flag in device_flags}
+        changes[:0] = [f"+{n}" for n in sorted(present - implied)] + [
+            f"-{n}" for n in sorted(implied - present)
+        ]
+    elif cpu != _GENERIC:
+        _require_known(cpu, llvm)
+        llvm["mcpu"] = cpu
+    return {**llvm, "mattr": changes} if changes else llvm
+
+
+def required_flags(llvm: Llvm) -> list[str]:
+    """What /proc/cpuinfo must list for code of this target to run."""
+    return sorted(_flags(llvm)[name] for name in _features(llvm))
+
+
+def _flags(llvm: Llvm) -> dict[str, str]:
+    return _LINUX_FLAGS.get(architecture_of(llvm.get("mtriple")), {})
+
+
+def _features(llvm: Llvm) -> set[str]:
+    target = Target(llvm)
+    return {name for name in _flags(llvm) if codegen.target_has_features(name, target)}
+
+
+def _require_known(cpu: str, llvm: Llvm) -> None:
+    known = [str(name) for name in codegen.llvm_get_cpu_archlist(Target(llvm))]
+    if cpu not in known:
+        closest = nearest(cpu, known or [_GENERIC])
+        architecture = architecture_of(llvm.get("mtriple"))
+        raise BitsweepError(
+            f"LLVM knows no CPU {cpu!r} for {architecture}. The nearest is {closest!r}; another "
+            "architecture needs a `triple`."
+        )

@@ -1,0 +1,108 @@
+"""What this machine is, read from Linux without loading any compiler."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel
+
+
+class Hardware(BaseModel, frozen=True):
+    cpu: str
+    cpu_id: str
+    architecture: str
+    cores: int
+    vector_features: list[str]
+    gpu: str | None = None
+
+
+@cache
+def _cpu_fields() -> dict[str, str]:
+    return fields_of(Path("/proc/cpuinfo").read_text())
+
+
+def fields_of(cpuinfo: str) -> dict[str, str]:
+    """Those of the first CPU."""
+    pairs = (line.partition(":") for line in cpuinfo.split("\n\n")[0].splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def flags_in(fields: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(fields.get("flags", fields.get("Features", "")).split())
+
+
+def cpu_flags() -> frozenset[str]:
+    return flags_in(_cpu_fields())
+
+
+def architecture_of(triple: str | None = None) -> str:
+    """Of an LLVM triple, or else of this machine."""
+    name = (triple or platform.machine()).partition("-")[0]
+    if name in ("arm64", "aarch64"):
+        return "aarch64"
+    return "arm" if name.startswith(("arm", "thumb")) else name
+
+
+def why_not_runnable(required_flags: Iterable[str]) -> str | None:
+    missing = sorted(set(required_flags) - cpu_flags())
+    return f"this CPU lacks {', '.join(missing)}" if missing else None
+
+
+@cache
+def physical_cores() -> int:
+    """The physical cores that this process may use, within its container's CPU quota."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
+    return max(min([len(cores), *_cpu_quotas()]), 1)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """In whole CPUs. That of a group above this process's own holds for it too."""
+    for folder in _cpu_cgroups():
+        files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        words = " ".join(map(_text_if_any, files)).split()
+        # No limit is "max" in version 2, and -1 in version 1.
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]) // int(words[1])
+
+
+def _cpu_cgroups() -> Iterator[Path]:
+    """This process's groups and those above them, as far as they are mounted."""
+    own = {}
+    for line in _text_if_any(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+    for line in _text_if_any(Path("/proc/self/mountinfo")).splitlines():
+        root, mount_point = line.split()[3:5]
+        kind, *_, options = line.partition(" - ")[2].split()
+        if kind in own and (kind == "cgroup2" or "cpu" in options.split(",")):
+            # A container may see only its own part of the tree.
+            parts = own[kind].relative_to(root).parts if own[kind].is_relative_to(root) else ()
+            yield from (Path(mount_point).joinpath(*parts[:n]) for n in range(len(parts) + 1))
+
+
+def _text_if_any(path: Path) -> str:
+    return path.read_text(errors="surrogateescape") if os.access(path, os.R_OK) else ""
+
+
+def describe_hardware() -> Hardware:
+    return describe_cpu(_cpu_fields(), platform.machine(), physical_cores())
+
+
+def describe_cpu(fields: Mapping[str, str], architecture: str, cores: int) -> Hardware:
+    identity = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    vector_prefixes = ("sse", "ssse", "avx", "fma", "f16c", "amx", "asimd", "sve", "i8mm", "neon")
+    return Hardware(
+        cpu=fields.get("model name", architecture),
+        cpu_id=" ".join(fields[name] for name in identity if name in fields),
+        architecture=architecture,
+        cores=cores,
+        vector_features=sorted(f for f in flags_in(fields) if f.startswith(vector_prefixes)),
+    )

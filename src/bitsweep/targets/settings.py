@@ -1,0 +1,60 @@
+"""What a file under config/target/ may say."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from bitsweep.support.settings import Count, Seconds, Settings, Whole
+from bitsweep.targets.hardware import architecture_of
+
+
+class Rpc(Settings):
+    """A TVM RPC server or, with a `key`, a tracker. `patience` is the seconds to wait for it."""
+
+    host: str
+    port: Annotated[Count, Field(le=65535)] = 9090
+    key: str | None = None
+    patience: Seconds = 60
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" + (f" (key {self.key})" if self.key else "")
+
+
+class Placement(Settings):
+    """Where a cluster runs the target's jobs."""
+
+    partition: str | None = Field(default=None, pattern=r"^[\w.,@-]+$")
+    constraint: str | None = Field(default=None, pattern=r"^[\w.,&|*=()\[\]-]+$")
+    gpus: Whole = 0
+
+
+class Target(Settings):
+    """`cpu` is host or an LLVM name, and `cuda` a GPU's architecture or native.
+
+    `threads` replaces the sweep's. `qemu` names the CPU to emulate where the real one is absent.
+    """
+
+    cpu: str
+    triple: str | None = Field(default=None, pattern=r"^[\w.]+(-[\w.]+)+$")
+    attributes: tuple[Annotated[str, Field(pattern=r"^[+-][\w.-]+$")], ...] = ()
+    linker: str | None = None
+    threads: Count | None = None
+    cuda: str | None = Field(default=None, pattern=r"^(native|sm_\d+[a-z]?)$")
+    rpc: Rpc | None = None
+    qemu: str | None = None
+    emulated_inputs: Count = 16
+    cluster: Placement = Placement()
+
+    @model_validator(mode="after")
+    def _is_reached_one_way(self) -> Target:
+        if self.qemu and (self.rpc or self.cuda):
+            raise ValueError("`qemu` goes with neither `rpc` nor `cuda`")
+        if self.qemu and architecture_of(self.triple or "none") != "aarch64":
+            raise ValueError("`qemu` needs an aarch64 `triple`, as only that has a TVM runtime")
+        return self
+
+
+Llvm = dict[str, Any]
+"""A CPU as TVM's `Target` takes it."""

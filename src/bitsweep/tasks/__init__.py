@@ -1,0 +1,1 @@
+"""How a model's outputs are scored, one task a file."""

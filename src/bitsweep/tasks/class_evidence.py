@@ -1,0 +1,86 @@
+"""Whether a model's classes mean something on its data, and so may decide a recommendation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.model import ModelInfo
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.signal import by_outputs
+from bitsweep.tasks.statistics import interval, percent
+from bitsweep.tasks.task import LEAST_SKILL
+
+_NOT_KNOWN = (
+    "is not scored as a classifier, as nothing shows that its outputs are classes: if they are, "
+    "end the model in a Softmax or give labels in an .npz"
+)
+_SAME_ANSWER = "the float model gives nearly every input the same class, so agreement shows little"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`metrics` name the scores that a row must keep. `doubt` is on one that was set aside."""
+
+    metrics: tuple[str, ...]
+    has_classes: bool = False
+    doubt: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def judge(inputs: Inputs, answers: np.ndarray) -> Judgement:
+    """`answers` are the indices of the float model's highest scores."""
+    model = inputs.model
+    doubt = near_chance(inputs, answers)
+    if inputs.labels is not None and not doubt:
+        return Judgement(("top1",), True, notes=_unjudged_outputs(model))
+    if not is_known_classifier(inputs):
+        return Judgement(by_outputs(model), doubt=doubt, notes=() if doubt else (_NOT_KNOWN,))
+    # Always giving the commonest answer would keep the usual limit.
+    if np.unique(answers, return_counts=True)[1].max() >= Limits().accuracy_limit * len(answers):
+        return Judgement(by_outputs(model), True, doubt, (_SAME_ANSWER,))
+    notes = _unjudged_outputs(model)
+    if not is_stated_classifier(inputs):
+        notes += (f"is taken for an ImageNet classifier, as it has {model.classes} outputs",)
+    return Judgement(("agreement",), True, doubt, notes)
+
+
+def is_stated_classifier(inputs: Inputs) -> bool:
+    """By its library, its last operator, or a user who names the output of the first class."""
+    model, how = inputs.model, inputs.preprocessing
+    is_named = how is not None and how.first_class is not None
+    return bool(model.classes and (model.is_classifier or model.winner_among or is_named))
+
+
+def is_known_classifier(inputs: Inputs) -> bool:
+    return is_stated_classifier(inputs) or inputs.has_imagenet_order
+
+
+def near_chance(inputs: Inputs, answers: np.ndarray) -> str | None:
+    """The note for a float model that does hardly better than guessing."""
+    if (labels := inputs.labels) is None or not (classes := inputs.model.classes):
+        return None
+    hits, chance = answers == labels, 100 / classes
+    shares = np.bincount(labels, minlength=classes) / len(labels)
+    if shares.max() < 1:
+        # Where one class is common, the same answers in any order would often be right.
+        chance = max(chance, 100 * float(shares[answers].mean()))
+    score = f"the float model's top-1 of {percent(hits):.1f} on {len(hits)} inputs"
+    if percent(hits) < chance + LEAST_SKILL * (100 - chance):
+        verdict, fix = "is near chance", "check the labels and the preprocessing"
+    elif interval(hits)[0] <= chance:
+        verdict, fix = "cannot be told from chance", "score more inputs"
+    else:
+        return None
+    return f"{score} {verdict} ({chance:.3g}), so no recommendation rests on it: {fix}"
+
+
+def _unjudged_outputs(model: ModelInfo) -> tuple[str, ...]:
+    others = [
+        repr(each.name)
+        for index, each in enumerate(model.outputs)
+        if index != model.answer_output and not each.holds_labels and each.scores != model.classes
+    ]
+    return (f"is judged by its classes alone, not by {', '.join(others)}",) if others else ()

@@ -1,0 +1,132 @@
+"""A model that gives a score for each class, or the winning one: top-1, or else agreement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.accuracy import Accuracy, Scores
+from bitsweep.results.model import ModelInfo
+from bitsweep.support.errors import BitsweepError
+from bitsweep.tasks.class_evidence import Judgement, is_known_classifier, judge
+from bitsweep.tasks.expected_drop import as_logits, expected_drop
+from bitsweep.tasks.metric import HitRate
+from bitsweep.tasks.signal import SNR, Signal
+from bitsweep.tasks.statistics import interval, packed, paired_interval, percent
+from bitsweep.tasks.task import Arrays
+
+NO_ANSWER = -1
+_TOP = 5
+
+
+class _Top1(HitRate):
+    def reference(self, scores: Scores) -> float:
+        return self.of(scores) - (scores.top1_change or 0)
+
+    def score_text(self, scores: Scores) -> str:
+        score = f"a top-1 of {scores.top1:.1f} on {scores.images} images"
+        change, low, high = scores.top1_change, scores.top1_change_low, scores.top1_change_high
+        if change is None or low is None or high is None:
+            return score
+        verdict = ", which could be chance" if change and low <= 0 <= high else ""
+        bounds = f"95% interval {low:+.1f} to {high:+.1f}"
+        return f"{score} ({change:+.1f} points from float; {bounds}{verdict})"
+
+
+TOP1 = _Top1("top1", "top-1", "%")
+
+
+def best_classes(model: ModelInfo, outputs: Arrays, count: int) -> list[list[int]]:
+    """Scores with a NaN give no answer. A single number is the winning class itself."""
+    values = outputs[model.answer_output]
+    scores = values.reshape(-1, prod(model.outputs[model.answer_output].shape))[:count]
+    if scores.shape[1] == 1:
+        return list(scores.astype(np.int64).tolist())
+    best = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :_TOP]
+    best[np.isnan(scores).any(axis=1)] = NO_ANSWER
+    return list(best.tolist())
+
+
+class Classification(Signal):
+    metrics, searched = (TOP1,), TOP1
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        self._labels, self._hits = inputs.labels, 0
+        self._best: dict[int, list[int]] = {}
+
+    @staticmethod
+    def fits(model: ModelInfo) -> bool:
+        return bool(model.classes)
+
+    @cached_property
+    def _judgement(self) -> Judgement:
+        return judge(self.inputs, self.reference)
+
+    @property
+    def needs_float_outputs(self) -> bool:
+        return not self.inputs.model.is_imagenet_classifier or SNR.name in self._judgement.metrics
+
+    def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
+        best = best_classes(self.inputs.model, got, len(indices))
+        self._best.update(zip(indices, best, strict=True))
+        if self._labels is not None:
+            self._hits += int((np.array(best)[:, 0] == self._labels[list(indices)]).sum())
+        if expected:
+            super().add(indices, given, got, expected)
+
+    def progress(self) -> str:
+        return "" if self._labels is None else f"top-1 {self._hits / len(self._best):.1%}"
+
+    def score(self, result: Accuracy) -> None:
+        if self.needs_float_outputs:
+            super().score(result)
+        judgement, scored = self._judgement, list(self._best)
+        result.judged_by, result.doubt = judgement.metrics, judgement.doubt
+        result.notes, result.predictions = (*result.notes, *judgement.notes), [*self._best.values()]
+        if not judgement.has_classes:
+            return
+        best, reference = np.array(result.predictions), self.reference[scored]
+        agrees = (best[:, 0] == reference) & (reference != NO_ANSWER)
+        result.agreement = percent(agrees)
+        result.hits = result.agreement_hits = packed(agrees)
+        if self._labels is not None:
+            _count_hits(result, best, reference, self._labels[scored])
+
+    def search_notes(self) -> list[str]:
+        is_known = is_known_classifier(self.inputs) or self._labels is not None
+        return (
+            []
+            if is_known
+            else ["its widths keep a limit on top-1, but nothing shows that it has classes"]
+        )
+
+    def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
+        model = self.inputs.model
+        shape = (model.fixed_batch or 1, model.classes or 1)
+        if not (fitting := [y for y in outputs if y.dtype.kind == "f" and y.size == prod(shape)]):
+            raise BitsweepError(
+                f"A mixed precision needs the {model.classes} scores behind the model's answer. "
+                "Export the model with them as an output."
+            )
+        return fitting[0].reshape(shape)[:count]
+
+    def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
+        return expected_drop(as_logits(reference), as_logits(evidence))
+
+
+def _count_hits(
+    result: Accuracy, best: np.ndarray, reference: np.ndarray, labels: np.ndarray
+) -> None:
+    hits, float_hits = best[:, 0] == labels, reference == labels
+    result.labels, result.hits = labels.tolist(), packed(hits)
+    result.top1, result.reference_top1 = percent(hits), percent(float_hits)
+    result.top1_change = result.top1 - result.reference_top1
+    result.top1_low, result.top1_high = interval(hits)
+    result.top1_change_low, result.top1_change_high = paired_interval(hits, float_hits)
+    if best.shape[1] > 1:
+        result.top5 = percent((best == labels[:, None]).any(axis=1))

@@ -1,0 +1,58 @@
+"""A causal language model: its perplexity on windows of a text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.model import ModelInfo
+from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.signal import Signal
+from bitsweep.tasks.task import LEAST_SKILL, Arrays
+
+PERPLEXITY = Metric("perplexity", "perplexity", direction=-1)
+
+
+class Language(Signal):
+    metrics = (PERPLEXITY,)
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        self._surprises: list[list[float]] = []
+
+    @staticmethod
+    def fits(model: ModelInfo) -> bool:
+        return model.text == "causal"
+
+    def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
+        super().add(indices, given, got, expected)
+        both = [surprise(outputs[0], given[0][: len(indices)]) for outputs in (got, expected)]
+        self._surprises += np.transpose(both).tolist()
+
+    def score(self, result: Accuracy) -> None:
+        super().score(result)
+        if not self._surprises:
+            return
+        ours, floats = np.exp(np.mean(self._surprises, axis=0)).tolist()
+        result.perplexity, result.reference_perplexity = ours, floats
+        # An even guess gives the size of the vocabulary.
+        vocabulary = self.inputs.model.outputs[0].shape[-1]
+        if math.log(floats) <= (1 - LEAST_SKILL) * math.log(vocabulary):
+            result.judged_by = (PERPLEXITY.name,)
+        else:
+            result.doubt = (
+                f"the float model's perplexity of {floats:.0f} is no better than a guess among its "
+                f"{vocabulary} tokens, so no recommendation rests on it: check the weights and "
+                "the text"
+            )
+
+
+def surprise(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """The negative log-likelihood of every token after each row's first."""
+    shifted = logits[:, :-1] - logits[:, :-1].max(axis=-1, keepdims=True)
+    chosen = np.take_along_axis(shifted, tokens[:, 1:, None], axis=-1)[..., 0]
+    return np.ravel(np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen)

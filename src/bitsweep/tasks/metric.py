@@ -1,0 +1,99 @@
+"""What a score is called, which way is better, and how much of it a row must keep."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bitsweep.results.accuracy import Scores
+from bitsweep.results.summary import Line
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.statistics import paired_interval, unpacked
+
+ROUNDING = 1e-9
+COLLAPSE = 0.5
+"""A row that keeps less than this of the float model's score is flagged."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`name` is its column, `title` its name in a sentence. `direction` is -1 if less is better.
+
+    The float model's score is the column `reference_NAME`. The limit is a share of that, unless a
+    subclass has another. Between two sweeps, a loss of the share `noise` is no regression.
+    """
+
+    name: str
+    title: str
+    unit: str = ""
+    direction: Literal[1, -1] = 1
+    noise: float = 0.01
+
+    @property
+    def axis_label(self) -> str:
+        return (
+            self.title
+            + f" ({self.unit})" * bool(self.unit)
+            + " (lower is better)" * (self.direction < 0)
+        )
+
+    def of(self, scores: Scores) -> float:
+        return float(scores.get(self.name))
+
+    def reference(self, scores: Scores) -> float:
+        return float(scores.get(f"reference_{self.name}"))
+
+    def loss(self, scores: Scores) -> float:
+        """From the float model, in its own unit."""
+        return self.direction * (self.reference(scores) - self.of(scores))
+
+    def is_kept(self, scores: Scores, limits: Limits) -> bool:
+        return self._keeps(limits.accuracy_limit, self.of(scores), self.reference(scores))
+
+    def limit_text(self, limits: Limits) -> str:
+        """It follows "a combination that"."""
+        if self.direction > 0:
+            return f"keeps {100 * limits.accuracy_limit:g}% of the float {self.title}"
+        rise = 100 / max(limits.accuracy_limit, ROUNDING) - 100
+        return f"keeps its {self.title} within {rise:.2g}% of the float model's"
+
+    def score_text(self, scores: Scores) -> str:
+        """It follows "it has"."""
+        reference = self.reference(scores)
+        return f"a {self.title} of {self.of(scores):.1f}, against {reference:.1f} in float"
+
+    def collapse(self, scores: Scores) -> str | None:
+        score, reference = self.of(scores), self.reference(scores)
+        if self._keeps(COLLAPSE, score, reference):
+            return None
+        return f"{self.title} {score:.1f}, against {reference:.1f} for the float model"
+
+    def regression(self, old: Line, new: Line) -> str | None:
+        """Between one row's scores in two sweeps, on the same inputs."""
+        before, after = self.of(old), self.of(new)
+        if self._keeps(1 / (1 + self.noise), after, before):
+            return None
+        verb = "fell" if self.direction > 0 else "rose"
+        return f"{self.name} {verb} from {before:.2f} to {after:.2f}"
+
+    def _keeps(self, share: float, score: float, reference: float) -> bool:
+        smaller, larger = (score, reference)[:: self.direction]
+        return smaller >= share * larger - ROUNDING
+
+
+@dataclass(frozen=True)
+class HitRate(Metric):
+    """A percentage of inputs. The column `hits` tells which, so two rows can be paired."""
+
+    hits: str = "hits"
+
+    def regression(self, old: Line, new: Line) -> str | None:
+        before, after = self.of(old), self.of(new)
+        if all(hits := [self._hits(each) for each in (new, old)]):
+            has_fallen = paired_interval(*(unpacked(each, old.images or 0) for each in hits))[1] < 0
+        else:
+            has_fallen = after < before - 100 * self.noise
+        return f"{self.name} fell from {before:.1f} to {after:.1f}" if has_fallen else None
+
+    def _hits(self, scores: Scores) -> str:
+        return (scores.hits if scores.top1 is None else None) or scores.get(self.hits) or ""

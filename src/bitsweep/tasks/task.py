@@ -1,0 +1,62 @@
+"""What scoring, the mixed search and the report ask of a kind of model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.model import ModelInfo
+from bitsweep.tasks.metric import Metric
+
+Arrays = Sequence[np.ndarray]
+LEAST_SKILL = 0.1
+"""The share of the way from chance to a perfect score below which a model is guessing."""
+
+
+class Task(ABC):
+    """Scores one row, batch by batch, and keeps none of its outputs.
+
+    `reference` holds the float model's classes, if it has any. A task that a mixed precision can
+    be searched for names the metric that is `searched`, and has `evidence` and `expected_loss`.
+    """
+
+    metrics: ClassVar[tuple[Metric, ...]]
+    searched: ClassVar[Metric | None] = None
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        self.inputs, self.reference = inputs, np.array(reference)
+
+    @staticmethod
+    @abstractmethod
+    def fits(model: ModelInfo) -> bool: ...
+
+    @abstractmethod
+    def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
+        """The inputs at these indices, the row's outputs for them, and the float model's."""
+
+    @abstractmethod
+    def score(self, result: Accuracy) -> None:
+        """Fills in the scores, and the metrics that the row is `judged_by`."""
+
+    @property
+    def needs_float_outputs(self) -> bool:
+        return True
+
+    def progress(self) -> str:
+        return ""
+
+    def search_notes(self) -> list[str]:
+        return []
+
+    def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
+        """What `expected_loss` needs of a batch's outputs, for its first `count` inputs."""
+        return outputs[0][:count]
+
+    def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
+        """In the unit of the metric that is searched, told from the float model's evidence."""
+        raise NotImplementedError

@@ -1,0 +1,84 @@
+"""Each layer's kernel time at each width, on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import onnx
+import tvm
+
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.build import context_for
+from bitsweep.compiler.frontend.importer import import_onnx
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.pipeline import plan_kernels
+from bitsweep.compiler.settings import OPTIONAL_PASSES
+from bitsweep.data.inputs import Inputs
+from bitsweep.graph.reading import GraphIndex
+from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.layers import Layer
+from bitsweep.quantize.plan import Plan, Width, Widths
+from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.device import use_threads
+from bitsweep.support.steplog import Progress
+from bitsweep.tuning.bench import time_in_rounds
+from bitsweep.tuning.generator_task import GeneratorTask
+
+
+def time_layers(
+    plan: Plan, options: Sequence[Widths], inputs: Inputs, probed: ProbedTarget
+) -> list[dict[str, float]]:
+    """Seconds for each of the options, by layer. Zero for a layer that has no kernel of ours."""
+    context = context_for(probed, OPTIONAL_PASSES)
+    use_threads(context.threads)
+    constants = GraphIndex(plan.model.graph).constants
+    names = {
+        name for each in plan.layers for name in each.node.input if name and name not in constants
+    }
+    values = next(observe(plan.model, names, inputs, context.threads, "inputs"))
+    model_bytes = sum(layer.rows.size for layer in plan.layers)
+    times: list[dict[str, float]] = [{} for _ in options]
+    known: dict[tuple[str, ...], list[float]] = {}
+    progress = Progress(len(plan.layers), "layers timed")
+    for done, layer in enumerate(plan.layers, 1):
+        widths = list(dict.fromkeys(option[layer.name] for option in options))
+        found = (_task(plan, layer, width, values, context, model_bytes) for width in widths)
+        tasks = [task for task in found if task]
+        key = tuple(task.key for task in tasks)
+        if len(tasks) == len(widths) and key not in known:
+            known[key] = _seconds(tasks)
+        seconds = known[key] if len(tasks) == len(widths) else [0.0] * len(widths)
+        for option, each in zip(options, times, strict=True):
+            each[layer.name] = seconds[widths.index(option[layer.name])]
+        progress.update(done)
+    return times
+
+
+def _task(
+    plan: Plan,
+    layer: Layer,
+    width: Width,
+    values: dict[str, np.ndarray],
+    context: Context,
+    model_bytes: int,
+) -> GeneratorTask | None:
+    model, sources = plan.alone([layer], {layer.name: width})
+    for value, source in zip(model.graph.input, sources, strict=True):
+        shape = values[source].shape
+        value.CopyFrom(
+            onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, shape)
+        )
+    graph = Graph(plan_kernels(import_onnx(model), context))
+    call = next((call for call in KernelCall.all_in(graph) if call.kernel.weight_count), None)
+    return GeneratorTask(graph, call, context, model_bytes) if call else None
+
+
+def _seconds(tasks: Sequence[GeneratorTask]) -> list[float]:
+    calls = []
+    for task in tasks:
+        tensors = ([tvm.runtime.tensor(array) for array in arrays] for arrays in task.arguments())
+        calls.append(partial(task.program(task.rule).call, *tensors))
+    return time_in_rounds(calls)

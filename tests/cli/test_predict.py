@@ -1,0 +1,58 @@
+"""`bitsweep predict` says of a library's outputs only what is known."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bitsweep.cli import main
+from bitsweep.compiler.emit.build import compile_model
+from bitsweep.results.library import append_info, read_info
+from bitsweep.targets.cpu_features import resolve
+from helpers.compiling import THREADS, pass_list
+from helpers.data import export
+from helpers.graphs import Builder
+from helpers.stored import write_result
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Other tests of this process need the compiler.
+    monkeypatch.setattr("bitsweep.cli.predict.without_compiler", lambda: None)
+    monkeypatch.setenv("TVM_THREAD_POOL_SPIN_COUNT", "1000")
+    np.savez("in.npz", x=[[3.0, 1.0, -0.5], [0.0, 0.25, 1.0]])
+
+
+def compile_doubling(ending):
+    g, target = Builder(), Path("host.json")
+    files = export(g.model(ending(g, g("Mul", g.input([1, 3]), 2))), Path())
+    write_result(target, {}, {"llvm": resolve("host"), "threads": THREADS, "cpu_flags": []})
+    compile_model(*files, target, None, pass_list("O3"), 1, Path("model.so"), Path("c.json"))
+
+
+@pytest.mark.parametrize(
+    ("ending", "line"),
+    [
+        (lambda g, y: y, "  mul0: 6, 2, -1"),
+        (lambda g, y: g("Softmax", y), f"  {1 / (1 + np.exp(-4) + np.exp(-7)):6.1%}  class 0"),
+        (lambda g, y: g("ArgMax", y, axis=1), "  class 0"),
+    ],
+    ids=["regression", "softmax", "winner"],
+)
+def test_only_a_classifier_prints_classes(capsys, ending, line):
+    compile_doubling(ending)
+    assert main(["predict", "model.so", "in.npz"]) == 0
+    assert capsys.readouterr().out.splitlines()[:2] == ["row 0", line]
+
+
+def test_a_language_model_that_cannot_generate_says_why(capsys):
+    compile_doubling(lambda g, y: y)
+    described = read_info(Path("model.so"))
+    described.model = described.model.model_copy(update={"text": "causal"})
+    append_info(Path("model.so"), described)
+    assert main(["predict", "model.so", "Once upon"]) == 2
+    message = capsys.readouterr().err
+    assert "only for GPT-2's architecture" in message and "compile.log" not in message
+    assert main(["predict", "model.so", "in.npz", "--output", "out.npz"]) == 0
+    assert np.load("out.npz")["mul0"].tolist() == [[6, 2, -1], [0, 0.5, 2]]
