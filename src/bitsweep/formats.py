@@ -1,7 +1,5 @@
 """The number formats, one row each. The quantizer, the packer and the backends read them here."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import ml_dtypes

@@ -1,6 +1,7 @@
 """The commands that need no sweep, and those that the manual shows."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -99,7 +100,7 @@ def test_init_copies_the_config_and_keeps_edits(capsys):
     assert cli.main(["init"]) == 0
     Path("config/model/resnet18.yaml").write_text("# Mine.\nsource: timm:resnet10t")
     assert cli.main(["init"]) == cli.main(["list"]) == 0
-    assert "timm:resnet10t  Mine." in capsys.readouterr().out
+    assert re.search(r"resnet18 +timm:resnet10t +Mine\.", capsys.readouterr().out)
     assert resolve_sweep([]).model("resnet18").source == "timm:resnet10t"
 
 

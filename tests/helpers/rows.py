@@ -7,6 +7,8 @@ from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
 from helpers.stored import write_result
 
+MODEL = {"inputs": [], "outputs": [], "fixed_batch": None}
+
 
 def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
     names = {"model": model, "target": "host", "precision": precision, "passes": "O3"}
@@ -16,6 +18,9 @@ def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
         write_text(Path(row.path(step.log)), "")
     latency = {"status": "ok", "median_ms": 0.012345678, "speedup": 2.5}
     accuracy = {"agreement": 97.5, "top1": None, "images": 40, "dataset": "d", **scores}
+    accuracy["judged_by"] = ["agreement" if accuracy["top1"] is None else "top1"]
+    if "reference_top1" in scores:
+        accuracy["top1_change"] = scores["top1"] - scores["reference_top1"]
     shares = {"int8": integer_share, "fp32": 100 - integer_share}
     compiled = {
         "seconds": 1,
@@ -28,8 +33,7 @@ def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
         "operators": [],
         "functions": {},
     }
-    model = {"inputs": [], "outputs": [], "fixed_batch": None}
-    write_result(Path(row.path(paths.MODEL_INFO)), {}, {"model": model})
+    write_result(Path(row.path(paths.MODEL_INFO)), {}, {"model": MODEL})
     write_result(Path(row.path(paths.VERIFY.output)), {}, {})
     write_text(Path(row.path(paths.LAYER_TABLE)), "")
     write_result(Path(row.path(paths.PROBE.output)), {}, {})

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from bitsweep.cli import main
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.sweep.workflow import paths
-from helpers.rows import finished_row
+from helpers.rows import MODEL, finished_row
 from helpers.stored import read_result, write_result
 
 
@@ -39,10 +39,11 @@ def add(row, pattern, settings=None, **more):
 
 def test_every_steps_notes_and_the_revision_are_shown():
     row = finished_row(notes=["2 files are skipped"]).model_copy(update={"has_integers": True})
-    model = {"text": "causal", "revision": "12fd25f", "notes": ["its processor differs"]}
+    model = MODEL | {"text": "causal", "revision": "12fd25f", "notes": ["its processor differs"]}
     add(row, paths.MODEL_INFO, model=model)
     add(row, paths.COMPILE_RESULT, why_no_generation="it is no GPT-2")
-    add(row, paths.CALIBRATION.output, {"count": 4}, inputs={"calibration_notes": ["1 is cut"]})
+    inputs = {"model": model, "dataset": "d", "calibration_notes": ["1 is cut"]}
+    add(row, paths.CALIBRATION.output, {"count": 4}, count=4, inputs=inputs)
     add(row, paths.PROFILE.output, notes=["a kernel passes the peak"])
     add(row, paths.LATENCY.output, {"threads": 1}, notes=["the yardstick ran another file"])
     counts = {"kernel_results": 12, "confirmed_results": 11, "error": 0.25, "float64_norms": True}

@@ -10,7 +10,7 @@ from bitsweep.report.page import write_report
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.report.terminal import print_table
 from bitsweep.sweep.workflow import paths
-from helpers.rows import finished_row
+from helpers.rows import MODEL, finished_row
 from helpers.stored import write_result
 
 
@@ -80,7 +80,8 @@ def test_old_figures_are_not_shown_after_an_earlier_step_fails(log, cause):
 )
 def test_too_few_calibration_inputs_are_told(asked, used, is_told):
     row = finished_row().model_copy(update={"has_integers": True})
-    write_result(Path(row.path(paths.CALIBRATION.output)), {"count": asked}, {"count": used})
+    drawn = {"count": used, "inputs": {"model": MODEL, "dataset": "d"}}
+    write_result(Path(row.path(paths.CALIBRATION.output)), {"count": asked}, drawn)
     assert summary_of([row])[0]["notes"].startswith(f"calibrated on only {used} ") == is_told
 
 

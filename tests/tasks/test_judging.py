@@ -20,7 +20,7 @@ from bitsweep.tasks.settings import Limits
 from helpers.data import export, inputs_for, write_listed
 from helpers.graphs import Builder
 from helpers.rows import finished_row
-from helpers.stored import read_result, write_result
+from helpers.stored import write_result
 
 X = np.random.default_rng(0).normal(size=(200, 8)).astype(np.float32)
 EYE, NOISE = np.eye(8), np.random.default_rng(1).normal(size=(8, 8)) / 8**0.5
@@ -59,7 +59,7 @@ def swept(exact, data=None, **narrow):
         write_result(Path(row.path(paths.LATENCY.output)), {"threads": 1}, latency)
     write_summary(collect(rows), {}, Path("results"))
     (group,) = grouped(merged([read_summary(Path("results"))]))
-    return {line["precision"]: line for line in group.lines}, answer(group, Limits())
+    return {line.precision: line for line in group.lines}, answer(group, Limits())
 
 
 def decibels(got, want):
@@ -68,9 +68,9 @@ def decibels(got, want):
 
 def test_a_regression_is_not_judged_by_its_highest_output():
     rows, result = swept(linear(EYE), arrays(), w1a1=linear(0.3 * EYE))
-    assert rows["w1a1"]["snr_db"] == pytest.approx(decibels(0.3 * X, X), abs=0.01)
-    assert result.best is rows["fp32"] and rows["w1a1"]["agreement"] is None
-    assert "not scored as a classifier" in rows["w1a1"]["notes"]
+    assert rows["w1a1"].snr_db == pytest.approx(decibels(0.3 * X, X), abs=0.01)
+    assert result.best is rows["fp32"] and rows["w1a1"].agreement is None
+    assert "not scored as a classifier" in rows["w1a1"].notes
     assert main(["report", "results"]) == 0
     assert "signal-to-noise" in next(Path("report/figures").glob("*tradeoff*")).read_text()
 
@@ -82,15 +82,15 @@ def test_near_ties_count_against_a_classifier_and_not_an_embedding(ending, best)
     weights = EYE + 0.07 * NOISE
     rows, result = swept(linear(EYE, 0, ending), arrays(), int8=linear(weights, 0, ending))
     agreement = 100 * np.mean((X @ weights).argmax(1) == X.argmax(1))
-    assert result.best is rows[best] and agreement < 99 and rows["int8"]["snr_db"] > 20
-    assert rows["int8"]["agreement"] == (None if best == "int8" else pytest.approx(agreement))
+    assert result.best is rows[best] and agreement < 99 and rows["int8"].snr_db > 20
+    assert rows["int8"].agreement == (None if best == "int8" else pytest.approx(agreement))
 
 
 def test_a_class_that_never_changes_does_not_vouch_for_a_row():
     bias = 9.0 * EYE[0]
     exact, wrong = (linear(w, bias, lambda g, y: [g("LogSoftmax", y)]) for w in (EYE, 0 * EYE))
     rows, result = swept(exact, arrays(), w1a1=wrong)
-    assert rows["w1a1"]["agreement"] == 100 and result.best is rows["fp32"]
+    assert rows["w1a1"].agreement == 100 and result.best is rows["fp32"]
 
 
 def winner(g, scores):
@@ -111,7 +111,7 @@ def test_a_class_number_is_right_or_wrong_and_never_near(ending):
     weights = EYE + 0.3 * NOISE
     rows, result = swept(linear(EYE, 0, ending), arrays(), w4a4=linear(weights, 0, ending))
     expected = 100 * np.mean((X @ weights).argmax(1) == X.argmax(1))
-    assert rows["w4a4"]["agreement"] == pytest.approx(expected) and result.best is rows["fp32"]
+    assert rows["w4a4"].agreement == pytest.approx(expected) and result.best is rows["fp32"]
 
 
 def test_an_empty_mask_is_not_nearly_right():
@@ -119,8 +119,8 @@ def test_an_empty_mask_is_not_nearly_right():
         return linear(EYE, 0, lambda g, y: [g("Greater", y, threshold)])
 
     rows, result = swept(mask(2.6), arrays(), int8=mask(2.8), w1a1=mask(99))
-    assert rows["int8"]["agreement"] == pytest.approx(100 * (X > 2.8).sum() / (X > 2.6).sum())
-    assert rows["w1a1"]["agreement"] == 0 and result.best is rows["fp32"]
+    assert rows["int8"].agreement == pytest.approx(100 * (X > 2.8).sum() / (X > 2.6).sum())
+    assert rows["w1a1"].agreement == 0 and result.best is rows["fp32"]
 
 
 def test_outputs_of_other_lengths_are_not_taken_for_exact():
@@ -130,7 +130,7 @@ def test_outputs_of_other_lengths_are_not_taken_for_exact():
         return g.model(g("Compress", x, g("Greater", x, threshold)))
 
     rows, result = swept(above(-1), arrays(), w1a1=above(99))
-    assert rows["w1a1"]["snr_db"] == pytest.approx(0) and result.best is rows["fp32"]
+    assert rows["w1a1"].snr_db == pytest.approx(0) and result.best is rows["fp32"]
 
 
 def test_the_references_own_error_in_a_faint_output_is_no_noise():
@@ -139,8 +139,8 @@ def test_the_references_own_error_in_a_faint_output_is_no_noise():
 
     blind = linear(0.1 * EYE, -17, lambda g, y: [g("Sigmoid", y)])
     rows, result = swept(blind, arrays(), int8=linear(0.1 * EYE, -17, sigmoid))
-    assert result.best is rows["int8"] and "too near zero" in rows["int8"]["notes"]
-    assert "its export is hardly checked" in rows["int8"]["notes"]
+    assert result.best is rows["int8"] and "too near zero" in rows["int8"].notes
+    assert "its export is hardly checked" in rows["int8"].notes
 
 
 def test_labels_in_an_npz_decide():
@@ -148,10 +148,10 @@ def test_labels_in_an_npz_decide():
     floats, narrow = X.argmax(1), (X @ weights).argmax(1)
     labels = np.where(np.cumsum(floats != narrow) % 2, narrow, floats)
     rows, result = swept(linear(EYE), arrays(label=labels, ids=labels), int8=linear(weights))
-    assert rows["fp32"]["top1"] == pytest.approx(100 * np.mean(floats == labels))
-    assert rows["int8"]["top1"] == pytest.approx(100 * np.mean(narrow == labels))
-    assert result.best is rows["int8"] and rows["int8"]["agreement"] < 99
-    assert "neither as inputs nor as labels: 'ids'" in rows["int8"]["notes"]
+    assert rows["fp32"].top1 == pytest.approx(100 * np.mean(floats == labels))
+    assert rows["int8"].top1 == pytest.approx(100 * np.mean(narrow == labels))
+    assert result.best is rows["int8"] and rows["int8"].agreement < 99
+    assert "neither as inputs nor as labels: 'ids'" in rows["int8"].notes
 
 
 def test_a_float_model_that_only_gives_the_commonest_label_is_near_chance():
@@ -170,15 +170,15 @@ def image_classifier(seed, classes=1000):
 def test_no_recommendation_rests_on_a_top1_near_chance():
     images = write_listed(Path("photos").absolute(), [1, 2] * 6)
     rows, result = swept(image_classifier(0), images, w1a1=image_classifier(1))
-    assert rows["fp32"]["top1"] == 0 and result.best is rows["fp32"]
-    assert "near chance" in result.warnings[0] and "near chance" in rows["w1a1"]["notes"]
+    assert rows["fp32"].top1 == 0 and result.best is rows["fp32"]
+    assert "near chance" in result.warnings[0] and "near chance" in rows["w1a1"].notes
     assert "of the float model's answers" in result.sentences[0]
 
 
 def test_1008_outputs_get_no_top1_in_an_unknown_order():
     rows, _ = swept(image_classifier(0, 1008), write_listed(Path("photos").absolute(), [1, 2]))
-    assert rows["fp32"]["top1"] is None
-    assert "the order of its 1008 classes is not known" in rows["fp32"]["notes"]
+    assert rows["fp32"].top1 is None
+    assert "the order of its 1008 classes is not known" in rows["fp32"].notes
 
 
 def test_the_winner_of_a_top_k_is_a_class():
@@ -187,7 +187,7 @@ def test_the_winner_of_a_top_k_is_a_class():
         return ["best", "which"]
 
     rows, _ = swept(linear(EYE, 0, ending), arrays(label=np.abs(X).argmax(1)))
-    assert rows["fp32"]["top1"] == pytest.approx(100 * np.mean(X.argmax(1) == abs(X).argmax(1)))
+    assert rows["fp32"].top1 == pytest.approx(100 * np.mean(X.argmax(1) == abs(X).argmax(1)))
 
 
 @pytest.mark.parametrize(
@@ -205,8 +205,10 @@ def test_compare_knows_data_by_its_content(capsys, data, status, text):
 
 def test_numbered_rows_without_a_digest_are_not_taken_for_the_same(capsys):
     swept(linear(EYE), arrays(), int8=linear(EYE + 0.01 * NOISE))
-    lines = read_result(Path(paths.SUMMARY_JSON))["rows"]
-    write_summary([line | {"inputs_digest": None} for line in lines], {}, Path("before"))
+    lines = read_summary(Path("results")).lines
+    for line in lines:
+        line.inputs_digest = None
+    write_summary(lines, {}, Path("before"))
     swept(linear(EYE), arrays(input0=X + 1), int8=linear(EYE + 0.1 * NOISE))
     assert main(["compare", "before", "results"]) == 0
     assert "did not record the content" in capsys.readouterr().out

@@ -1,7 +1,5 @@
 """The `bitsweep` command. Each of its commands is a module here, imported only when it is run."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The commands, and the arguments of each."""
 
-from __future__ import annotations
-
 import argparse
 from functools import partial
 from importlib import metadata

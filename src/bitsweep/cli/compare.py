@@ -1,7 +1,5 @@
 """bitsweep compare."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from bitsweep.report.compare import compare

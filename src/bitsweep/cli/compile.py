@@ -1,7 +1,5 @@
 """bitsweep compile: one combination, built and checked but not measured."""
 
-from __future__ import annotations
-
 import shutil
 from argparse import Namespace
 from pathlib import Path

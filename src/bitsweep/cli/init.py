@@ -1,7 +1,5 @@
 """bitsweep init: copies the configuration and the cluster profiles here, to edit."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """bitsweep inspect."""
 
-from __future__ import annotations
-
 import json
 from argparse import Namespace
 from collections import defaultdict

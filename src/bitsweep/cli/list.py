@@ -1,7 +1,5 @@
 """bitsweep list: what a sweep here can name."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from pathlib import Path
 
@@ -19,8 +17,9 @@ def main(options: Namespace) -> int:
         group = "pass_list" if kind == "passes" else kind.removesuffix("s")
         folders = (root / "config" / group for root in (bundle_root(), Path()))
         files = {name: each for folder in folders for name, each in config_files(folder).items()}
-        rows = ((name, _about(files[name])) for name in sorted(files))
-        print(format_table((kind.upper(), ""), rows), end="\n\n")
+        headings = [kind.upper(), *["SOURCE"] * (group == "model"), ""]
+        rows = ([name, *_about(files[name]), ""][: len(headings)] for name in sorted(files))
+        print(format_table(headings, rows), end="\n\n")
         if kind == "passes":
             own = (
                 (name, ("a fixed place: " if name in FIXED_PLACES else "") + about)
@@ -32,12 +31,12 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _about(files: list[Path]) -> str:
+def _about(files: list[Path]) -> list[str]:
     """A model's source, and the comment that it starts with."""
     try:
         lines = read_config_file(files).splitlines()
     except ConfigError as error:
-        return str(error)
+        return [str(error)]
     source = [line.partition(":")[2].strip() for line in lines if line.startswith("source:")]
     comment = [line.lstrip("# ") for line in lines[:1] if line.startswith("#")]
-    return "  ".join(source + comment if files[0].parent.name == "model" else comment)
+    return ["".join(source), *comment] if files[0].parent.name == "model" else comment

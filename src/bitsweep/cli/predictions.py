@@ -1,7 +1,5 @@
 """What `bitsweep predict` makes of a library's outputs: classes, plain values, or an .npz."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterable, Sequence
 from math import prod

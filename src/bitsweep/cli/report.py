@@ -1,7 +1,5 @@
 """bitsweep report: one report over the results of several sweeps."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """bitsweep run."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import signal

@@ -1,7 +1,5 @@
 """The compiler: one ordered list of passes, ours and TVM's."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager

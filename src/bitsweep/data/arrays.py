@@ -1,7 +1,5 @@
 """An .npz of a model's inputs: an array for each, whose first axis counts the samples."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence

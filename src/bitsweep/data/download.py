@@ -1,7 +1,5 @@
 """Fetches a public data set once, into the user's cache."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit

@@ -1,7 +1,5 @@
 """Which samples of a data set calibrate, and which are scored."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

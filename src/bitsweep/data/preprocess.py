@@ -1,7 +1,5 @@
 """The preprocess step: decides which inputs calibrate, score and check a model, and how."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path

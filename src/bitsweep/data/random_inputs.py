@@ -1,7 +1,5 @@
 """Seeded inputs for models that no data set fits."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

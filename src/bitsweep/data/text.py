@@ -1,7 +1,5 @@
 """A text, cut into windows of tokens for a language model or a text encoder."""
 
-from __future__ import annotations
-
 import codecs
 import math
 import re

@@ -4,8 +4,6 @@ A constant condition leaves one branch. With any other, both are computed, and t
 only selects between their results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 ONNX Runtime computes the constants, as ONNX's Python evaluator lacks or misreads some operators.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from math import prod
 

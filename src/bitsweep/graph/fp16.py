@@ -1,7 +1,5 @@
 """A file that computes in half precision becomes one that only takes and gives it."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper

@@ -1,7 +1,5 @@
 """ONNX Runtime on one node at a time, so that a caller can choose every node's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import ml_dtypes

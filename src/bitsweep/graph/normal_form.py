@@ -1,7 +1,5 @@
 """One opset, fixed shapes but for the batch, and constants and batch norm folded."""
 
-from __future__ import annotations
-
 import onnx
 
 from bitsweep.graph.branches import BranchFolder

@@ -1,7 +1,5 @@
 """Opening a user's ONNX file, and what can be told about it without running it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path

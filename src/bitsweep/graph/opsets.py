@@ -1,7 +1,5 @@
 """Moves a model to another opset, with what ONNX's converter would lose or change."""
 
-from __future__ import annotations
-
 import onnx
 import onnx.inliner
 import onnx.version_converter

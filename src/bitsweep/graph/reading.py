@@ -1,7 +1,5 @@
 """Reading an ONNX graph: its attributes, names, constants and readers."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any

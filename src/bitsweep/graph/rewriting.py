@@ -4,8 +4,6 @@ A rule is given a `Match`. It calls that to add nodes, and returns the new value
 matched node's outputs, or None to keep the node. Nodes that a rule adds are not matched again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeAlias

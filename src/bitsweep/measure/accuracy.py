@@ -1,7 +1,5 @@
 """The reference and accuracy steps: a row runs on every input, and its model's task scores it."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 

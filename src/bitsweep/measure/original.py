@@ -1,7 +1,5 @@
 """The step that gives a baseline the user's own ONNX file, which our rewriting could slow down."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 

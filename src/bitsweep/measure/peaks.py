@@ -1,7 +1,5 @@
 """The fastest that this CPU multiplies and reads, which no kernel can beat."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection
 from functools import partial

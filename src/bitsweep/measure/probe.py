@@ -1,7 +1,5 @@
 """The probe step: resolves a target to real hardware, with its features and its peaks."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 

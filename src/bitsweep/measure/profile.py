@@ -1,7 +1,5 @@
 """The profile step: each kernel's time, beside the least that this machine could need for it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

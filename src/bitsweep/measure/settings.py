@@ -1,7 +1,5 @@
 """The key `latency`."""
 
-from __future__ import annotations
-
 from bitsweep.support.settings import Count, Seconds, Settings
 
 

@@ -1,7 +1,5 @@
 """The verify step: no artifact is timed or scored before it has given the right answers."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 Idle thread pools spin, so two runtimes in one process, or two running processes, slow each other.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal

@@ -1,7 +1,5 @@
 """The export step: a model source to model.onnx and model.json, checked against the source."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Whether an exported graph gives the outputs of its source."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache

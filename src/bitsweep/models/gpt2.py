@@ -1,7 +1,5 @@
 """GPT-2 written straight into ONNX, with the tensor names that `Decoder` gives."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From an image to a model's input, the same for calibration and for scoring."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

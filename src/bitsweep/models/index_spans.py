@@ -1,7 +1,5 @@
 """Finds the inputs that index a table, such as token ids, and how far they may go."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """What a graph shows about the meaning of its outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From a torch module to ONNX."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 The file holds the model's settings and its tensors, so that loading it runs no pickled code.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

@@ -1,7 +1,5 @@
 """Running statistics of a model's tensors, whose size does not depend on the number of inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 

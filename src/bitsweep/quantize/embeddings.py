@@ -1,7 +1,5 @@
 """Large embedding tables, rounded like weights. They can be most of a language model's size."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The scale and zero point that place a grid of integers on a layer's weights."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bitsweep.quantize.methods.nearest import Grid

@@ -1,7 +1,5 @@
 """Convolutions and matrix products with constant weights, seen alike as matrices."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The places where a quantized model rounds, and a float model that takes each one's error."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Which of its quantizers suits a model cannot be told from the operators, so each is tried.
 """
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """Keeps neighbouring 8-bit weights small enough for the saturating sums of x86 without VNNI."""
 
-from __future__ import annotations
-
 import numpy as np
 
 LARGEST_PAIR = 128

@@ -1,7 +1,5 @@
 """Which tensors of a float graph become integers."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field

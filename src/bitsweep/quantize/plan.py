@@ -1,7 +1,5 @@
 """A calibrated model, from which versions with any widths for its layers are made."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """Rewrites a float graph into standard QuantizeLinear and DequantizeLinear form."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

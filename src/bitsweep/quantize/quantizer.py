@@ -1,7 +1,5 @@
 """The quantize step."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import onnx

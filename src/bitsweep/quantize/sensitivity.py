@@ -1,7 +1,5 @@
 """How much noise each rounding makes when it is the only one, and how much reaches the output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil

@@ -1,7 +1,5 @@
 """The answer, in plain words: the fastest combination that is accurate enough."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """How the page and the terminal word a row."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The real regressions between two sweeps: those that noise and chance do not explain."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 

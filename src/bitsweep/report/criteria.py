@@ -1,7 +1,5 @@
 """Whether a row is accurate enough by its task's metrics, and the words for that."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from bitsweep.results.accuracy import Scores

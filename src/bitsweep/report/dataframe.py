@@ -1,7 +1,5 @@
 """A summary as a pandas frame."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What explains a compiled row, as far as the report shows it, so that a summary stands alone."""
 
-from __future__ import annotations
-
 import csv
 from collections import defaultdict
 from pathlib import Path

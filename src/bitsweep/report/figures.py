@@ -1,7 +1,5 @@
 """The figures of one group of rows, as SVG."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Why a combination is as fast as it is. Each finding is computed, and absent without its cause."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from bitsweep.report.groups import Group, ratio

@@ -1,7 +1,5 @@
 """What happens when Snakemake ends."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Collection
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Rows that may be compared: one model, target and batch on one kind of hardware."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Summaries as they are kept: the current one, and each finished sweep's under history/."""
 
-from __future__ import annotations
-
 import re
 import shutil
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a row's results should tell its reader, beyond their figures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

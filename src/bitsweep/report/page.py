@@ -1,7 +1,5 @@
 """report.html, one file that works offline, and its table and figures as files of their own."""
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Gathers each row's results, or the cause of its failure, and writes summary.csv."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection, Sequence
 from pathlib import Path

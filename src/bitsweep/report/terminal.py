@@ -1,7 +1,5 @@
 """The table that ends a sweep."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rich.console import Console

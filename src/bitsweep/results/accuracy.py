@@ -1,7 +1,5 @@
 """reference.json and accuracy.json: the float model's answers, and a row's scores."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, Any
 

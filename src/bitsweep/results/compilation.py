@@ -1,7 +1,5 @@
 """compile.json: how each operator is computed, and what each function of the library does."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Literal

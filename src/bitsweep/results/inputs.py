@@ -1,7 +1,5 @@
 """data/MODEL/SPLIT.json: the inputs that calibrate, score or check a model."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from bitsweep.results.model import ModelInfo

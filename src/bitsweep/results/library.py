@@ -1,7 +1,5 @@
 """What a library says about itself. It follows the code, and is read without loading that."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import struct

@@ -1,7 +1,5 @@
 """verify.json, latency.json and profile.json: whether a library is right, and how fast."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from bitsweep.results.record import Fields, Outcome

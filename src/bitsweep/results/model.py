@@ -1,7 +1,5 @@
 """model.json: what later steps need to know about an exported model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal

@@ -1,7 +1,5 @@
 """How an image becomes an input: a model's setting, which its library keeps too."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field

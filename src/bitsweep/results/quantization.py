@@ -1,7 +1,5 @@
 """search.json and onnxruntime.json: how a mixed precision and a baseline's file were chosen."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from bitsweep.results.record import Fields, Result

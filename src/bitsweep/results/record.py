@@ -1,7 +1,5 @@
 """What every stored record shares: a format number, and the way up from older ones."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path

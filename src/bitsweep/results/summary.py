@@ -1,7 +1,5 @@
 """summary.json: every row of a sweep, with all that the report shows of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """targets/NAME.json: where a target's code runs, and how fast it could, as its probe found."""
 
-from __future__ import annotations
-
 from bitsweep.results.record import Document, Fields, Result, Skipped
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.hardware import Hardware, architecture_of, describe_hardware, why_not_runnable

@@ -1,7 +1,5 @@
 """choices.json, and the lines of the tuning records and of the verdicts beside them."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Literal
 

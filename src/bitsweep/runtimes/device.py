@@ -1,7 +1,5 @@
 """One handle on this CPU, this machine's GPU, or a device behind TVM RPC."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import socket

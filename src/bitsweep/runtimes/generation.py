@@ -1,7 +1,5 @@
 """Runs a language model's `prefill` and `decode`, which share one key-value cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

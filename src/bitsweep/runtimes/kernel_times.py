@@ -1,7 +1,5 @@
 """The time of each kernel as it runs inside its model."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """The interface, and the one place that knows every runtime by name."""
 
-from __future__ import annotations
-
 import os
 import pkgutil
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """torch on the CPU: eager, and compiled by TorchInductor."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

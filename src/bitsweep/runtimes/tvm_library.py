@@ -1,7 +1,5 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

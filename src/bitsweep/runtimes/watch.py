@@ -1,7 +1,5 @@
 """What each kernel of a library writes, seen through the virtual machine's instrument."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Listens to the markers that the pass record_workloads puts before each matrix product."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from typing import Any

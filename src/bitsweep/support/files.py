@@ -1,7 +1,5 @@
 """Writing outputs whole or not at all, and what is known of the files and packages here."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

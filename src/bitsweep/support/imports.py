@@ -1,7 +1,5 @@
 """What a Python file imports and where that lies, found without running anything."""
 
-from __future__ import annotations
-
 import ast
 import re
 import sys

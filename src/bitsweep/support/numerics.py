@@ -1,7 +1,5 @@
 """Comparing the outputs of two ways to run a model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

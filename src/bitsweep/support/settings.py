@@ -1,7 +1,5 @@
 """What every package's settings are made of. An unknown key is an error."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Annotated, TypeVar
 

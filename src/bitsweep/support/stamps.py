@@ -1,7 +1,5 @@
 """Tells whether a file still holds what it held, and reads it only if it may not."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A step's log file, its progress in the terminal, and the cause of its failure."""
 
-from __future__ import annotations
-
 import faulthandler
 import logging
 import os

@@ -1,7 +1,5 @@
 """Tables as CSV files and as text. Every cell stays text, whatever it holds."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

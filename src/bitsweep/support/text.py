@@ -1,7 +1,5 @@
 """Text as people save it: UTF-8, UTF-16 with its mark, or Windows' code page."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from bs4.dammit import UnicodeDammit

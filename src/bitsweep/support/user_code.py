@@ -1,7 +1,5 @@
 """A user's own Python, named by Hydra's `_target_` and found from the current folder."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib
 import os

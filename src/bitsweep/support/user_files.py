@@ -1,7 +1,5 @@
 """The files that a user's code really imported and read, which its text alone may not show."""
 
-from __future__ import annotations
-
 import os
 import site
 import sys

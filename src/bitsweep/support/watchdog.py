@@ -1,7 +1,5 @@
 """Ends a step whose kernel or device no longer answers, or whose sweep has been killed."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import faulthandler

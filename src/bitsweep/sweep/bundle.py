@@ -1,7 +1,5 @@
 """Finds the Snakefile, workflow, profiles and configuration that come with the package."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 

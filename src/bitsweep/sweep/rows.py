@@ -1,7 +1,5 @@
 """One line of the summary, and the files that lead to it."""
 
-from __future__ import annotations
-
 from pydantic import ConfigDict
 
 from bitsweep.quantize.settings import Family

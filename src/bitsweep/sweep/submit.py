@@ -3,8 +3,6 @@
 python -m bitsweep.sweep.submit [--scheduler NAME] [THE SCHEDULER'S OWN OPTIONS] SCRIPT
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

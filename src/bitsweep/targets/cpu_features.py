@@ -1,7 +1,5 @@
 """From a target's settings to the description that TVM takes, and the features that it needs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from tvm.target import Target, codegen

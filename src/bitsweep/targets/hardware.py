@@ -1,7 +1,5 @@
 """What this machine is, read from Linux without loading any compiler."""
 
-from __future__ import annotations
-
 import os
 import platform
 from collections.abc import Iterable, Iterator, Mapping

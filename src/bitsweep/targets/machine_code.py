@@ -1,7 +1,5 @@
 """Each kernel's code in a compiled library, and the instructions that tell how it computes."""
 
-from __future__ import annotations
-
 import re
 import shutil
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """The programs that other targets need, and what to install when one is missing."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Whether a model's classes mean something on its data, and so may decide a recommendation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A model that gives a score for each class, or the winning one: top-1, or else agreement."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from math import prod

@@ -1,7 +1,5 @@
 """The top-1 accuracy that a quantized model can be expected to lose, told without labels."""
 
-from __future__ import annotations
-
 import numpy as np
 
 _RIVALS = 10

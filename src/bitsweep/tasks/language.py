@@ -1,7 +1,5 @@
 """A causal language model: its perplexity on windows of a text."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What a score is called, which way is better, and how much of it a row must keep."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The key `report`: how much accuracy a row may lose."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from pydantic import Field

@@ -1,7 +1,5 @@
 """Any model: how far its outputs are from the float model's, as signals or as labels."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from math import prod

@@ -1,7 +1,5 @@
 """From answers to percentages, each with its 95% confidence interval."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

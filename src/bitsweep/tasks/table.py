@@ -1,7 +1,5 @@
 """The tasks, and with them the metrics. A model gets the first task that fits it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from bitsweep.results.model import ModelInfo

@@ -1,7 +1,5 @@
 """What scoring, the mixed search and the report ask of a kind of model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """Builds, checks and times a few candidates for one kernel, as it would run inside its model."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The search among a kernel generator's choices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 

@@ -1,7 +1,5 @@
 """Each layer's kernel time at each width, on this machine."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

@@ -4,8 +4,6 @@ It proposes the schedules. They are checked, timed and recorded like any other c
 MetaSchedule's own loop checks nothing and records only whole rounds.
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """One model as the tuner sees it: its kernels, their times inside it, and its time as a whole."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping

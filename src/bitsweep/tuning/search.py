@@ -1,7 +1,5 @@
 """Spends a budget on a model's kernels, most of it where the time is."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Sequence

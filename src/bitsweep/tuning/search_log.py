@@ -1,7 +1,5 @@
 """What a search leaves for people to read: the schedules, their source, and its progress."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the search needs from one kernel, whichever way its candidates are made."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The tune step: profiles a model, searches its kernels, and keeps what makes the whole faster."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict

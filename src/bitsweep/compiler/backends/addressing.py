@@ -1,7 +1,5 @@
 """Offsets into blocked activations, and the upkeep of their halo."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod

@@ -1,7 +1,5 @@
 """What the passes ask of a kind of hardware, and what a backend asks of an algorithm."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

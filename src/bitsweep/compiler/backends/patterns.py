@@ -1,7 +1,5 @@
 """Which Relax calls become kernels: what a pattern is, and those that every backend has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod

@@ -1,7 +1,5 @@
 """The backends. Nothing else outside them knows one by name."""
 
-from __future__ import annotations
-
 from tvm.target import Target
 
 from bitsweep.compiler.backends.cpu.backend import Cpu

@@ -3,8 +3,6 @@
 In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias

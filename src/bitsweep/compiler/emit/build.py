@@ -1,7 +1,5 @@
 """The compile step: an ONNX file to a library that needs only the TVM runtime."""
 
-from __future__ import annotations
-
 import shutil
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """Builds a module for TVM's virtual machine."""
 
-from __future__ import annotations
-
 import time
 
 import tvm

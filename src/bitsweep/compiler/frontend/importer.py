@@ -1,7 +1,5 @@
 """TVM's ONNX importer, adjusted where its output would hide an operator from our passes."""
 
-from __future__ import annotations
-
 import warnings
 from types import SimpleNamespace
 from typing import Any

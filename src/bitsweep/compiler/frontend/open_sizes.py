@@ -1,7 +1,5 @@
 """Imports the operators whose results have a size that only a run shows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any

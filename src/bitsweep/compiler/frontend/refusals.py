@@ -1,7 +1,5 @@
 """Forms that TVM's importer would get wrong or crash on, which are refused by name."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

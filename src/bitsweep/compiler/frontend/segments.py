@@ -1,7 +1,5 @@
 """A language model less its attention: the parts that treat every token alike, as one graph."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx

@@ -3,8 +3,6 @@
 TVM's own call functions that only its compiler registers. Any size here may be symbolic.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any

@@ -1,7 +1,5 @@
 """Recognises activation functions by their values, since exporters spell each in many ways."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

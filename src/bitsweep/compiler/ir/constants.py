@@ -3,8 +3,6 @@
 TVM's own folding would turn quantized weights into floats before they could be recognised.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import prod
 from typing import get_args

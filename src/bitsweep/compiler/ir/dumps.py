@@ -1,7 +1,5 @@
 """What dump_ir keeps: the graph after each phase, and each kernel's TIR and code."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

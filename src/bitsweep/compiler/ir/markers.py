@@ -1,5 +1,3 @@
 """How a library tells a listener the sizes of a matrix product. It needs no TVM."""
 
-from __future__ import annotations
-
 MARKER, MARKER_FUNCTION = "bitsweep.workload", "vm.builtin.make_tuple"

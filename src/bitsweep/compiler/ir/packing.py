@@ -1,7 +1,5 @@
 """Lays out weights that are stored more narrowly than they are multiplied."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The order in which direct convolutions read their weights, on every backend."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

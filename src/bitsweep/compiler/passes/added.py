@@ -1,7 +1,5 @@
 """Passes and kernel generators that a pass list adds: TVM's, and a user's own."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace

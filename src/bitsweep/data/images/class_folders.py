@@ -1,7 +1,5 @@
 """Labels that are in an image's path: a class folder, or a wnid in the file's name."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import replace

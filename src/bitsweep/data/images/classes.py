@@ -1,7 +1,5 @@
 """ImageNet's thousand classes, and the labels that any copy of it must agree with."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 from importlib import metadata

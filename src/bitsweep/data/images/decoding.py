@@ -1,7 +1,5 @@
 """From an image file's bytes to the picture that a viewer shows, in 8-bit RGB."""
 
-from __future__ import annotations
-
 import io
 import struct
 import warnings

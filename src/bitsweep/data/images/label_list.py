@@ -1,7 +1,5 @@
 """Images with a file that labels them: Caffe's val.txt, Kaggle's table or the devkit."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections import defaultdict

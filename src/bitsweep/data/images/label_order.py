@@ -1,7 +1,5 @@
 """Whether a model's outputs may be compared with ImageNet's labels."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The rows of a list or table that names images, as people type it or spreadsheets save it."""
 
-from __future__ import annotations
-
 import csv
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Notes on what a data set's folder holds besides the images and labels that are used."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

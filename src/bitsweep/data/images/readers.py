@@ -1,7 +1,5 @@
 """Detects the form of a data set. A new form is one more reader in the list."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal

@@ -1,7 +1,5 @@
 """The stand-in for ImageNet: seeded crops of the photographs that scikit-image bundles."""
 
-from __future__ import annotations
-
 import random
 from importlib import metadata
 

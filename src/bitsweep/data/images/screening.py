@@ -1,7 +1,5 @@
 """Reads each drawn image once, so that one which cannot be read is replaced, counted and named."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache

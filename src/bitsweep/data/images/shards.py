@@ -1,7 +1,5 @@
 """Shards that hold an integer beside each image: Hugging Face's parquet, and WebDataset's tar."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Tells the splits of a data set, such as val2017 and train2017, from other neighbours."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

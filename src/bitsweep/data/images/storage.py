@@ -1,7 +1,5 @@
 """Lists and reads the members of tar, zip and parquet files in place, without unpacking them."""
 
-from __future__ import annotations
-
 import lzma
 import tarfile
 import threading

@@ -1,7 +1,5 @@
 """How far two right implementations of one quantized file can differ."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 

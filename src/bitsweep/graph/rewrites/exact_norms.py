@@ -1,7 +1,5 @@
 """ONNX Runtime adds a plane in one float32 sum, so on large images it is no reference."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 from onnx import TensorProto

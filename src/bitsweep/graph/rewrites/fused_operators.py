@@ -1,7 +1,5 @@
 """The float operators that ONNX Runtime's optimizers write, as standard ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Matrix products as a MatMul with its weights on the right, which can be quantized."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

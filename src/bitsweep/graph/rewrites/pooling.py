@@ -1,7 +1,5 @@
 """torch writes global pooling as ReduceMean, which ONNX Runtime runs slowly and never quantizes."""
 
-from __future__ import annotations
-
 import onnx
 from onnx_ir import Value
 

@@ -1,7 +1,5 @@
 """Quantized operators (the QOperator form) as the QDQ graphs that define them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Unrolls LSTM, GRU and RNN nodes into matrix products, which can be quantized and compiled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The image operators that early ONNX had and then dropped."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ The slack follows each element through the nodes. So a score beside a box keeps 
 tolerance, and a rounded value may differ only where it lay on the edge between two steps.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass

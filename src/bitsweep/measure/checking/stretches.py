@@ -5,8 +5,6 @@ nodes after it go on from the kernel's values. So each stretch runs on the libra
 and differences of one step cannot grow with depth.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -4,8 +4,6 @@ A result is recognised by its values, not by what the compiler says of it, so th
 after any pass, a user's too.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

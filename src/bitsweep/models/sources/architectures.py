@@ -1,7 +1,5 @@
 """Benchmark families that no library has. Files under config/model/ name them by `_target_`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """A user's weights, read without running any code that the file holds."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """From a model's settings to its torch module, in eval mode."""
 
-from __future__ import annotations
-
 import pkgutil
 
 import torch

@@ -3,8 +3,6 @@
 A processor's own settings do not tell what it does: each one's code reads them in its own way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from itertools import product
 

@@ -1,7 +1,5 @@
 """Models from timm."""
 
-from __future__ import annotations
-
 import timm
 from pydantic import ValidationError
 

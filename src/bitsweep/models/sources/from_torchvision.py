@@ -1,7 +1,5 @@
 """Models from torchvision: classifiers of images and of video, segmenters, and SSD."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Models from Hugging Face: image classifiers, text encoders and causal language models."""
 
-from __future__ import annotations
-
 import re
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """A single layer as a model, with seeded random weights."""
 
-from __future__ import annotations
-
 import torch
 
 from bitsweep.models.settings import Layer

@@ -1,7 +1,5 @@
 """What every source of torch modules gives."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable, Sequence

@@ -3,8 +3,6 @@
 This is the form that needs one factorization (Chee et al., 2023).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The values of `weights.rounding`."""
 
-from __future__ import annotations
-
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.nearest import Nearest
 

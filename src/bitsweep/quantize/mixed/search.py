@@ -1,7 +1,5 @@
 """The step that quantizes a mixed precision."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial

@@ -3,8 +3,6 @@
 A ReLU6 between them becomes a ReLU and a bound for each channel.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 

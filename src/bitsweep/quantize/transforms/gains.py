@@ -1,7 +1,5 @@
 """What the transforms share: a gain for each channel, and new constants for the nodes."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 

@@ -1,7 +1,5 @@
 """SmoothQuant (Xiao et al., 2023): a layer norm's large channels shrink, and the weights grow."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

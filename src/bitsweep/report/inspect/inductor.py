@@ -1,7 +1,5 @@
 """Reads TorchInductor's scheduler dump: ir_post_fusion.txt or ir_pre_fusion.txt."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable

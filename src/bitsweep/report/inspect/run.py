@@ -1,7 +1,5 @@
 """The kernels of one compiled combination, from the files in its folder."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from typing import TypedDict

@@ -1,7 +1,5 @@
 """A library for 64-bit Arm, run under QEMU by the runtime from TVM's own Arm wheels."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import subprocess

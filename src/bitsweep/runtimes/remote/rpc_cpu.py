@@ -1,7 +1,5 @@
 """Reads /proc/cpuinfo on a device behind RPC, whose server cannot send a file of unknown size."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm import tirx
 from tvm.ir import StringImm

@@ -1,7 +1,5 @@
 """Composes the configuration with Hydra, and turns its errors into ones that name the fix."""
 
-from __future__ import annotations
-
 import os
 import re
 import reprlib

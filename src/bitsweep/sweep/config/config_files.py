@@ -1,7 +1,5 @@
 """Finds and reads the YAML files of a configuration, within limits that keep that quick."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

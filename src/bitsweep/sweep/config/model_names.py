@@ -1,7 +1,5 @@
 """From the entries of `models` to named, fingerprinted sources."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Overrides as people type them, turned into what Hydra's grammar accepts."""
 
-from __future__ import annotations
-
 import re
 
 _NEXT_KEY = re.compile(r"\s+(?=[+~]*[A-Za-z_][\w.@-]*=)")

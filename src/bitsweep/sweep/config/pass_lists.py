@@ -1,7 +1,5 @@
 """From a pass list as it is written to the plan that the compiler follows, or why it cannot be."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """From overrides to a sweep in which every name, path and data set has been checked."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A sweep as the user writes it, and as it is once every name and path has been resolved."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """Checks the data before any work, and says where each split's inputs come from."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache, partial

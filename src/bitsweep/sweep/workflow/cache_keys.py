@@ -1,7 +1,5 @@
 """Snakemake does not look into imported code, so each rule takes a hash of it as a param."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import importlib.util

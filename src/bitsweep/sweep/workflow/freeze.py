@@ -1,7 +1,5 @@
 """Resolves a sweep once and hands the same file to every job, so that edits cannot reach them."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys

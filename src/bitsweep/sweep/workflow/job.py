@@ -1,7 +1,5 @@
 """What surrounds every step when Snakemake runs it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

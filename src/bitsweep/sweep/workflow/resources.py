@@ -1,7 +1,5 @@
 """What each step asks of a cluster: memory and time by the model, and the target's nodes."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

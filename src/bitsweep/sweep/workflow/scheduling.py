@@ -1,7 +1,5 @@
 """Where Snakemake runs the jobs, and that on one machine nothing runs beside a timing."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What bitsweep needs of Snakemake and no setting gives. Most reach into its internals."""
 
-from __future__ import annotations
-
 import gc
 import logging
 import os

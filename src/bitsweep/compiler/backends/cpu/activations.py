@@ -1,7 +1,5 @@
 """Activation functions in vector arithmetic. LLVM would call the C library for each lane."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

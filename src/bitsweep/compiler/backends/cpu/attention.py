@@ -4,8 +4,6 @@ A head's values are cached as [position][channel] and its keys as [block][channe
 that one vector holds a channel of neighbouring positions.
 """
 
-from __future__ import annotations
-
 from math import prod
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The CPU backend, and the table of its algorithms."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -5,8 +5,6 @@ of the choices is measured: `benchmarks/tuning.py` times the first choice agains
 others, and docs/performance.md has the result. Arm uses the same numbers, unmeasured.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace

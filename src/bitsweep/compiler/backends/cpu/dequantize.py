@@ -1,7 +1,5 @@
 """Unpacks narrow weights, and rounds sources to half precision, as a kernel runs."""
 
-from __future__ import annotations
-
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer

@@ -1,7 +1,5 @@
 """Requantization in integers alone: every number of the epilogue is a multiple of 2**-31."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np

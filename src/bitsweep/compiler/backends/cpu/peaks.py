@@ -1,7 +1,5 @@
 """Functions that only multiply, or only read, as fast as this CPU can."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Kernels that move a tensor between its plain row-major form and a blocked layout."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

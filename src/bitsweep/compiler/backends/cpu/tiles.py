@@ -1,7 +1,5 @@
 """Which output pixels make up each register tile, and where their windows lie."""
 
-from __future__ import annotations
-
 from tvm import tirx
 from tvm.tirx.script import builder as T
 

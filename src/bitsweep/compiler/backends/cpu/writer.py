@@ -1,7 +1,5 @@
 """What every compute kernel shares: its arguments, and the epilogue that writes its output."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A grid of thread blocks. On a CPU, the same loop nest runs thread by thread."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

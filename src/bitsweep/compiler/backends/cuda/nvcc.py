@@ -1,7 +1,5 @@
 """TVM keeps CUDA as source until it is loaded, so nvcc is run here to prove that it builds."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Kernels with one thread for each element that they write: pooling, packing and unpacking."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 from math import prod

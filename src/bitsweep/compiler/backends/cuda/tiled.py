@@ -4,8 +4,6 @@ A block of threads makes a tile of pixels by channels. Stage by stage it copies 
 inputs under those pixels, and of the weights, and each thread multiplies its part into registers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A CUDA kernel's arguments, and the epilogue that finishes and stores one value."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -3,8 +3,6 @@
 Nothing is lost, as the passes tell a tensor's width from its values and from its Clip.
 """
 
-from __future__ import annotations
-
 import ml_dtypes
 import numpy as np
 import onnx

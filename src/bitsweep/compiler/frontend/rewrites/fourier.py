@@ -3,8 +3,6 @@
 This comes after quantization, as a spectrum's faint bins need more range than 8 bits have.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from onnx_ir import Value
 

@@ -1,7 +1,5 @@
 """Resize as gathers and weights, axis by axis. TVM's own misplaces many of its forms."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Forms that TVM's importer would get wrong, in operators that it gets right."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

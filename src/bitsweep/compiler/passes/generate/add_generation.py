@@ -4,8 +4,6 @@ Both take tokens [1, n], the position of the first [1], and the cache. They writ
 give the last token's logits and the cache. `prefill` leaves n open; `decode` fixes it at 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any

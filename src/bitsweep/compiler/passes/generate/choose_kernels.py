@@ -1,7 +1,5 @@
 """Gives each kernel an algorithm and a tiling."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import tvm

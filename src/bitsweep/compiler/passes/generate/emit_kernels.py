@@ -1,7 +1,5 @@
 """Generates the TIR of every kernel, pack and unpack, and packs the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

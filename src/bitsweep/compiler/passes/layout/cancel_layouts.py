@@ -1,7 +1,5 @@
 """Lets kernels read each other's blocked results, by cancelling an unpack against a pack."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Puts a pack before each input of a kernel and an unpack after its result."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import tvm

@@ -1,7 +1,5 @@
 """TVM's constant folding, kept away from code that only the target can run."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import relax
 

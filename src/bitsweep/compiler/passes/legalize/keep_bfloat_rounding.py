@@ -1,7 +1,5 @@
 """Spells out a cast to bfloat16 and back, which TVM's lowering would drop as needless."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import te
 from tvm.ir import Call, Expr, Var

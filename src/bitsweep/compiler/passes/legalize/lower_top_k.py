@@ -1,7 +1,5 @@
 """Gives a CPU's TopK our kernel, as TVM's calls a function that its runtime lacks."""
 
-from __future__ import annotations
-
 import tvm
 from tvm.ir import Call, Expr, Var
 

@@ -1,7 +1,5 @@
 """Notes, for the log, each operator that is left to TVM's lowering and why."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import prod
 

@@ -1,7 +1,5 @@
 """Counts the work of each function that TVM lowered, and every function's calls."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ The marker only builds a tuple, with a function that every TVM has. Whoever watc
 machine sees its arguments; if nobody does, it is dropped.
 """
 
-from __future__ import annotations
-
 import tvm
 from tvm import relax
 from tvm.ir import Call, GlobalVar, StringImm, Var

@@ -1,7 +1,5 @@
 """A parallel, vectorized schedule for whatever TVM lowered itself."""
 
-from __future__ import annotations
-
 from math import prod
 
 import tvm

@@ -1,7 +1,5 @@
 """Gives functions that TVM lowered the schedules that MetaSchedule found for them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import replace

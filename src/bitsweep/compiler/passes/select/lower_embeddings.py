@@ -1,7 +1,5 @@
 """Keeps a quantized embedding table narrow, and widens only the rows that are looked up."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

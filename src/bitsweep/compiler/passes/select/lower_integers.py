@@ -1,7 +1,5 @@
 """Turns a kernel that reads dequantized tensors into one that reads the integers themselves."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Lets a float kernel keep its weights narrow, and round its own source to half precision."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Restates 3-D and transposed convolutions as plain 2-D ones, for which there are kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import SupportsInt
 

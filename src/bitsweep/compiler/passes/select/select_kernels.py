@@ -1,7 +1,5 @@
 """Replaces the operators that the backend has a pattern for by calls to kernels, still in float."""
 
-from __future__ import annotations
-
 from math import prod
 
 import tvm

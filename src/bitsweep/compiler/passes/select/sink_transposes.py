@@ -3,8 +3,6 @@
 Each such layer moves before the transpose that feeds it, until that meets the transpose back.
 """
 
-from __future__ import annotations
-
 import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, Var

@@ -1,7 +1,5 @@
 """The multiply-accumulate of each number format on each instruction set."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

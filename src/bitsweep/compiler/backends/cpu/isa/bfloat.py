@@ -1,7 +1,5 @@
 """The bfloat16 dot product. TVM has no such LLVM type, so a function in LLVM IR calls it."""
 
-from __future__ import annotations
-
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T

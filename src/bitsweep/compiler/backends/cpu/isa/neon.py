@@ -1,7 +1,5 @@
 """Arm's 8-bit multiply-adds. Most want both operands signed, so activations are lowered by 128."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

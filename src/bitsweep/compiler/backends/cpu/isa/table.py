@@ -1,7 +1,5 @@
 """The instruction sets that kernels are generated for, one row each."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tvm.target import Target, codegen

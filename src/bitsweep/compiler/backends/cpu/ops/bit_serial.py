@@ -4,8 +4,6 @@ With weights w = offset + step * u, the sum of x * w is step times that of x * u
 that of x. So weights of -1 and +1 take one plane, as weights of 0 and 1 do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

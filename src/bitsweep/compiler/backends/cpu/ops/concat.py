@@ -1,7 +1,5 @@
 """Concatenation along the channels, from blocked tensors to a blocked one, with an epilogue."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Depthwise convolution: a run of outputs in registers, and each input loaded once for them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Direct convolution and dense layers, for any shape, stride, dilation and grouping."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product

@@ -4,8 +4,6 @@ With weights w = scale * (offset + step * code) in each group, the sum of x * w 
 step * sum(x * code) + offset * sum(x). So the inner loop multiplies only the codes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tvm import tirx

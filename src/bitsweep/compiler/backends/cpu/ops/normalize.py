@@ -1,7 +1,5 @@
 """Softmax and layer normalization, over the channels of each pixel."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

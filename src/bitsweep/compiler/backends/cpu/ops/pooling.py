@@ -1,7 +1,5 @@
 """Pooling, and elementwise steps as a pooling over one pixel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np

@@ -6,8 +6,6 @@ Transformed 8-bit operands fit in int16, and the sums are right modulo 2**32, wh
 exactly while they are narrow enough.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 

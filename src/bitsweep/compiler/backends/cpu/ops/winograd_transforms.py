@@ -1,7 +1,5 @@
 """The one-dimensional Winograd transforms, with whole coefficients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
