@@ -27,7 +27,7 @@ from bitsweep.results.compilation import Compilation
 from bitsweep.results.measurements import Verification
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.steplog import last_line
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.targets.settings import Target
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

@@ -31,7 +31,7 @@ from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.target import ProbedTarget
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 
 CHANNELS, SIDE, CALIBRATING = 16, 8, 32
 STEEPEST = 1.5

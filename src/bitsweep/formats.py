@@ -33,10 +33,8 @@ class NumberFormat:
     @property
     def stored_bits(self) -> int:
         """What one weight takes in a library."""
-        return min(
-            (each.bits for each in packed_integers() if self.is_integer and each.bits >= self.bits),
-            default=self.bits,
-        )
+        fitting = (each.bits for each in packed_integers() if each.bits >= self.bits)
+        return min(fitting, default=self.bits) if self.is_integer else self.bits
 
 
 def _integer(

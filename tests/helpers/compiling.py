@@ -22,7 +22,7 @@ from bitsweep.compiler.settings import PassList
 from bitsweep.graph.normal_form import with_batch
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.config.pass_lists import resolve_pass_list
 from bitsweep.targets.cpu_features import resolve
 

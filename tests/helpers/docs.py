@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 
 PAGES = [bundle_root() / "README.md", *sorted((bundle_root() / "docs").glob("*.md"))]
 

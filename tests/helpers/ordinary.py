@@ -9,7 +9,7 @@ from bitsweep.data.settings import Split
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.settings import Precision
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from helpers.compiling import Compiled
 from helpers.data import export_model
 from helpers.graphs import reference

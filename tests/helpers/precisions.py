@@ -5,7 +5,7 @@ import yaml
 
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.settings import Precision
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from helpers.data import export, inputs_for
 
 

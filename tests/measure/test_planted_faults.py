@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.plan import Plan, Width
 from bitsweep.support.errors import BitsweepError
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from helpers.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer
 from helpers.precisions import bundled
 from helpers.verifying import Row

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bitsweep.cli import main
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from helpers.docs import write_example_files
 from helpers.sweeps import QUICK, jobs, run, summary, sweep
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from helpers.data import write_listed
 from helpers.graphs import Builder, residual_network
 from helpers.precisions import quantized

@@ -19,11 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argument_parser()
     options, rest = parser.parse_known_args(own[:cut])
     # argparse stops reading a list at the first option.
-    if unknown := [
-        each
-        for each in rest
-        if each.startswith("-") or options.command not in (*_WORKFLOWS, "predict")
-    ]:
+    takes_more = options.command in (*_WORKFLOWS, "predict")
+    if unknown := [each for each in rest if each.startswith("-") or not takes_more]:
         hint = ". Put -- before Snakemake's options." * (options.command in _WORKFLOWS)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     getattr(options, "overrides", getattr(options, "inputs", [])).extend(rest)

@@ -43,12 +43,8 @@ def argument_parser() -> argparse.ArgumentParser:
     add = command("compile", "build and check one combination")
     add("model", "a name, LIBRARY:NAME, or an .onnx file", metavar="MODEL")
     add("overrides", "as for run, such as calibration.path=FOLDER", nargs="*", metavar="KEY=VALUE")
-    for name, default in {
-        "precision": "fp32",
-        "target": "host",
-        "passes": "O3",
-        "batch": 1,
-    }.items():
+    defaults = {"precision": "fp32", "target": "host", "passes": "O3", "batch": 1}
+    for name, default in defaults.items():
         add(f"--{name}", "default: %(default)s", type(default), default=default)
     add("-o --output", "copy the library here", Path)
 

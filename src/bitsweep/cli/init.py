@@ -4,8 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from bitsweep.support.files import write_text
-from bitsweep.sweep.bundle import bundle_root
-from bitsweep.sweep.config.config_files import config_files
+from bitsweep.sweep.config.config_files import bundle_root, config_files
 
 
 def main(options: Namespace) -> int:
@@ -18,8 +17,6 @@ def main(options: Namespace) -> int:
             else:
                 write_text(own, file.read_text(encoding="utf-8"))
                 copied += 1
-    print(
-        f"Copied {copied} files to ./config and ./profiles."
-        + f" Kept {kept} of yours as they are." * bool(kept)
-    )
+    yours = f" Kept {kept} of yours as they are." if kept else ""
+    print(f"Copied {copied} files to ./config and ./profiles.{yours}")
     return 0

@@ -88,10 +88,8 @@ def _print_dump(table: _Table) -> None:
     )
     _print_rows(("kernel", "kind", "operator", "writes", "fused"), rows)
     print(f"\n{sum(table['kinds'].values())} nodes at the top level: {_counted(table['kinds'])}")
-    print(
-        f"{len(table['kernels'])} without the members of fused ones: "
-        f"{_counted(table['kernel_kinds'])}\n"
-    )
+    count, kinds = len(table["kernels"]), _counted(table["kernel_kinds"])
+    print(f"{count} without the members of fused ones: {kinds}\n")
     by_type = (
         (name, own["buffers"], f"{own['bytes'] / 1e6:.2f}")
         for name, own in table["buffers_by_type"].items()
@@ -103,10 +101,8 @@ def _print_dump(table: _Table) -> None:
         for b in table["largest_buffers"]
     )
     _print_rows(("largest", "tensor", "MB"), largest)
-    print(
-        f"\npeak live memory: {table['peak_live_bytes'] / 1e6:.2f} MB at {table['peak_at']}, "
-        "without the graph's inputs or any reuse in place"
-    )
+    peak = f"{table['peak_live_bytes'] / 1e6:.2f} MB at {table['peak_at']}"
+    print(f"\npeak live memory: {peak}, without the graph's inputs or any reuse in place")
     if unknown := table["buffers_of_unknown_size"]:
         print(f"{unknown} buffers have symbolic sizes, and are not counted in the bytes")
 

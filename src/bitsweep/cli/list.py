@@ -7,8 +7,7 @@ from bitsweep.cli.arguments import LISTED
 from bitsweep.compiler.settings import FIXED_PLACES, PLACES
 from bitsweep.support.errors import ConfigError
 from bitsweep.support.tables import format_table
-from bitsweep.sweep.bundle import bundle_root
-from bitsweep.sweep.config.config_files import config_files, read_config_file
+from bitsweep.sweep.config.config_files import bundle_root, config_files, read_config_file
 from bitsweep.sweep.config.pass_lists import tvm_passes
 
 
@@ -21,10 +20,8 @@ def main(options: Namespace) -> int:
         rows = ([name, *_about(files[name]), ""][: len(headings)] for name in sorted(files))
         print(format_table(headings, rows), end="\n\n")
         if kind == "passes":
-            own = (
-                (name, ("a fixed place: " if name in FIXED_PLACES else "") + about)
-                for name, about in PLACES.items()
-            )
+            fixed = dict.fromkeys(FIXED_PLACES, "a fixed place: ")
+            own = ((name, fixed.get(name, "") + about) for name, about in PLACES.items())
             print(format_table(("INSIDE A PASS LIST", ""), own), end="\n\n")
     if options.kind == "passes":
         print("TVM'S PASSES\n" + "\n".join(tvm_passes()))

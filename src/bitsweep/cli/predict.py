@@ -20,8 +20,8 @@ from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import LibraryInfo, read_info
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.instrument import listen, write_workloads
 from bitsweep.runtimes.runner import without_compiler
-from bitsweep.runtimes.workloads import listen, write_workloads
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.hardware import physical_cores
 

@@ -19,11 +19,8 @@ def main(options: Namespace) -> int:
             f"{options.output} holds a sweep's own report. Give --output another folder."
         )
     if options.model:
-        require_known(
-            "--model",
-            options.model,
-            {line.model for each in summaries for line in each.lines},
-        )
+        models = {line.model for each in summaries for line in each.lines}
+        require_known("--model", options.model, models)
         summaries = [
             replace(each, lines=[line for line in each.lines if line.model == options.model])
             for each in summaries

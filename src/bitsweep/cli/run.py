@@ -15,7 +15,7 @@ from bitsweep.report.finish import finish
 from bitsweep.support.errors import DISK_FULL, BitsweepError, ConfigError, missing_extra
 from bitsweep.support.files import fingerprint, installed_version
 from bitsweep.support.watchdog import die_with_parent
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.config.resolve import resolve_sweep, warn_of_unused_file
 from bitsweep.sweep.config.schema import Sweep
 from bitsweep.sweep.workflow import paths

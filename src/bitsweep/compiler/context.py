@@ -1,11 +1,9 @@
 """What the passes know about one compilation, and what they record about it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tvm.target import Target
 
@@ -59,7 +57,7 @@ class Context:
     def threads(self) -> int:
         return self.backend.threads
 
-    def fresh(self) -> Context:
+    def fresh(self) -> Self:
         """The same settings, without what a compilation recorded."""
         recorded = ("work", "keys", "layouts", "fallbacks", "open_kernels")
         empty: dict[str, Any] = {name: {} for name in recorded}

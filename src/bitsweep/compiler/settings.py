@@ -1,8 +1,6 @@
 """The places in the compiler, and pass lists as written and as resolved. It needs no TVM."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -91,7 +89,7 @@ class PassEntry(Settings):
         return {"name": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _is_one_thing(self) -> PassEntry:
+    def _is_one_thing(self) -> Self:
         if bool(self.name) == bool(self.target) or (self.before and self.after):
             raise ValueError(
                 "give either `name` or `_target_`, and at most one of before and after"
@@ -116,7 +114,7 @@ class PassList(Settings):
     vm: Literal["bytecode", "compiled"] = "bytecode"
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> PassList:
+    def _has_one_origin(self) -> Self:
         if (self.passes is None) == (self.base is None):
             raise ValueError("give either `passes` or `base`")
         return self

@@ -1,8 +1,6 @@
 """The keys `dataset` and `calibration`, and the splits that they are resolved to."""
 
-from __future__ import annotations
-
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -19,7 +17,7 @@ class Dataset(Settings):
     seed: Whole = 0
 
     @model_validator(mode="after")
-    def _download_is_checked(self) -> Dataset:
+    def _download_is_checked(self) -> Self:
         if self.url and not self.checksum:
             raise ValueError("a url needs a checksum, such as sha256:HEX")
         return self

@@ -55,11 +55,8 @@ class Folder:
             helper.make_value_info(name, self.types[name]) for name in made if name not in outputs
         ]
         read = outputs.union(*map(operands, nodes))
-        graph.initializer.extend(
-            numpy_helper.from_array(array, name)
-            for name, array in self._folded.items()
-            if name in read
-        )
+        needed = (name for name in self._folded if name in read)
+        graph.initializer.extend(numpy_helper.from_array(self._folded[n], n) for n in needed)
         del graph.node[:], graph.value_info[:]
         graph.node.extend(nodes)
         graph.value_info.extend(inferred)

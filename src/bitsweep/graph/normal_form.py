@@ -2,22 +2,12 @@
 
 import onnx
 
+from bitsweep.graph import onnx_file
 from bitsweep.graph.branches import BranchFolder
 from bitsweep.graph.fp16 import compute_in_float32, computes_in_halves
-from bitsweep.graph.onnx_file import (
-    Shapes,
-    declared_shape,
-    is_batch_inside,
-    names_batch,
-    real_inputs,
-)
 from bitsweep.graph.opsets import convert_opset, inline_functions
 from bitsweep.graph.reading import copy_of, label, nested_nodes, subgraphs
-from bitsweep.graph.rewrites.fused_operators import (
-    is_fused,
-    mark_fused_operators,
-    rewrite_fused_operators,
-)
+from bitsweep.graph.rewrites import fused_operators
 from bitsweep.graph.rewrites.matmuls import rewrite_matmuls
 from bitsweep.graph.rewrites.pooling import name_global_pooling
 from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
@@ -28,16 +18,16 @@ OPSET = 21
 _IR_VERSION = 10
 
 
-def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
+def normalize(source: onnx.ModelProto, shapes: onnx_file.Shapes) -> onnx.ModelProto:
     model = copy_of(source)
     inline_functions(model)
     model = rewrite_removed_operators(model)
-    mark_fused_operators(model.graph)
+    fused_operators.mark_fused_operators(model.graph)
     _refuse_unsupported(model)
     if computes_in_halves(model):
         compute_in_float32(model)
-    has_one_sample = any(map(is_batch_inside, real_inputs(model)))
-    inputs = real_inputs(model)
+    has_one_sample = any(map(onnx_file.is_batch_inside, onnx_file.real_inputs(model)))
+    inputs = onnx_file.real_inputs(model)
     for value in inputs:
         _fix_sizes(value, shapes, has_one_sample)
     _forget_inferred_shapes(model)
@@ -45,7 +35,7 @@ def normalize(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
     kept = onnx.GraphProto(input=inputs).input
     del model.graph.input[:]
     model.graph.input.extend(kept)
-    model = _fold_fully(rewrite_fused_operators(convert_opset(model, OPSET)))
+    model = _fold_fully(fused_operators.rewrite_fused_operators(convert_opset(model, OPSET)))
     if (rewritten := rewrite_matmuls(model)) is not model:
         model = _fold_fully(rewritten)
     return name_global_pooling(model)
@@ -92,13 +82,13 @@ def _forget_inferred_shapes(model: onnx.ModelProto) -> None:
         value.type.tensor_type.ClearField("shape")
 
 
-def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes, has_one_sample: bool) -> None:
+def _fix_sizes(value: onnx.ValueInfoProto, shapes: onnx_file.Shapes, has_one_sample: bool) -> None:
     tensor = value.type.tensor_type
     if not value.type.HasField("tensor_type"):
         raise BitsweepError(f"Input {value.name!r} is no tensor. Export the model with tensors.")
-    for dim in filter(names_batch, tensor.shape.dim if has_one_sample else ()):
+    for dim in filter(onnx_file.names_batch, tensor.shape.dim if has_one_sample else ()):
         dim.dim_value = 1
-    declared, first = declared_shape(value), int(not has_one_sample)
+    declared, first = onnx_file.declared_shape(value), int(not has_one_sample)
     given = shapes.get(value.name)
     if given is None:
         if None in declared[first:] or not tensor.HasField("shape"):
@@ -128,14 +118,14 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: Shapes, has_one_sample: bool)
 
 def _refuse_unsupported(model: onnx.ModelProto) -> None:
     inner = (node for each in model.graph.node for g in subgraphs(each) for node in nested_nodes(g))
-    nodes = (*(node for node in model.graph.node if not is_fused(node)), *inner)
+    nodes = (*(node for node in model.graph.node if not fused_operators.is_fused(node)), *inner)
     called = {(node.domain, node.op_type) for node in nodes}
     if foreign := sorted(n for d, n in called if d not in ("", "ai.onnx") or not onnx.defs.has(n)):
         raise BitsweepError(
             f"These operators are not in the ONNX standard: {', '.join(foreign)}. "
             "Export the model without them."
         )
-    inputs = {value.name for value in real_inputs(model)}
+    inputs = {value.name for value in onnx_file.real_inputs(model)}
     for node in nested_nodes(model.graph):
         name = label(node)
         if any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute):

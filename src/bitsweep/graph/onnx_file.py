@@ -48,10 +48,8 @@ def read_whole(path: Path) -> onnx.ModelProto:
 
 
 def require_one_file(model: onnx.ModelProto) -> None:
-    if (
-        sum(tensor.ByteSize() for tensor in model.graph.initializer)
-        >= onnx.checker.MAXIMUM_PROTOBUF
-    ):
+    weight_bytes = sum(tensor.ByteSize() for tensor in model.graph.initializer)
+    if weight_bytes >= onnx.checker.MAXIMUM_PROTOBUF:
         raise BitsweepError("The weights pass 2 GB, the most that one ONNX file holds. Split it.")
 
 

@@ -38,11 +38,8 @@ def convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         return model
     if own < _GROUP_NORM_BY_CHANNEL <= opset:
         model = rewrite(model, {"GroupNormalization": _group_norm}, nested=True)
-    newer = {
-        ("", node.op_type)
-        for node in nested_nodes(model.graph)
-        if not node.domain and not onnx.defs.has(node.op_type, opset)
-    }
+    standard = {node.op_type for node in nested_nodes(model.graph) if not node.domain}
+    newer = {("", name) for name in standard if not onnx.defs.has(name, opset)}
     try:
         if newer:
             # The standard defines most new operators by older ones, given their inputs' types.

@@ -107,11 +107,8 @@ def rewrite(
     graph, types = whole.graph, cache(partial(tensor_types, model))
     graph.opset_imports.pop("ai.onnx", None)
     graph.opset_imports[""] = default_opset(model)
-    waiting = {
-        node: _form(node)
-        for node in (graph.all_nodes() if nested else graph)
-        if node.op_type in rules
-    }
+    nodes = graph.all_nodes() if nested else graph
+    waiting = {node: _form(node) for node in nodes if node.op_type in rules}
     made: dict[str, Value] = {}
 
     def replace(tape: Any, **outputs: Value) -> list[Value] | None:

@@ -83,10 +83,8 @@ def _reference_runner(path: Path, inputs: Inputs, threads: int) -> Runner:
 def _counted(got: Arrays, expected: Arrays, batch: int, rows: int) -> list[Arrays]:
     """Without the rows that only fill the last batch."""
     sides = [side for side in (got, expected) if side]
-    has_rows = [
-        batch > 1 and all(a.shape[:1] == (batch,) for a in each)
-        for each in zip(*sides, strict=True)
-    ]
+    pairs = zip(*sides, strict=True)
+    has_rows = [batch > 1 and all(a.shape[:1] == (batch,) for a in pair) for pair in pairs]
     return [
         [a[:rows] if cut else a for a, cut in zip(side, has_rows, strict=False)]
         for side in (got, expected)

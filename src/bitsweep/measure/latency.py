@@ -36,12 +36,8 @@ def measure_latency(
 ) -> None:
     """`float_path` is the model as its user has it, and `notes` are kept with the times."""
     probed, batch = ProbedTarget.read(target_path), artifact.batch
-    settings = {
-        "runtime": artifact.runtime,
-        "batch": batch,
-        "threads": probed.threads,
-        **dict(least),
-    }
+    conditions = {"runtime": artifact.runtime, "batch": batch, "threads": probed.threads}
+    settings = conditions | dict(least)
     size = artifact.path.stat().st_size / _MEGABYTE
     if untimed := artifact.not_run_on(probed) or probed.not_timed():
         return Times(settings=settings, size_mb=size, **untimed).write(result_path)

@@ -10,24 +10,18 @@ from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
 from bitsweep.runtimes.remote.qemu import runner_program
 from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
+from bitsweep.targets import toolchain
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
 from bitsweep.targets.settings import Llvm, Target
-from bitsweep.targets.toolchain import (
-    EMULATOR,
-    NO_EMULATOR,
-    linker_of,
-    require_linker,
-    require_nvcc,
-)
 
 _GPU_WHEN_ABSENT = "sm_90"
 
 
 def probe(target: Target, target_path: Path) -> None:
-    require_linker(linker := linker_of(target))
+    toolchain.require_linker(linker := toolchain.linker_of(target))
     if target.cuda:
-        require_nvcc()
+        toolchain.require_nvcc()
     bare = resolve("generic", target.triple)
     reached = ProbedTarget(
         settings=target.model_dump(), llvm=bare, linker=linker, rpc=target.rpc, cuda=target.cuda
@@ -58,8 +52,8 @@ def _local(target: Target, device: Device) -> ProbedTarget:
     probed = _described(target, device, llvm, physical_cores())
     if not (reason := probed.why_not_native()):
         probed.device = describe_hardware()
-    elif not target.qemu or not shutil.which(EMULATOR):
-        probed.absent = f"{reason}, and {NO_EMULATOR}" if target.qemu else reason
+    elif not target.qemu or not shutil.which(toolchain.EMULATOR):
+        probed.absent = f"{reason}, and {toolchain.NO_EMULATOR}" if target.qemu else reason
     else:
         runner_program(probed.linker)
         probed.qemu, probed.emulated_inputs = target.qemu, target.emulated_inputs

@@ -13,10 +13,9 @@ from bitsweep.results.compilation import Compilation, Work
 from bitsweep.results.measurements import KernelTime, Profile
 from bitsweep.results.target import Peaks, ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
-from bitsweep.runtimes.kernel_times import time_apart, time_calls
+from bitsweep.runtimes.instrument import Workloads, listen, time_apart, time_calls, write_workloads
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.runtimes.tvm_library import TvmLibrary
-from bitsweep.runtimes.workloads import Workloads, listen, write_workloads
 from bitsweep.support.steplog import log
 from bitsweep.support.tables import format_table
 

@@ -1,13 +1,12 @@
 """Times several artifacts in alternating rounds, so that a noisy machine slows all alike."""
 
-from __future__ import annotations
-
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import psutil
@@ -72,10 +71,10 @@ class Timing:
             "high_ms": high,
         }
 
-    def ratios_over(self, other: Timing) -> list[float]:
+    def ratios_over(self, other: Self) -> list[float]:
         return [theirs / ours for theirs, ours in zip(other.medians, self.medians, strict=True)]
 
-    def speedup_over(self, other: Timing) -> float:
+    def speedup_over(self, other: Self) -> float:
         """The median, over the rounds, of the ratio of the two medians."""
         return float(np.median(self.ratios_over(other)))
 

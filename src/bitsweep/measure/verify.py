@@ -15,8 +15,8 @@ from bitsweep.measure.generation import generation_of, last_logits
 from bitsweep.results.library import LibraryInfo, has_info, read_info
 from bitsweep.results.measurements import Verification
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.instrument import watch_kernels
 from bitsweep.runtimes.runner import Artifact, Runner
-from bitsweep.runtimes.watch import watch_kernels
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import is_silent
 from bitsweep.support.steplog import log
@@ -44,12 +44,8 @@ def verify(
     def check(library: Runner) -> Batches:
         whole = WholeOutputs(model, batches, threads)
         if probed.rpc or not info or info.kernels is None:
-            reason = (
-                "RPC does not show its kernels"
-                if probed.rpc
-                else "it does not describe its kernels"
-            )
-            got = _check_outputs(library, whole, model, batches, reason, result)
+            reason = "RPC does not show" if probed.rpc else "it does not describe"
+            got = _check_outputs(library, whole, model, batches, f"{reason} its kernels", result)
         else:
             got = _check_kernels(library, info, Stretches(model, threads), batches, result)
         if info and info.decoder and probed.is_this_cpu:
@@ -100,10 +96,8 @@ def _check_outputs(
         if all(each.dtype.kind == "f" and is_silent(each) for each in arrays)
     ]
     result.method = "outputs"
-    result.notes = [
-        f"Only the library's outputs were checked, as {reason}.",
-        *_silence_notes(silent),
-    ]
+    only_outputs = f"Only the library's outputs were checked, as {reason}."
+    result.notes = [only_outputs, *_silence_notes(silent)]
     return got
 
 

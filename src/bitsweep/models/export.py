@@ -9,28 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from bitsweep.graph import onnx_file
 from bitsweep.graph.fp16 import computes_in_halves
 from bitsweep.graph.normal_form import normalize
-from bitsweep.graph.onnx_file import (
-    Shapes,
-    declared_batch,
-    declared_shape,
-    is_quantized,
-    read_whole,
-    real_inputs,
-    require_one_file,
-)
 from bitsweep.graph.rewrites.qoperators import to_qdq
-from bitsweep.models.export_check import (
-    Batch,
-    ExportVerdict,
-    Forward,
-    check_export,
-    exact_runner,
-    may_saturate,
-    original_runner,
-    require_right,
-)
+from bitsweep.models import export_check
 from bitsweep.models.index_spans import index_spans
 from bitsweep.models.outputs import class_facts, label_outputs
 from bitsweep.models.settings import Model
@@ -50,9 +33,9 @@ class Samples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def batch_of(self, indices: Iterable[int]) -> Batch: ...
+    def batch_of(self, indices: Iterable[int]) -> export_check.Batch: ...
 
-    def batches(self) -> Iterator[tuple[Batch, int]]: ...
+    def batches(self) -> Iterator[tuple[export_check.Batch, int]]: ...
 
 
 Draw = Callable[[ModelInfo, str | None], Samples]
@@ -67,7 +50,7 @@ class _Exported:
     """
 
     normal: onnx.ModelProto
-    forward: Forward
+    forward: export_check.Forward
     tolerance: float = FLOAT_TOLERANCE
     facts: dict[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
@@ -76,12 +59,12 @@ class _Exported:
 
 
 def export_model(
-    model: Model, shapes: Shapes, draw: Draw, onnx_path: Path, info_path: Path
+    model: Model, shapes: onnx_file.Shapes, draw: Draw, onnx_path: Path, info_path: Path
 ) -> None:
     """The model is traced and checked on the inputs that `draw` gives."""
     exported = _from_file(model, shapes) if model.is_file else _from_torch(model, shapes, draw)
     normal = exported.normal
-    fixed_batch = exported.fixed_batch or declared_batch(normal)
+    fixed_batch = exported.fixed_batch or onnx_file.declared_batch(normal)
     batch, spans = fixed_batch or 1, index_spans(normal)
     info = ModelInfo(
         inputs=tuple(
@@ -89,15 +72,15 @@ def export_model(
         ),
         outputs=(),
         fixed_batch=fixed_batch,
-        is_quantized=is_quantized(normal),
+        is_quantized=onnx_file.is_quantized(normal),
         **exported.facts,
     )
     info.require_batch(batch)
-    run, inputs = exact_runner(normal), draw(info, exported.tokenizer)
+    run, inputs = export_check.exact_runner(normal), draw(info, exported.tokenizer)
     arrays = _first_outputs(run, inputs, batch)
     verdict, notes = _checked(exported, run, inputs)
     log.info("relative error against the source model: %.2e", verdict.error)
-    require_right(verdict, inputs.dataset)
+    export_check.require_right(verdict, inputs.dataset)
     notes += [
         f"output {name!r} stays near zero on {inputs.dataset}, so its export is hardly checked: "
         "give data that it responds to"
@@ -129,7 +112,7 @@ def export_model(
     ).write(info_path)
 
 
-def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
+def _first_outputs(run: export_check.Forward, inputs: Samples, batch: int) -> export_check.Batch:
     samples = _batch_of(inputs, batch)
     try:
         outputs = run(samples)
@@ -145,22 +128,24 @@ def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
     return outputs
 
 
-def _batch_of(inputs: Samples, size: int) -> Batch:
+def _batch_of(inputs: Samples, size: int) -> export_check.Batch:
     return inputs.batch_of(index % len(inputs) for index in range(size))
 
 
-def _checked(exported: _Exported, run: Forward, inputs: Samples) -> tuple[ExportVerdict, list[str]]:
+def _checked(
+    exported: _Exported, run: export_check.Forward, inputs: Samples
+) -> tuple[export_check.ExportVerdict, list[str]]:
     """The verdict, and a note if the user's own file could not be the reference."""
 
-    def against(source: Forward) -> ExportVerdict:
+    def against(source: export_check.Forward) -> export_check.ExportVerdict:
         batches = (arrays for arrays, _ in inputs.batches())
-        return check_export(exported.normal, run, source, batches, exported.tolerance)
+        return export_check.check_export(exported.normal, run, source, batches, exported.tolerance)
 
     if exported.original is None:
         return against(exported.forward), []
     try:
-        verdict = against(original_runner(exported.original))
-        if not (verdict.fault and may_saturate(exported.original)):
+        verdict = against(export_check.original_runner(exported.original))
+        if not (verdict.fault and export_check.may_saturate(exported.original)):
             return verdict, []
         reason = "ONNX Runtime's integer sums saturate on this CPU"
     except BitsweepError as error:
@@ -170,20 +155,24 @@ def _checked(exported: _Exported, run: Forward, inputs: Samples) -> tuple[Export
     return against(exported.forward), [note]
 
 
-def _from_file(model: Model, shapes: Shapes) -> _Exported:
-    source, original = read_whole(Path(model.source)), None
-    declared = {value.name: declared_shape(value) for value in real_inputs(source)}
+def _from_file(model: Model, shapes: onnx_file.Shapes) -> _Exported:
+    source, original = onnx_file.read_whole(Path(model.source)), None
+    declared = {
+        value.name: onnx_file.declared_shape(value) for value in onnx_file.real_inputs(source)
+    }
     shapes = {**_sized(*next(iter(declared.items())), model.preprocessing), **shapes}
     require_size({**declared, **shapes})
-    if is_quantized(source):
+    if onnx_file.is_quantized(source):
         original, source = source, to_qdq(source)
     normal = normalize(source, shapes)
     tolerance = HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
-    batch = declared_batch(source)
-    return _Exported(normal, exact_runner(source), tolerance, fixed_batch=batch, original=original)
+    batch = onnx_file.declared_batch(source)
+    return _Exported(
+        normal, export_check.exact_runner(source), tolerance, fixed_batch=batch, original=original
+    )
 
 
-def _from_torch(model: Model, shapes: Shapes, draw: Draw) -> _Exported:
+def _from_torch(model: Model, shapes: onnx_file.Shapes, draw: Draw) -> _Exported:
     # Creating a model with random weights already runs it.
     stated = {name: each.shape for name, each in (model.inputs or {}).items()}
     require_size({**stated, **shapes} | ({"input": (1, *model.layer.input)} if model.layer else {}))
@@ -216,12 +205,12 @@ def _from_torch(model: Model, shapes: Shapes, draw: Draw) -> _Exported:
     data = draw(ModelInfo(inputs=tensors, outputs=(), fixed_batch=None, **facts), source.tokenizer)
     examples = None if data.seeds else partial(_batch_of, data)
     graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs, examples)
-    require_one_file(graph)
+    onnx_file.require_one_file(graph)
     forward = partial(run_module, source.module)
     return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
 
 
-def _sized(name: str, declared: list[int | None], how: Preprocessing) -> Shapes:
+def _sized(name: str, declared: list[int | None], how: Preprocessing) -> onnx_file.Shapes:
     """The shape that preprocessing.size asks of an image input."""
     if not how.size:
         return {}
@@ -237,11 +226,11 @@ def _sample(shape: tuple[int, ...], batch: int) -> tuple[int, ...]:
 
 def _input_info(value: onnx.ValueInfoProto, batch: int, span: int | None) -> TensorInfo:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-    shape = tuple(size or 1 for size in declared_shape(value))
+    shape = tuple(size or 1 for size in onnx_file.declared_shape(value))
     return TensorInfo(name=value.name, dtype=dtype.name, shape=_sample(shape, batch), span=span)
 
 
-def _runs_in_batches(run: Forward, inputs: Samples, one: Batch) -> bool:
+def _runs_in_batches(run: export_check.Forward, inputs: Samples, one: export_check.Batch) -> bool:
     """A graph can declare an open batch and still fix it inside, in a Reshape for one."""
     try:
         outputs = run(inputs.batch_of([0, 0]))

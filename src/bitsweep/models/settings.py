@@ -1,8 +1,6 @@
 """What a file under config/model/ may say."""
 
-from __future__ import annotations
-
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -26,7 +24,7 @@ class Layer(Settings):
     activation: Literal["none", "relu", "relu6", "silu", "hard_swish", "gelu"] = "none"
 
     @model_validator(mode="after")
-    def _fits(self) -> Layer:
+    def _fits(self) -> Self:
         if self.input[0] % self.groups or self.outputs % self.groups:
             raise ValueError("groups must divide both the input channels and the outputs")
         axes = zip(self.input[1:], self.kernel, self.padding, self.dilation, strict=True)
@@ -70,7 +68,7 @@ class Model(Settings):
         return value
 
     @model_validator(mode="after")
-    def _source_has_its_settings(self) -> Model:
+    def _source_has_its_settings(self) -> Self:
         if (self.source == "layer") != (self.layer is not None):
             raise ValueError("`source: layer` and the key `layer` go together")
         if (self.source == "module") != isinstance((self.module or {}).get("_target_"), str):

@@ -1,8 +1,6 @@
 """What a file under config/precision/ may say."""
 
-from __future__ import annotations
-
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -29,7 +27,7 @@ class Numbers(Settings):
         return format_of(self.format, self.bits)
 
     @model_validator(mode="after")
-    def _scale_goes_with_fixed(self) -> Numbers:
+    def _scale_goes_with_fixed(self) -> Self:
         if (self.range == "fixed") != (self.scale is not None):
             raise ValueError("`range: fixed` and the key `scale` go together")
         if not self.number_format.is_integer and self.range != "mse":
@@ -46,7 +44,7 @@ class Weights(Numbers):
     bias_correction: bool = True
 
     @model_validator(mode="after")
-    def _exists(self) -> Weights:
+    def _exists(self) -> Self:
         if self.format != "integer" and (
             self.group_size or self.rounding != "nearest" or not self.symmetric
         ):
@@ -62,7 +60,7 @@ class Activations(Numbers):
     symmetric: bool = False
 
     @model_validator(mode="after")
-    def _exists(self) -> Activations:
+    def _exists(self) -> Self:
         if self.format != "integer" and not self.number_format.activations:
             raise ValueError(f"{self.number_format.label} is only for weights; use 16 bits")
         return self
@@ -91,7 +89,7 @@ class Precision(Settings):
     source: bool = False
 
     @model_validator(mode="after")
-    def _fits_together(self) -> Precision:
+    def _fits_together(self) -> Self:
         if self.weights is None:
             if self.model_dump(exclude={"source"}, exclude_defaults=True):
                 raise ValueError("the other keys need `weights`")

@@ -83,17 +83,6 @@ def read_info(library: Path) -> LibraryInfo:
         ) from error
 
 
-def require_unaltered(library: Path) -> None:
-    """Reads the whole file. An early library has no digest, and only its length is checked."""
-    recorded = read_info(library).code_digest
-    require_whole(library)
-    with library.open("rb") as file:
-        end = file.seek(-_END.size, os.SEEK_END)
-        size, _ = _END.unpack(file.read())
-    if recorded and recorded != code_digest(library, end - size):
-        raise BitsweepError(f"{library} has changed since it was compiled. Compile it again.")
-
-
 def require_whole(library: Path) -> None:
     """The loader maps a file that is cut off without complaint, and the process then crashes."""
     with library.open("rb") as file:

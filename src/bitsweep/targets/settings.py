@@ -1,8 +1,6 @@
 """What a file under config/target/ may say."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -48,7 +46,7 @@ class Target(Settings):
     cluster: Placement = Placement()
 
     @model_validator(mode="after")
-    def _is_reached_one_way(self) -> Target:
+    def _is_reached_one_way(self) -> Self:
         if self.qemu and (self.rpc or self.cuda):
             raise ValueError("`qemu` goes with neither `rpc` nor `cuda`")
         if self.qemu and architecture_of(self.triple or "none") != "aarch64":

@@ -19,8 +19,7 @@ from bitsweep.compiler.pipeline import lower_operators, plan_kernels
 from bitsweep.results.tuning import WholeModel
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.kernel_times import time_apart, time_calls
-from bitsweep.runtimes.workloads import listen
+from bitsweep.runtimes.instrument import listen, time_apart, time_calls
 from bitsweep.support.watchdog import time_limit
 from bitsweep.tuning.generator_task import GeneratorTask, OpenRowsTask
 from bitsweep.tuning.records import Candidate

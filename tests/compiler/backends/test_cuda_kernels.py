@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitsweep.compiler.backends.cuda.nvcc import to_ptx
+from bitsweep.compiler.backends.cuda.backend import to_ptx
 from bitsweep.compiler.emit.build import context_for
 from bitsweep.compiler.emit.vm import build
 from bitsweep.results.target import ProbedTarget

@@ -13,7 +13,7 @@ from bitsweep.compiler.emit.vm import build
 from bitsweep.models.settings import Model
 from bitsweep.runtimes.device import use_threads
 from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.workloads import listen
+from bitsweep.runtimes.instrument import listen
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import THREADS, context_of, pass_list

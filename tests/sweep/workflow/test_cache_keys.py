@@ -5,7 +5,7 @@ from functools import cache
 import grimp
 import pytest
 
-from bitsweep.sweep.bundle import bundle_root
+from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.workflow import cache_keys
 
 RULES = "".join(path.read_text() for path in sorted(bundle_root().glob("workflow/rules/*.smk")))

@@ -10,14 +10,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    element_and_lanes,
-    load,
-    reinterpret,
-    splat,
-    store,
-)
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.ir.kernel import Window
 from bitsweep.compiler.ir.layout import Layout
 
@@ -26,24 +19,24 @@ from bitsweep.compiler.ir.layout import Layout
 class Pixel:
     """A position; y and x are negative in the halo. `flat` is y * width + x, where known."""
 
-    image: Index
-    y: Index
-    x: Index
-    flat: Index | None = None
+    image: V.Index
+    y: V.Index
+    x: V.Index
+    flat: V.Index | None = None
 
 
-def offset(layout: Layout, block: Index, pixel: Pixel) -> Index:
+def offset(layout: Layout, block: V.Index, pixel: Pixel) -> V.Index:
     within = pixel.flat
     if within is None or layout.has_halo:
         within = (pixel.y + layout.halo[0]) * layout.pitch + pixel.x + layout.halo[1]
     return (pixel.image * layout.blocks + block) * layout.block_stride + within * layout.block
 
 
-def load_block(buffer: Buffer, layout: Layout, block: Index, pixel: Pixel) -> Expr:
-    return load(buffer, offset(layout, block, pixel), layout.block)
+def load_block(buffer: Buffer, layout: Layout, block: V.Index, pixel: Pixel) -> Expr:
+    return V.load(buffer, offset(layout, block, pixel), layout.block)
 
 
-def nth_pixel(index: Index, batch: int, height: int, width: int) -> Pixel:
+def nth_pixel(index: V.Index, batch: int, height: int, width: int) -> Pixel:
     """Count through the rows of all images, without divisions that the shape makes needless."""
     plane = height * width
     if plane == 1:
@@ -52,12 +45,12 @@ def nth_pixel(index: Index, batch: int, height: int, width: int) -> Pixel:
     return Pixel(image, flat // width, flat % width, flat)
 
 
-def tile_start(tile: Index, size: int, total: int) -> Index:
+def tile_start(tile: V.Index, size: int, total: int) -> V.Index:
     """A tile that would overhang is moved back, and computes a few places again."""
     return T.Bind(tirx.min(tile * size, total - size)) if total % size else tile * size
 
 
-def share(total: int, part: Index, parts: int) -> tuple[Index, Index]:
+def share(total: int, part: V.Index, parts: int) -> tuple[V.Index, V.Index]:
     """The range that one of `parts` near-equal parts takes."""
     each, extra = divmod(total, parts)
     if extra == 0:
@@ -67,21 +60,21 @@ def share(total: int, part: Index, parts: int) -> tuple[Index, Index]:
 
 
 def fill_halo(
-    out: Buffer, layout: Layout, block: Index, part: Index, parts: int, hidden_zero: Index = 0
+    out: Buffer, layout: Layout, block: V.Index, part: V.Index, parts: int, hidden_zero: V.Index = 0
 ) -> None:
     """Write one part of a block's halo. Relax reuses storage, so every call must do this."""
     if not layout.has_halo:
         return
     top, left, _, right = layout.halo
-    value = splat(layout.fill, layout.dtype, layout.block)
+    value = V.splat(layout.fill, layout.dtype, layout.block)
     first_row, last_row = share(layout.batch * layout.rows, part, parts)
     with T.serial(first_row, last_row + hidden_zero) as row:
         y = T.Bind(row % layout.rows - top)
         start = T.Bind(offset(layout, block, Pixel(row // layout.rows, y, -left)))
 
-        def fill(first: int, count: Index) -> None:
+        def fill(first: int, count: V.Index) -> None:
             with T.serial(count) as x:
-                store(out, start + (first + x) * layout.block, value)
+                V.store(out, start + (first + x) * layout.block, value)
 
         with T.If(tirx.any(y < 0, y >= layout.height)):
             with T.Then():
@@ -95,19 +88,19 @@ def flat(buffer: Buffer, shape: Sequence[int], dtype: str) -> Buffer:
     return T.decl_buffer((prod(shape),), dtype, data=buffer.data)
 
 
-def plain_offset(layout: Layout, channel: Index, pixel: Pixel) -> Index:
+def plain_offset(layout: Layout, channel: V.Index, pixel: Pixel) -> V.Index:
     plane = pixel.image * layout.channels + channel
     return (plane * layout.height + pixel.y) * layout.width + pixel.x
 
 
 def as_type(value: Expr, dtype: str) -> Expr:
     """Between a signed integer and the same value raised by half its range."""
-    element, lanes = element_and_lanes(value)
+    element, lanes = V.element_and_lanes(value)
     if element == dtype:
         return value
     unsigned = "u" + dtype.removeprefix("u")
-    half = splat(np.iinfo(unsigned).max // 2 + 1, unsigned, lanes)
-    return reinterpret(dtype, reinterpret(unsigned, value) ^ half)
+    half = V.splat(np.iinfo(unsigned).max // 2 + 1, unsigned, lanes)
+    return V.reinterpret(dtype, V.reinterpret(unsigned, value) ^ half)
 
 
 def corner_of(window: Window, pixel: Pixel) -> Pixel:

@@ -4,9 +4,8 @@ from tvm.target import Target
 
 from bitsweep.compiler.backends.cpu.backend import Cpu
 from bitsweep.compiler.backends.cpu.isa.table import instruction_set_of
-from bitsweep.compiler.backends.cuda.backend import Cuda
+from bitsweep.compiler.backends.cuda.backend import Cuda, gpu_target
 from bitsweep.compiler.backends.cuda.grid import Gpu
-from bitsweep.compiler.backends.cuda.nvcc import gpu_target
 from bitsweep.compiler.backends.interface import Backend
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.targets.settings import Llvm

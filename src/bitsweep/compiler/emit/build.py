@@ -19,15 +19,9 @@ from bitsweep.compiler.ir.dumps import dump_code
 from bitsweep.compiler.ir.kernel import stored_choice
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.graph.normal_form import with_batch
+from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
-from bitsweep.results.library import (
-    KernelFacts,
-    LibraryInfo,
-    Requirements,
-    append_info,
-    code_digest,
-)
 from bitsweep.results.model import Export
 from bitsweep.results.record import Document
 from bitsweep.results.target import ProbedTarget
@@ -89,8 +83,8 @@ def compile_model(
     with atomically(library_path) as partial:
         executable.export_library(str(partial), cc=probed.linker)
         info = _library_info(info_path, inputs_path, probed, batch, context)
-        info.code_digest = code_digest(partial, partial.stat().st_size)
-        append_info(partial, info)
+        info.code_digest = library.code_digest(partial, partial.stat().st_size)
+        library.append_info(partial, info)
         if dump_ir and ptx is None:
             dump_code(assembly(partial, probed.linker, context.work), dumps, ".s")
     settings = context.plan.model_dump() | probed.model_dump(
@@ -103,10 +97,10 @@ def compile_model(
 
 def _library_info(
     info_path: Path, inputs_path: Path | None, probed: ProbedTarget, batch: int, context: Context
-) -> LibraryInfo:
+) -> library.LibraryInfo:
     exported, segments = Export.read(info_path), context.segments if context.open_kernels else None
     used = DrawnInputs.read(inputs_path).inputs if inputs_path else exported.model
-    return LibraryInfo(
+    return library.LibraryInfo(
         model=exported.model,
         tokenizer=exported.tokenizer,
         decoder=segments.decoder if segments else None,
@@ -114,17 +108,19 @@ def _library_info(
         preprocessing=used.preprocessing,
         batch=batch,
         passes=context.passes,
-        target=Requirements(**dict(probed)),
+        target=library.Requirements(**dict(probed)),
         watched=TWIN if context.plan.vm == "compiled" else "main",
         kernels={
-            name: KernelFacts(layouts=list(map(asdict, layouts)), computes=name in context.keys)
+            name: library.KernelFacts(
+                layouts=list(map(asdict, layouts)), computes=name in context.keys
+            )
             for name, layouts in context.layouts.items()
         },
     )
 
 
 def _compilation(
-    context: Context, info: LibraryInfo, settings: Document, seconds: float
+    context: Context, info: library.LibraryInfo, settings: Document, seconds: float
 ) -> Compilation:
     total = sum(entry.multiply_adds for entry in context.implementations)
     integer = sum(entry.multiply_adds for entry in context.implementations if entry.is_integer)

@@ -123,11 +123,8 @@ class Conv(Operator):
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
         is_dense = bool(self.matrix_product(kernel))
-        return _windowed_names(
-            "dense" if is_dense else "depthwise" if kernel.is_depthwise else "conv",
-            kernel,
-            is_dense,
-        )
+        kind = "dense" if is_dense else "depthwise" if kernel.is_depthwise else "conv"
+        return _windowed_names(kind, kernel, is_dense)
 
     def matrix_product(self, kernel: Kernel) -> tuple[int, int, int, int] | None:
         src, dst = kernel.src, kernel.dst
@@ -171,10 +168,8 @@ class Concat(Operator):
     parts: int
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
-        return (
-            f"concat_{self.parts}into{kernel.dst.channels}",
-            f"{kernel.dst.height}x{kernel.dst.width}",
-        )
+        dst = kernel.dst
+        return f"concat_{self.parts}into{dst.channels}", f"{dst.height}x{dst.width}"
 
     @property
     def sources(self) -> int:

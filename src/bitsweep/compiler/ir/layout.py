@@ -1,8 +1,7 @@
 """How activations are stored between kernels."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -78,7 +77,7 @@ class Layout:
         """Whether the elements lie just as in a row-major tensor."""
         return self.block_stride == self.block > NARROW_CHANNELS and self.channels % self.block == 0
 
-    def shared_with(self, other: Layout) -> Layout | None:
+    def shared_with(self, other: Self) -> Self | None:
         """One layout that serves the readers of both, if there is one."""
         if (self.shape, self.dtype, self.block) != (other.shape, other.dtype, other.block):
             return None

@@ -68,11 +68,8 @@ def _made(extra: Extra, context: Context) -> tvm.transform.Pass:
         )
         if extra.level == "kernel":
             return _use_generator(extra.name, partial(maker, **extra.args), context)
-        made = (
-            maker
-            if isinstance(maker, tvm.transform.Pass) and not extra.args
-            else maker(**extra.args)
-        )
+        is_made = isinstance(maker, tvm.transform.Pass) and not extra.args
+        made = maker if is_made else maker(**extra.args)
     if not isinstance(made, tvm.transform.Pass):
         raise BitsweepError(f"{extra.name} must return a TVM pass, not {type(made).__name__}.")
     return made
@@ -100,10 +97,8 @@ def _use_generator(
                 f"{name} must give {op_name(call)} a PrimFunc that takes {types}, or None."
             )
         marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
-        added = graph.builder.add_func(
-            function.without_attr("global_symbol").with_attr(marks),
-            f"user_{op_name(call).rpartition('.')[2]}_",
-        )
+        marked = function.without_attr("global_symbol").with_attr(marks)
+        added = graph.builder.add_func(marked, f"user_{op_name(call).rpartition('.')[2]}_")
         count, how = multiply_adds_of(call), f"the user's {name}"
         *batch, rows, columns = (1, 1, *output[0])
         product = (

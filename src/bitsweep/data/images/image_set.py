@@ -1,14 +1,12 @@
 """A list of images, whatever form it was read from."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from bitsweep.support.files import fingerprint
 
@@ -68,7 +66,7 @@ class Entry(NamedTuple):
         """Sorted by this, entries are read without going back in an archive."""
         return self.path, self.offset
 
-    def labelled(self, label: int) -> Entry:
+    def labelled(self, label: int) -> Self:
         return self._replace(label=label)
 
 

@@ -19,10 +19,8 @@ def unread_files(listing: Listing) -> tuple[str, ...]:
     others = [
         entry.name for entry in listing.files if entry not in read and _is_data(listing, entry)
     ]
-    notes = left_out(
-        [listing.relative(name) for name in others],
-        "files are no images of a known kind and are left out",
-    )
+    unknown = [listing.relative(name) for name in others]
+    notes = left_out(unknown, "files are no images of a known kind and are left out")
     if unread := [listing.relative(name) for name in listing.unread]:
         names = ", ".join(unread[:_NAMED]) + ", ..." * (len(unread) > _NAMED)
         notes += (f"{len(unread)} folders or archives are left out: {names}",)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from bitsweep.data.images import label_list
 from bitsweep.data.images.class_folders import (
     label_in_name,
     read_numbered_folders,
@@ -11,16 +12,6 @@ from bitsweep.data.images.class_folders import (
     read_wnid_names,
 )
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
-from bitsweep.data.images.label_list import (
-    LISTS,
-    TABLES,
-    count_named,
-    read_devkit,
-    read_kaggle,
-    read_listed,
-    read_paths,
-    read_table,
-)
 from bitsweep.data.images.leftovers import unread_files, unused_labels
 from bitsweep.data.images.listing import Listing, list_files
 from bitsweep.data.images.sample import bundled_sample
@@ -28,11 +19,11 @@ from bitsweep.data.images.shards import read_parquet, read_webdataset, rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
 from bitsweep.support.errors import BitsweepError
 
-_LABEL_FILES = (read_kaggle, read_listed, read_devkit)
+_LABEL_FILES = (label_list.read_kaggle, label_list.read_listed, label_list.read_devkit)
 _PATHS = (read_wnid_folders, read_wnid_names, read_numbered_folders)
 _READERS = (
     *(read_parquet, read_webdataset, *_LABEL_FILES),
-    *(read_wnid_folders, read_wnid_names, read_table, read_numbered_folders),
+    *(read_wnid_folders, read_wnid_names, label_list.read_table, read_numbered_folders),
 )
 NO_LABELS = (
     "no top-1, as the images have no labels: add a val.txt of file names and class indices, or "
@@ -67,7 +58,7 @@ def read_unlabelled(path: str) -> ImageSet:
 
 def _with_labels(listing: Listing) -> ImageSet:
     notes: tuple[str, ...] = ()
-    if listed := read_paths(listing):
+    if listed := label_list.read_paths(listing):
         file, chosen = listed
         dropped = {file, *listing.images}.difference(chosen.entries)
         files = tuple(each for each in listing.files if each not in dropped)
@@ -84,16 +75,20 @@ def _by_neighbours(listing: Listing) -> ImageSet:
     unused = []
     if any(image.validation_number for image in listing.images):
         wider = listing.with_neighbours()
-        if images := next(filter(None, (r(wider) for r in (*_LABEL_FILES, read_table))), None):
+        if images := next(
+            filter(None, (r(wider) for r in (*_LABEL_FILES, label_list.read_table))), None
+        ):
             return images
     beside = (each for each in listing.root.parent.glob("[Vv]*") if each.is_file())
-    for path in sorted(each for each in beside if each.name.lower() in (*LISTS, *TABLES)):
-        if not (named := count_named(listing, file := Entry(str(path)))):
+    for path in sorted(
+        each for each in beside if each.name.lower() in (*label_list.LISTS, *label_list.TABLES)
+    ):
+        if not (named := label_list.count_named(listing, file := Entry(str(path)))):
             continue
         is_whole = named == len(listing.images) and not OTHER_SPLIT.search(listing.root.name)
         wider = replace(listing, files=(*listing.images, file))
         is_theirs = is_whole or VALIDATION.search(listing.root.name)
-        if is_theirs and (images := read_listed(wider) or read_table(wider)):
+        if is_theirs and (images := label_list.read_listed(wider) or label_list.read_table(wider)):
             return images
         unused.append(file.name)
     notes = unused_labels(listing, unused, also_folders=True)

@@ -6,14 +6,8 @@ from importlib import metadata
 from bitsweep.data.images.image_set import Entry, ImageSet
 
 _PHOTOGRAPHS = (
-    "astronaut.png",
-    "chelsea.png",
-    "coffee.png",
-    "motorcycle_left.png",
-    "rocket.jpg",
-    "camera.png",
-    "coins.png",
-    "hubble_deep_field.jpg",
+    *("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"),
+    *("camera.png", "coins.png", "hubble_deep_field.jpg"),
 )
 _CROPS = 256
 

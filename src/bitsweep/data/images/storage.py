@@ -45,11 +45,8 @@ def members(path: str) -> list[Entry]:
                 files = (each for each in zipped.infolist() if not each.is_dir())
                 return [Entry(path, member=f.filename, offset=f.header_offset) for f in files]
         with tarfile.open(path) as tar:
-            entries = [
-                Entry(path, member=each.name, offset=each.offset_data, size=each.size)
-                for each in tar
-                if each.isfile()
-            ]
+            plain = (each for each in tar if each.isfile())
+            entries = [Entry(path, member=f.name, offset=f.offset_data, size=f.size) for f in plain]
             # tarfile takes a cut between two members, or a broken header, for the end.
             stream: Any = tar.fileobj
             stream.seek(tar.offset)

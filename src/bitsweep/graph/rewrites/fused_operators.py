@@ -28,11 +28,8 @@ def mark_fused_operators(graph: onnx.GraphProto) -> None:
 
 def rewrite_fused_operators(model: onnx.ModelProto) -> onnx.ModelProto:
     """Its opset must be at least 20."""
-    return (
-        rewrite(model, dict.fromkeys(_RULES, _standard))
-        if any(map(is_fused, model.graph.node))
-        else model
-    )
+    has_any = any(map(is_fused, model.graph.node))
+    return rewrite(model, dict.fromkeys(_RULES, _standard)) if has_any else model
 
 
 def _standard(op: Match) -> Replacement:

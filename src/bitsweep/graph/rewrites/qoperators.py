@@ -145,10 +145,8 @@ def _blocked_product(op: Match) -> Value:
 
     dtype, blocks = ml_dtypes.uint4 if bits == 4 else np.uint8, -(-inputs // block)
     middle = np.full((blocks, outputs), 2 ** (bits - 1), dtype)
-    parameters = (
-        array_of(scales).reshape(outputs, blocks).T,
-        by_input(zeros, blocks) if zeros else middle,
-    )
+    by_block = array_of(scales).reshape(outputs, blocks).T
+    parameters = by_block, by_input(zeros, blocks) if zeros else middle
     weights = op(_QDQ[1], by_input(packed, inputs), *parameters, axis=0, block_size=block)
     return _product(op, [source, weights], bias)
 

@@ -59,10 +59,8 @@ class _Unrolled:
     def emit(self) -> list[Value | None]:
         source = self._steps_first(self._given[0])
         is_reversed = self._op.attribute("direction") == "reverse"
-        runs = [
-            self._run(source, index, index == 1 or is_reversed)
-            for index in range(len(self._recurrent))
-        ]
+        directions = range(len(self._recurrent))
+        runs = [self._run(source, index, index == 1 or is_reversed) for index in directions]
 
         def joined(parts: Sequence[Value], is_sequence: bool) -> Value:
             whole = self._op("Concat", *parts, axis=int(is_sequence))
@@ -92,13 +90,8 @@ class _Unrolled:
         else:
             step = partial(self._rnn, self._op.constant(recurrent))
         projected = self._op("Add", self._op("MatMul", source, weights * gain), bias * gain)
-        terms = self._op.several(
-            "Split",
-            projected,
-            names=[f"{projected.name}_step"] * self._steps,
-            axis=0,
-            num_outputs=self._steps,
-        )
+        names = [f"{projected.name}_step"] * self._steps
+        terms = self._op.several("Split", projected, names=names, axis=0, num_outputs=self._steps)
         zero = self._op(
             "Mul", self._op("Sign", self._slice(terms[0], 2, 0, hidden)), self._number(0)
         )

@@ -291,13 +291,8 @@ def _top(step: _Step) -> Sequence[Slack]:
 
 def _rule_for(operator: str) -> Callable[[_Step], Sequence[Slack]]:
     groups = (_PICKING, _picking), (_ELEMENTWISE, _elementwise), (SUMS, _sum), (LAYERS, _layer)
-    singles = {
-        "ArgMax": _winner,
-        "ArgMin": _winner,
-        "Resize": _resizing,
-        "Softmax": _softmax,
-        "TopK": _top,
-    }
+    singles = dict.fromkeys(("ArgMax", "ArgMin"), _winner)
+    singles |= {"Resize": _resizing, "Softmax": _softmax, "TopK": _top}
     return next(
         (rule for names, rule in groups if operator in names), singles.get(operator, _mixing)
     )

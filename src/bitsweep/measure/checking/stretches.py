@@ -198,11 +198,8 @@ class Stretches:
         kernel = next((each for each in fitting if each.is_ours), fitting[0] if fitting else None)
         names = [f"{node.op_type} {node.name or node.output[0]!r}" for node in nodes]
         listed = ", ".join(names[:_MOST_NAMED] + ["..."] * (len(names) > _MOST_NAMED))
-        who = (
-            f"its kernel {kernel.kernel} (call {kernel.call}) does not give"
-            if kernel
-            else "no kernel gives"
-        )
+        own = kernel and f"its kernel {kernel.kernel} (call {kernel.call}) does not give"
+        who = own or "no kernel gives"
         return WrongLibraryError.because(
             f"{who} what the ONNX nodes {listed} give on its inputs.{effect}"
         )

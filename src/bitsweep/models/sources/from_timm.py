@@ -3,28 +3,21 @@
 import timm
 from pydantic import ValidationError
 
-from bitsweep.models.sources.source import (
-    Loading,
-    Source,
-    cached_revision,
-    not_loaded,
-    one_input,
-    unknown_model,
-)
+from bitsweep.models.sources import source
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 
 _WEIGHTS = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
 
 
-def from_timm(name: str, how: Loading) -> Source:
+def from_timm(name: str, how: source.Loading) -> source.Source:
     architecture, pretrained = name.partition(".")[0], how.pretrained
     if ":" not in name and not timm.is_model(architecture):
-        raise unknown_model("timm", architecture, timm.list_models())
+        raise source.unknown_model("timm", architecture, timm.list_models())
     try:
         module = timm.create_model(name, pretrained=pretrained)
     except Exception as error:
-        raise not_loaded("timm", name, error) from error
+        raise source.not_loaded("timm", name, error) from error
     data = timm.data.resolve_model_data_config(module)
     try:
         own = {key: data[key] for key in ("crop_mode", "interpolation", "mean", "std")}
@@ -35,12 +28,12 @@ def from_timm(name: str, how: Loading) -> Source:
     names = card.get("label_names") or ()
     repository = card.get("hf_hub_id") if pretrained else None
     files = filter(None, [*_WEIGHTS, card.get("hf_hub_filename")])
-    return Source(
+    return source.Source(
         module,
-        one_input(data["input_size"]),
+        source.one_input(data["input_size"]),
         preprocessing,
         class_names=tuple(map(str, names)) if isinstance(names, list | tuple) else (),
-        revision=cached_revision(repository, files) if repository else None,
+        revision=source.cached_revision(repository, files) if repository else None,
         # A count of classes is not enough: CLIP's towers give their embedding's length as one.
         is_classifier=len(names) > 1 or timm.data.infer_imagenet_subset(module) is not None,
     )

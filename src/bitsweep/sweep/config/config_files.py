@@ -122,3 +122,9 @@ def bounded(what: str) -> Iterator[None]:
         if can_stop:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.signal(signal.SIGVTALRM, previous)
+
+
+def bundle_root() -> Path:
+    """Of the Snakefile, profiles and config/: inside a wheel's package, or else the checkout."""
+    package = Path(__file__).resolve().parents[2]
+    return package / "bundle" if (package / "bundle").is_dir() else package.parents[1]

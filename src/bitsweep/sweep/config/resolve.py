@@ -15,8 +15,8 @@ from bitsweep.results.summary import Summary
 from bitsweep.results.tuning import record_files, verdicts_file
 from bitsweep.support.errors import ConfigError, missing_extra, require_known
 from bitsweep.support.files import fingerprint, installed_version
-from bitsweep.sweep.bundle import bundle_root
 from bitsweep.sweep.config.compose import Composed, compose_config
+from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.config.model_names import absolute, require_input_size, resolve_models
 from bitsweep.sweep.config.pass_lists import resolve_pass_list, with_users_code
 from bitsweep.sweep.config.schema import Axes, Config, Sweep

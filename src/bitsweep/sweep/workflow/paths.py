@@ -1,8 +1,7 @@
 """Where each step's output and log go, as Snakemake patterns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -11,14 +10,15 @@ class Step:
     output: str
     log: str
 
-    def for_split(self, split: str) -> Step:
+    def for_split(self, split: str) -> Self:
         return self._filled("{split}", split)
 
-    def for_baseline(self, runtime: str) -> Step:
+    def for_baseline(self, runtime: str) -> Self:
         return self._filled("{baseline}", runtime)
 
-    def _filled(self, wildcard: str, value: str) -> Step:
-        return Step(self.name, *(path.replace(wildcard, value) for path in (self.output, self.log)))
+    def _filled(self, wildcard: str, value: str) -> Self:
+        output, log = (path.replace(wildcard, value) for path in (self.output, self.log))
+        return type(self)(self.name, output, log)
 
 
 def _step(name: str, folder: str, output: str) -> Step:

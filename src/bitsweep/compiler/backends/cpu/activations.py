@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.ir import Expr
 
-from bitsweep.compiler.backends.vectors import cap, clamp, held, splat
+from bitsweep.compiler.backends import vectors as V
 
 LOG2_E = math.log2(math.e)
 
@@ -32,7 +32,7 @@ class ActivationFunctions:
     rough: bool = False
 
     def _of(self, value: float) -> Expr:
-        return splat(value, "float32", self.lanes)
+        return V.splat(value, "float32", self.lanes)
 
     def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
         total = self._of(coefficients[-1])
@@ -42,10 +42,12 @@ class ActivationFunctions:
 
     def exp2(self, x: Expr) -> Expr:
         """Zero and infinity at the ends of the range, and NaN for NaN."""
-        x = held(clamp(x, self._of(-127), self._of(128)))
-        rounded = held(x + self._of(_ROUNDER))
-        fraction = held(x - held(rounded - self._of(_ROUNDER)))
-        bits = tirx.reinterpret(f"uint32x{self.lanes}", rounded) << splat(23, "uint32", self.lanes)
+        x = V.held(V.clamp(x, self._of(-127), self._of(128)))
+        rounded = V.held(x + self._of(_ROUNDER))
+        fraction = V.held(x - V.held(rounded - self._of(_ROUNDER)))
+        bits = tirx.reinterpret(f"uint32x{self.lanes}", rounded) << V.splat(
+            23, "uint32", self.lanes
+        )
         near_one = self._polynomial(fraction, _ROUGH_POWER if self.rough else _POWER_OF_TWO)
         return near_one * tirx.reinterpret(f"float32x{self.lanes}", bits)
 
@@ -56,18 +58,18 @@ class ActivationFunctions:
         return x / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
 
     def hard_swish(self, x: Expr) -> Expr:
-        return x * clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))
+        return x * V.clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))
 
     def mish(self, x: Expr) -> Expr:
         # With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2), and 1 from 20.
-        power = held(self.exp2(cap(x, self._of(20)) * self._of(LOG2_E)))
-        n = held(power * (power + self._of(2)))
+        power = V.held(self.exp2(V.cap(x, self._of(20)) * self._of(LOG2_E)))
+        n = V.held(power * (power + self._of(2)))
         return x * (n / (n + self._of(2)))
 
     def gelu(self, x: Expr) -> Expr:
         # Further out the tail is nothing, and computing it would meet slow denormal numbers.
-        size, zero = held(cap(tirx.abs(x), self._of(8))), self._of(0)
-        t = held(self._of(1) / self._polynomial(size, (1, _ERFC_GAIN / math.sqrt(2))))
+        size, zero = V.held(V.cap(tirx.abs(x), self._of(8))), self._of(0)
+        t = V.held(self._of(1) / self._polynomial(size, (1, _ERFC_GAIN / math.sqrt(2))))
         bell = self.exp2(size * size * self._of(-LOG2_E / 2))
         tail = t * self._polynomial(t, [c / 2 for c in _ERFC]) * bell
         return tirx.Select(x < zero, zero, x) - size * tail

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from bitsweep.compiler.backends import interface
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.cpu import attention, peaks, repack
 from bitsweep.compiler.backends.cpu.costs import varied
 from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
@@ -22,15 +24,6 @@ from bitsweep.compiler.backends.cpu.ops import (
     winograd,
 )
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import (
-    Backend,
-    Constants,
-    PeakTrial,
-    Quantizing,
-    Ranked,
-    Signature,
-)
-from bitsweep.compiler.backends.vectors import prim_func
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
@@ -50,15 +43,15 @@ ALGORITHMS = {
 """By the names that tuning records keep."""
 
 
-class Cpu(Backend):
+class Cpu(interface.Backend):
     machine: InstructionSet
     algorithms = ALGORITHMS
 
-    def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
+    def function(self, signature: interface.Signature, choice: Choice) -> tirx.PrimFunc:
         return _function(signature, choice, self.machine)
 
     def pack(
-        self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
+        self, shape: tuple[int, ...], dtype: str, layout: Layout, how: interface.Quantizing
     ) -> tirx.PrimFunc:
         return repack.pack(shape, dtype, layout, how, self.machine.rounds, self.block)
 
@@ -71,25 +64,25 @@ class Cpu(Backend):
     def attention(self, decoder: Decoder) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         return attention.checked_positions(decoder), attention.cached_attention(decoder, self.block)
 
-    def arithmetic_trials(self) -> dict[str, PeakTrial]:
+    def arithmetic_trials(self) -> dict[str, interface.PeakTrial]:
         return peaks.arithmetic_trials(self.machine, self.threads)
 
-    def reading_trial(self, memory: Any, size: int) -> PeakTrial:
+    def reading_trial(self, memory: Any, size: int) -> interface.PeakTrial:
         return peaks.reading_trial(memory, size, self.machine.lanes, self.threads)
 
-    def trial_order(self, options: list[Ranked]) -> tuple[Choice, ...]:
+    def trial_order(self, options: list[interface.Ranked]) -> tuple[Choice, ...]:
         return varied(options)
 
     def epilogue_constants(
         self, kernel: Kernel, program: Program, parameters: np.ndarray
-    ) -> Constants:
+    ) -> interface.Constants:
         fixed = fixed_parameters(kernel, program, parameters)
         return {"parameters": parameters} | ({} if fixed is None else {"fixed": fixed})
 
 
 @cache
-def _function(signature: Signature, choice: Choice, isa: InstructionSet) -> tirx.PrimFunc:
-    with prim_func() as builder:
+def _function(signature: interface.Signature, choice: Choice, isa: InstructionSet) -> tirx.PrimFunc:
+    with V.prim_func() as builder:
         writer = Writer(signature, isa.rounds)
         with writer.body():
             ALGORITHMS[choice.algorithm].emit(writer, signature.kernel, choice, isa)

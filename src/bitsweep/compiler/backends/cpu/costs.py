@@ -76,10 +76,8 @@ def register_tiles(
     for blocks in (n for n in range(1, MOST_BLOCKS + 1) if kernel.dst.blocks % n == 0):
         vectors = blocks * kernel.block // math.lanes
         for pixels in range(1, MOST_PIXELS + 1):
-            if (
-                math.spread * pixels * vectors + min(pixels, vectors) + 1 + math.scratch
-                <= isa.registers
-            ):
+            needed = math.spread * pixels * vectors + min(pixels, vectors) + 1 + math.scratch
+            if needed <= isa.registers:
                 yield pixels, blocks
 
 

@@ -5,20 +5,9 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share, tile_start
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    cast,
-    held,
-    lanes_of,
-    load,
-    nearest_bfloat,
-    reinterpret,
-    splat,
-    store,
-    tasks,
-)
 from bitsweep.compiler.ir.kernel import Choice, Half, Kernel
 from bitsweep.compiler.ir.packing import BUNDLE, Packing
 from bitsweep.formats import format_of
@@ -31,8 +20,8 @@ _FLOAT8_GAIN = 256
 def rounded(value: Expr, half: Half | None) -> Expr:
     """The float32 value that a cast to `half` and back gives."""
     if half == "bfloat16":
-        return nearest_bfloat(held(value))
-    return cast("float32", held(cast(half, value))) if half else value
+        return V.nearest_bfloat(V.held(value))
+    return V.cast("float32", V.held(V.cast(half, value))) if half else value
 
 
 def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool = False) -> Buffer:
@@ -48,21 +37,23 @@ def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool
     lanes = kernel.block if size >= kernel.block else 1
     vectors = -(-size // lanes)
     parts = min(vectors, _MOST_PARTS)
-    with tasks(parts, used) as part:
+    with V.tasks(parts, used) as part:
         first, last = share(vectors, part, parts)
         with T.serial(planes) as plane, T.serial(first, last + writer.hidden(0)) as vector:
             at = plane * size + tile_start(vector, lanes, size)
-            value = rounded(load(writer.source, at, lanes), half)
+            value = rounded(V.load(writer.source, at, lanes), half)
             if as_bits:
-                value = cast(element, reinterpret("uint32", value) >> splat(16, "uint32", lanes))
-            store(copy, at, value)
+                value = V.cast(
+                    element, V.reinterpret("uint32", value) >> V.splat(16, "uint32", lanes)
+                )
+            V.store(copy, at, value)
     for spare in range(used, src.count):
-        store(copy, spare, splat(0, element, 1))
+        V.store(copy, spare, V.splat(0, element, 1))
     return copy
 
 
 def unpacked(
-    writer: Writer, packing: Packing, element: str, first: Index, count: int = 1
+    writer: Writer, packing: Packing, element: str, first: V.Index, count: int = 1
 ) -> Buffer:
     """`count` panels, in a buffer of the task's own."""
     lanes, columns, storage = packing.lanes, packing.columns, packing.storage
@@ -79,26 +70,28 @@ def unpacked(
             )
         else:
             size, widen = lanes * storage.bits // 8, FLOAT_UNPACKERS[storage.format]
-            values = [widen(load(source[0], source[1] + row * size, size)) for row in range(BUNDLE)]
+            values = [
+                widen(V.load(source[0], source[1] + row * size, size)) for row in range(BUNDLE)
+            ]
         start = panel * packing.size + (bundle * BUNDLE * columns + column) * lanes
         for row, value in enumerate(values):
-            store(buffer, start + row * columns * lanes, value)
+            V.store(buffer, start + row * columns * lanes, value)
     return buffer
 
 
 def codes_in(
-    stored: Buffer, start: Index, bits: int, lanes: int, dtype: str = "uint8"
+    stored: Buffer, start: V.Index, bits: int, lanes: int, dtype: str = "uint8"
 ) -> list[Expr]:
     """The rows of one bundle."""
-    vectors = [held(cast(dtype, load(stored, start + i * lanes, lanes))) for i in range(bits)]
+    vectors = [V.held(V.cast(dtype, V.load(stored, start + i * lanes, lanes))) for i in range(bits)]
 
     def code(row: int) -> Expr:
         parts, lowest = [], 0
         for field in format_of("integer", bits).fields:
             vector, shift = divmod(row * field, 8)
-            part = vectors[lowest + vector] >> splat(shift, dtype, lanes)
-            part = part & splat(2**field - 1, dtype, lanes)
-            parts.append(part << splat(lowest, dtype, lanes))
+            part = vectors[lowest + vector] >> V.splat(shift, dtype, lanes)
+            part = part & V.splat(2**field - 1, dtype, lanes)
+            parts.append(part << V.splat(lowest, dtype, lanes))
             lowest += field
         return sum(parts[1:], parts[0])
 
@@ -106,17 +99,17 @@ def codes_in(
 
 
 def _integers(
-    writer: Writer, packing: Packing, element: str, codes: list[Expr], entry: Index
+    writer: Writer, packing: Packing, element: str, codes: list[Expr], entry: V.Index
 ) -> list[Expr]:
     lanes, storage = packing.lanes, packing.storage
 
     def from_table(name: str) -> Expr:
-        return held(cast(element, load(writer.constants[name], entry, lanes)))
+        return V.held(V.cast(element, V.load(writer.constants[name], entry, lanes)))
 
     is_shared = storage.offset is not None
-    offset = splat(storage.offset or 0, element, lanes) if is_shared else from_table("offsets")
-    step = splat(storage.step, element, lanes)
-    values = [cast(element, code) * step + offset for code in codes]
+    offset = V.splat(storage.offset or 0, element, lanes) if is_shared else from_table("offsets")
+    step = V.splat(storage.step, element, lanes)
+    values = [V.cast(element, code) * step + offset for code in codes]
     if not storage.group:
         return values
     scale = from_table("scales")
@@ -124,19 +117,21 @@ def _integers(
 
 
 def _float8(stored: Expr) -> Expr:
-    byte, lanes = held(cast("uint16", stored)), lanes_of(stored)
-    sign, size = (byte & splat(mask, "uint16", lanes) for mask in (0x80, 0x7F))
-    bits = sign << splat(8, "uint16", lanes) | size << splat(7, "uint16", lanes)
-    return cast("float32", reinterpret("float16", bits)) * splat(_FLOAT8_GAIN, "float32", lanes)
+    byte, lanes = V.held(V.cast("uint16", stored)), V.lanes_of(stored)
+    sign, size = (byte & V.splat(mask, "uint16", lanes) for mask in (0x80, 0x7F))
+    bits = sign << V.splat(8, "uint16", lanes) | size << V.splat(7, "uint16", lanes)
+    return V.cast("float32", V.reinterpret("float16", bits)) * V.splat(
+        _FLOAT8_GAIN, "float32", lanes
+    )
 
 
 def _float16(pairs: Expr) -> Expr:
-    return cast("float32", tirx.reinterpret(f"float16x{lanes_of(pairs) // 2}", pairs))
+    return V.cast("float32", tirx.reinterpret(f"float16x{V.lanes_of(pairs) // 2}", pairs))
 
 
 def _bfloat16(pairs: Expr) -> Expr:
-    bits = cast("uint32", tirx.reinterpret(f"uint16x{lanes_of(pairs) // 2}", pairs))
-    return reinterpret("float32", bits << splat(16, "uint32", lanes_of(bits)))
+    bits = V.cast("uint32", tirx.reinterpret(f"uint16x{V.lanes_of(pairs) // 2}", pairs))
+    return V.reinterpret("float32", bits << V.splat(16, "uint32", V.lanes_of(bits)))
 
 
 FLOAT_UNPACKERS = {"float8": _float8, "float16": _float16, "bfloat16": _bfloat16}

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 
-from bitsweep.compiler.backends.vectors import cast, held, like, saturate
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import Conv, Kernel
 
@@ -16,7 +16,7 @@ _LARGEST = 2**29
 _STEPS: dict[str, Callable[..., Expr]] = {
     "scale": lambda value, gain: value * gain,
     "shift": lambda value, shift: value + shift,
-    "add": lambda value, operand, gain: value + cast("int64", operand) * gain,
+    "add": lambda value, operand, gain: value + V.cast("int64", operand) * gain,
     "clamp": lambda value, low, high: tirx.Min(tirx.Max(value, low), high),
     "cap": tirx.Min,
 }
@@ -42,11 +42,13 @@ def requantized(
     total: Expr, steps: Sequence[tuple[str, list[Expr]]], operands: Iterator[Expr], dtype: str
 ) -> Expr:
     """Ties go to even, as in ONNX."""
-    value = cast("int64", total)
-    bits, one = like(value, _BITS), like(value, 1)
+    value = V.cast("int64", total)
+    bits, one = V.like(value, _BITS), V.like(value, 1)
     for kind, parameters in steps[:-1]:
-        value = held(_STEPS[kind](value, *([next(operands)] if kind == "add" else []), *parameters))
-    whole = (value + like(one, 2 ** (_BITS - 1) - 1) + (value >> bits & one)) >> bits
+        value = V.held(
+            _STEPS[kind](value, *([next(operands)] if kind == "add" else []), *parameters)
+        )
+    whole = (value + V.like(one, 2 ** (_BITS - 1) - 1) + (value >> bits & one)) >> bits
     for zero in steps[-1][1]:
         whole = whole + (zero >> bits)
-    return saturate(dtype, whole)
+    return V.saturate(dtype, whole)

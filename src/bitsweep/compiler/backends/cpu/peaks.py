@@ -6,6 +6,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.cpu.isa import bfloat
 from bitsweep.compiler.backends.cpu.isa.arithmetic import (
     direct_arithmetic,
@@ -14,15 +15,6 @@ from bitsweep.compiler.backends.cpu.isa.arithmetic import (
 )
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
 from bitsweep.compiler.backends.interface import PeakTrial
-from bitsweep.compiler.backends.vectors import (
-    Register,
-    argument,
-    body,
-    load,
-    prim_func,
-    splat,
-    store,
-)
 from bitsweep.compiler.ir.kernel import Conv, Storage, Window
 
 _STEPS = 128
@@ -57,24 +49,24 @@ def _multiplying(
         np.ones(width * _STEPS * math.depth, w_type),
         np.zeros(threads * _SLOT, math.accumulator),
     ]
-    with prim_func() as builder:
-        x, w, out = (argument("array", array.size, array.dtype.name) for array in arrays)
+    with V.prim_func() as builder:
+        x, w, out = (V.argument("array", array.size, array.dtype.name) for array in arrays)
         # Given as an argument, the count keeps LLVM from unrolling and spilling.
         steps = T.arg("steps", tirx.Var("steps", "int32"))
-        with body(), T.parallel(threads) as thread, T.serial(_REPEATS):
+        with V.body(), T.parallel(threads) as thread, T.serial(_REPEATS):
             if isa.bfloat_dot and math.kind == "bf16":
                 bfloat.define_dot(isa.bfloat_dot, isa.lanes)
             offsets = [
                 [thread * _SLOT + p * width + v * math.lanes for v in range(vectors)]
                 for p in range(pixels)
             ]
-            tile = [[Register(load(out, at, math.lanes)) for at in row] for row in offsets]
+            tile = [[V.Register(V.load(out, at, math.lanes)) for at in row] for row in offsets]
             with T.serial(steps) as step:
                 rows = [(step * pixels + p) * math.depth for p in range(pixels)]
                 math.step(tile, x, rows, w, step * width * math.depth)
             for row, registers in zip(offsets, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
-                    store(out, at, register.get())
+                    V.store(out, at, register.get())
     depth = 8 * arrays[0].itemsize if math.kind == "bit-serial" else math.depth
     return PeakTrial(
         builder.get(), [*arrays, _STEPS], 2 * threads * _REPEATS * _STEPS * pixels * width * depth
@@ -85,16 +77,16 @@ def reading_trial(memory: Any, size: int, lanes: int, threads: int) -> PeakTrial
     """Each thread sums its own part, over and over."""
     repeats = max(_BYTES_PER_CALL // size, 1)
     steps = max(size // (4 * threads * _STREAMS * lanes), 1)
-    with prim_func() as builder:
-        source = argument("source", memory.shape[0], "float32")
-        out = argument("out", threads * _SLOT, "float32")
-        with body(), T.parallel(threads) as thread:
-            sums = [Register(splat(0, "float32", lanes)) for _ in range(_STREAMS)]
+    with V.prim_func() as builder:
+        source = V.argument("source", memory.shape[0], "float32")
+        out = V.argument("out", threads * _SLOT, "float32")
+        with V.body(), T.parallel(threads) as thread:
+            sums = [V.Register(V.splat(0, "float32", lanes)) for _ in range(_STREAMS)]
             with T.serial(repeats), T.serial(steps) as step:
                 for index, total in enumerate(sums):
                     at = ((thread * steps + step) * _STREAMS + index) * lanes
-                    total.set(total.get() + load(source, at, lanes))
+                    total.set(total.get() + V.load(source, at, lanes))
             for index, total in enumerate(sums):
-                store(out, thread * _SLOT + index * lanes, total.get())
+                V.store(out, thread * _SLOT + index * lanes, total.get())
     arguments = memory, np.zeros(threads * _SLOT, np.float32)
     return PeakTrial(builder.get(), arguments, 4 * threads * repeats * steps * _STREAMS * lanes)

@@ -3,8 +3,8 @@
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, nth_pixel
-from bitsweep.compiler.backends.vectors import Index
 from bitsweep.compiler.ir.kernel import Choice, Kernel, Window
 from bitsweep.compiler.ir.layout import Layout
 
@@ -15,7 +15,9 @@ def tile_count(dst: Layout, pixels: int, wraps: bool) -> int:
     return dst.batch * dst.height * -(-dst.width // pixels)
 
 
-def tile_pixels(dst: Layout, choice: Choice, tile: Index, rows: Index | None = None) -> list[Pixel]:
+def tile_pixels(
+    dst: Layout, choice: Choice, tile: V.Index, rows: V.Index | None = None
+) -> list[Pixel]:
     """A tile that would overhang is moved back, and computes a few pixels again.
 
     `rows` replaces the batch. There may be fewer than a tile has, so its last row is repeated.

@@ -10,6 +10,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import (
     Pixel,
     fill_halo,
@@ -23,23 +24,6 @@ from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Tile
 from bitsweep.compiler.backends.interface import OPEN, Signature
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    argument,
-    body,
-    cap,
-    cast,
-    clamp,
-    held,
-    join,
-    lanes_of,
-    like,
-    load,
-    round_to_int32,
-    saturate,
-    store,
-    tasks,
-)
 from bitsweep.compiler.ir.epilogue import Activation, Parameter
 from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.layout import Layout
@@ -57,13 +41,13 @@ class RowTask:
     """One channel block of one chunk of the output's rows."""
 
     dst: Layout
-    block: Index
-    chunk: Index
+    block: V.Index
+    chunk: V.Index
     chunks: int
-    hidden_zero: Index
+    hidden_zero: V.Index
 
     @contextmanager
-    def rows(self) -> Iterator[tuple[Index, Index]]:
+    def rows(self) -> Iterator[tuple[V.Index, V.Index]]:
         """A loop that yields each row's image and y."""
         dst = self.dst
         first, last = share(dst.batch * dst.height, self.chunk, self.chunks)
@@ -81,25 +65,23 @@ class Writer:
         has_curve = any(operation.kind in get_args(Activation) for operation in self._program)
         self._group = _CURVED_TOGETHER if has_curve else 1
         rows = tirx.Var("rows", "int64") if signature.rows == OPEN else signature.rows
-        self.rows: Index | None = tirx.Cast("int32", rows) if signature.rows == OPEN else rows
+        self.rows: V.Index | None = tirx.Cast("int32", rows) if signature.rows == OPEN else rows
 
         def tensor(name: str, layout: Layout) -> Buffer:
             if rows is None:
-                return argument(name, layout.count, layout.dtype)
+                return V.argument(name, layout.count, layout.dtype)
             return T.arg(name, T.Buffer((rows, layout.count // layout.batch), layout.dtype))
 
-        self._declared = [
-            tensor("source", kernel.src),
-            *(tensor("operand", o) for o in kernel.operands),
-        ]
-        self.constants = {each[0]: argument(*each) for each in signature.constants}
+        self._declared = [tensor("source", kernel.src)]
+        self._declared += [tensor("operand", each) for each in kernel.operands]
+        self.constants = {each[0]: V.argument(*each) for each in signature.constants}
         self._declared.append(tensor("out", kernel.dst))
 
     @contextmanager
     def body(self) -> Iterator[None]:
         """Inside it, every tensor is flat."""
         kernel, tensors = self._kernel, self._declared
-        with body():
+        with V.body():
             if self.rows is not None:
                 tensors = [flat(each, each.shape, each.dtype) for each in tensors]
             *inputs, self._out = tensors
@@ -108,37 +90,37 @@ class Writer:
             self._operands = list(zip(inputs[1:], kernel.operands, strict=True))[count - 1 :]
             yield
 
-    def fill_halo(self, block: Index, part: Index, parts: int) -> None:
+    def fill_halo(self, block: V.Index, part: V.Index, parts: int) -> None:
         fill_halo(self._out, self._kernel.dst, block, part, parts, self.hidden(0))
 
     @contextmanager
     def row_tasks(self, choice: Choice, work: int) -> Iterator[RowTask]:
         """The outer loop of a kernel that treats each channel block alone. It fills the halo."""
         dst = self._kernel.dst
-        with tasks(choice.chunks * dst.blocks, work) as task:
+        with V.tasks(choice.chunks * dst.blocks, work) as task:
             chunk, block = T.Bind(task // dst.blocks), T.Bind(task % dst.blocks)
             yield RowTask(dst, block, chunk, choice.chunks, self.hidden(0))
             self.fill_halo(block, chunk, choice.chunks)
 
-    def write_tile(self, tile: Tile, pixels: Sequence[Pixel], first_block: Index) -> None:
+    def write_tile(self, tile: Tile, pixels: Sequence[Pixel], first_block: V.Index) -> None:
         vectors = self._kernel.block // tile[0][0].lanes
         for block in range(len(tile[0]) // vectors):
             write = self._group_writer(first_block + block)
-            values = [join([r.get() for r in row[block * vectors :][:vectors]]) for row in tile]
+            values = [V.join([r.get() for r in row[block * vectors :][:vectors]]) for row in tile]
             for first in range(0, len(tile), self._group):
                 write(values[first : first + self._group], pixels[first : first + self._group])
 
-    def hidden(self, count: int) -> Index:
+    def hidden(self, count: int) -> V.Index:
         """A loop's count plus a zero that LLVM cannot see, or it would unroll the whole loop."""
         return T.Bind(count + tirx.reinterpret("int32", self.constants["parameters"][0]))
 
-    def writer(self, block: Index) -> Callable[[Expr, Pixel], None]:
+    def writer(self, block: V.Index) -> Callable[[Expr, Pixel], None]:
         """Load a block's parameters once; return what finishes and stores one of its pixels."""
         write = self._group_writer(block)
         return lambda value, pixel: write([value], [pixel])
 
     def write_row(
-        self, task: RowTask, image: Index, y: Index, read: Callable[[Index], Expr]
+        self, task: RowTask, image: V.Index, y: V.Index, read: Callable[[V.Index], Expr]
     ) -> None:
         """`read` gives the value at each x."""
         width = self._kernel.dst.width
@@ -148,10 +130,10 @@ class Writer:
             positions = [first + i for i in range(count)]
             write([read(x) for x in positions], [Pixel(image, y, x) for x in positions])
 
-    def _group_writer(self, block: Index) -> Callable[[list[Expr], Sequence[Pixel]], None]:
+    def _group_writer(self, block: V.Index) -> Callable[[list[Expr], Sequence[Pixel]], None]:
         dst = self._kernel.dst
         loaded = [
-            (operation.kind, [held(self._parameter(p, block)) for p in operation.parameters])
+            (operation.kind, [V.held(self._parameter(p, block)) for p in operation.parameters])
             for operation in self._program
         ]
 
@@ -159,71 +141,71 @@ class Writer:
             for value, pixel in zip(values, pixels, strict=True):
                 operands = (_operand(*each, block, pixel) for each in self._operands)
                 whole = requantized(value, loaded, operands, dst.dtype)
-                store(self._out, offset(dst, block, pixel), whole)
+                V.store(self._out, offset(dst, block, pixel), whole)
 
         def write(values: list[Expr], pixels: Sequence[Pixel]) -> None:
             operands = iter(self._operands)
             if loaded or dst.dtype == "float32":
-                values = [cast("float32", value) for value in values]
+                values = [V.cast("float32", value) for value in values]
             for index, (kind, parameters) in enumerate(loaded):
                 if kind in get_args(Activation):
                     rest = {later for later, _ in loaded[index + 1 :]}
                     is_rough = dst.dtype == "uint8" and rest <= _ONLY_ROUNDING
                     values = _through(kind, values, is_rough)
                 elif kind == "round":
-                    values = [cast("float32", round_to_int32(v, self._rounds)) for v in values]
+                    values = [V.cast("float32", V.round_to_int32(v, self._rounds)) for v in values]
                 elif kind == "to_stored":
                     values = [
                         to_stored(dst.dtype, self._rounds, value, *parameters) for value in values
                     ]
                 elif kind in ("add", "multiply"):
                     operand, apply = next(operands), _OPERATIONS[kind]
-                    others = (cast("float32", _operand(*operand, block, p)) for p in pixels)
+                    others = (V.cast("float32", _operand(*operand, block, p)) for p in pixels)
                     values = [
                         apply(*pair, *parameters) for pair in zip(values, others, strict=True)
                     ]
                 else:
                     values = [_OPERATIONS[kind](value, *parameters) for value in values]
             for value, pixel in zip(values, pixels, strict=True):
-                store(self._out, offset(dst, block, pixel), value)
+                V.store(self._out, offset(dst, block, pixel), value)
 
         return write_fixed if "fixed" in self.constants else write
 
-    def _parameter(self, parameter: Parameter, block: Index) -> Expr:
+    def _parameter(self, parameter: Parameter, block: V.Index) -> Expr:
         buffer = self.constants["fixed" if "fixed" in self.constants else "parameters"]
         if parameter.per_channel:
-            return load(buffer, parameter.offset + block * self._kernel.block, self._kernel.block)
+            return V.load(buffer, parameter.offset + block * self._kernel.block, self._kernel.block)
         return tirx.Broadcast(buffer[parameter.offset], self._kernel.block)
 
 
 def _through(curve: str, values: list[Expr], rough: bool) -> list[Expr]:
-    block, together = lanes_of(values[0]), held(join(values))
+    block, together = V.lanes_of(values[0]), V.held(V.join(values))
     lanes = block * len(values)
-    result = held(getattr(ActivationFunctions(lanes, rough), curve)(together))
+    result = V.held(getattr(ActivationFunctions(lanes, rough), curve)(together))
     return [tirx.Shuffle([result], list(range(at, at + block))) for at in range(0, lanes, block)]
 
 
 def _leaky_relu(value: Expr, slope: Expr) -> Expr:
-    value = held(value)
-    return tirx.Select(value < like(value, 0), value * slope, value)
+    value = V.held(value)
+    return tirx.Select(value < V.like(value, 0), value * slope, value)
 
 
-def _operand(buffer: Buffer, layout: Layout, block: Index, pixel: Pixel) -> Expr:
+def _operand(buffer: Buffer, layout: Layout, block: V.Index, pixel: Pixel) -> Expr:
     is_gate = layout.height == layout.width == 1
     return load_block(buffer, layout, block, Pixel(pixel.image, 0, 0, 0) if is_gate else pixel)
 
 
 def to_stored(dtype: str, rounds: bool, value: Expr, zero: Expr | None = None) -> Expr:
     """Round a capped value, add the zero point, and saturate."""
-    total = round_to_int32(value, rounds)
-    return saturate(dtype, total if zero is None else total + cast("int32", zero))
+    total = V.round_to_int32(value, rounds)
+    return V.saturate(dtype, total if zero is None else total + V.cast("int32", zero))
 
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "scale": lambda value, gain: value * gain,
     "shift": lambda value, shift: value + shift,
-    "clamp": clamp,
-    "cap": cap,
+    "clamp": V.clamp,
+    "cap": V.cap,
     "add": lambda value, operand, gain: operand * gain + value,
     "multiply": lambda value, operand, gain, shift: value * (operand * gain + shift),
     "leaky_relu": _leaky_relu,

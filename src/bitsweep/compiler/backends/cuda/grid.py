@@ -9,7 +9,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
-from bitsweep.compiler.backends.vectors import Index, when
+from bitsweep.compiler.backends import vectors as V
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Private:
     buffer: Buffer
     pitch: int
 
-    def get(self, thread: Index, index: Index) -> Expr:
+    def get(self, thread: V.Index, index: V.Index) -> Expr:
         return self.buffer[thread * self.pitch + index]
 
-    def set(self, thread: Index, index: Index, value: Expr) -> None:
+    def set(self, thread: V.Index, index: V.Index, value: Expr) -> None:
         T.buffer_store(self.buffer, value, [thread * self.pitch + index])
 
 
@@ -92,5 +92,5 @@ def each_element(count: int, on_gpu: bool, compute: Callable[[Block, Expr, Expr]
     size = _THREADS_FOR_ELEMENTS
     with blocks(-(-count // size), size, on_gpu) as block, block.threads() as thread:
         element = block.index * size + thread
-        with when(element < count):
+        with V.when(element < count):
             compute(block, thread, element)

@@ -15,12 +15,12 @@ from tvm.ir import Call, Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import corner_of, nth_pixel, offset
 from bitsweep.compiler.backends.cuda.grid import Block, Gpu, blocks
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, stored_position
 from bitsweep.compiler.backends.interface import Algorithm, Multiplier, Ranked
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE, computed_weights
-from bitsweep.compiler.backends.vectors import store, when
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import NARROW_CHANNELS
@@ -94,11 +94,8 @@ def _choices(kernel: Kernel, _gpu: Gpu, _threads: int) -> list[Ranked]:
     def time(tiling: _Tiling) -> float:
         pixels, threads = tiling.choice.pixels, tiling.tiles * tiling.panels * tiling.threads
         copied = (tiling.height + tiling.width) / tiling.threads
-        each = (
-            pixels * _CHANNELS_PER_THREAD
-            + _SHARED_READ * (pixels + _CHANNELS_PER_THREAD)
-            + _GLOBAL_READ * copied
-        )
+        shared = _SHARED_READ * (pixels + _CHANNELS_PER_THREAD)
+        each = pixels * _CHANNELS_PER_THREAD + shared + _GLOBAL_READ * copied
         return each * max(threads, _BUSY_THREADS)
 
     if not isinstance(kernel.op, Conv):
@@ -162,13 +159,10 @@ def _emit(writer: CudaWriter, kernel: Kernel, choice: Choice, gpu: Gpu) -> None:
                 with _shared_out(block, thread, tiling.stage * tiling.height) as index:
                     row, step = index // tiling.stage, index % tiling.stage
                     at = tile * tiling.height + row, stage * tiling.stage + step
-                    store(inputs, step * pitch + row, _input(writer, words, tiling, *at))
+                    V.store(inputs, step * pitch + row, _input(writer, words, tiling, *at))
                 with _shared_out(block, thread, tiling.stage * tiling.width) as index:
-                    store(
-                        weights,
-                        index,
-                        _weight(writer, tiling, panel * tiling.stages + stage, index),
-                    )
+                    weight = _weight(writer, tiling, panel * tiling.stages + stage, index)
+                    V.store(weights, index, weight)
             with block.threads() as thread, T.unroll(tiling.stage) as step:
                 for p, c in product(pixels, channels):
                     x = inputs[step * pitch + thread // across + p * choice.chunks]
@@ -178,7 +172,7 @@ def _emit(writer: CudaWriter, kernel: Kernel, choice: Choice, gpu: Gpu) -> None:
                     sums.set(thread, p * _CHANNELS_PER_THREAD + c, total)
         with block.threads() as thread, T.unroll(choice.pixels) as p:
             index = tile * tiling.height + thread // across + p * choice.chunks
-            with when(index < dst.pixels), T.unroll(_CHANNELS_PER_THREAD) as c:
+            with V.when(index < dst.pixels), T.unroll(_CHANNELS_PER_THREAD) as c:
                 channel = panel * tiling.width + thread % across * _CHANNELS_PER_THREAD + c
                 total = sums.get(thread, p * _CHANNELS_PER_THREAD + c)
                 if kernel.is_integer:
@@ -193,7 +187,7 @@ def _emit(writer: CudaWriter, kernel: Kernel, choice: Choice, gpu: Gpu) -> None:
 @contextmanager
 def _shared_out(block: Block, thread: Expr, count: int) -> Iterator[Expr]:
     """This thread's part of `count` places, beside those of its neighbours."""
-    with T.unroll(-(-count // block.size)) as turn, when(turn * block.size + thread < count):
+    with T.unroll(-(-count // block.size)) as turn, V.when(turn * block.size + thread < count):
         yield turn * block.size + thread
 
 
@@ -248,7 +242,8 @@ def _fill_halo(writer: CudaWriter, block: Block, count: int) -> None:
     with block.threads() as thread, T.serial(-(-positions // (count * block.size))) as turn:
         position = (turn * count + block.index) * block.size + thread
         is_inside = stored_position(dst, position * dst.block)[2]
-        with when(tirx.all(position < positions, tirx.Not(is_inside))), T.serial(dst.block) as lane:
+        is_halo = tirx.all(position < positions, tirx.Not(is_inside))
+        with V.when(is_halo), T.serial(dst.block) as lane:
             writer.write_halo(position * dst.block + lane)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, offset
 from bitsweep.compiler.backends.cuda.grid import Private
 from bitsweep.compiler.backends.interface import Signature
-from bitsweep.compiler.backends.vectors import Index, argument, store
 from bitsweep.compiler.ir.layout import Layout
 
 
@@ -51,7 +51,7 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def element_at(layout: Layout, channel: Index, pixel: Pixel) -> Index:
+def element_at(layout: Layout, channel: V.Index, pixel: Pixel) -> V.Index:
     return offset(layout, channel // layout.block, pixel) + channel % layout.block
 
 
@@ -71,10 +71,10 @@ class CudaWriter:
     def __init__(self, signature: Signature) -> None:
         kernel = self.kernel = signature.kernel
         self._program = signature.program
-        self.source = argument("source", kernel.src.count, kernel.src.dtype)
-        self._operands = [(argument("operand", o.count, o.dtype), o) for o in kernel.operands]
-        self.constants = {each[0]: argument(*each) for each in signature.constants}
-        self.out = argument("out", kernel.dst.count, kernel.dst.dtype)
+        self.source = V.argument("source", kernel.src.count, kernel.src.dtype)
+        self._operands = [(V.argument("operand", o.count, o.dtype), o) for o in kernel.operands]
+        self.constants = {each[0]: V.argument(*each) for each in signature.constants}
+        self.out = V.argument("out", kernel.dst.count, kernel.dst.dtype)
 
     def write(self, cell: Private, thread: Expr, value: Expr, channel: Expr, pixel: Pixel) -> None:
         """`cell` holds the value between the steps, so that none is spelled out twice."""
@@ -94,7 +94,7 @@ class CudaWriter:
                 result = to_stored(dst.dtype, cell.get(thread, 0), *values)
             else:
                 cell.set(thread, 0, _OPERATIONS[operation.kind](cell.get(thread, 0), *values))
-        store(self.out, element_at(dst, channel, pixel), result)
+        V.store(self.out, element_at(dst, channel, pixel), result)
 
     def write_halo(self, element: Expr) -> None:
-        store(self.out, element, tirx.const(self.kernel.dst.fill, self.kernel.dst.dtype))
+        V.store(self.out, element, tirx.const(self.kernel.dst.fill, self.kernel.dst.dtype))

@@ -48,11 +48,8 @@ def _dequantize_constant(op: Match) -> Value | None:
     if any(each.const_value is None for each in op.node.inputs if each):
         return None
     stored, real = (each.const_value.dtype for each in op.inputs[:2])
-    if (
-        not (block := op.attribute("block_size"))
-        and stored not in _FLOAT8
-        and real == TensorProto.FLOAT
-    ):
+    block = op.attribute("block_size")
+    if not block and stored not in _FLOAT8 and real == TensorProto.FLOAT:
         return None
     data, scale, zero = map(array_of, op.inputs[:3])
     axis = op.attribute("axis", 1) % max(data.ndim, 1)

@@ -43,15 +43,8 @@ def add_generation(
             log.info("the library has no prefill or decode, because %s", reason)
             context.why_no_generation = reason
             return module
-        writer = _Writer(
-            relax.BlockBuilder(module),
-            context,
-            graph,
-            planned["main"],
-            decoder,
-            _choices_in(main),
-            *attention,
-        )
+        builder, choices = relax.BlockBuilder(module), _choices_in(main)
+        writer = _Writer(builder, context, graph, planned["main"], decoder, choices, *attention)
         writer.write("prefill", tirx.Var("n", "int64"))
         writer.write("decode", 1)
         return writer.builder.get()
@@ -84,11 +77,8 @@ def _shape_key(call: KernelCall) -> tuple[int, int]:
 
 
 def _choices_in(main: Graph) -> dict[tuple[int, int], Choice]:
-    return {
-        _shape_key(c): c.choice
-        for c in KernelCall.all_in(main)
-        if c.choice and c.kernel.weight_count
-    }
+    calls = KernelCall.all_in(main)
+    return {_shape_key(c): c.choice for c in calls if c.choice and c.kernel.weight_count}
 
 
 def open_key(call: KernelCall) -> str:

@@ -99,13 +99,8 @@ def _copying(
 ) -> Work:
     how = "layout change"
     context.implementations.append(Implementation(f"{name} {shape}", how, reason))
-    return Work(
-        how,
-        activation_bytes=argument_bytes(function),
-        kind="layout",
-        operators=(name,),
-        algorithm=how,
-    )
+    moved = argument_bytes(function)
+    return Work(how, activation_bytes=moved, kind="layout", operators=(name,), algorithm=how)
 
 
 def describe(

@@ -11,29 +11,23 @@ from tvm.ir import Call, GenericConst, GlobalVar
 from tvm_ffi import structural_hash
 
 from bitsweep.compiler.context import Context, Fallback
-from bitsweep.compiler.ir.graph import (
-    Graph,
-    argument_bytes,
-    generic_functions,
-    op_name,
-    parameter_types,
-)
+from bitsweep.compiler.ir import graph
 from bitsweep.results.compilation import Work
 
 
 def record_work(context: Context) -> tvm.transform.Pass:
     def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        for name, function in generic_functions(module):
+        for name, function in graph.generic_functions(module):
             context.work[name.name_hint] = _generic_work(
                 function, context.fallbacks.get(name.name_hint, [])
             )
         calls_of: dict[GlobalVar, list[Call]] = defaultdict(list)
-        for _, call in Graph(module).calls():
-            if op_name(call) == "call_tir":
+        for _, call in graph.Graph(module).calls():
+            if graph.op_name(call) == "call_tir":
                 calls_of[call.args[0]].append(call)
         for name, calls in calls_of.items():
             work = context.work.get(name.name_hint, Work("a user's pass", kind="user"))
-            types = parameter_types(module[name])
+            types = graph.parameter_types(module[name])
             tensors = work.tensors or ", ".join(
                 f"{dtype}{list(shape)}" for shape, dtype in types or ()
             )
@@ -61,14 +55,14 @@ def _generic_work(function: tirx.PrimFunc, fallbacks: Sequence[Fallback]) -> Wor
     work = Work(
         how, kind="generic", operators=operators, algorithm=how, reason=reason, converts=converts
     )
-    if (tensors := parameter_types(function)) is None:
+    if (tensors := graph.parameter_types(function)) is None:
         return work
     count, is_float = _operations(function), any("float" in dtype for _, dtype in tensors)
     work = replace(
         work, operations=count, needed_operations=count, peak="fp32" if is_float else "int8"
     )
     product = _product(function) if "matmul" in operators else None
-    return replace(work, activation_bytes=argument_bytes(function), product=product)
+    return replace(work, activation_bytes=graph.argument_bytes(function), product=product)
 
 
 def _operations(function: tirx.PrimFunc) -> int:

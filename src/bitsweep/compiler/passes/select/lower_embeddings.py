@@ -21,11 +21,8 @@ def _lower(block: int, graph: Graph, _var: Var, call: Call) -> Expr | None:
         return None
     table, indices = call.args
     is_table = len(shape_of(table) or ()) == 2 and is_constant(graph, table)
-    if (
-        not is_table
-        or not (narrow := narrow_and_scales(graph, table))
-        or narrow[0].dtype.kind != "i"
-    ):
+    narrow = narrow_and_scales(graph, table) if is_table else None
+    if not narrow or narrow[0].dtype.kind != "i":
         return None
     (integers, scales), width, last = narrow, narrow[0].shape[1], call.ty.ndim - 1
     low, group = int(integers.min()), scale_group(scales[..., None, None], block)

@@ -8,16 +8,8 @@ import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, Var
 
+from bitsweep.compiler.ir import constants
 from bitsweep.compiler.ir.calls import KernelCall
-from bitsweep.compiler.ir.constants import (
-    MOVES,
-    Conversion,
-    conversion,
-    evaluate,
-    is_constant,
-    narrow_and_scales,
-    stored_range,
-)
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
 from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Concat, Conv, Pool
@@ -38,7 +30,7 @@ def lower_integers(packs: bool = True, fixed_point: bool = False) -> tvm.transfo
 
 
 def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -> Expr | None:
-    if op_name(call) in MOVES:
+    if op_name(call) in constants.MOVES:
         return _move_integers(graph, call)
     if op_name(call) == "quantize":
         return _skip_round_trip(graph, var)
@@ -54,30 +46,32 @@ def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -
 
 def _move_integers(graph: Graph, call: Call) -> Expr | None:
     """Reshape before dequantizing, so that the next kernel sees the integers."""
-    if not (read := conversion(graph, call.args[0], "dequantize")) or not shape_of(call):
+    if not (read := constants.conversion(graph, call.args[0], "dequantize")) or not shape_of(call):
         return None
     moved = graph.emit(Call(call.op, [read.source, *call.args[1:]], call.attrs))
-    parameters = [evaluate(graph, p).ravel()[0] for p in graph.value(call.args[0]).args[1:]]
+    parameters = [
+        constants.evaluate(graph, p).ravel()[0] for p in graph.value(call.args[0]).args[1:]
+    ]
     return relax.op.dequantize(moved, *(relax.const(np.asarray(p)) for p in parameters), axis=0)
 
 
 def _skip_round_trip(graph: Graph, var: Var) -> Expr | None:
-    write = conversion(graph, var, "quantize")
-    read = write and conversion(graph, write.source, "dequantize")
+    write = constants.conversion(graph, var, "quantize")
+    read = write and constants.conversion(graph, write.source, "dequantize")
     if not (write and read) or dtype_of(read.source) != dtype_of(var):
         return None
     return read.source if (read.scale, read.zero) == (write.scale, write.zero) else None
 
 
-def _dequantized_source(graph: Graph, source: Expr) -> Conversion | None:
+def _dequantized_source(graph: Graph, source: Expr) -> constants.Conversion | None:
     """Also looks through a positive factor, which is how Gemm's alpha is imported."""
     value = graph.value(source)
-    if op_name(value) == "multiply" and is_constant(graph, value.args[1]):
-        factor = evaluate(graph, value.args[1])
-        read = conversion(graph, value.args[0], "dequantize")
+    if op_name(value) == "multiply" and constants.is_constant(graph, value.args[1]):
+        factor = constants.evaluate(graph, value.args[1])
+        read = constants.conversion(graph, value.args[0], "dequantize")
         if read and factor.ndim == 0 and 0 < factor < np.inf:
             return replace(read, scale=read.scale * float(factor))
-    return conversion(graph, source, "dequantize")
+    return constants.conversion(graph, source, "dequantize")
 
 
 def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall | str:
@@ -95,7 +89,7 @@ def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall |
         dequantize = Step.of("affine", read.scale, -read.zero * read.scale)
         return replace(call, steps=(dequantize, *call.steps))
 
-    narrow = narrow_and_scales(graph, call.weights)
+    narrow = constants.narrow_and_scales(graph, call.weights)
     if not narrow or not np.issubdtype(narrow[0].dtype, np.integer):
         return "its weights are not integers"
     weights, scales = narrow
@@ -107,7 +101,7 @@ def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall |
     call = replace(call, steps=(gain,), source_zero=read.zero)
     if read.dtype == "uint16":
         return _of_words(call, weights)
-    return _of_bytes(call, weights, packs, *stored_range(graph, read))
+    return _of_bytes(call, weights, packs, *constants.stored_range(graph, read))
 
 
 def _of_words(call: KernelCall, weights: np.ndarray) -> KernelCall | str:
@@ -151,7 +145,9 @@ def _of_bytes(
 
 
 def _integer_concat(graph: Graph, call: KernelCall) -> KernelCall | str:
-    reads = [read for part in call.inputs if (read := conversion(graph, part, "dequantize"))]
+    reads = [
+        read for part in call.inputs if (read := constants.conversion(graph, part, "dequantize"))
+    ]
     if len(reads) < len(call.inputs) or len({read.dtype for read in reads}) > 1:
         return "its inputs are not all integer tensors of one width, each with one scale"
     layouts = [replace(layout, dtype=reads[0].dtype) for layout in call.kernel.sources]

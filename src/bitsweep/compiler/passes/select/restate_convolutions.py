@@ -61,11 +61,8 @@ def _over_frames(graph: Graph, call: Call) -> Expr:
         return te.compute((batch, frames, groups, taps, inputs, height, width), element, "frames")
 
     def as_images(tensor: Expr, fill: float) -> Expr:
-        spread = graph.emit(
-            graph.builder.call_te(
-                unfolded, tensor, fill, primfunc_name_hint="unfold", primfunc_attrs=_UNFUSED
-            )
-        )
+        marks = {"primfunc_name_hint": "unfold", "primfunc_attrs": _UNFUSED}
+        spread = graph.emit(graph.builder.call_te(unfolded, tensor, fill, **marks))
         return graph.emit(
             relax.op.reshape(spread, [batch * frames, channels * taps, height, width])
         )
@@ -73,14 +70,8 @@ def _over_frames(graph: Graph, call: Call) -> Expr:
     by_tap = graph.emit(relax.op.permute_dims(weights, [0, 2, 1, 3, 4]))
     flat = graph.emit(relax.op.reshape(by_tap, [outputs, taps * inputs, *window]))
     margins = [*pads[1:3], *pads[4:]]
-    images = relax.op.nn.conv2d(
-        _before_dequantizing(graph, source, as_images),
-        flat,
-        strides[1:],
-        margins,
-        dilation[1:],
-        groups,
-    )
+    stacked = _before_dequantizing(graph, source, as_images)
+    images = relax.op.nn.conv2d(stacked, flat, strides[1:], margins, dilation[1:], groups)
     by_frame = graph.emit(
         relax.op.reshape(graph.emit(images), [batch, frames, outputs, *result[3:]])
     )

@@ -51,11 +51,8 @@ def _channels_first(graph: Graph, var: Var, call: Call) -> Expr | None:
         return Call(call.op, [image, *rest], call.attrs) if is_scalar else None
     if name == "nn.layer_norm" and [int(axis) % 4 for axis in call.attrs.axes] == [3]:
         return relax.op.nn.layer_norm(image, *rest, axes=[1], epsilon=call.attrs.epsilon)
-    if (
-        name == "matmul"
-        and dtype_of(call) == "float32"
-        and len(shape := shape_of(rest[0]) or ()) == 2
-    ):
+    is_float_matmul = name == "matmul" and dtype_of(call) == "float32"
+    if is_float_matmul and len(shape := shape_of(rest[0]) or ()) == 2:
         transposed = graph.emit(relax.op.permute_dims(rest[0], [1, 0]))
         weights = graph.emit(relax.op.reshape(transposed, [*shape[::-1], 1, 1]))
         return relax.op.nn.conv2d(image, weights)

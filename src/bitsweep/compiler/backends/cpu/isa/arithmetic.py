@@ -7,6 +7,7 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.cpu.isa import bfloat
 from bitsweep.compiler.backends.cpu.isa.multiply_add import (
     Arithmetic,
@@ -14,7 +15,6 @@ from bitsweep.compiler.backends.cpu.isa.multiply_add import (
     MultiplyAdd,
     by_lanes,
 )
-from bitsweep.compiler.backends.vectors import Index, cast, held, like, load, splat
 from bitsweep.compiler.ir.kernel import WORD_MIDDLE, Conv
 
 _intrinsic = tirx.call_llvm_pure_intrin
@@ -54,7 +54,7 @@ def _byte_pairs(isa: InstructionSet) -> Arithmetic:
 
     def step(acc: Expr, x: Expr, w: Expr) -> Expr:
         pairs = _intrinsic(f"int16x{2 * isa.lanes}", isa.byte_pairs, x, w)
-        return _plus(f"int32x{isa.lanes}", isa.word_pairs)(acc, pairs, like(pairs, 1))
+        return _plus(f"int32x{isa.lanes}", isa.word_pairs)(acc, pairs, V.like(pairs, 1))
 
     math = by_lanes("int8 pair products", isa.lanes, "int32", step, 4, "uint8", kind="int8")
     return replace(math, scratch=2, cost=3.0, pipeline=4)
@@ -70,7 +70,7 @@ def _widening(math: Arithmetic, dtype: str) -> Arithmetic:
     """Both operands are widened as they are loaded."""
     x, w = math.activation, math.weight
     return replace(
-        math, activation=lambda *at: cast(dtype, x(*at)), weight=lambda *at: cast(dtype, w(*at))
+        math, activation=lambda *at: V.cast(dtype, x(*at)), weight=lambda *at: V.cast(dtype, w(*at))
     )
 
 
@@ -82,14 +82,14 @@ def _portable_integers(isa: InstructionSet) -> Arithmetic:
 def _long_integers(isa: InstructionSet, each_lane: bool) -> Arithmetic:
     lanes = isa.lanes
 
-    def activation(x: Buffer, at: Index) -> Expr:
-        values = load(x, at, lanes) if each_lane else tirx.Broadcast(x[at], lanes)
-        return cast("int32", values) - splat(WORD_MIDDLE, "int32", lanes)
+    def activation(x: Buffer, at: V.Index) -> Expr:
+        values = V.load(x, at, lanes) if each_lane else tirx.Broadcast(x[at], lanes)
+        return V.cast("int32", values) - V.splat(WORD_MIDDLE, "int32", lanes)
 
     math = replace(
         _portable_integers(isa), name="int32 products in int64 sums", scratch=2, spread=2
     )
-    math = replace(math, multiply_add=lambda acc, x, w: acc + cast("int64", x * w))
+    math = replace(math, multiply_add=lambda acc, x, w: acc + V.cast("int64", x * w))
     return replace(math, accumulator="int64", activation=activation)
 
 
@@ -105,21 +105,19 @@ def _long_words(isa: InstructionSet) -> Arithmetic:
         return low, high
 
     def multiply_add(acc: Expr, x: Expr, w: Expr) -> Expr:
-        (low, high), sums = halves(acc), held(_intrinsic(f"int32x{lanes}", isa.word_pairs, x, w))
-        parts = (
-            tirx.reinterpret(f"uint32x{lanes}", p)
-            for p in (sums, sums >> splat(16, "int32", lanes))
-        )
+        (low, high), sums = halves(acc), V.held(_intrinsic(f"int32x{lanes}", isa.word_pairs, x, w))
+        both = sums, sums >> V.splat(16, "int32", lanes)
+        parts = (tirx.reinterpret(f"uint32x{lanes}", half) for half in both)
         return tirx.Shuffle([low + next(parts), high + next(parts)], list(range(2 * lanes)))
 
     def total(acc: Expr) -> Expr:
         low, high = halves(acc)
-        rest = cast("int64", low - (high << splat(16, "uint32", lanes)))
-        upper = cast("int64", tirx.reinterpret(f"int32x{lanes}", high))
-        return upper * splat(2**16, "int64", lanes) + rest
+        rest = V.cast("int64", low - (high << V.splat(16, "uint32", lanes)))
+        upper = V.cast("int64", tirx.reinterpret(f"int32x{lanes}", high))
+        return upper * V.splat(2**16, "int64", lanes) + rest
 
-    def activation(x: Buffer, at: Index) -> Expr:
-        return pairs.activation(x, at) ^ splat(-WORD_MIDDLE, "int16", 2 * lanes)
+    def activation(x: Buffer, at: V.Index) -> Expr:
+        return pairs.activation(x, at) ^ V.splat(-WORD_MIDDLE, "int16", 2 * lanes)
 
     math = replace(pairs, activation=activation, multiply_add=multiply_add, total=total, spread=2)
     return replace(math, name="int16 pair products in 48-bit sums", scratch=2, cost=3.0, pipeline=3)
@@ -165,12 +163,12 @@ def lane_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
     """For depthwise convolution, where each lane has an activation of its own."""
     lanes = isa.lanes
     if conv.weights == "float32":
-        return replace(floats(isa), activation=lambda x, at: load(x, at, lanes))
+        return replace(floats(isa), activation=lambda x, at: V.load(x, at, lanes))
     if conv.sum_bits > 32:
         return _long_integers(isa, each_lane=True)
 
-    def widened(buffer: Buffer, at: Index) -> Expr:
-        return cast("int32", load(buffer, at, lanes))
+    def widened(buffer: Buffer, at: V.Index) -> Expr:
+        return V.cast("int32", V.load(buffer, at, lanes))
 
     # The upper bytes of a widened activation are zero, so a dot product is a plain one.
     def by_bytes(acc: Expr, x: Expr, w: Expr) -> Expr:

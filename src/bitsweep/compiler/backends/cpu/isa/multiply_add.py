@@ -11,12 +11,12 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.interface import Multiplier
-from bitsweep.compiler.backends.vectors import Index, Register, element_and_lanes, held, load
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 """From the sum so far, the activations and the weights, to the new sum."""
-Tile = list[list[Register]]
+Tile = list[list[V.Register]]
 """Accumulators, by pixel and then by vector of output channels."""
 
 
@@ -64,8 +64,8 @@ class Arithmetic(Multiplier):
     lanes: int
     depth: int
     accumulator: str
-    activation: Callable[[Buffer, Index], Expr]
-    weight: Callable[[Buffer, Index], Expr]
+    activation: Callable[[Buffer, V.Index], Expr]
+    weight: Callable[[Buffer, V.Index], Expr]
     multiply_add: MultiplyAdd
     scratch: int = 0
     cost: float = 1.0
@@ -74,21 +74,21 @@ class Arithmetic(Multiplier):
     total: Callable[[Expr], Expr] | None = None
     together: int = 1
 
-    def add_product(self, register: Register, x: Expr, w: Expr) -> None:
+    def add_product(self, register: V.Register, x: Expr, w: Expr) -> None:
         total = self.multiply_add(register.get(), x, w)
         register.set(_fenced(total) if self.scratch and self.accumulator != "int64" else total)
 
     def step(
-        self, tile: Tile, x: Buffer, x_offsets: Sequence[Index], w: Buffer, w_offset: Index
+        self, tile: Tile, x: Buffer, x_offsets: Sequence[V.Index], w: Buffer, w_offset: V.Index
     ) -> None:
         """tile[pixel][vector] += x[pixel] * w[vector], holding the shorter side in registers."""
         pixels, vectors = range(len(tile)), range(len(tile[0]))
 
         def activation(pixel: int) -> Expr:
-            return held(self.activation(x, x_offsets[pixel]))
+            return V.held(self.activation(x, x_offsets[pixel]))
 
         def weight(vector: int) -> Expr:
-            return held(self.weight(w, w_offset + vector * self.lanes * self.depth))
+            return V.held(self.weight(w, w_offset + vector * self.lanes * self.depth))
 
         if len(vectors) <= len(pixels):
             kept = [weight(v) for v in vectors]
@@ -109,7 +109,7 @@ class Arithmetic(Multiplier):
 
 def _fenced(total: Expr) -> Expr:
     """Keeps LLVM from regrouping an unrolled chain of integer sums, which would spill registers."""
-    element, lanes = element_and_lanes(total)
+    element, lanes = V.element_and_lanes(total)
     as_floats = tirx.reinterpret(f"float32x{lanes}", total)
     fenced = tirx.call_llvm_pure_intrin(f"float32x{lanes}", "llvm.arithmetic.fence", as_floats)
     return tirx.reinterpret(f"{element}x{lanes}", fenced)
@@ -126,12 +126,15 @@ def by_lanes(
 ) -> Arithmetic:
     """Each lane has weights of its own, and the same `depth` activations, of the type `element`."""
 
-    def activation(x: Buffer, at: Index) -> Expr:
+    def activation(x: Buffer, at: V.Index) -> Expr:
         if depth == 1:
             return tirx.Broadcast(x[at], lanes)
-        word = tirx.reinterpret(f"int{8 * np.dtype(element).itemsize * depth}", load(x, at, depth))
+        word = tirx.reinterpret(
+            f"int{8 * np.dtype(element).itemsize * depth}", V.load(x, at, depth)
+        )
         return tirx.reinterpret(f"{element}x{depth * lanes}", tirx.Broadcast(word, lanes))
 
-    return Arithmetic(
-        name, lanes, depth, sums, activation, lambda w, at: load(w, at, depth * lanes), step, **more
-    )
+    def weight(w: Buffer, at: V.Index) -> Expr:
+        return V.load(w, at, depth * lanes)
+
+    return Arithmetic(name, lanes, depth, sums, activation, weight, step, **more)

@@ -7,13 +7,13 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.cpu.isa.multiply_add import (
     Arithmetic,
     InstructionSet,
     Tile,
     by_lanes,
 )
-from bitsweep.compiler.backends.vectors import Index, held, load, splat
 
 _MIDDLE = 128
 _MATRIX_DEPTH = 8
@@ -27,8 +27,8 @@ def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
             lanes=4,
             depth=_MATRIX_DEPTH,
             accumulator="int32",
-            activation=lambda x, at: load(x, at, _MATRIX_DEPTH),
-            weight=lambda w, at: load(w, at, 2 * _MATRIX_DEPTH),
+            activation=lambda x, at: V.load(x, at, _MATRIX_DEPTH),
+            weight=lambda w, at: V.load(w, at, 2 * _MATRIX_DEPTH),
             multiply_add=lambda acc, x, w: _intrinsic("int32x4", isa.byte_matrix, acc, x, w),
             kind="int8",
             together=2,
@@ -43,8 +43,8 @@ def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
     name, depth = ("int8 dot product", 4) if isa.signed_dot else ("int8 widening products", 2)
     math = by_lanes(name, 4, "int32", multiply_add, depth, "int8", kind="int8", lowered_by=_MIDDLE)
 
-    def signed(x: Buffer, at: Index) -> Expr:
-        return math.activation(x, at) ^ splat(-_MIDDLE, "int8", 4 * depth)
+    def signed(x: Buffer, at: V.Index) -> Expr:
+        return math.activation(x, at) ^ V.splat(-_MIDDLE, "int8", 4 * depth)
 
     return replace(math, activation=signed, scratch=4 // depth, cost=4 / depth)
 
@@ -57,17 +57,17 @@ class _ByteMatrix(Arithmetic):
     """One instruction gives two outputs of two pixels, so a pair of pixels shares its registers."""
 
     def step(
-        self, tile: Tile, x: Buffer, x_offsets: Sequence[Index], w: Buffer, w_offset: Index
+        self, tile: Tile, x: Buffer, x_offsets: Sequence[V.Index], w: Buffer, w_offset: V.Index
     ) -> None:
-        rows = [held(self.activation(x, at)) for at in x_offsets]
+        rows = [V.held(self.activation(x, at)) for at in x_offsets]
         firsts, seconds = rows[::2], [*rows[1::2], rows[-1]]
         pairs = [
-            held(tirx.Shuffle(list(two), list(range(16))))
+            V.held(tirx.Shuffle(list(two), list(range(16))))
             for two in zip(firsts, seconds, strict=False)
         ]
         for vector in range(len(tile[0])):
             at = w_offset + vector * self.lanes * self.depth
-            weights = [held(self.weight(w, at + half * 2 * self.depth)) for half in (0, 1)]
+            weights = [V.held(self.weight(w, at + half * 2 * self.depth)) for half in (0, 1)]
             for index, pair in enumerate(pairs):
                 own = [row[vector] for row in tile[2 * index : 2 * index + 2]]
                 if len(own) == 2:
@@ -75,13 +75,13 @@ class _ByteMatrix(Arithmetic):
                         self.add_product(register, pair, half)
                 else:
                     low, high = (
-                        self.multiply_add(splat(0, "int32", 4), pair, each) for each in weights
+                        self.multiply_add(V.splat(0, "int32", 4), pair, each) for each in weights
                     )
                     own[0].set(own[0].get() + _halves(low, high, 0))
 
     def interleave(self, tile: Tile) -> None:
         for upper, lower in zip(tile[::2], tile[1::2], strict=False):
             for first, second in zip(upper, lower, strict=True):
-                values = held(first.get()), held(second.get())
+                values = V.held(first.get()), V.held(second.get())
                 first.set(_halves(*values, 0))
                 second.set(_halves(*values, 1))

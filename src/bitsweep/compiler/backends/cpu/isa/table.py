@@ -1,6 +1,7 @@
 """The instruction sets that kernels are generated for, one row each."""
 
 from dataclasses import replace
+from functools import partial
 
 from tvm.target import Target, codegen
 
@@ -83,12 +84,9 @@ INSTRUCTION_SETS: dict[str, tuple[InstructionSet, ...]] = {
 def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
     """A vector cannot be wider than a block of channels."""
     rows = INSTRUCTION_SETS.get(architecture_of(target.attrs.get("mtriple")), ())
-    best = next(
-        isa
-        for isa in (*rows, PORTABLE)
-        if isa.lanes <= most_lanes
-        and all(codegen.target_has_features(feature, target) for feature in isa.features)
-    )
+    fitting = (isa for isa in (*rows, PORTABLE) if isa.lanes <= most_lanes)
+    has = partial(codegen.target_has_features, target=target)
+    best = next(isa for isa in fitting if all(map(has, isa.features)))
     if best.lanes == _AVX512.lanes and codegen.target_has_features("avx512bf16", target):
         return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")
     return best

@@ -1,15 +1,15 @@
 """Batched products of two activations, each read in place with any strides."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Self
 
 from tvm import tirx
 from tvm.ir import Call
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, share, tile_start
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
@@ -18,7 +18,6 @@ from bitsweep.compiler.backends.cpu.views import View, origin_of
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import NO_MATRIX, Pattern, as_rows
-from bitsweep.compiler.backends.vectors import Index, Register, join, load, splat, store, tasks
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import is_constant
 from bitsweep.compiler.ir.epilogue import Step
@@ -56,7 +55,7 @@ class BatchedMatmul(Operator):
     def matrix_product(self, kernel: Kernel) -> tuple[int, int, int, int]:
         return prod(self.shape[:-1]), self.shape[-1], kernel.dst.channels, self.inner
 
-    def permuted(self, axes: Sequence[int]) -> BatchedMatmul:
+    def permuted(self, axes: Sequence[int]) -> Self:
         return replace(self, order=tuple(self.order[axis] for axis in axes))
 
     @property
@@ -73,11 +72,11 @@ def _emit(
     *batch, rows = op.shape
     left, right = writer.sources
     panels, width, chunks = dst.blocks // choice.blocks, choice.blocks * kernel.block, choice.chunks
-    with tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
+    with V.tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
         matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
         position = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
 
-        def start(first: int, strides: tuple[int, ...]) -> Index:
+        def start(first: int, strides: tuple[int, ...]) -> V.Index:
             steps = (index * stride for index, stride in zip(position, strides, strict=False))
             return T.Bind(sum(steps, T.int32(first)))
 
@@ -88,20 +87,20 @@ def _emit(
         with T.serial(op.inner) as k, T.serial(choice.blocks) as block:
             row, column = right_start + k * down, (first_block + block) * kernel.block
             if across == 1 and dst.channels % kernel.block == 0:
-                value = load(right, row + column, kernel.block)
+                value = V.load(right, row + column, kernel.block)
             else:
                 columns = (
                     tirx.min(column + lane, dst.channels - 1) for lane in range(kernel.block)
                 )
-                value = join([right[row + each * across] for each in columns])
-            store(packed, k * width + block * kernel.block, value)
+                value = V.join([right[row + each * across] for each in columns])
+            V.store(packed, k * width + block * kernel.block, value)
 
         down, across = op.left.strides[-2:]
         with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:
             first = tile_start(index, choice.pixels, rows)
             own = [first + i for i in range(choice.pixels)]
-            zero = splat(0, "float32", math.lanes)
-            tile = [[Register(zero) for _ in range(width // math.lanes)] for _ in own]
+            zero = V.splat(0, "float32", math.lanes)
+            tile = [[V.Register(zero) for _ in range(width // math.lanes)] for _ in own]
             with T.serial(op.inner) as k:
                 positions = [left_start + row * down + k * across for row in own]
                 math.step(tile, left, positions, packed, k * width)
@@ -118,10 +117,8 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
     for pixels, blocks in costs.register_tiles(kernel, isa, math):
         tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
         for chunks in {1, min(threads, tiles)} if pixels <= rows else ():
-            time = panels * (
-                tiles * costs.step_time(kernel, math, pixels, blocks)
-                + chunks * blocks * kernel.block
-            )
+            multiplying = tiles * costs.step_time(kernel, math, pixels, blocks)
+            time = panels * (multiplying + chunks * blocks * kernel.block)
             time *= costs.imbalance(prod(batch) * chunks * panels, threads)
             yield time, Choice("product", pixels, blocks, chunks)
 

@@ -13,6 +13,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.arithmetic import population_counts
@@ -20,7 +21,6 @@ from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet, Tile
 from bitsweep.compiler.backends.cpu.tiles import tile_count, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.vectors import Index, Register, held, load, splat, store, tasks
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.packing import own_offsets
@@ -67,13 +67,15 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
     def wide(number: int) -> Expr:
         return tirx.const(number, "uint64")
 
-    with tasks(src.batch * src.rows, src.count) as row, T.serial(writer.hidden(src.pitch)) as x:
+    with V.tasks(src.batch * src.rows, src.count) as row, T.serial(writer.hidden(src.pitch)) as x:
         pixel = Pixel(row // src.rows, row % src.rows - src.halo[0], x - src.halo[1])
-        position, total = T.Bind(row * src.pitch + x), Register(T.int32(0))
+        position, total = T.Bind(row * src.pitch + x), V.Register(T.int32(0))
         with T.serial(writer.hidden(words)) as word:
             blocks = 2 * word, tirx.min(2 * word + 1, src.blocks - 1)
             eights = [
-                tirx.reinterpret("uint64", load(writer.source, offset(src, block, pixel) + half, 8))
+                tirx.reinterpret(
+                    "uint64", V.load(writer.source, offset(src, block, pixel) + half, 8)
+                )
                 - wide(conv.source_low) * wide(_EACH_BYTE)
                 for block in blocks
                 for half in (0, 8)
@@ -85,11 +87,11 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
                     bits * wide(_GATHER_BITS) >> wide(56) << wide(8 * i)
                     for i, bits in enumerate(lowest)
                 ]
-                bits = held(tirx.Cast("uint32", sum(parts[1:], parts[0]) & mask))
+                bits = V.held(tirx.Cast("uint32", sum(parts[1:], parts[0]) & mask))
                 at = (plane * plane_size + position) * words + word
-                store(planes, at, tirx.reinterpret("int32", bits))
+                V.store(planes, at, tirx.reinterpret("int32", bits))
                 total.set(total.get() + tirx.Cast("int32", tirx.popcount(bits)) * 2**plane)
-        store(sums, position, total.get())
+        V.store(sums, position, total.get())
     return planes, sums
 
 
@@ -102,23 +104,23 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     runs, run = (1, taps * words) if right == 1 else (taps, words)
     planes, sums = _split_into_planes(writer, kernel)
 
-    def count(tile: Tile, corners: list[Index], source_plane: int, first_weight: Index) -> None:
+    def count(tile: Tile, corners: list[V.Index], source_plane: int, first_weight: V.Index) -> None:
         with T.serial(height) as ky, T.serial(runs) as kx, T.serial(writer.hidden(run)) as step:
             tap = source_plane * plane_size + ky * down * src.pitch + kx * right
             at = first_weight + ((ky * taps + kx) * words + step) * width
             positions = [(corner + tap) * words + step for corner in corners]
             math.step(tile, planes, positions, writer.constants["weights"], at)
 
-    def window_sum(corner: Index) -> Expr:
-        total = Register(T.int32(0))
+    def window_sum(corner: V.Index) -> Expr:
+        total = V.Register(T.int32(0))
         with T.serial(height) as ky, T.serial(taps) as kx:
             total.set(total.get() + sums[corner + ky * down * src.pitch + kx * right])
         return tirx.Broadcast(total.get(), math.lanes)
 
-    def compute(panel: Index, pixels: list[Pixel]) -> None:
+    def compute(panel: V.Index, pixels: list[Pixel]) -> None:
         corners = [offset(_positions(src), 0, corner_of(window, pixel)) for pixel in pixels]
         lanes = range(0, width, math.lanes)
-        tile = [[Register(splat(0, "int32", math.lanes)) for _ in lanes] for _ in pixels]
+        tile = [[V.Register(V.splat(0, "int32", math.lanes)) for _ in lanes] for _ in pixels]
         # Horner's rule: the pairs of planes of highest weight first, doubling in between.
         for power in reversed(range(conv.source_bits + storage.bits - 1)):
             for plane in range(storage.bits):
@@ -127,20 +129,20 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
                     count(tile, corners, power - plane, first)
             for register in (register for row in tile for register in row):
                 register.set(
-                    register.get() * splat(2 if power else storage.step, "int32", math.lanes)
+                    register.get() * V.splat(2 if power else storage.step, "int32", math.lanes)
                 )
         for row, corner in zip(tile, corners, strict=True):
-            inputs = window_sum(corner) if storage.offset != 0 else splat(0, "int32", math.lanes)
+            inputs = window_sum(corner) if storage.offset != 0 else V.splat(0, "int32", math.lanes)
             for register, lane in zip(row, lanes, strict=True):
                 offsets, starts = (
-                    load(writer.constants[name], panel * width + lane, math.lanes)
+                    V.load(writer.constants[name], panel * width + lane, math.lanes)
                     for name in ("offsets", "starts")
                 )
                 register.set(register.get() + offsets * inputs + starts)
         writer.write_tile(tile, pixels, panel * choice.blocks)
 
     tiles = tile_count(dst, choice.pixels, choice.wraps)
-    with tasks(choice.chunks * panels, kernel.multiply_adds // (_WORD * 4)) as task:
+    with V.tasks(choice.chunks * panels, kernel.multiply_adds // (_WORD * 4)) as task:
         chunk, panel = T.Bind(task // panels), T.Bind(task % panels)
         with T.serial(*share(tiles, chunk, choice.chunks)) as index:
             compute(panel, tile_pixels(dst, choice, index))
@@ -159,10 +161,8 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
             time = tiles * panels * (costs.step_time(kernel, math, pixels, blocks) + wrapping)
             for rank, chunks in enumerate({min(n, tiles): 0 for n in (threads * dst.batch, 1)}):
                 choice = Choice("bit-serial", pixels, blocks, chunks, wraps)
-                yield (
-                    time * costs.imbalance(chunks * panels, threads) * costs.UNLIKELY_GAIN**rank,
-                    choice,
-                )
+                spread = time * costs.imbalance(chunks * panels, threads)
+                yield spread * costs.UNLIKELY_GAIN**rank, choice
 
 
 def _multiply_adds(kernel: Kernel, _choice: Choice) -> int:

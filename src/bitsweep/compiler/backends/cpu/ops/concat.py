@@ -9,13 +9,13 @@ from tvm.ir import Call, Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import RowTask, Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import Pattern, as_image, axes_of
-from bitsweep.compiler.backends.vectors import load, splat, store, when
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice, Concat, Kernel
@@ -38,7 +38,7 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
 
 def _copy_block(writer: Writer, task: RowTask, source: Buffer, layout: Layout, start: int) -> None:
     block = task.block - start // layout.block
-    with when(tirx.all(block >= 0, block < layout.blocks)), task.rows() as (image, y):
+    with V.when(tirx.all(block >= 0, block < layout.blocks)), task.rows() as (image, y):
         read = partial(load_block, source, layout, block)
         writer.write_row(task, image, y, lambda x: read(Pixel(image, y, x)))
 
@@ -52,16 +52,16 @@ def _shift_lanes(writer: Writer, task: RowTask, parts: list[_Part]) -> None:
     dtype, pitch, width = parts[0][1].dtype, 3 * lanes, writer.hidden(task.dst.width)
     row = T.alloc_buffer((task.dst.width * pitch,), dtype)
     with T.serial(width) as x:
-        store(row, x * pitch + lanes, splat(0, dtype, lanes))
+        V.store(row, x * pitch + lanes, V.splat(0, dtype, lanes))
     with task.rows() as (image, y):
         for source, layout, start in parts:
             straddles = int(start % lanes > 0)
             with T.serial(1 - straddles, 2) as side:
                 block = task.block - start // lanes + side - 1
-                with when(tirx.all(block >= 0, block < layout.blocks)), T.serial(width) as x:
+                with V.when(tirx.all(block >= 0, block < layout.blocks)), T.serial(width) as x:
                     value = load_block(source, layout, block, Pixel(image, y, x))
-                    store(row, x * pitch + side * lanes + start % lanes, value)
-        writer.write_row(task, image, y, lambda x: load(row, x * pitch + lanes, lanes))
+                    V.store(row, x * pitch + side * lanes + start % lanes, value)
+        writer.write_row(task, image, y, lambda x: V.load(row, x * pitch + lanes, lanes))
 
 
 def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:

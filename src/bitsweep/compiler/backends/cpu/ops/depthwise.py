@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, offset, tile_start
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.dequantize import rounded_source
@@ -13,7 +14,6 @@ from bitsweep.compiler.backends.cpu.isa.arithmetic import lane_arithmetic
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.vectors import Index, Register, held, load, splat, store
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 
 _MOST_HELD_TAPS = 7
@@ -42,20 +42,18 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     for pixel, tap in np.ndindex(count, taps):
         uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
 
-    def accumulate(block: Index, corner: Index, lane: Index) -> list[Register]:
-        initial = splat(0, "float32", math.lanes)
+    def accumulate(block: V.Index, corner: V.Index, lane: V.Index) -> list[V.Register]:
+        initial = V.splat(0, "float32", math.lanes)
         if kernel.is_integer:
-            initial = load(writer.constants["starts"], block * kernel.block + lane, math.lanes)
-        sums = [Register(initial) for _ in range(count)]
+            initial = V.load(writer.constants["starts"], block * kernel.block + lane, math.lanes)
+        sums = [V.Register(initial) for _ in range(count)]
         with T.serial(height) as ky, T.serial(width // taps) as run:
             first = ((block * height + ky) * width + run * taps) * kernel.block + lane
-            weights = [
-                held(math.weight(writer.constants["weights"], first + tap * kernel.block))
-                for tap in range(taps)
-            ]
+            stored = writer.constants["weights"]
+            weights = [V.held(math.weight(stored, first + i * kernel.block)) for i in range(taps)]
             start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
             for column in sorted(uses):
-                value = held(math.activation(source, start + column * kernel.block))
+                value = V.held(math.activation(source, start + column * kernel.block))
                 for pixel, tap in uses[column]:
                     math.add_product(sums[pixel], value, weights[tap])
         return sums
@@ -64,16 +62,14 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
         row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
         with task.rows() as (image, y):
             top = y * window.stride[0] - window.padding[0]
-            with (
-                T.serial(-(-dst.width // count)) as tile,
-                T.serial(kernel.block // math.lanes) as part,
-            ):
+            tiles, parts = -(-dst.width // count), kernel.block // math.lanes
+            with T.serial(tiles) as tile, T.serial(parts) as part:
                 x, lane = tile_start(tile, count, dst.width), part * math.lanes
                 left = x * window.stride[1] - window.padding[1]
                 corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
                 for pixel, total in enumerate(accumulate(task.block, corner, lane)):
-                    store(row, (x + pixel) * kernel.block + lane, total.get())
-            writer.write_row(task, image, y, lambda x: load(row, x * kernel.block, kernel.block))
+                    V.store(row, (x + pixel) * kernel.block + lane, total.get())
+            writer.write_row(task, image, y, lambda x: V.load(row, x * kernel.block, kernel.block))
 
 
 def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
@@ -83,11 +79,8 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
     free = (isa.registers - taps - 1 - math.scratch) // math.spread
     most = min(free, kernel.dst.width, costs.MOST_PIXELS + 2)
     for pixels in range(1, most + 1):
-        each = (
-            taps * max(pixels, math.pipeline - 2)
-            + costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
-            + costs.DEPTHWISE_RUN
-        )
+        loads = costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
+        each = taps * max(pixels, math.pipeline - 2) + loads + costs.DEPTHWISE_RUN
         for rank, chunks in enumerate(costs.row_chunks(kernel.dst, threads)):
             time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
             yield time, Choice("depthwise", pixels, chunks=chunks)

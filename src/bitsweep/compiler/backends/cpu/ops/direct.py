@@ -8,6 +8,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.dequantize import rounded_source, unpacked
@@ -18,7 +19,6 @@ from bitsweep.compiler.backends.cpu.tiles import is_linear, tile_count, tile_pix
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE
-from bitsweep.compiler.backends.vectors import Index, Register, load, prefetch, splat, tasks
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import Packing
 from bitsweep.compiler.ir.panels import Panels, weight_rows
@@ -79,12 +79,17 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     source = rounded_source(writer, kernel, choice, as_bits=math.kind == "bf16")
 
     def accumulate(
-        tile: Tile, corners: list[Index], start: Index, ahead: Index, blocks: range, channels: int
+        tile: Tile,
+        corners: list[V.Index],
+        start: V.Index,
+        ahead: V.Index,
+        blocks: range,
+        channels: int,
     ) -> None:
         # Without gaps, the inputs under a kernel row are one run.
         gapless = channels == src.block and (window.dilation[1] == 1 or taps == 1)
         runs, run = (1, taps * channels) if gapless else (taps, channels)
-        steps: Index = -(-run // math.depth)
+        steps: V.Index = -(-run // math.depth)
         if (is_scattered and math.depth > 1) or math.spread > 1:
             # Unrolled, the steps' loads are all moved to the front, and the tile spills.
             steps = writer.hidden(steps)
@@ -92,18 +97,18 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
             row = block * height + ky
             if panels.count > 1 and not choice.panels_inside:
                 for i in range(lines_ahead):
-                    prefetch(stored, ahead + (row * lines_ahead + i) * line)
+                    V.prefetch(stored, ahead + (row * lines_ahead + i) * line)
             down = block * src.block_stride + ky * window.dilation[0] * src.pitch * src.block
             if choice.fetches_source:
                 # The next block is a whole plane away, too far for the hardware to foresee.
                 for corner, kx in product(corners, range(min(taps, window.stride[1]))):
-                    prefetch(source, corner + down + src.block_stride + kx * src.block)
+                    V.prefetch(source, corner + down + src.block_stride + kx * src.block)
             with T.serial(runs) as kx, T.serial(steps) as step:
                 right = kx * window.dilation[1] * src.block + step * math.depth
                 at = start + row * row_size + (kx * src.block + step * math.depth) * width
                 math.step(tile, source, [c + down + right for c in corners], weights, at)
 
-    def compute(panel: Index, start: Index, pixels: list[Pixel], turn: Index) -> None:
+    def compute(panel: V.Index, start: V.Index, pixels: list[Pixel], turn: V.Index) -> None:
         first_block, tail = 0, src.channels % src.block
         if kernel.conv.groups > 1:
             first_block, tail = T.Bind(tirx.min(panels.lowest_block(panel), src.blocks - span)), 0
@@ -114,14 +119,14 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
         fetched = turn * span * height * lines_ahead * line
         ahead = T.Bind((panel + 1) % panels.count * stored_size + tirx.min(fetched, stored_size))
         starts = [
-            load(writer.constants["starts"], panel * width + lane, math.lanes)
+            V.load(writer.constants["starts"], panel * width + lane, math.lanes)
             if kernel.is_integer
-            else splat(0, "float32", math.lanes)
+            else V.splat(0, "float32", math.lanes)
             for lane in range(0, width, math.lanes)
         ]
-        split_zero = splat(0, math.accumulator, math.spread * math.lanes)
+        split_zero = V.splat(0, math.accumulator, math.spread * math.lanes)
         initial = [split_zero] * len(starts) if math.total else starts
-        tile = [[Register(value) for value in initial] for _ in pixels]
+        tile = [[V.Register(value) for value in initial] for _ in pixels]
         math.interleave(tile)
         whole = span - bool(tail)
         if whole:
@@ -131,13 +136,13 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
         math.interleave(tile)
         if total := math.total:
             pairs = (zip(row, starts, strict=True) for row in tile)
-            tile = [[Register(total(sums.get()) + first) for sums, first in row] for row in pairs]
+            tile = [[V.Register(total(sums.get()) + first) for sums, first in row] for row in pairs]
         writer.write_tile(tile, pixels, panel * choice.blocks)
 
     per_part = panels.count // choice.parts
     inside = per_part if choice.panels_inside else 1
     groups = per_part // inside
-    with tasks(choice.parts * choice.chunks * groups, kernel.multiply_adds // math.lanes) as task:
+    with V.tasks(choice.parts * choice.chunks * groups, kernel.multiply_adds // math.lanes) as task:
         chunk = T.Bind(task // groups % choice.chunks)
         first_panel = T.Bind(task // (groups * choice.chunks) * per_part + task % groups)
         first_tile, last_tile = share(tiles, chunk, choice.chunks)
@@ -170,11 +175,8 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
             tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
             inputs = min(src.channels, max(src.channels // conv.groups, blocks * kernel.block))
             steps = inputs * conv.window.taps / math.depth
-            each = (
-                steps * costs.step_time(kernel, math, pixels, blocks)
-                + wraps * costs.WRAPPED_PIXEL * pixels
-                + costs.TILE
-            )
+            multiplying = steps * costs.step_time(kernel, math, pixels, blocks)
+            each = multiplying + wraps * costs.WRAPPED_PIXEL * pixels + costs.TILE
             by_rows = costs.round_up(cached, threads)
             for chunks in {min(n, tiles) for n in (1, cached, by_rows, 2 * by_rows, 4 * by_rows)}:
                 # Threads share whichever operand they do not split, and big chunks leave the cache.
@@ -195,10 +197,8 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
                     yield costs.LIKELY_GAIN * time, replace(choice, fetches_source=True)
 
 
-ALGORITHM = Algorithm(
-    _choices,
-    _emit,
-    (CONVOLUTION, DENSE),
-    constants,
-    lambda kernel, isa: direct_arithmetic(kernel.conv, isa),
-)
+def _arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
+    return direct_arithmetic(kernel.conv, isa)
+
+
+ALGORITHM = Algorithm(_choices, _emit, (CONVOLUTION, DENSE), constants, _arithmetic)

@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel
 from bitsweep.compiler.backends.cpu.dequantize import codes_in
 from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
@@ -17,17 +18,6 @@ from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.ops import direct
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    Register,
-    cast,
-    held,
-    load,
-    prefetch,
-    splat,
-    store,
-    tasks,
-)
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Window
 from bitsweep.compiler.ir.packing import BUNDLE
 
@@ -54,49 +44,46 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     groups, bundles, weights = inputs // span, span // BUNDLE, writer.constants["weights"]
     input_sums = T.alloc_buffer((groups,), "float32")
     with T.serial(groups) as group:
-        partial = Register(splat(0, "float32", BUNDLE))
+        partial = V.Register(V.splat(0, "float32", BUNDLE))
         with T.serial(bundles) as bundle:
-            partial.set(partial.get() + load(writer.source, group * span + bundle * BUNDLE, BUNDLE))
+            partial.set(
+                partial.get() + V.load(writer.source, group * span + bundle * BUNDLE, BUNDLE)
+            )
         parts = [tirx.Shuffle([partial.get()], [lane]) for lane in range(BUNDLE)]
-        store(input_sums, group, sum(parts[1:], parts[0]))
+        V.store(input_sums, group, sum(parts[1:], parts[0]))
 
-    def code_sums(group: Index, panel: Index) -> list[Expr]:
-        chains = [
-            [Register(splat(0, "float32", kernel.block)) for _ in range(_CHAINS)]
-            for _ in range(columns)
-        ]
+    def code_sums(group: V.Index, panel: V.Index) -> list[Expr]:
+        zero = V.splat(0, "float32", lanes)
+        chains = [[V.Register(zero) for _ in range(_CHAINS)] for _ in range(columns)]
         with T.serial(writer.hidden(bundles)) as bundle:
             size = columns * storage.bits * lanes
             start = T.Bind(((panel * groups + group) * bundles + bundle) * size)
             for line in range(0, size, _CACHE_LINE):
-                prefetch(weights, start + line + _BYTES_AHEAD)
+                V.prefetch(weights, start + line + _BYTES_AHEAD)
             for column, own in enumerate(chains):
                 codes = codes_in(
                     weights, start + column * storage.bits * lanes, storage.bits, lanes, "int32"
                 )
                 for row, code in enumerate(codes):
                     x = tirx.Broadcast(writer.source[group * span + bundle * BUNDLE + row], lanes)
-                    own[row % _CHAINS].set(own[row % _CHAINS].get() + x * cast("float32", code))
+                    own[row % _CHAINS].set(own[row % _CHAINS].get() + x * V.cast("float32", code))
         return [sum((chain.get() for chain in own[1:]), own[0].get()) for own in chains]
 
-    with tasks(panels, kernel.weight_count // lanes) as panel:
-        totals = [Register(splat(0, "float32", kernel.block)) for _ in range(columns)]
+    with V.tasks(panels, kernel.weight_count // lanes) as panel:
+        totals = [V.Register(V.splat(0, "float32", lanes)) for _ in range(columns)]
         with T.serial(groups) as group:
             for column, sums in enumerate(code_sums(group, panel)):
                 entry = ((panel * groups + group) * columns + column) * lanes
                 tables = {
-                    name: held(cast("float32", load(writer.constants[name], entry, kernel.block)))
+                    name: V.held(V.cast("float32", V.load(writer.constants[name], entry, lanes)))
                     for name in ("offsets", "scales")
                     if name in writer.constants
                 }
-                offset = tables.get("offsets", splat(storage.offset or 0, "float32", kernel.block))
-                value = sums * splat(
-                    storage.step, "float32", kernel.block
-                ) + offset * tirx.Broadcast(input_sums[group], lanes)
-                totals[column].set(
-                    totals[column].get()
-                    + value * tables.get("scales", splat(1, "float32", kernel.block))
-                )
+                offset = tables.get("offsets", V.splat(storage.offset or 0, "float32", lanes))
+                step = V.splat(storage.step, "float32", lanes)
+                value = sums * step + offset * tirx.Broadcast(input_sums[group], lanes)
+                scale = tables.get("scales", V.splat(1, "float32", lanes))
+                totals[column].set(totals[column].get() + value * scale)
         writer.write_tile([totals], [Pixel(0, 0, 0, 0)], panel * columns)
 
 

@@ -10,29 +10,13 @@ from tvm import tirx
 from tvm.ir import Call, Expr
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import patterns
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import load_block, nth_pixel, share
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.patterns import (
-    Pattern,
-    as_image,
-    as_rows,
-    axes_of,
-    computed_weights,
-)
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    Register,
-    across_lanes,
-    held,
-    like,
-    load,
-    splat,
-    store,
-    tasks,
-)
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import evaluate
 from bitsweep.compiler.ir.epilogue import Step
@@ -40,7 +24,7 @@ from bitsweep.compiler.ir.graph import Graph, op_name
 from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
 from bitsweep.compiler.ir.layout import Layout
 
-_Blocks = Callable[[Index], Expr]
+_Blocks = Callable[[V.Index], Expr]
 """One pixel's value in each channel block."""
 
 
@@ -61,27 +45,27 @@ class _Channels:
         """Every lane of the result holds the reduction over all channels."""
         size = self.layout.block
         whole, tail = divmod(self.layout.channels, size)
-        total = Register(filler := splat(neutral, "float32", size))
+        total = V.Register(filler := V.splat(neutral, "float32", size))
         with T.serial(whole) as block:
             total.set(combine(total.get(), values(block)))
         if tail:
             lanes = [lane if lane < tail else size + lane for lane in range(size)]
-            total.set(combine(total.get(), tirx.Shuffle([held(values(whole)), filler], lanes)))
-        return across_lanes(total, combine)
+            total.set(combine(total.get(), tirx.Shuffle([V.held(values(whole)), filler], lanes)))
+        return V.across_lanes(total, combine)
 
     def mean(self, values: _Blocks) -> Expr:
         total = self.reduce(values, operator.add, 0)
-        return held(total / splat(self.layout.channels, "float32", self.layout.block))
+        return V.held(total / V.splat(self.layout.channels, "float32", self.layout.block))
 
 
 def _layer_norm(channels: _Channels, read: _Blocks, epsilon: float) -> _Blocks:
     mean = channels.mean(read)
 
-    def square(block: Index) -> Expr:
-        centred = held(read(block) - mean)
+    def square(block: V.Index) -> Expr:
+        centred = V.held(read(block) - mean)
         return centred * centred
 
-    gain = held(like(mean, 1) / tirx.sqrt(channels.mean(square) + like(mean, epsilon)))
+    gain = V.held(V.like(mean, 1) / tirx.sqrt(channels.mean(square) + V.like(mean, epsilon)))
     return lambda block: (read(block) - mean) * gain
 
 
@@ -90,22 +74,24 @@ def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
     powers = T.alloc_buffer((channels.layout.blocks * lanes,), "float32")
     with T.serial(channels.layout.blocks) as block:
         # The cap keeps the unused lanes of the last block finite.
-        below = held(read(block) - largest)
-        below = tirx.Select(like(below, 0) < below, like(below, 0), below)
-        store(powers, block * lanes, ActivationFunctions(lanes).exp2(below * like(below, LOG2_E)))
-    total = channels.reduce(lambda block: load(powers, block * lanes, lanes), operator.add, 0)
-    gain = held(like(total, 1) / total)
-    return lambda block: load(powers, block * lanes, lanes) * gain
+        below = V.held(read(block) - largest)
+        below = tirx.Select(V.like(below, 0) < below, V.like(below, 0), below)
+        V.store(
+            powers, block * lanes, ActivationFunctions(lanes).exp2(below * V.like(below, LOG2_E))
+        )
+    total = channels.reduce(lambda block: V.load(powers, block * lanes, lanes), operator.add, 0)
+    gain = V.held(V.like(total, 1) / total)
+    return lambda block: V.load(powers, block * lanes, lanes) * gain
 
 
 def _emit(writer: Writer, kernel: Kernel[Normalize], choice: Choice, isa: InstructionSet) -> None:
     src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
-    with tasks(choice.chunks, src.count) as chunk:
+    with V.tasks(choice.chunks, src.count) as chunk:
         own = share(src.pixels, chunk, choice.chunks) if writer.rows is None else (0, writer.rows)
         with T.serial(*own) as index:
             pixel = nth_pixel(index, src.batch, src.height, src.width)
 
-            def read(block: Index) -> Expr:
+            def read(block: V.Index) -> Expr:
                 return load_block(writer.source, src, block, pixel)
 
             if op.function == "softmax":
@@ -124,14 +110,14 @@ def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ran
 
 
 def _axes(call: Call) -> list[int]:
-    return axes_of(
+    return patterns.axes_of(
         call.attrs.axis if op_name(call) == "nn.softmax" else call.attrs.axes, call.ty.ndim
     )
 
 
 def _build(graph: Graph, call: Call, block: int) -> KernelCall:
     is_last = _axes(call) == [call.ty.ndim - 1]
-    layout, axis = as_rows(call, block) if is_last else (as_image(call, block), 1)
+    layout, axis = patterns.as_rows(call, block) if is_last else (patterns.as_image(call, block), 1)
     op, steps = Normalize("softmax"), []
     if op_name(call) == "nn.layer_norm":
         op = Normalize("layer_norm", float(call.attrs.epsilon))
@@ -143,9 +129,9 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
 def _refusal(graph: Graph, call: Call) -> str | None:
     if _axes(call) not in ([call.ty.ndim - 1], [1] * (call.ty.ndim == 4)):
         return "it runs over neither the last axis nor an image's channels"
-    return computed_weights(graph, call)
+    return patterns.computed_weights(graph, call)
 
 
 ALGORITHM = Algorithm(
-    _choices, _emit, (Pattern(("nn.softmax", "nn.layer_norm"), _build, _refusal),)
+    _choices, _emit, (patterns.Pattern(("nn.softmax", "nn.layer_norm"), _build, _refusal),)
 )

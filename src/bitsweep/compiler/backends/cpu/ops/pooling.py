@@ -7,13 +7,13 @@ from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import POOLING
-from bitsweep.compiler.backends.vectors import Index, Register, cast, held, like, splat
 from bitsweep.compiler.ir.kernel import Choice, Kernel, Pool, Window
 
 _UNROLLED_TAPS = 25
@@ -29,7 +29,7 @@ def _emit(writer: Writer, kernel: Kernel[Pool], choice: Choice, isa: Instruction
     work = dst.pixels * dst.channels * op.window.taps
     with writer.row_tasks(choice, work) as task, task.rows() as (image, y):
 
-        def pooled(x: Index) -> Expr:
+        def pooled(x: V.Index) -> Expr:
             if op.reduction == "max":
                 return _maximum(writer, kernel, task.block, Pixel(image, y, x))
             return _mean(writer, kernel, op, task.block, Pixel(image, y, x))
@@ -37,7 +37,7 @@ def _emit(writer: Writer, kernel: Kernel[Pool], choice: Choice, isa: Instruction
         writer.write_row(task, image, y, pooled)
 
 
-def _each_tap(window: Window, visit: Callable[[Index, Index], None]) -> None:
+def _each_tap(window: Window, visit: Callable[[V.Index, V.Index], None]) -> None:
     if window.taps <= _UNROLLED_TAPS:
         for ky, kx in np.ndindex(window.size):
             visit(ky, kx)
@@ -46,12 +46,12 @@ def _each_tap(window: Window, visit: Callable[[Index, Index], None]) -> None:
             visit(ky, kx)
 
 
-def _position(window: Window, axis: int, output: Index, tap: Index) -> Index:
+def _position(window: Window, axis: int, output: V.Index, tap: V.Index) -> V.Index:
     return output * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis]
 
 
 def _bounded_tap(
-    kernel: Kernel, pixel: Pixel, taps: tuple[Index, Index], reads_padding: bool
+    kernel: Kernel, pixel: Pixel, taps: tuple[V.Index, V.Index], reads_padding: bool
 ) -> tuple[Pixel, Expr | None]:
     """The nearest pixel that may be read, and whether it is the tap's own (None: always)."""
     window, checks, found = kernel.window, [], []
@@ -70,21 +70,21 @@ def _bounded_tap(
     return Pixel(pixel.image, *found), tirx.all(*checks) if checks else None
 
 
-def _maximum(writer: Writer, kernel: Kernel, block: Index, pixel: Pixel) -> Expr:
+def _maximum(writer: Writer, kernel: Kernel, block: V.Index, pixel: Pixel) -> Expr:
     window = kernel.window
     if window == Window():
         return load_block(writer.source, kernel.src, block, pixel)
-    lowest = splat(0 if kernel.is_integer else -np.inf, kernel.src.dtype, kernel.block)
-    best = Register(lowest)
+    lowest = V.splat(0 if kernel.is_integer else -np.inf, kernel.src.dtype, kernel.block)
+    best = V.Register(lowest)
     # A float comparison drops NaN, so a sum of the taps watches for it.
-    watch = None if kernel.is_integer else Register(splat(0, "float32", kernel.block))
+    watch = None if kernel.is_integer else V.Register(V.splat(0, "float32", kernel.block))
 
-    def visit(ky: Index, kx: Index) -> None:
+    def visit(ky: V.Index, kx: V.Index) -> None:
         position, inside = _bounded_tap(kernel, pixel, (ky, kx), reads_padding=False)
-        value = held(load_block(writer.source, kernel.src, block, position))
+        value = V.held(load_block(writer.source, kernel.src, block, position))
         # Without dilation the nearest pixel is in the window anyway, and may count twice.
         if inside is not None and window.dilation != (1, 1):
-            value = held(tirx.Select(inside, value, lowest))
+            value = V.held(tirx.Select(inside, value, lowest))
         best.set(tirx.Max(best.get(), value))
         if watch:
             watch.set(watch.get() + tirx.abs(value))
@@ -93,21 +93,21 @@ def _maximum(writer: Writer, kernel: Kernel, block: Index, pixel: Pixel) -> Expr
     return tirx.Select(tirx.isnan(watch.get()), watch.get(), best.get()) if watch else best.get()
 
 
-def _mean(writer: Writer, kernel: Kernel, pool: Pool, block: Index, pixel: Pixel) -> Expr:
+def _mean(writer: Writer, kernel: Kernel, pool: Pool, block: V.Index, pixel: Pixel) -> Expr:
     dtype = "float32"
     if kernel.is_integer:
         dtype = "int32" if np.iinfo(kernel.src.dtype).max * pool.window.taps < 2**31 else "int64"
-    total, count = Register(splat(0, dtype, kernel.block)), Register(T.int32(0))
+    total, count = V.Register(V.splat(0, dtype, kernel.block)), V.Register(T.int32(0))
 
-    def visit(ky: Index, kx: Index) -> None:
+    def visit(ky: V.Index, kx: V.Index) -> None:
         position, inside = _bounded_tap(kernel, pixel, (ky, kx), pool.counts_padding)
-        value = cast(dtype, load_block(writer.source, kernel.src, block, position))
-        counted = value if inside is None else tirx.Select(inside, value, like(value, 0))
+        value = V.cast(dtype, load_block(writer.source, kernel.src, block, position))
+        counted = value if inside is None else tirx.Select(inside, value, V.like(value, 0))
         total.set(total.get() + counted)
         count.set(count.get() + (1 if inside is None else tirx.Cast("int32", inside)))
 
     _each_tap(pool.window, visit)
-    sums = cast("float32", total.get())
+    sums = V.cast("float32", total.get())
     return sums / tirx.Broadcast(tirx.Cast("float32", count.get()), kernel.block)
 
 

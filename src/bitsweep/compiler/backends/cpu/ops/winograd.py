@@ -15,6 +15,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
+from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, nth_pixel, offset
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.dequantize import rounded, unpacked
@@ -23,17 +24,6 @@ from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, Instruct
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.vectors import (
-    Index,
-    Register,
-    cast,
-    held,
-    load,
-    prefetch,
-    splat,
-    store,
-    tasks,
-)
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import Packing
 
@@ -46,11 +36,8 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
     if (window.size, window.stride, window.dilation, conv.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return []
     has_groups = conv.storage and conv.storage.group
-    if (
-        kernel.src.block != kernel.block
-        or has_groups
-        or direct_arithmetic(conv, isa).kind == "bf16"
-    ):
+    is_narrow = kernel.src.block != kernel.block
+    if is_narrow or has_groups or direct_arithmetic(conv, isa).kind == "bf16":
         return []
     if not kernel.is_integer:
         return list(TRANSFORMS)
@@ -93,10 +80,8 @@ def constants(
     """[panel][point][input][output] once transformed, or else [panel][step][vector][tap][lane]."""
     math, width = arithmetic(kernel, isa), choice.blocks * kernel.block
     outputs, inputs = weights.shape[:2]
-    taps = np.pad(
-        weights.reshape(outputs, inputs, 9),
-        ((0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)),
-    )
+    padding = (0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)
+    taps = np.pad(weights.reshape(outputs, inputs, 9), padding)
     if choice.late_weights:
         shape = (-1, width // math.lanes, math.lanes, taps.shape[1] // math.depth, math.depth, 9)
         ordered = taps.reshape(shape).transpose(0, 3, 1, 5, 2, 4).ravel()
@@ -139,7 +124,7 @@ class _Winograd:
         choice, points = self.choice, self.side**2
         panels = self.kernel.dst.blocks // choice.blocks // choice.parts
         work = self.kernel.multiply_adds // self.math.lanes
-        with tasks(choice.chunks * choice.parts, work) as task:
+        with V.tasks(choice.chunks * choice.parts, work) as task:
             chunk, part = T.Bind(task // choice.parts), T.Bind(task % choice.parts)
             inputs = T.alloc_buffer((points * self.input_pitch,), self.operand)
             sums = T.alloc_buffer((points * self.sum_pitch,), self.math.accumulator)
@@ -155,24 +140,24 @@ class _Winograd:
                     self.transform_outputs(sums, chunk, panel, block)
                     self.writer.fill_halo(panel * choice.blocks + block, chunk, choice.chunks)
 
-    def origin(self, chunk: Index, slot: Index) -> Pixel:
+    def origin(self, chunk: V.Index, slot: V.Index) -> Pixel:
         """The first output pixel of a patch. Slots past the end repeat the last patch."""
         dst, m = self.kernel.dst, self.choice.patch
         index = T.Bind(tirx.min(chunk * self.patches + slot, self.total - 1))
         at = nth_pixel(index, dst.batch, -(-dst.height // m), -(-dst.width // m))
         return Pixel(*(T.Bind(T.int32(0) + i) for i in (at.image, at.y * m, at.x * m)))
 
-    def halves(self, emit_one: Callable[[Index, int], None]) -> None:
+    def halves(self, emit_one: Callable[[V.Index, int], None]) -> None:
         """Transform one native vector at a time, which halves the register pressure on AVX2."""
         lanes = min(self.block, self.math.lanes * self.math.depth)
         with T.serial(self.block // lanes) as part:
             emit_one(part * lanes, lanes)
 
-    def transform_inputs(self, inputs: Buffer, chunk: Index) -> None:
+    def transform_inputs(self, inputs: Buffer, chunk: V.Index) -> None:
         src, dst, m = self.kernel.src, self.kernel.dst, self.choice.patch
         top, left = self.kernel.window.padding[:2]
 
-        def along(first: Index, extent: int, padding: int) -> list[Index]:
+        def along(first: V.Index, extent: int, padding: int) -> list[V.Index]:
             # An overhanging patch rereads the last row or column, for outputs that are dropped.
             positions = [first + i for i in range(self.side)]
             if extent % m:
@@ -185,23 +170,23 @@ class _Winograd:
             rows = [T.Bind(offset(src, block, Pixel(at.image, y, 0))) for y in ys]
             columns = [x * self.block for x in xs]
 
-            def emit_one(lane: Index, lanes: int) -> None:
+            def emit_one(lane: V.Index, lanes: int) -> None:
                 def read(i: int, j: int) -> Expr:
-                    value = load(self.writer.source, rows[i] + columns[j] + lane, lanes)
-                    return cast(self.operand, rounded(value, self.kernel.conv.rounding))
+                    value = V.load(self.writer.source, rows[i] + columns[j] + lane, lanes)
+                    return V.cast(self.operand, rounded(value, self.kernel.conv.rounding))
 
                 start = (block * self.slots + slot) * self.block + lane
                 for i, j, value in both_axes(self.transform.inputs, self.side, read):
-                    store(inputs, (i * self.side + j) * self.input_pitch + start, value)
+                    V.store(inputs, (i * self.side + j) * self.input_pitch + start, value)
 
             self.halves(emit_one)
 
     def multiply(
         self,
         buffers: Sequence[Buffer],
-        blocks: tuple[Index, int],
-        weight_offset: Callable[[Index], Index],
-        each_block: Callable[[Index], None],
+        blocks: tuple[V.Index, int],
+        weight_offset: Callable[[V.Index], V.Index],
+        each_block: Callable[[V.Index], None],
         resume: bool,
     ) -> None:
         """sums[point] (+)= inputs[point] @ weights[point], over `blocks`: a first and a count.
@@ -213,13 +198,11 @@ class _Winograd:
         steps = self.block // math.depth
         with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
             start = point * self.sum_pitch + index * pixels * self.width
-            positions = [
-                [start + p * self.width + lane for lane in range(0, self.width, math.lanes)]
-                for p in range(pixels)
-            ]
-            zero = splat(0, math.accumulator, math.lanes)
+            offsets = range(0, self.width, math.lanes)
+            positions = [[start + p * self.width + at for at in offsets] for p in range(pixels)]
+            zero = V.splat(0, math.accumulator, math.lanes)
             tile = [
-                [Register(load(sums, at, math.lanes) if resume else zero) for at in row]
+                [V.Register(V.load(sums, at, math.lanes) if resume else zero) for at in row]
                 for row in positions
             ]
             with T.serial(count) as block:
@@ -231,21 +214,21 @@ class _Winograd:
                     math.step(tile, inputs, [x + p * self.block for p in range(pixels)], weights, w)
             for row, registers in zip(positions, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
-                    store(sums, at, register.get())
+                    V.store(sums, at, register.get())
 
-    def prefetcher(self, start: Index, size: int, calls: int) -> Callable[[Index], None]:
+    def prefetcher(self, start: V.Index, size: int, calls: int) -> Callable[[V.Index], None]:
         """Spread the fetching of `size` weights evenly over `calls` calls."""
         line = 64 // np.dtype(str(self.writer.constants["weights"].dtype)).itemsize
         lines = -(-size // line)
 
-        def fetch(call: Index) -> None:
+        def fetch(call: V.Index) -> None:
             first = T.Bind(start + call * -(-lines * 256 // calls) // 256 * line)
             for i in range(-(-lines // calls)):
-                prefetch(self.writer.constants["weights"], first + i * line)
+                V.prefetch(self.writer.constants["weights"], first + i * line)
 
         return fetch
 
-    def late_weights(self, panel: Index) -> tuple[Buffer, Index, int]:
+    def late_weights(self, panel: V.Index) -> tuple[Buffer, V.Index, int]:
         """A panel's taps, where they start, and how many elements store them."""
         if packing := _packing(self.kernel, self.choice, self.math):
             taps = unpacked(self.writer, packing, self.kernel.conv.weights, panel)
@@ -253,7 +236,7 @@ class _Winograd:
         size = self.kernel.src.blocks * self.block * self.width * 9
         return self.writer.constants["weights"], panel * size, size
 
-    def multiply_stored(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+    def multiply_stored(self, inputs: Buffer, sums: Buffer, panel: V.Index) -> None:
         blocks, points = self.kernel.src.blocks, self.side**2
         slab = blocks * self.block * self.width
         start = T.Bind(panel * points * slab)
@@ -261,7 +244,7 @@ class _Winograd:
         buffers = inputs, self.writer.constants["weights"], sums
         self.multiply(buffers, (0, blocks), lambda point: start + point * slab, fetch, False)
 
-    def multiply_late(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+    def multiply_late(self, inputs: Buffer, sums: Buffer, panel: V.Index) -> None:
         math, total, points = self.math, self.kernel.src.blocks, self.side**2
         blocks = late_blocks(self.kernel, self.choice, math)
         slab, lanes = blocks * self.block * self.width, math.lanes * math.depth
@@ -270,17 +253,17 @@ class _Winograd:
         taps, first, stored = self.late_weights(panel)
         stored_slab = stored // (total // blocks)
         with T.serial(points * self.sum_pitch // self.block) as i:
-            store(sums, i * self.block, splat(0, math.accumulator, self.block))
+            V.store(sums, i * self.block, V.splat(0, math.accumulator, self.block))
         with T.serial(total // blocks) as part:
             start = T.Bind(first + part * slab * 9)
             with T.serial(slab // lanes) as vector:
 
                 def read(i: int, j: int) -> Expr:
                     at = start + (vector * 9 + i * 3 + j) * lanes
-                    return cast(self.operand, load(taps, at, lanes))
+                    return V.cast(self.operand, V.load(taps, at, lanes))
 
                 for i, j, value in both_axes(self.transform.weights, 3, read):
-                    store(weights, (i * self.side + j) * pitch + vector * lanes, value)
+                    V.store(weights, (i * self.side + j) * pitch + vector * lanes, value)
             # Packed weights are needed a whole panel at a time.
             ahead = panel * stored + part * stored_slab
             ahead += stored if self.kernel.conv.storage else stored_slab
@@ -288,7 +271,7 @@ class _Winograd:
             buffers = inputs, weights, sums
             self.multiply(buffers, (part * blocks, blocks), lambda p: p * pitch, fetch, True)
 
-    def multiply_in_registers(self, inputs: Buffer, sums: Buffer, panel: Index) -> None:
+    def multiply_in_registers(self, inputs: Buffer, sums: Buffer, panel: V.Index) -> None:
         """With few patches, storing a transformed weight takes longer than its multiplications.
 
         The panel is read once for each row of points, whose sums make up the register tile.
@@ -300,31 +283,33 @@ class _Winograd:
         passes = self.tiles * vectors * side
         fetch = self.prefetcher((panel + 1) * stored, stored, passes * blocks * steps)
 
-        def row_of_weights(first: Index, row: int) -> list[Expr]:
-            taps = [load(weights, first + i * lanes, lanes) for i in range(9)]
-            taps = [held(cast(self.operand, tap)) for tap in taps]
+        def row_of_weights(first: V.Index, row: int) -> list[Expr]:
+            taps = [V.load(weights, first + i * lanes, lanes) for i in range(9)]
+            taps = [V.held(V.cast(self.operand, tap)) for tap in taps]
             line = self.transform.weights
-            return line([held(line(taps[column::3])[row]) for column in range(3)])
+            return line([V.held(line(taps[column::3])[row]) for column in range(3)])
 
         with T.serial(self.tiles) as index, T.serial(vectors) as vector:
             for row in range(side):
-                zero = splat(0, math.accumulator, math.lanes)
-                tile = [[Register(zero) for _ in range(pixels)] for _ in range(side)]
+                zero = V.splat(0, math.accumulator, math.lanes)
+                tile = [[V.Register(zero) for _ in range(pixels)] for _ in range(side)]
                 with T.serial(blocks) as block, T.serial(self.writer.hidden(steps)) as step:
                     fetch(
                         (((index * vectors + vector) * side + row) * blocks + block) * steps + step
                     )
                     first = start + ((block * steps + step) * vectors + vector) * 9 * lanes
                     x = (block * self.slots + index * pixels) * self.block + step * math.depth
-                    for column, weight in enumerate(map(held, row_of_weights(first, row))):
+                    for column, weight in enumerate(map(V.held, row_of_weights(first, row))):
                         for p, total in enumerate(tile[column]):
                             at = (row * side + column) * self.input_pitch + x + p * self.block
                             math.add_product(total, math.activation(inputs, at), weight)
                 for column, p in np.ndindex(side, pixels):
                     at = (row * side + column) * self.sum_pitch + (index * pixels + p) * self.width
-                    store(sums, at + vector * math.lanes, tile[column][p].get())
+                    V.store(sums, at + vector * math.lanes, tile[column][p].get())
 
-    def transform_outputs(self, sums: Buffer, chunk: Index, panel: Index, block: Index) -> None:
+    def transform_outputs(
+        self, sums: Buffer, chunk: V.Index, panel: V.Index, block: V.Index
+    ) -> None:
         dst, m, lanes = self.kernel.dst, self.choice.patch, self.math.lanes
         channel_block = T.Bind(panel * self.choice.blocks + block)
         write = self.writer.writer(channel_block)
@@ -334,29 +319,29 @@ class _Winograd:
                 start = slot * self.width + block * self.block + half * lanes
 
                 def read(i: int, j: int) -> Expr:
-                    return load(sums, (i * self.side + j) * self.sum_pitch + start, lanes)
+                    return V.load(sums, (i * self.side + j) * self.sum_pitch + start, lanes)
 
                 for i, j, value in both_axes(self.transform.outputs, self.side, read):
-                    store(patch, (i * m + j) * self.block + half * lanes, value)
+                    V.store(patch, (i * m + j) * self.block + half * lanes, value)
             at = self.origin(chunk, slot)
             height = tirx.min(m, dst.height - at.y) if dst.height % m else m
             width = tirx.min(m, dst.width - at.x) if dst.width % m else m
             with T.serial(height) as i, T.serial(width) as j:
                 total = self.true_sum(
-                    load(patch, (i * m + j) * self.block, self.block), channel_block
+                    V.load(patch, (i * m + j) * self.block, self.block), channel_block
                 )
                 write(total, Pixel(at.image, at.y + i, at.x + j))
 
-    def true_sum(self, multiple: Expr, block: Index) -> Expr:
+    def true_sum(self, multiple: Expr, block: V.Index) -> Expr:
         transform = self.transform
         if not self.kernel.is_integer:
-            return multiple * splat(1 / transform.factor, "float32", self.block)
+            return multiple * V.splat(1 / transform.factor, "float32", self.block)
         inverse = pow(transform.factor >> transform.shift, -1, 2**32)
         shifted = tirx.reinterpret(
-            f"int32x{self.block}", multiple * splat(inverse, "uint32", self.block)
+            f"int32x{self.block}", multiple * V.splat(inverse, "uint32", self.block)
         )
-        start = load(self.writer.constants["starts"], block * self.block, self.block)
-        return (shifted >> splat(transform.shift, "int32", self.block)) + start
+        start = V.load(self.writer.constants["starts"], block * self.block, self.block)
+        return (shifted >> V.splat(transform.shift, "int32", self.block)) + start
 
 
 def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -> Iterator[Ranked]:
@@ -391,10 +376,8 @@ def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -
                 transformed = points * inputs * outputs
                 # Between two runs of late weights, the sums are stored and loaded again.
                 run = late_blocks(kernel, choice, math) * kernel.block / math.depth
-                late = (
-                    chunks * transformed / operand_lanes * costs.WEIGHT_TRANSFORM
-                    + (costs.LATE_WEIGHTS + 2 / run) * multiply
-                )
+                transforming = chunks * transformed / operand_lanes * costs.WEIGHT_TRANSFORM
+                late = transforming + (costs.LATE_WEIGHTS + 2 / run) * multiply
                 raw_bytes = kernel.weight_bytes
                 yield costs.overlapped(time + late, raw_bytes), replace(choice, late_weights=True)
                 if blocks == 1 and costs.ROW_TRANSFORM <= pixels * (patch + 2) <= isa.registers - 8:

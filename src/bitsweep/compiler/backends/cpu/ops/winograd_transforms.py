@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from tvm.ir import Expr
 
-from bitsweep.compiler.backends.vectors import element_and_lanes, held, splat
+from bitsweep.compiler.backends import vectors as V
 
 _Line = Callable[[Sequence[Expr]], list[Expr]]
 
 
 def _times(factor: int, value: Expr) -> Expr:
-    return value * splat(factor, *element_and_lanes(value))
+    return value * V.splat(factor, *V.element_and_lanes(value))
 
 
 def _inputs_2(d: Sequence[Expr]) -> list[Expr]:
@@ -20,7 +20,7 @@ def _inputs_2(d: Sequence[Expr]) -> list[Expr]:
 
 
 def _weights_2(g: Sequence[Expr]) -> list[Expr]:
-    ends = held(g[0] + g[2])
+    ends = V.held(g[0] + g[2])
     return [g[0], ends + g[1], ends - g[1], g[2]]
 
 
@@ -29,20 +29,20 @@ def _outputs_2(s: Sequence[Expr]) -> list[Expr]:
 
 
 def _inputs_4(d: Sequence[Expr]) -> list[Expr]:
-    a, b = held(d[4] - _times(4, d[2])), held(d[3] - _times(4, d[1]))
-    c, e = held(d[4] - d[2]), held(d[3] - d[1])
+    a, b = V.held(d[4] - _times(4, d[2])), V.held(d[3] - _times(4, d[1]))
+    c, e = V.held(d[4] - d[2]), V.held(d[3] - d[1])
     first, last = _times(4, d[0] - d[2]) + c, (d[5] - d[3]) - _times(4, e)
     return [first, a + b, a - b, _times(2, e) + c, c - _times(2, e), last]
 
 
 def _weights_4(g: Sequence[Expr]) -> list[Expr]:
-    ends, far, middle = (held(v) for v in (g[0] + g[2], _times(4, g[2]) + g[0], g[1] + g[1]))
+    ends, far, middle = (V.held(v) for v in (g[0] + g[2], _times(4, g[2]) + g[0], g[1] + g[1]))
     return [g[0], ends + g[1], ends - g[1], far + middle, far - middle, g[2]]
 
 
 def _outputs_4(s: Sequence[Expr]) -> list[Expr]:
-    a, b = held(_times(4, s[1] + s[2])), held(_times(4, s[1] - s[2]))
-    c, e = held(s[3] + s[4]), held(s[3] - s[4])
+    a, b = V.held(_times(4, s[1] + s[2])), V.held(_times(4, s[1] - s[2]))
+    c, e = V.held(s[3] + s[4]), V.held(s[3] - s[4])
     last = _times(8, _times(3, s[5]) + e) - b
     return [_times(6, s[0]) + (c - a), _times(2, e) - b, _times(4, c) - a, last]
 
@@ -77,7 +77,7 @@ def both_axes(
 ) -> Iterator[tuple[int, int, Expr]]:
     """Transform the columns, then the rows, of a square; yield each row, column and value."""
     columns = [
-        [held(value) for value in line([held(read(i, j)) for i in range(side)])]
+        [V.held(value) for value in line([V.held(read(i, j)) for i in range(side)])]
         for j in range(side)
     ]
     for i, row in enumerate(zip(*columns, strict=True)):
