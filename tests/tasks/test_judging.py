@@ -48,9 +48,10 @@ def swept(exact, data=None, **narrow):
     files = path, info.with_name("evaluation.json"), Path("reference.json"), Path("target.json")
     predict_reference(*files[:2], 1, files[2])
     write_result(files[3], {}, {"threads": 1, "cpu_flags": []})
-    models, exported = {"fp32": exact, **narrow}, path.read_bytes()
+    models, exported = {"fp32": exact, **narrow}, {each: each.read_bytes() for each in (path, info)}
     rows = [finished_row(precision=name) for name in models]
-    path.write_bytes(exported)
+    for each, content in exported.items():
+        each.write_bytes(content)
     for speedup, (row, model) in enumerate(zip(rows, models.values(), strict=True), 1):
         onnx.save(model, "row.onnx")
         artifact = Artifact("onnxruntime", Path("row.onnx"), 1)

@@ -1,7 +1,9 @@
-"""The generic cluster profile, with stand-ins for Slurm's commands that only note their calls."""
+"""The cluster profiles, with stand-ins for the schedulers' commands that only note their calls."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -15,10 +17,10 @@ PROGRAMS = {
 TARGETS = {"placed": "cluster: {partition: own, constraint: new}", "plain": ""}
 
 
-@pytest.fixture(scope="module")
-def interrupted(tmp_path_factory):
-    folder = small_project(tmp_path_factory.mktemp("submission"))
-    for name, text in PROGRAMS.items():
+def submit_and_interrupt(folder, profile, programs, queue, submitted):
+    """Each of two targets gets its probe submitted."""
+    small_project(folder)
+    for name, text in programs.items():
         (folder / name).write_text(f"#!/bin/sh\n{text}\n")
         (folder / name).chmod(0o755)
     (folder / "config/target").mkdir(parents=True)
@@ -26,18 +28,28 @@ def interrupted(tmp_path_factory):
         (folder / f"config/target/{name}.yaml").write_text(f"cpu: host\n{text}")
     arguments = [*SMALL, "targets=[placed,plain]", "--"]
     arguments += [f"results/targets/{name}.json" for name in TARGETS]
-    arguments += ["--profile", "cluster", "--default-resources", "slurm_partition=usual"]
+    arguments += ["--profile", profile, "--default-resources", f"{queue}=usual"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(folder), prepend=os.pathsep)
         process = start(folder, *arguments)
     try:
         log = folder / "output.log"
-        wait_until(lambda: log.read_text().count("Submitted job") == 2 or process.poll())
+        wait_until(lambda: log.read_text().count(submitted) == 2 or process.poll())
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(60) == 130, log.read_text()
     finally:
         process.kill()
     return folder
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """Under the profile as the first release's `init` wrote it."""
+    folder = tmp_path_factory.mktemp("submission")
+    shutil.copytree(
+        Path(__file__).parents[1] / "stored/format-1/project/profiles", folder / "profiles"
+    )
+    return submit_and_interrupt(folder, "cluster", PROGRAMS, "slurm_partition", "Submitted job")
 
 
 def test_a_targets_partition_leaves_the_default_to_the_others(interrupted):
@@ -67,3 +79,22 @@ def test_other_schedulers_get_their_own_command_and_id(scheduler, printed, cance
     program = cancel_program(f"python -m bitsweep.sweep.submit --scheduler {scheduler} -A me")
     assert f"{program} {job_id(scheduler, printed)}" == cancelling
     assert cancel_program("my-own-submit") is None
+
+
+LSF = {
+    "bsub": 'echo "$*" | tr "\\n" " " >> submitted; echo >> submitted; echo "Job <$$> is submitted"',
+    "bkill": 'echo "$*" >> cancelled',
+    "badmin": "echo; echo Configuration; echo LSB_SHAREDIR = .; echo LSF_CONFDIR = .",
+    "lsclusters": "echo CLUSTER_NAME; echo site",
+    **dict.fromkeys(["bjobs", "bhist"], "true"),
+}
+
+
+def test_lsfs_executor_gets_the_placement_and_a_whole_node(tmp_path):
+    (settings := tmp_path / "lsbatch/site/configdir").mkdir(parents=True)
+    (settings / "lsb.params").touch()
+    submit_and_interrupt(tmp_path, "lsf", LSF, "lsf_queue", "has been submitted with")
+    calls = (tmp_path / "submitted").read_text().splitlines()
+    placed, plain = (next(c for c in calls if f"-q {q} " in c) for q in ("own", "usual"))
+    assert " -x -R select[new] " in placed and " -x " in plain and "select[" not in plain
+    assert len((tmp_path / "cancelled").read_text().split()) == 2

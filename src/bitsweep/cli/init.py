@@ -9,7 +9,7 @@ from bitsweep.sweep.config.config_files import bundle_root, config_files
 
 def main(options: Namespace) -> int:
     root, copied, kept = bundle_root(), 0, 0
-    for folder in ("config", *(f"profiles/{name}" for name in ("slurm", "lsf", "sge", "cluster"))):
+    for folder in ("config", *(f"profiles/{name}" for name in ("slurm", "lsf", "cluster"))):
         for file in sorted((root / folder).rglob("*.yaml")):
             own = Path(file.relative_to(root))
             if own.stem in config_files(own.parent):

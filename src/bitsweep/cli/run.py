@@ -21,7 +21,7 @@ from bitsweep.sweep.config.schema import Sweep
 from bitsweep.sweep.workflow import paths
 from bitsweep.sweep.workflow.freeze import freeze
 
-_PLUGINS = {"slurm": "slurm", "lsf": "lsf", "sge": "sge", "cluster": "cluster-generic"}
+_PLUGINS = {"slurm": "slurm", "lsf": "lsf", "cluster": "cluster-generic"}
 """By profile, its Snakemake executor."""
 _NEARLY_FULL_BYTES = 2**16
 

@@ -28,12 +28,7 @@ _ACTIVATION_MB = 50
 _BYTES_FOR_EACH_INPUT = 100
 """In a split's list, which is how its length is told without reading it."""
 _INPUTS_IN_BASE_TIME = 2000
-_QUEUES = ("slurm_partition", "lsf_queue", "sge_queue")
-_EXTRAS = {
-    "lsf_extra": ("-x", "-R 'select[{}]'", "-gpu num={}"),
-    "sge_extra": ("-l exclusive=true", "-l '{}'", "-l gpu={}"),
-}
-"""How these executors ask for a whole node, a kind of node, and GPUs."""
+_QUEUES = ("slurm_partition", "lsf_queue")
 _MISQUOTED = re.compile(r"""[,'"`$\\]""")
 """Snakemake's executors put wildcards into shell commands without escaping these."""
 
@@ -116,15 +111,12 @@ def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) 
         # Without a count of CPUs, the job is given, and sees, all those of its node.
         resources |= {"slurm_extra": "--exclusive", "cpus_per_task": -1}
     if is_timed or any(each.constraint or each.gpus for each in placements):
-        for name in _EXTRAS:
-            write = partial(_extra_options, name, is_timed)
-            resources[name] = placed(write) if placements else write(Placement())
+        write = partial(_lsf_options, is_timed)
+        resources["lsf_extra"] = placed(write) if placements else write(Placement())
     return resources
 
 
-def _extra_options(resource: str, is_timed: bool, cluster: Placement) -> str | None:
-    values = is_timed, cluster.constraint, cluster.gpus
-    options = (
-        each.format(value) for each, value in zip(_EXTRAS[resource], values, strict=True) if value
-    )
-    return " ".join(options) or None
+def _lsf_options(is_timed: bool, cluster: Placement) -> str | None:
+    """LSF's executor has no resources for a whole node, a kind of node or GPUs."""
+    asked = {"-x": is_timed, "-R 'select[{}]'": cluster.constraint, "-gpu num={}": cluster.gpus}
+    return " ".join(option.format(value) for option, value in asked.items() if value) or None

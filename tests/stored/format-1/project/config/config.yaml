@@ -1,0 +1,49 @@
+defaults:
+  - _self_
+  - dataset: imagenet
+  - experiment: default
+
+models: [resnet18]
+targets: [host]
+precisions: [fp32, int8]
+passes: [tuned]
+batches: [1]
+baselines: [onnxruntime]
+
+# Threads of every runtime that is timed; null means the physical cores that may be used.
+threads: null
+
+# Sizes for a model's open dimensions: +shapes.MODEL.INPUT=[1,3,320,320]
+shapes: {}
+
+calibration:
+  # Any folder of images; null reserves a tenth of the data set.
+  path: null
+  count: 128
+
+# For each combination; the first to run out ends its tuning.
+tuning:
+  seconds: 60
+  trials: 1000
+  # Add metaschedule to search the operators that have no generator too.
+  searches: [generators]
+  # Folders or files of records from elsewhere. With seconds=0, nothing is measured again.
+  records: []
+
+# The least that is timed.
+latency:
+  rounds: 10
+  seconds: 3
+
+# The report recommends the fastest row that keeps this share of the float model's top-1.
+report:
+  accuracy_limit: 0.99
+  # For a model that is scored by its signal-to-noise ratio.
+  least_snr_db: 20
+# Names this sweep's entry under results/history/.
+label: null
+# Keep the IR after each phase, and each kernel's code.
+dump_ir: false
+# Seconds that one call of a compiled model may take before its row fails.
+timeout: 600
+max_combinations: 2000

@@ -1,0 +1,2 @@
+# The sweep as config.yaml describes it.
+{}

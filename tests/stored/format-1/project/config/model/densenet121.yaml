@@ -1,0 +1,1 @@
+source: timm:densenet121.ra_in1k

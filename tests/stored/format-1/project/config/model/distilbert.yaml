@@ -1,0 +1,1 @@
+source: hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english

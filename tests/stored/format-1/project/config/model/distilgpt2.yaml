@@ -1,0 +1,1 @@
+source: hf:distilbert/distilgpt2

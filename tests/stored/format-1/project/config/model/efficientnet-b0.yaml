@@ -1,0 +1,1 @@
+source: timm:efficientnet_b0.ra_in1k

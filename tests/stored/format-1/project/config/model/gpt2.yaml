@@ -1,0 +1,1 @@
+source: hf:openai-community/gpt2

@@ -1,0 +1,3 @@
+# Seeded random weights: for timing, not for accuracy.
+source: timm:inception_v3
+pretrained: false

@@ -1,0 +1,1 @@
+source: timm:inception_v3.tv_in1k

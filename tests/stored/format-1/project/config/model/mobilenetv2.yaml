@@ -1,0 +1,1 @@
+source: timm:mobilenetv2_100.ra_in1k

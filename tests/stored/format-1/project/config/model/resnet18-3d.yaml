@@ -1,0 +1,1 @@
+source: torchvision:r3d_18

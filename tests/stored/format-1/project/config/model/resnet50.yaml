@@ -1,0 +1,1 @@
+source: timm:resnet50.a1_in1k

@@ -1,0 +1,1 @@
+source: torchvision:squeezenet1_1

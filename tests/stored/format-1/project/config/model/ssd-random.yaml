@@ -1,0 +1,3 @@
+# Seeded random weights: for timing, not for accuracy.
+source: torchvision:ssd300_vgg16
+pretrained: false

@@ -1,0 +1,1 @@
+source: torchvision:ssd300_vgg16

@@ -1,0 +1,1 @@
+source: hf:google/vit-base-patch16-224

@@ -1,0 +1,3 @@
+# Stock TVM, as the reference point.
+passes:
+  - plan_memory

@@ -1,0 +1,3 @@
+# The operators that are left to TVM run as plain loops.
+base: O3
+remove: [schedule_generic]

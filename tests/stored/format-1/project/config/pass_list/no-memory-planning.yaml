@@ -1,0 +1,3 @@
+# Every tensor gets storage of its own.
+base: O3
+remove: [plan_memory]

@@ -1,0 +1,3 @@
+# The operators that are left to TVM are not fused.
+base: O3
+remove: [fuse_operators]

@@ -1,0 +1,3 @@
+# Direct convolutions only.
+base: O3
+remove: [use_winograd]

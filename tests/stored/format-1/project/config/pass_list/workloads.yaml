@@ -1,0 +1,3 @@
+# Reports the sizes of each matrix product as it runs.
+base: O3
+add: [record_workloads]

@@ -1,0 +1,3 @@
+# The float model, as exported.
+weights: null
+activations: null

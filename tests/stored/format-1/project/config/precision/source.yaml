@@ -1,0 +1,2 @@
+# An ONNX file that is already quantized, compiled as it is.
+source: true

@@ -1,0 +1,8 @@
+# 4-bit weights and activations.
+weights:
+  bits: 4
+  rounding: compensated
+activations:
+  bits: 4
+first_and_last_bits: 8
+smoothing: 0.5

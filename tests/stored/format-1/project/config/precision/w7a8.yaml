@@ -1,0 +1,6 @@
+# Two such products never saturate 16 bits, so x86 without VNNI is exact at full speed.
+weights:
+  bits: 7
+activations:
+  bits: 8
+smoothing: 0.5

@@ -1,0 +1,3 @@
+# AVX2 and FMA.
+cpu: haswell
+triple: x86_64-linux-gnu

@@ -1,0 +1,2 @@
+# The CPU that runs the sweep.
+cpu: host

@@ -1,0 +1,4 @@
+# Graviton 2 and Ampere Altra: the int8 dot product.
+cpu: neoverse-n1
+triple: aarch64-linux-gnu
+qemu: neoverse-n1

@@ -1,0 +1,3 @@
+# This CPU, on one thread.
+cpu: host
+threads: 1

@@ -1,0 +1,5 @@
+# An H100 or H200.
+cpu: host
+cuda: sm_90
+cluster:
+  gpus: 1
