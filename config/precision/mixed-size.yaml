@@ -6,7 +6,7 @@ mixed:
 # The methods of every width. Each layer's bits come from mixed.widths.
 weights:
   bits: 8
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 8
 smoothing: 0.5

@@ -1,7 +1,7 @@
 # Bit-serial. The weights are -1 and 1. Without retraining, accuracy collapses.
 weights:
   bits: 1
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 2
 first_and_last_bits: 8

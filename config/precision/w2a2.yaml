@@ -1,7 +1,7 @@
 # Bit-serial. The weights are -3, -1, 1 and 3. Without retraining, accuracy collapses.
 weights:
   bits: 2
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 2
 first_and_last_bits: 8

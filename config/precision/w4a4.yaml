@@ -1,7 +1,7 @@
 # 4-bit weights and activations.
 weights:
   bits: 4
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 4
 first_and_last_bits: 8

@@ -1,7 +1,7 @@
 # 4-bit weights and 8-bit activations.
 weights:
   bits: 4
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 8
 first_and_last_bits: 8

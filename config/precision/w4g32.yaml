@@ -2,6 +2,6 @@
 weights:
   bits: 4
   group_size: 32
-  rounding: compensated
+  rounding: gptq
 first_and_last_bits: 8
 embeddings: true

@@ -2,7 +2,7 @@
 weights:
   bits: 4
   group_size: 32
-  rounding: compensated
+  rounding: gptq
 activations:
   bits: 16
   format: float
