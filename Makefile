@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: sweep test quick lint venv
+.PHONY: sweep test test-quick quick lint venv
 
 sweep: $(INSTALLED)
 	set -f; $(BIN)/bitsweep run $(ARGS)
@@ -13,9 +13,14 @@ sweep: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-quick: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/datasets tests/report tests/sweep \
-		tests/quantize tests/compiler/test_passes.py tests/measure/test_verify.py
+# The tests of each package that compile little.
+QUICK := $(addprefix tests/, cli data graph/test_rewriting.py report results seams support sweep \
+	targets tasks compiler/passes/test_passes.py measure/test_measure.py models/test_export.py \
+	quantize/test_quantizer.py runtimes/test_baselines.py tuning/test_search.py \
+	tuning/test_kept_records.py)
+
+test-quick quick: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,6 +1,9 @@
 """Folders of a user's own images: which are read, and what is taken for a label."""
 
+import os
 import shutil
+import subprocess
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -174,3 +177,12 @@ def test_images_are_identified_by_their_content_and_labels(tmp_path):
     relabelled = read(tmp_path).digest
     write_image(folder / "image0.JPEG", 99)
     assert len({first, relabelled, read(tmp_path).digest}) == 3
+
+
+def test_a_name_matches_its_label_under_an_ascii_locale(tmp_path):
+    folder = photos(tmp_path, "café.jpg", "b.jpg")
+    (folder / "val.txt").write_text("café.jpg 3\nb.jpg 4\n", encoding="utf-8")
+    code = "from bitsweep.data.images.readers import read_dataset as read;"
+    code += f"print(sorted(each.label for each in read({str(folder)!r}).entries))"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=ascii_only) == b"[3, 4]\n"

@@ -42,7 +42,7 @@ class Record(Fields):
     def parse(cls, text: str | bytes, source: Path) -> Self:
         """Raises ValueError if the text is no such record."""
         try:
-            version = (document := json.loads(text))["format"]
+            version = int((document := json.loads(text))["format"])
             if version > cls.format():
                 raise NewerFormatError(
                     f"{source} has format {version}, and this release reads up to {cls.format()}: "
@@ -50,7 +50,7 @@ class Record(Fields):
                 )
             for migrate in cls.MIGRATIONS[version - 1 :]:
                 migrate(document)
-        except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             raise ValueError(f"it lacks a part: {error}") from error
         return cls.model_validate(document)
 

@@ -46,7 +46,9 @@ def key_of(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).lower()
+    # Under an ASCII locale, a file's name comes with its UTF-8 bytes escaped.
+    whole = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFKC", whole).lower()
 
 
 def lines_of(file: Entry) -> Iterator[tuple[str, str]]:
