@@ -15,7 +15,8 @@ test: $(INSTALLED)
 
 # The tests of each package that compile little.
 QUICK := $(addprefix tests/, cli data graph/test_rewriting.py report results seams support sweep \
-	targets tasks compiler/passes/test_passes.py measure/test_measure.py models/test_export.py \
+	targets tasks measure/test_measure.py models/test_export.py \
+	compiler/passes/test_passes.py::test_every_pass_list_gives_the_same_answers \
 	quantize/test_quantizer.py runtimes/test_baselines.py tuning/test_search.py \
 	tuning/test_kept_records.py)
 

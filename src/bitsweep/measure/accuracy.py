@@ -58,7 +58,7 @@ def measure_accuracy(
             task.add(indices[done : done + rows], arrays, *_counted(got, expected, batch, rows))
             progress.update(done := done + rows, task.progress())
         result = Accuracy(settings=settings, dataset=inputs.dataset, images=count, notes=notes)
-        result.inputs_digest, result.scored = scored.digest, scored.names
+        result.inputs_digest, result.scored, result.snr_db = scored.digest, scored.names, None
         task.score(result)
         return result
 

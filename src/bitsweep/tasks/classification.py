@@ -90,7 +90,7 @@ class Classification(Signal):
             return
         best, reference = np.array(result.predictions), self.reference[scored]
         agrees = (best[:, 0] == reference) & (reference != NO_ANSWER)
-        result.agreement = percent(agrees)
+        result.agreement, result.top1, result.top5 = percent(agrees), None, None
         result.hits = result.agreement_hits = packed(agrees)
         if self._labels is not None:
             _count_hits(result, best, reference, self._labels[scored])
