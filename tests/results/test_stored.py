@@ -46,11 +46,11 @@ def missing(stored, opened, where=""):
     return [] if stored == opened else [where]
 
 
-@FORMATS
-@pytest.mark.parametrize("name", KINDS)
-def test_a_runs_results_open_whole(stored, name):
-    path = stored / f"run/{name}.json"
-    assert missing(read_result(path), json.loads(KINDS[name].read(path).as_json())) == []
+@pytest.mark.parametrize(
+    "path", sorted(STORED.parent.glob("*/run/*.json")), ids=lambda p: f"{p.parts[-3]}-{p.stem}"
+)
+def test_a_runs_results_open_whole(path):
+    assert missing(read_result(path), json.loads(KINDS[path.stem].read(path).as_json())) == []
 
 
 @FORMATS
