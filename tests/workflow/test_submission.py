@@ -82,7 +82,7 @@ def test_other_schedulers_get_their_own_command_and_id(scheduler, printed, cance
 
 
 LSF = {
-    "bsub": 'echo "$*" | tr "\\n" " " >> submitted; echo >> submitted; echo "Job <$$> is submitted"',
+    "bsub": 'echo "$*" | tr "\\n" " " >> submitted; echo >> submitted; echo "Job <$$> is queued"',
     "bkill": 'echo "$*" >> cancelled',
     "badmin": "echo; echo Configuration; echo LSB_SHAREDIR = .; echo LSF_CONFDIR = .",
     "lsclusters": "echo CLUSTER_NAME; echo site",
