@@ -99,4 +99,4 @@ def test_records_stay_whole_when_several_write_at_once(tmp_path):
         for writer in writers:
             getattr(writer, act)()
     assert len(RecordStore(tmp_path, {"threads": 1}).all) == 120
-    assert len(next(tmp_path.iterdir()).read_text().splitlines()) == 121
+    assert len(next(tmp_path.glob("*.jsonl")).read_text().splitlines()) == 121

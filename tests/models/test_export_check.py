@@ -154,7 +154,7 @@ def test_an_original_that_cannot_be_the_reference_gets_a_note(tmp_path, monkeypa
     info = Export.read(export(quantized_product("uint8", "int8"), tmp_path)[1]).model
     assert "not the file itself, as ONNX Runtime cannot run it" in info.notes[0]
     misread(monkeypatch)
-    monkeypatch.setattr(exporting, "may_saturate", lambda _: True)
+    monkeypatch.setattr("bitsweep.models.export_check.may_saturate", lambda _: True)
     info = Export.read(export(quantized_product("int8"), tmp_path)[1]).model
     assert "sums saturate on this CPU" in info.notes[0]
 
