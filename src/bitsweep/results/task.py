@@ -1,0 +1,32 @@
+"""What a model does: the key `task` of its file, which its inputs and its library keep too."""
+
+from typing import Any
+
+from pydantic import model_validator
+
+from bitsweep.support.settings import Settings
+
+CUSTOM = "custom"
+
+
+class StatedTask(Settings):
+    """Written as a name alone, as `{name: NAME, KEY: VALUE}` or as `{_target_: CLASS}`.
+
+    `classes` are names in the order of the outputs, or the file that lists them. Every other key
+    goes into `options`, which the task itself validates.
+    """
+
+    name: str
+    classes: tuple[str, ...] | str = ()
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_options(cls, value: object) -> object:
+        if isinstance(value, str):
+            return {"name": value}
+        if not isinstance(value, dict) or "options" in value:
+            return value
+        own = {key: value[key] for key in ("name", "classes") if key in value}
+        options = {key: each for key, each in value.items() if key not in own}
+        return ({"name": CUSTOM} if "_target_" in options else {}) | own | {"options": options}
