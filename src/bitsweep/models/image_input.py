@@ -1,6 +1,7 @@
 """From an image to a model's input, the same for calibration and for scoring."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -10,15 +11,53 @@ from bitsweep.results.preprocessing import Preprocessing
 
 _THIN = 16
 """Of an image that is this many times as long as what is kept of it, only that part is resized."""
+_ONE = 1 << 11
+
+
+class Placement(NamedTuple):
+    """Where an image lies in the input. Each pair is for x and y.
+
+    A point of the image goes to `point * scale + offset`. A negative offset is a crop.
+    """
+
+    image_size: tuple[int, int]
+    input_size: tuple[int, int]
+    resized: tuple[int, int]
+    scale: tuple[float, float]
+    offset: tuple[int, int]
+
+    @property
+    def kept(self) -> tuple[int, int, int, int]:
+        """The corners of what the input holds of the resized image."""
+        corners = np.subtract((0, 0, *self.input_size), self.offset * 2)
+        left, top, right, bottom = np.clip(corners, 0, self.resized * 2).tolist()
+        return left, top, right, bottom
+
+    def in_image(self, corners: np.ndarray) -> np.ndarray:
+        """Boxes [N, 4] of the input, in the image's pixels."""
+        return (corners - self.offset * 2) / (self.scale * 2)
+
+
+def placement(size: tuple[int, int], tensor: TensorInfo, how: Preprocessing) -> Placement:
+    """Of an image with this width and height."""
+    width, height = frame = _input_size(tensor, how)
+    if how.crop_mode != "letterbox":
+        x, y = _resized(size, (height, width), how)
+        offset = -_offset(x - width, how), -_offset(y - height, how)
+        return Placement(size, frame, (x, y), (x / size[0], y / size[1]), offset)
+    # Detectors' own code maps boxes back by this one ratio, however the sides were rounded.
+    ratio = min(width / size[0], height / size[1])
+    x, y = (max((int if how.resize_rounding == "down" else round)(n * ratio), 1) for n in size)
+    offset = ((width - x) // 2, (height - y) // 2) if how.pad_position == "center" else (0, 0)
+    return Placement(size, frame, (x, y), (ratio, ratio), offset)
 
 
 def as_input(image: Image.Image, tensor: TensorInfo, preprocessing: Preprocessing) -> np.ndarray:
     """In the tensor's layout and type. Bytes are the pixels themselves, without mean or std."""
     is_first = tensor.image_layout(preprocessing.layout) == "nchw"
-    channels, height, width = np.roll(tensor.shape[1:], 0 if is_first else 1).tolist()
-    image = _cut_out(image, (height, width), preprocessing)
+    image = _placed(image, placement(image.size, tensor, preprocessing), preprocessing)
     mean, std = (np.array(v, np.float32) for v in (preprocessing.mean, preprocessing.std))
-    if channels == 1:
+    if tensor.shape[1 if is_first else 3] == 1:
         image, mean, std = image.convert("L"), mean.mean(), std.mean()
     pixels = np.atleast_3d(np.asarray(image))
     if preprocessing.channel_order == "bgr":
@@ -30,17 +69,48 @@ def as_input(image: Image.Image, tensor: TensorInfo, preprocessing: Preprocessin
     ]
 
 
-def _cut_out(image: Image.Image, size: tuple[int, int], how: Preprocessing) -> Image.Image:
-    height, width = size
-    resized, method = _resized(image, size, how), Image.Resampling[how.interpolation.upper()]
-    left, top = _offset(resized[0] - width, how), _offset(resized[1] - height, how)
-    kept = left, top, left + width, top + height
-    if math.prod(resized) <= _THIN * width * height:
-        return image.resize(resized, method).crop(kept)
-    x0, y0, x1, y1 = np.clip(kept, 0, resized * 2).tolist()
-    box = np.multiply((x0, y0, x1, y1), image.size * 2) / (resized * 2)
-    part = image.resize((x1 - x0, y1 - y0), method, tuple(box))
-    return part.crop((left - x0, top - y0, left - x0 + width, top - y0 + height))
+def _input_size(tensor: TensorInfo, how: Preprocessing) -> tuple[int, int]:
+    is_first = tensor.image_layout(how.layout) == "nchw"
+    height, width = tensor.shape[2:] if is_first else tensor.shape[1:3]
+    return width, height
+
+
+def _placed(image: Image.Image, where: Placement, how: Preprocessing) -> Image.Image:
+    is_letterbox = how.crop_mode == "letterbox"
+    antialias = not is_letterbox if how.antialias is None else how.antialias
+    x0, y0, x1, y1 = kept = where.kept
+    method = Image.Resampling[how.interpolation.upper()]
+    if how.interpolation == "bilinear" and not antialias:
+        part = _bilinear_as_opencv(image, where)
+    elif math.prod(where.resized) <= _THIN * math.prod(where.input_size):
+        part = image.resize(where.resized, method).crop(kept)
+    else:
+        box = np.multiply(kept, image.size * 2) / (where.resized * 2)
+        part = image.resize((x1 - x0, y1 - y0), method, tuple(box))
+    canvas = Image.new("RGB", where.input_size, (how.pad_value * is_letterbox,) * 3)
+    canvas.paste(part, (x0 + where.offset[0], y0 + where.offset[1]))
+    return canvas
+
+
+def _bilinear_as_opencv(image: Image.Image, where: Placement) -> Image.Image:
+    """In its fixed point too, since detectors are trained and scored on exactly these pixels."""
+
+    def taps(axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        length, kept = image.size[axis], np.arange(*where.kept[axis::2])
+        centres = ((kept + 0.5) * (length / where.resized[axis]) - 0.5).astype(np.float32)
+        first = np.floor(centres)
+        weights = np.rint((centres - first) * _ONE).astype(np.int32)
+        before, after = (np.clip(first + step, 0, length - 1).astype(int) for step in (0, 1))
+        return before, after, weights[:, None]
+
+    (left, right, across), (top, bottom, down) = taps(0), taps(1)
+    pixels, down = np.asarray(image), down[..., None]
+    upper, lower = (
+        (rows[:, left] * (_ONE - across) + rows[:, right] * across) >> 4
+        for rows in (pixels[top], pixels[bottom])
+    )
+    blend = ((upper * (_ONE - down)) >> 16) + ((lower * down) >> 16)
+    return Image.fromarray(((blend + 2) >> 2).astype(np.uint8))
 
 
 def _offset(spare: int, how: Preprocessing) -> int:
@@ -49,14 +119,14 @@ def _offset(spare: int, how: Preprocessing) -> int:
 
 
 def _resized(
-    image: Image.Image, size: tuple[int, int], preprocessing: Preprocessing
+    image: tuple[int, int], size: tuple[int, int], preprocessing: Preprocessing
 ) -> tuple[int, int]:
     """The width and height before the centre is cut out, by default as timm rounds them."""
     height, width = (math.floor(side / preprocessing.crop) for side in size)
     if preprocessing.crop_mode == "squash":
         return width, height
     if height == width and preprocessing.resize_rounding == "down":
-        short = min(image.size)
-        return int(width * image.width / short), int(height * image.height / short)
-    ratio = min(image.height / height, image.width / width)
-    return round(image.width / ratio), round(image.height / ratio)
+        short = min(image)
+        return int(width * image[0] / short), int(height * image[1] / short)
+    ratio = min(image[1] / height, image[0] / width)
+    return round(image[0] / ratio), round(image[1] / ratio)

@@ -20,6 +20,8 @@ class Preprocessing(Settings):
     `size` is for a model that leaves it open. `mean` and `std` are in the `channel_order`, for
     pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0. A
     `crop` over 1 pads. Libraries differ in how they round the resized length and the crop's offset.
+    A letterbox keeps the whole image, whatever the `crop`, and fills the rest with `pad_value`.
+    `antialias` is for bilinear resizing: Pillow's has it, and OpenCV's, the letterbox's own, not.
     """
 
     size: Annotated[tuple[Count, Count] | None, BeforeValidator(_square)] = None
@@ -30,7 +32,10 @@ class Preprocessing(Settings):
     crop: Positive = Field(default=0.875, le=2)
     crop_rounding: Annotated[Literal["nearest", "down"], ANY_CASE] = "nearest"
     resize_rounding: Annotated[Literal["nearest", "down"], ANY_CASE] = "down"
-    crop_mode: Annotated[Literal["center", "squash"], ANY_CASE] = "center"
+    crop_mode: Annotated[Literal["center", "squash", "letterbox"], ANY_CASE] = "center"
+    pad_value: Whole = Field(default=114, le=255)
+    pad_position: Annotated[Literal["corner", "center"], ANY_CASE] = "center"
+    antialias: bool | None = None
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], ANY_CASE] = (
         "bilinear"
     )
