@@ -38,6 +38,7 @@ rule accuracy:
         runtime_threads=SWEEP.threads,
     params:
         runtime=runtime_name,
+        task_code=task_code,
         code=code_key("measure.accuracy"),
     script:
         "../scripts/accuracy.py"

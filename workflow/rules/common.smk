@@ -106,6 +106,15 @@ def described_preprocessing(wildcards):
     return None if is_arrays else SWEEP.model(wildcards.model).preprocessing
 
 
+def stated_task(wildcards):
+    task = SWEEP.model(wildcards.model).task
+    return task and task.model_dump(mode="json")
+
+
+def task_code(wildcards):
+    return SWEEP.model(wildcards.model).task_code
+
+
 def precision_settings(wildcards):
     return SWEEP.precision(wildcards.precision).model_dump()
 

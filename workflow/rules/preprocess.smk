@@ -12,6 +12,8 @@ rule preprocess:
     params:
         split=lambda wildcards: SWEEP.split(wildcards.model, wildcards.split).model_dump(),
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
+        task=stated_task,
+        task_files=lambda wildcards: SWEEP.model(wildcards.model).task_files,
         code=code_key("data.preprocess"),
     script:
         "../scripts/preprocess.py"

@@ -1,6 +1,8 @@
 from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
+from bitsweep.results.task import StatedTask
 from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (inputs, outputs, params):
-    preprocess(inputs.info, Split(**params.split), params.preprocessing, outputs.result)
+    task = StatedTask(**params.task) if params.task else None
+    preprocess(inputs.info, Split(**params.split), params.preprocessing, outputs.result, task)

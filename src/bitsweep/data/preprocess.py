@@ -14,10 +14,12 @@ from bitsweep.data.images.readers import NO_LABELS, kind_of, read_dataset, read_
 from bitsweep.data.images.screening import screen
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.settings import Split
+from bitsweep.data.stated import with_task
 from bitsweep.data.text import draw_windows
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export, ModelInfo, TensorInfo
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
 
@@ -26,11 +28,15 @@ _FIRST_SEEDS = {"check": 1 << 28, "calibration": 2 << 28, "evaluation": 3 << 28}
 
 
 def preprocess(
-    info_path: Path, split: Split, overrides: Mapping[str, Any], inputs_path: Path
+    info_path: Path,
+    split: Split,
+    overrides: Mapping[str, Any],
+    inputs_path: Path,
+    task: StatedTask | None = None,
 ) -> None:
-    """`overrides` replace parts of the model's own preprocessing."""
+    """`overrides` replace parts of the model's own preprocessing, and `task` of its task."""
     exported = Export.read(info_path)
-    inputs = draw_inputs(split, overrides, exported.model, exported.tokenizer)
+    inputs = draw_inputs(split, overrides, with_task(exported.model, task), exported.tokenizer)
     if split.name == "evaluation":
         terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
     settings = {**split.model_dump(), "preprocessing": overrides}

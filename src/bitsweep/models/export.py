@@ -102,7 +102,7 @@ def export_model(
         facts["fixed_batch"] = 1
     with atomically(onnx_path) as partial_path:
         onnx.save(normal, partial_path)
-    settings = {**model.model_dump(exclude={"preprocessing", "data"}), "shapes": shapes}
+    settings = {**model.model_dump(exclude={"preprocessing", "data", "task"}), "shapes": shapes}
     Export(
         settings=settings,
         model=info.model_copy(update=facts),

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import StatedTask
 from bitsweep.support.settings import Count, Settings, Whole
 
 LIBRARIES = ("timm", "torchvision", "hf")
@@ -48,7 +49,7 @@ class Input(Settings):
 class Model(Settings):
     """`source` is LIBRARY:NAME, the path of an ONNX file, or the word layer or module.
 
-    Keys set in `preprocessing` replace the model's own, and `data` the sweep's data set.
+    Keys set in `preprocessing` and `task` replace the model's own, and `data` the sweep's data set.
     """
 
     source: str = "module"
@@ -59,6 +60,7 @@ class Model(Settings):
     inputs: dict[str, Input] | None = None
     checkpoint: str | None = None
     data: str | None = None
+    task: StatedTask | None = None
 
     @model_validator(mode="before")
     @classmethod

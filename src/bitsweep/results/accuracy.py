@@ -1,10 +1,11 @@
 """reference.json and accuracy.json: the float model's answers, and a row's scores."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from bitsweep.results.predictions import Example
 from bitsweep.results.record import Fields, Outcome, Result
 
 _Hits = Annotated[str, Field(pattern=r"^([0-9a-fA-F]{2})*$")]
@@ -15,9 +16,18 @@ class Reference(Result):
     top1_classes: list[int] | None
 
 
+class MetricTerms(Fields):
+    """Of a user's metric, so that a report needs none of their code."""
+
+    title: str
+    unit: str = ""
+    direction: Literal[1, -1] = 1
+
+
 class Scores(Fields):
     """Shares are in percent. `doubt` is on a score that may decide nothing.
 
+    `score` is in the task's own `metric`, and `score_change` is from the float model's.
     `hits` are those of top-1 if there is one, and otherwise of agreement. `further` holds the
     figures that have no column here, by the names that a column would have.
     """
@@ -25,6 +35,12 @@ class Scores(Fields):
     dataset: str | None = None
     images: int | None = None
     inputs_digest: str | None = None
+    metric: str | None = None
+    metric_terms: MetricTerms | None = None
+    score: float | None = None
+    score_change: float | None = None
+    score_change_low: float | None = None
+    score_change_high: float | None = None
     top1: float | None = None
     top1_low: float | None = None
     top1_high: float | None = None
@@ -43,7 +59,12 @@ class Scores(Fields):
 
     def get(self, column: str) -> Any:
         """For a column whose name is data, such as a metric's."""
-        return getattr(self, column, self.further.get(column))
+        figures: dict[str, float] = {}
+        if self.metric and self.score is not None:
+            figures[self.metric] = self.score
+            if self.score_change is not None:
+                figures[f"reference_{self.metric}"] = self.score - self.score_change
+        return getattr(self, column, (figures | self.further).get(column))
 
 
 class Accuracy(Scores, Outcome):
@@ -56,3 +77,4 @@ class Accuracy(Scores, Outcome):
     labels: list[int] | None = None
     predictions: list[list[int]] | None = None
     scored: list[str] = []
+    examples: list[Example] = []

@@ -11,6 +11,7 @@ class InputList(Fields):
     """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
     .npz file `arrays`, or windows of `tokens`.
 
+    `annotations` is the path of the data set that holds the images' boxes or masks.
     `digest` is a hash of their content and labels, however their files are called or packed.
     `calibration_notes` are on data that only calibrates, for the rows that it calibrates.
     """
@@ -21,6 +22,7 @@ class InputList(Fields):
     calibration_notes: tuple[str, ...] = ()
     preprocessing: Preprocessing | None = None
     images: tuple[tuple[Any, ...], ...] = ()
+    annotations: str = ""
     seeds: tuple[int, ...] = ()
     arrays: str = ""
     rows: tuple[int, ...] = ()

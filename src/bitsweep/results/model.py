@@ -6,6 +6,7 @@ from typing import Literal
 
 from bitsweep.results.preprocessing import ImageLayout, Preprocessing
 from bitsweep.results.record import Result
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.settings import Settings
 
@@ -69,7 +70,8 @@ class ModelInfo(Settings):
 
     `winner_among` counts the classes of a model that gives the winning one.
     `is_classifier` says that its library or its last operator shows that it has classes, and
-    `class_output` which output holds them.
+    `class_output` which output holds them. `task` is its library's, and in a list of inputs also
+    what its file states.
     """
 
     inputs: tuple[TensorInfo, ...]
@@ -84,6 +86,7 @@ class ModelInfo(Settings):
     revision: str | None = None
     is_classifier: bool = False
     class_output: int | None = None
+    task: StatedTask | None = None
     notes: tuple[str, ...] = ()
 
     @property

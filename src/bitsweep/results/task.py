@@ -30,3 +30,10 @@ class StatedTask(Settings):
         own = {key: value[key] for key in ("name", "classes") if key in value}
         options = {key: each for key, each in value.items() if key not in own}
         return ({"name": CUSTOM} if "_target_" in options else {}) | own | {"options": options}
+
+    def over(self, brought: "StatedTask | None") -> "StatedTask":
+        """A model's file need only name the keys that it changes in its library's task."""
+        if brought is None or brought.name != self.name:
+            return self
+        options = brought.options | self.options
+        return StatedTask(name=self.name, classes=self.classes or brought.classes, options=options)

@@ -13,7 +13,7 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.class_evidence import Judgement, is_known_classifier, judge
 from bitsweep.tasks.expected_drop import as_logits, expected_drop
 from bitsweep.tasks.metric import HitRate
-from bitsweep.tasks.signal import SNR, Signal
+from bitsweep.tasks.signal import AGREEMENT, SNR, Signal
 from bitsweep.tasks.statistics import interval, packed, paired_interval, percent
 from bitsweep.tasks.task import Arrays
 
@@ -50,6 +50,7 @@ def best_classes(model: ModelInfo, outputs: Arrays, count: int) -> list[list[int
 
 
 class Classification(Signal):
+    name = "classification"
     metrics, searched = (TOP1,), TOP1
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
@@ -94,6 +95,8 @@ class Classification(Signal):
         result.hits = result.agreement_hits = packed(agrees)
         if self._labels is not None:
             _count_hits(result, best, reference, self._labels[scored])
+        elif AGREEMENT.name in judgement.metrics:
+            AGREEMENT.fill_hits(result, agrees, np.ones_like(agrees))
 
     def search_notes(self) -> list[str]:
         is_known = is_known_classifier(self.inputs) or self._labels is not None
@@ -126,5 +129,6 @@ def _count_hits(
     result.top1_change = result.top1 - result.reference_top1
     result.top1_low, result.top1_high = interval(hits)
     result.top1_change_low, result.top1_change_high = paired_interval(hits, float_hits)
+    TOP1.fill_hits(result, hits, float_hits)
     if best.shape[1] > 1:
         result.top5 = percent((best == labels[:, None]).any(axis=1))

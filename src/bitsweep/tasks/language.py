@@ -10,17 +10,20 @@ from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.signal import Signal
+from bitsweep.tasks.statistics import mean_interval
 from bitsweep.tasks.task import LEAST_SKILL, Arrays
 
 PERPLEXITY = Metric("perplexity", "perplexity", direction=-1)
 
 
 class Language(Signal):
+    name = "language"
     metrics = (PERPLEXITY,)
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         self._surprises: list[list[float]] = []
+        """For each window, the row's mean and the float model's."""
 
     @staticmethod
     def fits(model: ModelInfo) -> bool:
@@ -29,7 +32,8 @@ class Language(Signal):
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
         both = [surprise(outputs[0], given[0][: len(indices)]) for outputs in (got, expected)]
-        self._surprises += np.transpose(both).tolist()
+        if both[0].size:
+            self._surprises += np.reshape(both, (2, len(indices), -1)).mean(axis=2).T.tolist()
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
@@ -37,6 +41,10 @@ class Language(Signal):
             return
         ours, floats = np.exp(np.mean(self._surprises, axis=0)).tolist()
         result.perplexity, result.reference_perplexity = ours, floats
+        # Windows are independent, as the tokens of one are not.
+        logs = mean_interval(np.subtract(*np.transpose(self._surprises)))
+        low, high = (floats * np.expm1(logs or (0, 0))).tolist()
+        PERPLEXITY.fill(result, ours, floats, (low, high) if logs else None)
         # An even guess gives the size of the vocabulary.
         vocabulary = self.inputs.model.outputs[0].shape[-1]
         if math.log(floats) <= (1 - LEAST_SKILL) * math.log(vocabulary):

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from bitsweep.results.accuracy import Scores
 from bitsweep.results.summary import Line
 from bitsweep.tasks.settings import Limits
-from bitsweep.tasks.statistics import paired_interval, unpacked
+from bitsweep.tasks.statistics import mean_interval, paired_interval, percent, unpacked
 
 ROUNDING = 1e-9
 COLLAPSE = 0.5
@@ -34,6 +36,18 @@ class Metric:
             + f" ({self.unit})" * bool(self.unit)
             + " (lower is better)" * (self.direction < 0)
         )
+
+    def fill(
+        self, scores: Scores, score: float, reference: float, bounds: tuple[float, float] | None
+    ) -> None:
+        """Makes it the row's own metric. `bounds` are those of the change from `reference`."""
+        scores.metric, scores.score, scores.score_change = self.name, score, score - reference
+        scores.score_change_low, scores.score_change_high = bounds or (None, None)
+
+    def fill_mean(self, scores: Scores, values: np.ndarray, reference: np.ndarray) -> None:
+        """From a value for each input, in the row and in the float model."""
+        bounds = mean_interval(values - reference)
+        self.fill(scores, float(values.mean()), float(reference.mean()), bounds)
 
     def of(self, scores: Scores) -> float:
         return float(scores.get(self.name))
@@ -84,6 +98,9 @@ class HitRate(Metric):
     """A percentage of inputs. The column `hits` tells which, so two rows can be paired."""
 
     hits: str = "hits"
+
+    def fill_hits(self, scores: Scores, hits: np.ndarray, reference: np.ndarray) -> None:
+        self.fill(scores, percent(hits), percent(reference), paired_interval(hits, reference))
 
     def regression(self, old: Line, new: Line) -> str | None:
         before, after = self.of(old), self.of(new)

@@ -69,6 +69,7 @@ SNR = _SignalToNoise("snr_db", "signal-to-noise ratio", "dB")
 class Signal(Task):
     """Each score is the worst output's. An output without noise has no signal-to-noise ratio."""
 
+    name = "signal"
     metrics: ClassVar[tuple[Metric, ...]] = (AGREEMENT, SNR)
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
@@ -100,6 +101,13 @@ class Signal(Task):
             result.agreement = min(each.agreement() for each in labels)
             if len(labels) == 1 and len(labels[0].hits) == self._count:
                 result.agreement_hits = packed(np.array(labels[0].hits))
+        if SNR.name in result.judged_by:
+            result.metric, result.score = SNR.name, result.snr_db
+        elif result.agreement_hits:
+            hits = np.array(labels[0].hits)
+            AGREEMENT.fill_hits(result, hits, np.ones_like(hits))
+        elif result.agreement is not None:
+            AGREEMENT.fill(result, result.agreement, 100, None)
         warnings = [
             f"output {each.name!r} stays too near zero to be in the SNR"
             for each in signals

@@ -1,10 +1,12 @@
 """From answers to percentages, each with its 95% confidence interval."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 _Z = 1.959964
+_RESAMPLES = 1000
 
 
 def percent(hits: np.ndarray) -> float:
@@ -37,3 +39,25 @@ def paired_interval(hits: np.ndarray, reference: np.ndarray) -> tuple[float, flo
     )
     half = _Z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
     return 100 * max(gained - lost - half, -1), 100 * min(gained - lost + half, 1)
+
+
+def mean_interval(changes: np.ndarray) -> tuple[float, float] | None:
+    """Student's, for the mean of each input's change. One input gives none."""
+    from scipy.special import stdtrit
+
+    if len(changes) < 2 or not np.isfinite(changes).all():
+        return None
+    half = stdtrit(len(changes) - 1, 0.975) * changes.std(ddof=1) / math.sqrt(len(changes))
+    return float(changes.mean() - half), float(changes.mean() + half)
+
+
+def resamples(count: int, draws: int = _RESAMPLES) -> Iterator[np.ndarray]:
+    """Seeded bootstrap draws of the inputs' indices, for a score that is no mean of theirs."""
+    rng = np.random.default_rng(0)
+    return (rng.integers(count, size=count) for _ in range(draws))
+
+
+def bootstrap_interval(changes: Sequence[float]) -> tuple[float, float]:
+    """From the change on each resample, where both models were scored on the same one."""
+    low, high = np.percentile(changes, [2.5, 97.5]).tolist()
+    return low, high

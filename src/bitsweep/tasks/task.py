@@ -9,6 +9,8 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
+from bitsweep.results.predictions import Prediction
+from bitsweep.support.settings import Settings
 from bitsweep.tasks.metric import Metric
 
 Arrays = Sequence[np.ndarray]
@@ -19,10 +21,13 @@ LEAST_SKILL = 0.1
 class Task(ABC):
     """Scores one row, batch by batch, and keeps none of its outputs.
 
+    A model's file states it by `name`, with further keys that `Options` validates.
     `reference` holds the float model's classes, if it has any. A task that a mixed precision can
     be searched for names the metric that is `searched`, and has `evidence` and `expected_loss`.
     """
 
+    name: ClassVar[str] = ""
+    Options: ClassVar[type[Settings]] = Settings
     metrics: ClassVar[tuple[Metric, ...]]
     searched: ClassVar[Metric | None] = None
 
@@ -30,8 +35,9 @@ class Task(ABC):
         self.inputs, self.reference = inputs, np.array(reference)
 
     @staticmethod
-    @abstractmethod
-    def fits(model: ModelInfo) -> bool: ...
+    def fits(model: ModelInfo) -> bool:
+        """Whether it is the task of a model that states none."""
+        return False
 
     @abstractmethod
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
@@ -40,6 +46,17 @@ class Task(ABC):
     @abstractmethod
     def score(self, result: Accuracy) -> None:
         """Fills in the scores, and the metrics that the row is `judged_by`."""
+
+    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+        """From one input's outputs, each with a batch axis of 1, and its image's width and height.
+
+        It needs the model and its preprocessing, and no samples.
+        """
+        return Prediction()
+
+    def most_different(self) -> list[int]:
+        """The indices of the inputs on which the row is far from the float model, worst first."""
+        return []
 
     @property
     def needs_float_outputs(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from bitsweep.models.settings import Input
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, nearest
 from bitsweep.support.steplog import last_line
 
@@ -33,6 +34,7 @@ class Source:
     revision: str | None = None
     is_classifier: bool = False
     notes: tuple[str, ...] = ()
+    task: StatedTask | None = None
 
 
 class Loading(NamedTuple):

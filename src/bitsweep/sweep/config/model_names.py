@@ -12,6 +12,7 @@ from bitsweep.support.errors import BitsweepError, ConfigError, nearest, require
 from bitsweep.support.files import fingerprint
 from bitsweep.support.user_code import code_state
 from bitsweep.sweep.config.schema import ResolvedModel
+from bitsweep.sweep.config.stated_task import resolve_task
 
 _HUGGING_FACE_INPUTS = ("input", "input_ids", "attention_mask", "token_type_ids")
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -101,6 +102,7 @@ def _resolve(
         data=model.data and absolute(model.data),
         is_file=model.is_file,
         shapes=shapes,
+        **resolve_task(name, model.task, is_chosen),
     )
     if model.layer and shapes:
         raise ConfigError(f"shapes.{name}: a layer's size is the key layer.input in its file.")

@@ -12,6 +12,7 @@ from bitsweep.measure.settings import Latency
 from bitsweep.models.settings import Input, Layer
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.model import fixed_batch_reason
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import ConfigError, require_known
 from bitsweep.support.settings import Count, Seconds, Settings, Several
 from bitsweep.sweep.rows import OWN_RUNTIME, TORCH_RUNTIMES, Row
@@ -51,7 +52,8 @@ class Config(Axes):
 class ResolvedModel(Settings):
     """`files` fingerprints the user's files behind it. `preprocessing` holds only overrides.
 
-    `splits` replace the sweep's, for a model with `data` of its own.
+    `splits` replace the sweep's, for a model with `data` of its own. `task_files` fingerprints the
+    files that its `task` names, and `task_code` the user's Python behind it.
     """
 
     source: str
@@ -62,6 +64,9 @@ class ResolvedModel(Settings):
     inputs: dict[str, Input] | None = None
     checkpoint: str | None = None
     data: str | None = None
+    task: StatedTask | None = None
+    task_files: tuple[str, ...] = ()
+    task_code: str = ""
     splits: dict[str, Split] = Field(default_factory=dict)
     is_file: bool = False
     shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)

@@ -1,0 +1,54 @@
+"""Checks a model's `task` before any work, and fingerprints the files that it names."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from bitsweep.data.class_names import read_class_names
+from bitsweep.results.task import StatedTask
+from bitsweep.support.errors import BitsweepError, ConfigError
+from bitsweep.support.files import fingerprint
+from bitsweep.support.user_code import code_state
+from bitsweep.tasks.table import task_named
+
+
+def resolve_task(name: str, task: StatedTask | None, is_chosen: bool) -> dict[str, Any]:
+    """ResolvedModel's fields. A mistake in a model that the sweep does not use stops nothing."""
+    if task is None:
+        return {}
+    try:
+        return _resolved(task)
+    except (BitsweepError, OSError) as error:
+        if is_chosen:
+            raise ConfigError(f"config/model/{name}.yaml: {error}") from error
+        return {"task": task}
+
+
+def _resolved(task: StatedTask) -> dict[str, Any]:
+    _require_options(task)
+    files = []
+    if isinstance(task.classes, str):
+        files.append(path := Path(os.path.abspath(os.path.expanduser(task.classes))))
+        if not path.is_file():
+            raise BitsweepError(f"task.classes: {path} does not exist. Give a file, or a list.")
+        task = task.model_copy(update={"classes": read_class_names(path)})
+    return {
+        "task": task,
+        "task_files": tuple(map(fingerprint, files)),
+        "task_code": code_state(task.options),
+    }
+
+
+def _require_options(task: StatedTask) -> None:
+    options = task_named(task.name).Options
+    try:
+        options.model_validate(task.options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, ("task", *first["loc"][:1])))
+        if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+            keys = ", ".join(("name", "classes", *options.model_fields))
+            raise BitsweepError(f"{key} is unknown. The keys of {task.name} are {keys}.") from error
+        raise BitsweepError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from error
