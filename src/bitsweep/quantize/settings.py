@@ -1,12 +1,22 @@
 """What a file under config/precision/ may say."""
 
+from __future__ import annotations
+
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.formats import NumberFormat, format_of
 from bitsweep.quantize.methods.table import METHODS
-from bitsweep.support.settings import Count, Seconds, Settings, Several, not_boolean, one_of
+from bitsweep.support.settings import (
+    Count,
+    Finite,
+    Seconds,
+    Settings,
+    Several,
+    not_boolean,
+    one_of,
+)
 
 Family = Literal["int8", "bf16", "mixed", "source", "other"]
 Bits = Annotated[Literal[1, 2, 3, 4, 5, 6, 7, 8, 16], BeforeValidator(not_boolean)]
@@ -58,26 +68,38 @@ class Weights(Numbers):
 
 class Activations(Numbers):
     symmetric: bool = False
+    per_channel: bool = False
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
+        if self.per_channel and (self.format != "integer" or self.range == "fixed"):
+            raise ValueError("per_channel is for integers whose range is not fixed")
         if self.format != "integer" and not self.number_format.activations:
             raise ValueError(f"{self.number_format.label} is only for weights; use 16 bits")
         return self
 
 
 class Mixed(Settings):
-    """`limit` is in points of top-1. `widths` are pairs of weight and activation bits."""
+    """`limit` is in the unit of the task's metric. `widths` are bits of weights and activations.
+
+    A signal-to-noise ratio has no float score to fall from, so it must reach `least_snr_db`.
+    """
 
     aim: Literal["latency", "size"] = "latency"
     limit: Seconds = 1.0
+    least_snr_db: Finite = 20
+    allow_float: bool = True
     widths: Several[tuple[Bits, Bits]] = Field(
         ((16, 16), (8, 8), (4, 8), (3, 8), (2, 8)), min_length=1
     )
 
 
 class Precision(Settings):
-    """Without weights the model is compiled as it is: float or, with `source`, quantized."""
+    """Without weights the model is compiled as it is: float or, with `source`, quantized.
+
+    `layers` holds other precisions, by patterns over the names in layers.csv. A rounding that
+    alone brings the outputs under `float_below_db`, and is far worse than the others, is left out.
+    """
 
     weights: Weights | None = None
     activations: Activations | None = None
@@ -87,6 +109,8 @@ class Precision(Settings):
     smoothing: Annotated[float, BeforeValidator(not_boolean), Field(ge=0, le=1)] | None = None
     mixed: Mixed | None = None
     source: bool = False
+    layers: dict[str, Precision] = {}
+    float_below_db: Finite | None = None
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -96,6 +120,11 @@ class Precision(Settings):
             return self
         if self.source:
             raise ValueError("`source: true` takes no other keys")
+        for pattern, own in self.layers.items():
+            if own.mixed or own.source or own.layers:
+                raise ValueError(
+                    f"layers: {pattern!r} needs a fixed precision without `layers` of its own"
+                )
         is_integer = self.weights.format == "integer"
         if self.has_integer_activations and (not is_integer or self.weights.group_size):
             raise ValueError("integer activations need integer weights without a group_size")
