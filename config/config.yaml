@@ -16,6 +16,9 @@ threads: null
 # Sizes for a model's open dimensions: +shapes.MODEL.INPUT=[1,3,320,320]
 shapes: {}
 
+# Further rows with some layers in float: [{model: NAME, precision: int8, layers: [PATTERN]}]
+float_layers: []
+
 calibration:
   # Any folder of images; null reserves a tenth of the data set.
   path: null

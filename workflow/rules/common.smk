@@ -11,6 +11,7 @@ from bitsweep.sweep.workflow.freeze import (
     remove_partial_files,
     sweep_for_workflow,
 )
+from bitsweep.sweep.workflow.provenance import earlier_rows, row_keys
 from bitsweep.sweep.workflow.resources import require_names_for_a_cluster, rule_resources
 from bitsweep.sweep.workflow.scheduling import (
     cancel_jobs_when_interrupted,
@@ -23,6 +24,7 @@ from bitsweep.support.watchdog import announce_the_sweep
 SWEEP = sweep_for_workflow(config, workflow.is_main_process)
 ROWS = SWEEP.rows()
 ROW_RESULTS = sorted({file for row in ROWS for file in row.results()})
+ROW_KEY = row_keys(workflow)
 CONDA = "../../envs/conda.yaml"
 
 CLUSTER_THREADS = 4
@@ -116,7 +118,11 @@ def task_code(wildcards):
 
 
 def precision_settings(wildcards):
-    return SWEEP.precision(wildcards.precision).model_dump()
+    return SWEEP.precision(wildcards.precision, wildcards.model).model_dump()
+
+
+def rows_of_earlier_sweeps(wildcards):
+    return [row.model_dump(mode="json") for row in earlier_rows(SWEEP, ROW_KEY)]
 
 
 def finish_sweep():
@@ -125,7 +131,8 @@ def finish_sweep():
         from bitsweep.report.finish import finish
 
         waiting = workflow.dag.needrun_jobs()
-        return finish(SWEEP, {str(file) for job in waiting for file in job.output})
+        unfinished = {str(file) for job in waiting for file in job.output}
+        return finish(SWEEP, unfinished, ROW_KEY)
     return True
 
 

@@ -11,8 +11,9 @@ rule summary:
     conda:
         CONDA
     params:
-        rows=[row.model_dump() for row in ROWS],
-        settings=SWEEP.model_dump(include={"report", "label", "command"}),
+        rows=[row.model_dump(mode="json") for row in ROWS],
+        earlier=rows_of_earlier_sweeps,
+        settings=SWEEP.summary_settings(),
         code=code_key("report.summary"),
     script:
         "../scripts/summary.py"

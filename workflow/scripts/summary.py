@@ -4,4 +4,5 @@ from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (_, outputs, params):
     lines = collect([Row(**row) for row in params.rows])
-    write_summary(lines, params.settings, outputs.csv.parent)
+    earlier = [Row(**row) for row in params.earlier]
+    write_summary(lines, params.settings, outputs.csv.parent, earlier)

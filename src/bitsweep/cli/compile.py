@@ -22,7 +22,10 @@ def main(options: Namespace) -> int:
     sweep = resolve_sweep([*own, *options.overrides], warn_of_unused_file)
     # A list with a user's kernel brings its base into a sweep, but only to be timed against.
     base = sweep.bases.get(options.passes) if options.passes in sweep.axes.passes else None
-    row, *others = (each for each in sweep.rows() if each.passes != base)
+    rows = [each for each in sweep.rows() if each.passes != base]
+    # With float_layers, the precision that it changes is not wanted beside it.
+    changed = {each.float_layers.precision for each in rows if each.float_layers}
+    row, *others = (each for each in rows if each.precision not in changed)
     if others or row.unsupported:
         raise ConfigError(
             row.unsupported or "compile builds one combination. Use `bitsweep run` for several."

@@ -22,7 +22,11 @@ def main(options: Namespace) -> int:
         models = {line.model for each in summaries for line in each.lines}
         require_known("--model", options.model, models)
         summaries = [
-            replace(each, lines=[line for line in each.lines if line.model == options.model])
+            replace(
+                each,
+                lines=[line for line in each.lines if line.model == options.model],
+                earlier=[line for line in each.earlier if line.model == options.model],
+            )
             for each in summaries
         ]
     limits = summaries[0].limits.model_dump()

@@ -1,13 +1,15 @@
 """The answer, in plain words: the fastest combination that is accurate enough."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from bitsweep.report.cells import cell, choice_name
-from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text
+from bitsweep.report.cells import cell, choice_name, listed
+from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text, straddle_text
+from bitsweep.report.cure import Cure, cure
 from bitsweep.report.groups import Group, drift_warning, ratio
 from bitsweep.results.summary import Line
 from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.table import metrics_named
 
 _NAMED = 4
@@ -15,14 +17,60 @@ _NAMED = 4
 
 @dataclass(frozen=True)
 class Answer:
+    """`advice` is on what the answer rests on, and on how to get a surer one."""
+
     group: Group
     best: Line | None
     sentences: list[str]
     warnings: list[str]
     library: str | None = None
+    advice: list[str] = field(default_factory=list)
+    cure: Cure | None = None
 
 
 def answer(group: Group, limits: Limits) -> Answer:
+    chosen = _choose(group, limits)
+    advice = [*_unsettled(group, chosen.best, limits), *_earlier(group), *_task_hint(group)]
+    return replace(chosen, advice=advice, cure=cure(group, limits, chosen.best))
+
+
+def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
+    """Only the chosen row and those that are faster could change the answer."""
+    own = [line for line in group.timed if line.passes]
+    contenders = own[: own.index(best) + 1] if best else own
+    by_precision = {line.precision: line for line in reversed(contenders)}
+    by_precision |= {best.precision: best} if best else {}
+    return [
+        f"Whether {choice_name(line)} keeps the limit is not settled: {text}"
+        for line in by_precision.values()
+        if line.precision != "fp32" and (text := straddle_text(line, limits))
+    ][:_NAMED]
+
+
+def _earlier(group: Group) -> list[str]:
+    names = dict.fromkeys(line.precision for line in group.timed if line.is_earlier)
+    text = (
+        f"This also weighs rows of {listed([*names], _NAMED)} from earlier sweeps, which still "
+        "hold for these settings. They are not in summary.csv."
+    )
+    return [text] if names else []
+
+
+def _task_hint(group: Group) -> list[str]:
+    """A model that is judged by its labels needs none."""
+    unlabelled = {each.name for each in Signal.metrics}
+    scored = [line for line in group.lines if line.metrics]
+    text = (
+        "No task is stated, so it is only compared with the float model: for a score in its own "
+        f"metric, give config/model/{group.model}.yaml the keys `source`, `data` and `task`, as "
+        "in `task: {name: detection, head: yolov8}` or `task: classification`, and name that "
+        "model in `models`."
+    )
+    is_needed = scored and all(line.lacks_task and {*line.metrics} <= unlabelled for line in scored)
+    return [text] if is_needed else []
+
+
+def _choose(group: Group, limits: Limits) -> Answer:
     own = [line for line in group.timed if line.passes]
     allowed = [line for line in own if is_accurate(line, limits)]
     warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
@@ -100,7 +148,7 @@ def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
         f"that it may lose ({search.limit:g}). With {accuracy_text(line)}, it is not one that "
         f"{limit_text(line, limits)}. Lower mixed.limit, or change the report's limit."
         for name, (line, search) in missed.items()
-        for metric in metrics_named([search.metric])
+        for metric in metrics_named([search.metric], line)
     ]
 
 
@@ -117,8 +165,7 @@ def _gain(group: Group, best: Line) -> list[str]:
 
 
 def _listed(lines: list[Line]) -> str:
-    more = f" and {len(lines) - _NAMED} more" if len(lines) > _NAMED else ""
-    return ", ".join(map(choice_name, lines[:_NAMED])) + more
+    return listed(list(map(choice_name, lines)), _NAMED)
 
 
 def _library(line: Line) -> str | None:

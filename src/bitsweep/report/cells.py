@@ -1,5 +1,6 @@
 """How the page and the terminal word a row."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,11 +10,17 @@ from bitsweep.support.tables import format_table
 from bitsweep.tasks.table import all_metrics
 
 NAMES = {name: name for name in ("sweep", "model", "target", "precision")}
-NAMES |= {"variant": "passes", "batch": "batch", "status": "status", "arithmetic": "arithmetic"}
+NAMES |= {"variant": "passes", "batch": "batch", "status": "status", "metric": "metric"}
+NAMES |= {"arithmetic": "arithmetic"}
+SCORE_COLUMNS = ("score", "score_change", "score_change_low", "score_change_high")
 _FIGURES = {
     "latency_median_ms": ("median ms", "{:.2f}"),
     "latency_p90_ms": ("p90 ms", "{:.2f}"),
     "speedup": ("speedup", "{:.2f}x"),
+    "score": ("score", "{:.2f}"),
+    "score_change": ("change", "{:+z.2f}"),
+    "score_change_low": ("95% low", "{:+z.2f}"),
+    "score_change_high": ("95% high", "{:+z.2f}"),
     "top1": ("top-1 %", "{:.1f}"),
     "top1_change": ("from float", "{:+z.1f}"),
     "top5": ("top-5 %", "{:.1f}"),
@@ -28,6 +35,7 @@ _FIGURES = {
     "peak_memory_mb": ("memory MB", "{:.0f}"),
 }
 """Each column's heading and format."""
+_MOST_DECIMALS = 9
 
 
 def figure_columns() -> dict[str, tuple[str, str]]:
@@ -49,7 +57,20 @@ def variant(line: Line) -> str:
 def cell(line: Line, column: str) -> str:
     if column == "variant":
         return variant(line)
+    if column in SCORE_COLUMNS and (value := line.get(column)) is not None:
+        return f"{value:{'z' if column == 'score' else '+z'}.{_decimals(line.score)}f}"
     return format_figure(line.get(column), column)
+
+
+def _decimals(score: float | None) -> int:
+    """Enough for three digits of the score, since a user's metric may be of any size."""
+    if not score or not math.isfinite(score):
+        return 1
+    return min(max(2 - math.floor(math.log10(abs(score))), 1), _MOST_DECIMALS)
+
+
+def repeats_the_score(column: str, lines: Sequence[Line]) -> bool:
+    return all(line.metric == column for line in lines if line.get(column) is not None)
 
 
 def format_figure(value: Any, column: str) -> str:
@@ -63,11 +84,15 @@ def format_figure(value: Any, column: str) -> str:
 
 def shown_columns(lines: Sequence[Line]) -> list[str]:
     """Those in which some row has something."""
-    *first, last = NAMES
-    return [
+    *first, metric, last = NAMES
+    figures = [
         column
-        for column in (*first, *figure_columns(), last)
-        if any(cell(line, column) for line in lines)
+        for column in figure_columns()
+        if column in _FIGURES or not repeats_the_score(column, lines)
+    ]
+    figures.insert(figures.index("score"), metric)
+    return [
+        column for column in (*first, *figures, last) if any(cell(line, column) for line in lines)
     ]
 
 
@@ -75,14 +100,20 @@ def change(line: Line, base: Line, columns: Sequence[str]) -> str:
     """In the first of these columns that both have."""
     for column in columns:
         if None not in (line.get(column), base.get(column)):
-            return f"{line.get(column) - base.get(column):+z.1f}"
+            decimals = _decimals(base.score) if column == base.metric else 1
+            return f"{line.get(column) - base.get(column):+z.{decimals}f}"
     return ""
 
 
 def choice_name(line: Line) -> str:
     """What tells a row from the others of its model and target."""
     own = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
-    return f"{own} ({line.sweep})" if line.sweep else own
+    origin = ", ".join(filter(None, [line.sweep, "from an earlier sweep" * line.is_earlier]))
+    return f"{own} ({origin})" if origin else own
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def row_name(line: Line) -> str:

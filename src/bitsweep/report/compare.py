@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 from bitsweep.data.images.readers import kind_of
 from bitsweep.report.cells import row_name
-from bitsweep.report.criteria import watched_metrics
+from bitsweep.report.criteria import known_metrics, watched_metrics
 from bitsweep.report.groups import is_tie, machine_of, ratio
 from bitsweep.report.history import IDENTITY, StoredSweep
 from bitsweep.results.summary import Line
 from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.signal import Signal
-from bitsweep.tasks.table import all_metrics
 
 _RANKS = {"ok": 3, "emulated": 2, "compiled": 1}
 
@@ -79,7 +78,7 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
     if reason := _why_other_inputs(old, new):
         yield False, f"accuracy is not compared, as {reason}"
         return
-    for name in all_metrics().keys() - {each.name for each in Signal.metrics}:
+    for name in [each.name for each in known_metrics(old) if each not in Signal.metrics]:
         if old.get(name) is not None and new.get(name) is None:
             yield False, f"{name} is not compared, as the new sweep has none"
     # A score that was set aside decides nothing here either.

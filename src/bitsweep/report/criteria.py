@@ -1,23 +1,32 @@
 """Whether a row is accurate enough by its task's metrics, and the words for that."""
 
+import math
 from collections.abc import Sequence
 
 from bitsweep.results.accuracy import Scores
 from bitsweep.results.summary import Line
-from bitsweep.tasks.metric import HitRate, Metric
+from bitsweep.tasks.metric import ROUNDING, HitRate, Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import AGREEMENT, SNR
-from bitsweep.tasks.table import all_metrics, metrics_named
+from bitsweep.tasks.table import all_metrics, metric_of, metrics_named
+
+_MOST_INPUTS = 1_000_000
 
 
 def scored_metrics(line: Line) -> list[Metric]:
     """Those that decide, and that it has: a row without noise has no signal-to-noise ratio."""
-    return [each for each in metrics_named(line.metrics) if line.get(each.name) is not None]
+    return [each for each in metrics_named(line.metrics, line) if line.get(each.name) is not None]
+
+
+def known_metrics(*rows: Scores) -> list[Metric]:
+    """The built-in ones, after those of the rows' users."""
+    own = {each.name: each for row in rows if row.metric_terms and (each := metric_of(row))}
+    return [*own.values(), *(each for name, each in all_metrics().items() if name not in own)]
 
 
 def watched_metrics(judged_by: Sequence[str], *rows: Scores) -> list[Metric]:
     """Those that all the rows have. Of the hit rates, one that decides replaces agreement."""
-    present = [m for m in all_metrics().values() if None not in (row.get(m.name) for row in rows)]
+    present = [m for m in known_metrics(*rows) if None not in (row.get(m.name) for row in rows)]
     rates = [m for m in present if isinstance(m, HitRate) and m.name in judged_by] or [AGREEMENT]
     return [each for each in present if each in rates or not isinstance(each, HitRate)]
 
@@ -28,7 +37,8 @@ def is_accurate(line: Line, limits: Limits) -> bool:
 
 def limit_text(line: Line, limits: Limits) -> str:
     """It follows "a combination that"."""
-    return " and ".join(each.limit_text(limits) for each in metrics_named(line.metrics) or [SNR])
+    metrics = metrics_named(line.metrics, line) or [SNR]
+    return " and ".join(each.limit_text(limits) for each in metrics)
 
 
 def accuracy_text(line: Line) -> str:
@@ -36,3 +46,51 @@ def accuracy_text(line: Line) -> str:
     if scores := [each.score_text(line) for each in scored_metrics(line)]:
         return " and ".join(scores)
     return "outputs that cannot be scored" if line.collapsed else "the float model's outputs"
+
+
+def _allowed_loss(metric: Metric, line: Line, limits: Limits) -> float:
+    share = limits.accuracy_limit
+    part = 1 - share if metric.direction > 0 else 1 / max(share, ROUNDING) - 1
+    return part * abs(metric.reference(line))
+
+
+def tolerated_noise(line: Line, limits: Limits) -> float | None:
+    """The share of its noise with which it would keep the limit, if its loss is proportional."""
+    shares = [
+        10 ** ((metric.of(line) - limits.least_snr_db) / 10)
+        if metric == SNR
+        else _allowed_loss(metric, line, limits) / max(metric.loss(line), ROUNDING)
+        for metric in scored_metrics(line)
+        if not metric.is_kept(line, limits)
+    ]
+    return min(shares, default=None)
+
+
+def straddle_text(line: Line, limits: Limits) -> str | None:
+    """If chance could have put it on the wrong side of the limit. It follows the row's name."""
+    metric, low, high = metric_of(line), line.score_change_low, line.score_change_high
+    if not metric or metric.name not in line.metrics or low is None or high is None:
+        return None
+    least, most = sorted(-metric.direction * bound for bound in (low, high))
+    loss, allowed = metric.loss(line), _allowed_loss(metric, line, limits)
+    if not line.images or not least < allowed < most:
+        return None
+    # An interval narrows with the square root of the count.
+    reach = most - loss if loss <= allowed else loss - least
+    ratio = reach / max(abs(allowed - loss), reach / _MOST_INPUTS)
+    more = line.images * (ratio**2 - 1)
+    remedy = (
+        f"About {_rounded_up(more):,} more inputs would settle it"
+        if more < _MOST_INPUTS
+        else "It is so near that a million more inputs would not settle it"
+    )
+    return (
+        f"the 95% interval of its change in {metric.title}, {low:+z.2g} to {high:+z.2g}, straddles "
+        f"the limit of {-metric.direction * allowed:+z.2g}. {remedy}."
+    )
+
+
+def _rounded_up(count: float) -> int:
+    """To two significant digits."""
+    step = int(10 ** max(len(str(int(count))) - 2, 0))
+    return max(math.ceil(count / step), 1) * step

@@ -1,6 +1,7 @@
 """What explains a compiled row, as far as the report shows it, so that a summary stands alone."""
 
 import csv
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,10 +9,11 @@ from bitsweep.results.compilation import Compilation, Work
 from bitsweep.results.measurements import Check, Profile
 from bitsweep.results.summary import Details, LayerShare
 from bitsweep.results.target import Peaks, ProbedTarget
+from bitsweep.support.tables import csv_cell
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
 
-_KERNELS, _LAYERS, _CURVE_POINTS = 8, 5, 40
+_KERNELS, _LAYERS, _CURVE_POINTS = 8, 64, 40
 
 
 def details_of(row: Row, compiled: Compilation, profile: Profile, check: Check) -> Details:
@@ -19,6 +21,7 @@ def details_of(row: Row, compiled: Compilation, profile: Profile, check: Check) 
     by_kind: dict[str, float] = defaultdict(float)
     for kernel in kernels:
         by_kind[kind_of_work(compiled.functions.get(kernel.name))] += kernel.ms
+    layers = _layers_by_noise(row)
     return Details(
         library=row.artifact_file(),
         passes=compiled.settings.get("passes", []),
@@ -33,7 +36,8 @@ def details_of(row: Row, compiled: Compilation, profile: Profile, check: Check) 
         bytes=sum(each.bytes for each in kernels),
         kernels=kernels[:_KERNELS],
         check=check,
-        layers=_noisiest_layers(row),
+        layers=layers[:_LAYERS],
+        rounded=len(layers),
         tuning=_tuning_curve(row),
     )
 
@@ -51,14 +55,23 @@ def _table(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def _noisiest_layers(row: Row) -> list[LayerShare]:
+def _layers_by_noise(row: Row) -> list[LayerShare]:
     table = _table(Path(row.source_onnx()).with_name("layers.csv")) if row.is_quantized else []
     layers = [
-        LayerShare(layer=line.get("known_as") or line["layer"], share=float(line["sensitivity"]))
+        LayerShare(
+            layer=_text(line.get("known_as") or line["layer"]),
+            name=_text(line["layer"]),
+            share=share,
+        )
         for line in table
-        if line.get("sensitivity")
+        if 0 < (share := float(line.get("sensitivity") or 0)) < math.inf
     ]
-    return sorted(layers, key=lambda layer: -layer.share)[:_LAYERS]
+    return sorted(layers, key=lambda layer: -layer.share)
+
+
+def _text(cell: str) -> str:
+    """Without the mark that keeps a spreadsheet from running it."""
+    return cell[1:] if csv_cell(cell[1:]) == cell else cell
 
 
 def _tuning_curve(row: Row) -> list[tuple[int, float]]:

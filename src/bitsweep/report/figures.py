@@ -11,11 +11,12 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bitsweep.formats import label_of
 from bitsweep.report.cells import choice_name
-from bitsweep.report.criteria import scored_metrics
+from bitsweep.report.criteria import known_metrics, scored_metrics
 from bitsweep.report.groups import Group, median_ms, ratio, speed
 from bitsweep.results.summary import Details, Line
 from bitsweep.support.tables import shortened
-from bitsweep.tasks.table import all_metrics
+from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.signal import Signal
 
 _STYLE: Any = {
     "svg.hashsalt": "bitsweep",
@@ -74,12 +75,24 @@ def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray
     return abs(np.array(ends) - [line.get(middle) for line in lines])
 
 
+def _score_bars(lines: Sequence[Line], metric: Metric) -> np.ndarray:
+    bars = [
+        _bars([line], "score_change", "score_change_low", "score_change_high")[:, 0]
+        if line.metric == metric.name and line.score_change is not None
+        else (0, 0)
+        for line in lines
+    ]
+    return np.transpose(bars)
+
+
 def _tradeoff(group: Group) -> Figure | None:
-    """Accuracy against latency, with 95% intervals. Hollow marks are baselines. The figures' times
-    are corrected for the machine's drift.
+    """Accuracy against latency, with 95% intervals; the score's is that of its change from float.
+    Hollow marks are baselines. The figures' times are corrected for the machine's drift.
     """
     scored = {each for line in group.timed for each in scored_metrics(line)}
-    if not (metric := next((each for each in all_metrics().values() if each in scored), None)):
+    # Any task's own metric says more than those that every model has.
+    known = sorted(known_metrics(*group.timed), key=lambda each: each in Signal.metrics)
+    if not (metric := next((each for each in known if each in scored), None)):
         return None
     figure, measure = _figure(), metric.name
     axes = figure.subplots()
@@ -91,7 +104,7 @@ def _tradeoff(group: Group) -> Figure | None:
                 [median_ms(line) for line in own],
                 [metric.of(line) for line in own],
                 xerr=_bars(own, "latency_median_ms", "latency_low_ms", "latency_high_ms"),
-                yerr=_bars(own, measure, f"{measure}_low", f"{measure}_high"),
+                yerr=_score_bars(own, metric),
                 fmt={"tvm": "o", "onnxruntime": "s", "openvino": "D"}.get(runtime, "^"),
                 color=colour,
                 markerfacecolor=colour if runtime == "tvm" else "white",

@@ -4,31 +4,42 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from bitsweep.report.answer import answer
+from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import keep_in_history, read_summary
 from bitsweep.report.summary import collect, write_summary
-from bitsweep.report.terminal import print_table
+from bitsweep.report.terminal import print_answers, print_table
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.schema import Sweep
 from bitsweep.sweep.workflow import paths
+from bitsweep.sweep.workflow.provenance import RowKey, earlier_rows, record
 
 
-def finish(sweep: Sweep, unfinished: Collection[str]) -> bool:
-    """Show the table, and tell whether no row failed.
+def finish(sweep: Sweep, unfinished: Collection[str], key: RowKey | None = None) -> bool:
+    """Show the table and the answers, and tell whether no row failed.
 
-    After a failure Snakemake skips the summary and report, so they are written here.
+    After a failure Snakemake skips the summary and report, so they are written here. There is no
+    `key` if Snakemake had nothing to do.
     """
-    lines, results = collect(sweep.rows(), unfinished), Path(paths.RESULTS)
+    rows = sweep.rows()
+    lines, results = collect(rows, unfinished), Path(paths.RESULTS)
     is_whole = all(line.status != "failed" for line in lines)
     print_table(lines)
     try:
+        for row, line in zip(rows, lines, strict=True):
+            if key and line.status == "ok":
+                record(row, key(row))
         if paths.SUMMARY in unfinished or not is_whole:
             # Without this output, the summary rule is due again, whatever the next sweep is.
             Path(paths.SUMMARY_MARK).unlink(missing_ok=True)
-            write_summary(lines, sweep.model_dump(include={"report", "label", "command"}), results)
+            earlier = earlier_rows(sweep, key) if key else []
+            write_summary(lines, sweep.summary_settings(), results, earlier)
+        summary = read_summary(results)
+        print_answers([answer(group, summary.limits) for group in grouped(merged([summary]))])
         if paths.REPORT in unfinished or not is_whole:
             from bitsweep.report.page import write_report
 
-            write_report([read_summary(results)], results)
+            write_report([summary], results)
         if any(line.status != "failed" for line in lines):
             keep_in_history(sweep.model_dump_json(indent=1))
     except (OSError, BitsweepError) as error:

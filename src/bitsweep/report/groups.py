@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
-from bitsweep.report.history import StoredSweep
+from bitsweep.report.history import IDENTITY, StoredSweep
 from bitsweep.results.summary import Line
 
 _LEAST_REAL_RATIO = 1.05
@@ -85,12 +85,27 @@ class Group:
 
 
 def merged(summaries: Sequence[StoredSweep]) -> list[Line]:
-    """Each row is told its sweep. Among several, its library's path starts from where we stand."""
-    lines = []
+    """Each row is told its sweep. Among several, its library's path starts from where we stand.
+
+    A row that a sweep took over from an earlier one is there only once.
+    """
+
+    def measurement(line: Line) -> tuple[object, ...]:
+        return *map(line.get, IDENTITY), line.latency_median_ms
+
+    lines, seen = [], {measurement(line) for each in summaries for line in each.lines}
     for summary in summaries:
         name = (summary.label or str(summary.path.parent)) if len(summaries) > 1 else ""
-        origin = {"sweep": name, "folder": summary.path.parent}
+        origin: dict[str, object] = {
+            "sweep": name,
+            "folder": summary.path.parent,
+            "command": summary.command,
+        }
+        origin |= {"sweep_float_layers": summary.float_layers}
+        earlier = [line for line in summary.earlier if measurement(line) not in seen]
+        seen.update(map(measurement, earlier))
         lines += [line.model_copy(update=origin) for line in summary.lines]
+        lines += [line.model_copy(update=origin | {"is_earlier": True}) for line in earlier]
     return lines
 
 

@@ -1,12 +1,14 @@
 """Summaries as they are kept: the current one, and each finished sweep's under history/."""
 
+import json
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from bitsweep.results.summary import Line, Summary
+from bitsweep.results.summary import FloatLayers, Line, Summary
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
 from bitsweep.sweep.workflow import paths
@@ -25,6 +27,8 @@ class StoredSweep:
     label: str | None
     command: str
     versions: dict[str, str | None]
+    earlier: Sequence[Line] = ()
+    float_layers: Sequence[FloatLayers] = ()
 
 
 def read_summary(named: Path) -> StoredSweep:
@@ -38,10 +42,13 @@ def read_summary(named: Path) -> StoredSweep:
     summary = Summary.read(path)
     try:
         limits = Limits(**summary.settings.get("report", {}))
+        entries = [FloatLayers(**each) for each in summary.settings.get("float_layers", ())]
     except (TypeError, ValueError) as error:
         raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
     label, command = summary.settings.get("label"), summary.settings.get("command", "")
-    return StoredSweep(path, summary.rows, limits, label, command, summary.versions)
+    return StoredSweep(
+        path, summary.rows, limits, label, command, summary.versions, summary.earlier, entries
+    )
 
 
 def _as_folder(label: str) -> str:
@@ -52,7 +59,8 @@ def keep_in_history(settings_json: str) -> None:
     """Nothing is added if the newest entry says the same."""
     summary, history = read_summary(Path(paths.SUMMARY_JSON)), Path(paths.HISTORY)
     newest = max(history.glob(f"[0-9]*/{_SUMMARY}"), default=None)
-    if newest and newest.read_bytes() == summary.path.read_bytes():
+    text = _without_examples(summary.path)
+    if newest and newest.read_bytes() == text.encode():
         return
     label = _as_folder(summary.label or "")
     name = "-".join(
@@ -61,6 +69,14 @@ def keep_in_history(settings_json: str) -> None:
     partial = history / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     write_text(partial / "settings.json", settings_json)
-    for path in (paths.SUMMARY, paths.SUMMARY_JSON):
-        shutil.copy(path, partial)
+    write_text(partial / _SUMMARY, text)
+    shutil.copy(paths.SUMMARY, partial)
     partial.rename(history / name)
+
+
+def _without_examples(summary: Path) -> str:
+    """Their pictures would be most of every entry."""
+    document = json.loads(summary.read_bytes())
+    for row in (*document["rows"], *document.get("earlier", ())):
+        row.pop("examples", None)
+    return json.dumps(document, indent=1) + "\n"

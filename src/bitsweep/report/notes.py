@@ -12,7 +12,7 @@ from bitsweep.results.quantization import BaselineTrials, MixedSearch
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.metric import ROUNDING
-from bitsweep.tasks.table import all_metrics
+from bitsweep.tasks.table import metrics_named
 
 _FEW_CALIBRATING = 32
 
@@ -60,11 +60,15 @@ def on_library(row: Row, model: ModelInfo, compiled: Compilation) -> Iterator[st
 def on_search(search: MixedSearch, accuracy: Accuracy) -> Iterator[str]:
     """The search only estimates its loss, so the scored inputs have the last word."""
     yield from search.notes
-    metric, limit = all_metrics()[search.metric], f"its limit of {search.limit:g} points"
-    expected = f"its search expected to lose {search.expected_drop:.2g} points of {metric.title}"
-    if metric.name not in accuracy.judged_by:
+    metric = next(iter(metrics_named([search.metric], accuracy)), None)
+    title, limit = (
+        metric.title if metric else search.metric,
+        f"its limit of {search.limit:g} points",
+    )
+    expected = f"its search expected to lose {search.expected_drop:.2g} points of {title}"
+    if not metric or metric.name not in accuracy.judged_by:
         if search.limit_met:
-            yield f"{expected}, but there is no {metric.title} to show that it keeps {limit}"
+            yield f"{expected}, but there is no {title} to show that it keeps {limit}"
         return
     is_met = (loss := metric.loss(accuracy)) <= search.limit + ROUNDING
     if search.limit_met and not is_met:

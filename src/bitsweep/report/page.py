@@ -9,6 +9,7 @@ import jinja2
 
 from bitsweep.report import cells
 from bitsweep.report.answer import answer
+from bitsweep.report.examples import hue_of, rows_with_examples
 from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
 from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
@@ -26,16 +27,22 @@ def write_report(
     summaries: Sequence[StoredSweep], folder: Path, limits: Limits | None = None
 ) -> None:
     """`limits` default to those of the first sweep."""
-    lines = merged(summaries)
-    groups = grouped(lines)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    weighed = merged(summaries)
+    groups, lines = grouped(weighed), [line for line in weighed if not line.is_earlier]
+    answers = [answer(group, limits or summaries[0].limits) for group in groups]
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
-    page = environment.from_string(template).render(
+    page = environment.get_template("page.html").render(
         summaries=summaries,
         lines=lines,
-        answers=[answer(group, limits or summaries[0].limits) for group in groups],
+        answers=answers,
+        examples=rows_with_examples(answers),
+        examples_template="examples.html",
+        hue_of=hue_of,
         figures=_write_figures(groups, folder / "figures"),
         columns=cells.shown_columns(lines),
         remarks=cells.remarks(lines),

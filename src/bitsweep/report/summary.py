@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from bitsweep.report import notes
+from bitsweep.report.cells import SCORE_COLUMNS
 from bitsweep.report.details import details_of
+from bitsweep.report.groups import machine_of
 from bitsweep.report.history import IDENTITY
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.compilation import Compilation
@@ -22,6 +24,7 @@ from bitsweep.support.steplog import logged_cause
 from bitsweep.support.tables import write_table
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
+from bitsweep.sweep.workflow.provenance import is_intact
 from bitsweep.tasks.table import all_metrics
 
 _STATISTICS = ("median", "p90", "mean", "std", "min", "max")
@@ -33,11 +36,11 @@ _COLUMNS = (
     *("notes", "latency_low_ms", "latency_high_ms", "speedup_low", "speedup_high"),
     *("prefill_tokens_per_second", "decode_tokens_per_second", "top1_low", "top1_high"),
     *("top1_change", "top1_change_low", "top1_change_high", "perplexity"),
-    *("judged_by", "checked_by", "revision"),
+    *("judged_by", "checked_by", "revision", "metric", *SCORE_COLUMNS),
 )
 TEXT_COLUMNS = (
     *("model", "target", "precision", "passes", "runtime", "status", "reason", "arithmetic", "cpu"),
-    *("dataset", "notes", "judged_by", "checked_by", "revision"),
+    *("dataset", "notes", "judged_by", "checked_by", "revision", "metric"),
 )
 _Stored = TypeVar("_Stored", bound=Result)
 
@@ -49,7 +52,28 @@ def columns() -> list[str]:
 
 def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]:
     """`unfinished` names outputs that were due and not made, whose old versions are stale."""
-    return [_line(row, unfinished) for row in rows]
+    lines, illustrated = [], set()
+    for row in rows:
+        line = _line(row, unfinished)
+        # A precision's other rows would show the same pictures.
+        if (key := (row.model, row.precision)) in illustrated:
+            line.examples = []
+        elif line.examples:
+            illustrated.add(key)
+        lines.append(line)
+    return lines
+
+
+def still_valid(earlier: Sequence[Row], lines: Sequence[Line]) -> list[Line]:
+    """Those earlier rows whose files this sweep left alone, and that were timed beside its own."""
+    machines = {(line.target, machine_of(line)) for line in lines if line.hardware}
+    timed = {target for target, _ in machines}
+    return [
+        line
+        for line in collect(list(filter(is_intact, earlier)))
+        if line.status == "ok"
+        and (line.target not in timed or (line.target, machine_of(line)) in machines)
+    ]
 
 
 def _line(row: Row, unfinished: Collection[str]) -> Line:
@@ -97,6 +121,7 @@ def _measured(row: Row) -> Line:
     model = _read(Export, row, paths.MODEL_INFO).model
     line.metrics, line.collapsed = accuracy.judged_by, notes.collapse(accuracy)
     line.revision, line.inputs_key = model.revision, _inputs_key(accuracy)
+    line.examples = [] if row.is_baseline or row.precision == "fp32" else accuracy.examples
     remarks = [accuracy.doubt, *accuracy.notes, *model.notes, *notes.on_precision(row)]
     if row.family == "mixed":
         search = _read(MixedSearch, row, paths.MIXED_SEARCH)
@@ -146,7 +171,11 @@ def _as_share(percent: float) -> str:
     return "100%" if percent == 100 else f"{min(percent, 99.9):.3g}%"
 
 
-def write_summary(lines: list[Line], settings: Document, folder: Path) -> None:
+def write_summary(
+    lines: list[Line], settings: Document, folder: Path, earlier: Sequence[Row] = ()
+) -> None:
+    """Only summary.json holds the `earlier` rows."""
     names = columns()
     write_table(folder / Path(paths.SUMMARY).name, names, (map(line.get, names) for line in lines))
-    Summary(settings=settings, rows=lines).write(folder / Path(paths.SUMMARY_JSON).name)
+    summary = Summary(settings=settings, rows=lines, earlier=still_valid(earlier, lines))
+    summary.write(folder / Path(paths.SUMMARY_JSON).name)

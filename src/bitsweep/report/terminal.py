@@ -1,10 +1,11 @@
-"""The table that ends a sweep."""
+"""The table and the answers that end a sweep."""
 
 from collections.abc import Sequence
 
 from rich.console import Console
 
-from bitsweep.report.cells import NAMES, cell, heading, remarks
+from bitsweep.report.answer import Answer
+from bitsweep.report.cells import NAMES, SCORE_COLUMNS, cell, heading, remarks, repeats_the_score
 from bitsweep.report.groups import drift_warning, grouped
 from bitsweep.results.summary import Line
 from bitsweep.support.tables import format_table
@@ -19,7 +20,9 @@ _UNLIMITED = 10_000
 
 
 def print_table(lines: Sequence[Line]) -> None:
-    scores = (*_METRICS_FIRST, *all_metrics(), *_SPEEDS)
+    others = (*_METRICS_FIRST, *all_metrics())
+    further = [name for name in others if not repeats_the_score(name, lines)]
+    scores = ("metric", *SCORE_COLUMNS, *further, *_SPEEDS)
     wanted = ("latency_median_ms", "speedup", *scores, "size_mb", "arithmetic")
     present = (name for name in wanted if any(line.get(name) is not None for line in lines))
     columns = {name: _HEADINGS.get(name, heading(name)) for name in (*_NAMES, *present)}
@@ -31,9 +34,25 @@ def print_table(lines: Sequence[Line]) -> None:
     console.print(f"\n{head}\n{rule}")
     for text, line in zip(body, lines, strict=True):
         console.print(text, style="red" if line.status == "failed" else None)
-    console.print("\nspeedup is against ONNX Runtime on the float model; agree is with that model.")
+    console.print(
+        "\nspeedup is against ONNX Runtime on the float model; change and agree are against that "
+        "model."
+    )
     for text in drift_warning(grouped(lines)):
         console.print(text)
     for subject, text in remarks(lines):
         console.print(f"{subject}: {text}")
     console.print(f"Full results: {paths.SUMMARY} and {paths.REPORT}")
+
+
+def print_answers(answers: Sequence[Answer]) -> None:
+    """The table's notes have given the warnings. A command is on one line, to be copied whole."""
+    for each in answers:
+        if each.group.timed or each.cure:
+            print(f"\n{each.group.title}: {' '.join(each.sentences)}")
+            if each.library:
+                print(f"Its library is {each.library}.")
+            for text in each.advice:
+                print(text)
+            if each.cure:
+                print(each.cure.text, *filter(None, [each.cure.command]), sep="\n  ")

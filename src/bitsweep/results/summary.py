@@ -2,24 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field, computed_field
+from pydantic import Field, computed_field, model_validator
 
 from bitsweep.results.accuracy import Scores
 from bitsweep.results.measurements import Check, KernelTime, Speed
+from bitsweep.results.predictions import Example
 from bitsweep.results.record import Document, Fields, Result
+from bitsweep.support.settings import Settings, Several
 from bitsweep.targets.hardware import Hardware
 
 _IMAGENET_CHANCE = 10
 
 
 class LayerShare(Fields):
+    """`layer` is the name to show, and `name` the graph's own. `share` is of the output's noise."""
+
     layer: str
     share: float
+    name: str | None = None
 
 
 class Details(Fields):
-    """What explains a compiled row. `tuning` holds trials, and the estimated time after each."""
+    """What explains a compiled row. `tuning` holds trials, and the estimated time after each.
+
+    `layers` are the noisiest of the `rounded` layers and tensors.
+    """
 
     library: str
     passes: list[str]
@@ -35,6 +44,7 @@ class Details(Fields):
     kernels: list[KernelTime]
     check: Check = Check()
     layers: list[LayerShare]
+    rounded: int | None = None
     tuning: list[tuple[int, float]]
 
 
@@ -44,8 +54,25 @@ class SearchLimit(Fields):
     metric: str = "top1"
 
 
+class FloatLayers(Settings):
+    """An entry of the key `float_layers`. `layers` are patterns, as in a precision's file."""
+
+    model: str
+    precision: str
+    layers: Several[str] = Field(min_length=1)
+
+    @property
+    def name(self) -> str:
+        """Of the precision that it adds."""
+        return f"{self.precision}+{len(self.layers)}float"
+
+
 class RowName(Fields):
-    """`passes` is empty for a baseline, and `base` names the list that it was made from."""
+    """`passes` is empty for a baseline, and `base` names the list that it was made from.
+
+    `float_layers` is the entry that made its precision, if one did. A model `lacks_task` if it is
+    an ONNX file for which none is stated.
+    """
 
     model: str
     target: str
@@ -55,10 +82,15 @@ class RowName(Fields):
     runtime: str
     base: str | None = None
     has_integers: bool = False
+    float_layers: FloatLayers | None = None
+    lacks_task: bool = False
 
 
 class Line(Scores, Speed, RowName):
-    """`metrics` decide whether it is accurate enough. `sweep` and `folder` are set on reading."""
+    """`metrics` decide whether it is accurate enough.
+
+    The fields from `sweep` on tell which summary holds it, and are set on reading.
+    """
 
     status: str
     reason: str | None = None
@@ -85,8 +117,29 @@ class Line(Scores, Speed, RowName):
     search: SearchLimit | None = None
     remarks: Sequence[str] = ()
     details: Details | None = None
+    examples: list[Example] = []
     sweep: str = Field("", exclude=True)
     folder: Path = Field(Path(), exclude=True)
+    command: str = Field("", exclude=True)
+    sweep_float_layers: Sequence[FloatLayers] = Field((), exclude=True)
+    is_earlier: bool = Field(False, exclude=True)
+
+    @model_validator(mode="after")
+    def _score_from_older_columns(self) -> Self:
+        """For a row that was stored before there was a `metric`."""
+        names = ["top1"] if self.top1 is not None else [*self.metrics]
+        names = ["perplexity"] if self.perplexity is not None else names
+        if "metric" in self.model_fields_set or not names:
+            return self
+        self.metric, self.score = names[-1], self.get(names[-1])
+        if self.metric == "top1":
+            self.score_change = self.top1_change
+            self.score_change_low = self.top1_change_low
+            self.score_change_high = self.top1_change_high
+        floats = {"agreement": 100, "perplexity": self.reference_perplexity}.get(self.metric)
+        if self.score is not None and floats is not None:
+            self.score_change = self.score - floats
+        return self
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -121,6 +174,9 @@ def _list_metrics_and_remarks(document: Document) -> None:
 
 
 class Summary(Result):
+    """`earlier` are the rows of earlier sweeps that still held for this one's settings."""
+
     MIGRATIONS = (_list_metrics_and_remarks,)
 
     rows: list[Line]
+    earlier: list[Line] = []

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import ConfigError, nearest, require_known
 from bitsweep.support.settings import Settings
 from bitsweep.sweep.config.config_files import MOST_BYTES, bounded, config_files, read_config_file
+from bitsweep.sweep.config.float_layers import KEY as FLOAT_LAYERS
 from bitsweep.sweep.config.overrides import quote_paths
 from bitsweep.sweep.config.schema import Config
 from bitsweep.targets.settings import Target
@@ -101,13 +103,47 @@ def _entries(root: Path, group: str) -> list[str]:
 
 
 def _entry(root: Path, group: str, name: str, schema: type[_Schema], errors: _Errors) -> _Schema:
+    values = _values(root, group, name, errors)
+    if group == "precision":
+        values = _with_layer_precisions(root, values, (name,), errors)
+    return validated(schema, values, f"config/{group}/{name}.yaml: ")
+
+
+def _values(root: Path, group: str, name: str, errors: _Errors) -> object:
     file = f"{group}/{name}.yaml"
     if error := errors.get(f"{group}/{name}"):
         raise error
     if found := _NO_NAME.search(name):
         raise ConfigError(f"config/{file}: a result's path cannot hold {found[0]!a}. Rename it.")
     values = _composed_entry(file, (root / file).read_text(encoding="utf-8"), errors)
-    return validated(schema, values.get(group, values), f"config/{file}: ")
+    return values.get(group, values)
+
+
+def _with_layer_precisions(
+    root: Path, values: object, chain: tuple[str, ...], errors: _Errors
+) -> object:
+    """Each name under `layers` becomes that precision. `chain` holds the files that led here."""
+    if not isinstance(values, dict) or not isinstance(values.get("layers"), dict):
+        return values
+    where = f"config/precision/{chain[-1]}.yaml: layers"
+
+    @cache
+    def named(name: str) -> Precision:
+        require_known(where, name, _entries(root, "precision"))
+        if name in chain:
+            raise ConfigError(
+                f"{where}: {' -> '.join([*chain, name])} is a cycle. Name a precision that does "
+                "not lead back here."
+            )
+        own = _values(root, "precision", name, errors)
+        whole = _with_layer_precisions(root, own, (*chain, name), errors)
+        return validated(Precision, whole, f"config/precision/{name}.yaml: ")
+
+    layers = {
+        pattern: each if isinstance(each, dict) else named(str(each))
+        for pattern, each in values["layers"].items()
+    }
+    return values | {"layers": layers}
 
 
 def _composed_entry(file: str, text: str, errors: _Errors) -> dict[str, Any]:
@@ -153,7 +189,8 @@ def _nested_schema(annotation: object) -> type[Settings] | None:
 def _keys(schema: type[Settings]) -> Iterator[str]:
     for name, info in schema.model_fields.items():
         yield name
-        if nested := _nested_schema(info.annotation):
+        # A precision's `layers` hold precisions.
+        if (nested := _nested_schema(info.annotation)) and nested is not schema:
             yield from (f"{name}.{key}" for key in _keys(nested))
 
 
@@ -168,7 +205,8 @@ def _check_override(text: str, root: Path) -> str:
     key = override.key_or_group
     if override.is_sweep_override():
         raise ConfigError(f"{key}: several values need brackets. {quoting}")
-    valid = [*_keys(Config), *_CHOSEN_GROUPS]
+    keys = (each for each in _keys(Config) if not each.startswith(f"{FLOAT_LAYERS}."))
+    valid = [*keys, *_CHOSEN_GROUPS]
     if key not in valid and not key.startswith("shapes."):
         raise ConfigError(f"{key}: unknown key. The nearest is {nearest(key, valid)!r}.")
     if key in _CHOSEN_GROUPS and not override.is_delete():
@@ -176,8 +214,9 @@ def _check_override(text: str, root: Path) -> str:
         if key == "dataset" and name not in known and os.path.exists(name):
             raise ConfigError(f"dataset: {name} is a path. Write dataset.path={name}.")
         require_known(key, name, known)
-    is_new_shape = key.startswith("shapes") and text.startswith("shapes")
-    return f"++{text}" if is_new_shape else text
+    # A project's own config.yaml may be older than the key.
+    may_be_new = text.startswith(("shapes", FLOAT_LAYERS))
+    return f"++{text}" if may_be_new else text
 
 
 def validated(schema: type[_Schema], values: object, where: str) -> _Schema:

@@ -17,11 +17,13 @@ from bitsweep.support.errors import ConfigError, missing_extra, require_known
 from bitsweep.support.files import fingerprint, installed_version
 from bitsweep.sweep.config.compose import Composed, compose_config
 from bitsweep.sweep.config.config_files import bundle_root
+from bitsweep.sweep.config.float_layers import require_usable
 from bitsweep.sweep.config.model_names import absolute, require_input_size, resolve_models
 from bitsweep.sweep.config.pass_lists import resolve_pass_list, with_users_code
 from bitsweep.sweep.config.schema import Axes, Config, Sweep
 from bitsweep.sweep.config.splits import read_setting, resolve_splits
 from bitsweep.sweep.workflow.paths import SUMMARY_JSON, TUNING_RECORDS
+from bitsweep.sweep.workflow.provenance import recorded
 from bitsweep.targets.hardware import physical_cores
 
 MOST_BATCH = 65_536
@@ -54,6 +56,7 @@ def resolve_sweep(
         if data := models[name].data:
             own = resolve_splits(config, data, f"config/model/{name}.yaml: data")
             models[name] = models[name].model_copy(update={"splits": own})
+    require_usable(config.float_layers, models, composed.precisions)
     threads = config.threads or physical_cores()
     records = tuple(map(absolute, config.tuning.records))
     named = [
@@ -71,6 +74,7 @@ def resolve_sweep(
             for name, target in composed.targets.items()
         },
         precisions=composed.precisions,
+        float_layers=config.float_layers,
         pass_lists=plans,
         bases={name: each.base for name, each in composed.pass_lists.items() if each.base},
         splits=resolve_splits(config),
@@ -83,7 +87,8 @@ def resolve_sweep(
     )
     sweep.rows()  # Refuses unknown names.
     _require_extras(sweep)
-    return sweep
+    earlier = dict.fromkeys(filter(None, (each.row.float_layers for each in recorded(sweep))))
+    return sweep.model_copy(update={"earlier_float_layers": tuple(earlier)})
 
 
 def _require_known_format(summary: Path) -> None:
@@ -100,7 +105,8 @@ def warn_of_unused_file(error: ConfigError) -> None:
 
 
 def _require_chosen_files(config: Config, errors: Mapping[str, ConfigError]) -> None:
-    axes = config.models, config.targets, config.precisions, config.passes
+    precisions = (*config.precisions, *(each.precision for each in config.float_layers))
+    axes = config.models, config.targets, precisions, config.passes
     for group, names in zip(("model", "target", "precision", "pass_list"), axes, strict=True):
         for name in names:
             if error := errors.get(f"{group}/{name}"):

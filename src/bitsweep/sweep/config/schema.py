@@ -12,9 +12,11 @@ from bitsweep.measure.settings import Latency
 from bitsweep.models.settings import Input, Layer
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.model import fixed_batch_reason
+from bitsweep.results.summary import FloatLayers, RowName
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import ConfigError, require_known
 from bitsweep.support.settings import Count, Seconds, Settings, Several
+from bitsweep.sweep.config.float_layers import with_float_layers
 from bitsweep.sweep.rows import OWN_RUNTIME, TORCH_RUNTIMES, Row
 from bitsweep.targets.hardware import cpu_flags
 from bitsweep.targets.settings import Target
@@ -38,6 +40,7 @@ class Config(Axes):
 
     threads: Count | None
     shapes: dict[str, dict[str, tuple[Count, ...]]]
+    float_layers: Several[FloatLayers] = ()
     dataset: Dataset
     calibration: Calibration
     tuning: Tuning
@@ -91,12 +94,17 @@ class ResolvedModel(Settings):
 
 
 class Sweep(Settings):
-    """Holds all of config/, not only what `axes` names, so that any result can be asked for."""
+    """Holds all of config/, not only what `axes` names, so that any result can be asked for.
+
+    Each of `float_layers` adds rows. The `earlier_float_layers` are known from finished rows.
+    """
 
     axes: Axes
     models: dict[str, ResolvedModel]
     targets: dict[str, Target]
     precisions: dict[str, Precision]
+    float_layers: tuple[FloatLayers, ...] = ()
+    earlier_float_layers: tuple[FloatLayers, ...] = ()
     pass_lists: dict[str, PassPlan]
     bases: dict[str, str] = Field(default_factory=dict)
     splits: dict[str, Split]
@@ -121,9 +129,19 @@ class Sweep(Settings):
         require_known("targets", name, self.targets)
         return self.targets[name]
 
-    def precision(self, name: str) -> Precision:
+    def precision(self, name: str, model: str = "") -> Precision:
+        if entry := self._float_layers(model, name):
+            return with_float_layers(self.precision(entry.precision), entry.layers)
         require_known("precisions", name, self.precisions)
         return self.precisions[name]
+
+    def _float_layers(self, model: str, precision: str) -> FloatLayers | None:
+        entries = (*self.float_layers, *self.earlier_float_layers)
+        own = (each for each in entries if (each.model, each.name) == (model, precision))
+        return None if precision in self.precisions else next(own, None)
+
+    def summary_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include={"report", "label", "command", "float_layers"})
 
     def plan(self, name: str) -> PassPlan:
         require_known("passes", name, self.pass_lists)
@@ -136,10 +154,21 @@ class Sweep(Settings):
         axes = self.axes
         variants = [(name, OWN_RUNTIME) for name in axes.passes]
         variants += [("", name) for name in axes.baselines]
-        combinations = itertools.product(
-            axes.models, axes.targets, axes.batches, axes.precisions, variants
+        rows = []
+        for model, target, batch in itertools.product(axes.models, axes.targets, axes.batches):
+            # A baseline's own quantizer would not leave the same layers in float.
+            added = [each.name for each in self.float_layers if each.model == model]
+            choices = [
+                *itertools.product(axes.precisions, variants),
+                *itertools.product(added, variants[: len(axes.passes)]),
+            ]
+            rows += [self._row(model, target, name, batch, *variant) for name, variant in choices]
+        return rows
+
+    def row_called(self, name: RowName) -> Row:
+        return self._row(
+            name.model, name.target, name.precision, name.batch, name.passes, name.runtime
         )
-        return [self._row(m, t, p, b, *variant) for m, t, b, p, variant in combinations]
 
     def row_at(self, wildcards: Mapping[str, str]) -> Row:
         """The row that a result's path names."""
@@ -157,6 +186,7 @@ class Sweep(Settings):
     ) -> Row:
         if not passes:
             require_known("baselines", runtime, BASELINES)
+        settings = self.precision(precision, model)
         return Row(
             model=model,
             target=target,
@@ -164,15 +194,17 @@ class Sweep(Settings):
             passes=passes,
             batch=batch,
             runtime=runtime,
-            is_quantized=self.precision(precision).is_quantized,
-            has_integers=self.precision(precision).has_integer_activations,
-            family=self.precision(precision).family,
+            is_quantized=settings.is_quantized,
+            has_integers=settings.has_integer_activations,
+            float_layers=self._float_layers(model, precision),
+            family=settings.family,
             is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
             is_file=self.model(model).is_file,
+            lacks_task=self.model(model).is_file and not self.model(model).task,
             base=self.bases.get(passes),
             is_host=self.target(target).cpu == "host",
             unsupported=_why_unsupported(
-                self.model(model), self.precision(precision), self.target(target), batch, runtime
+                self.model(model), settings, self.target(target), batch, runtime
             ),
         )
 

@@ -58,6 +58,8 @@ VERIFY = _step("verify", _RUN, "verify.json")
 PROFILE = _step("profile", _RUN, "profile.json")
 LATENCY = _step("latency", _MEASURED, "latency.json")
 ACCURACY = _step("accuracy", _MEASURED, "accuracy.json")
+PROVENANCE_FILE = "row.json"
+PROVENANCE = f"{_MEASURED}/{PROVENANCE_FILE}"
 
 SUMMARY, SUMMARY_LOG = f"{RESULTS}/summary.csv", f"{RESULTS}/logs/summary.log"
 SUMMARY_JSON = f"{RESULTS}/summary.json"
