@@ -113,6 +113,16 @@ def stated_task(wildcards):
     return task and task.model_dump(mode="json")
 
 
+def described_task(wildcards):
+    model = SWEEP.model(wildcards.model)
+    if not (model.task or model.checkpoint):
+        return None
+    # Unless its file names the classes, the data may.
+    is_named = model.task and model.task.classes
+    data = None if is_named else SWEEP.split(wildcards.model, "check").model_dump()
+    return {"task": stated_task(wildcards), "data": data}
+
+
 def task_code(wildcards):
     return SWEEP.model(wildcards.model).task_code
 

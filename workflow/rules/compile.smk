@@ -2,7 +2,7 @@ rule compile:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        # Only its preprocessing is used, and the params cover that.
+        # Only its preprocessing and task are used, and the params cover those.
         inputs=ancient(paths.CHECK.output),
         target=paths.PROBE.output,
         choices=tuned_choices,
@@ -18,6 +18,7 @@ rule compile:
     params:
         passes=pass_plan,
         preprocessing=described_preprocessing,
+        task=described_task,
         preprocessing_code=code_key("data.preprocess"),
         dump_ir=SWEEP.dump_ir,
         code=code_key("compiler.emit.build"),

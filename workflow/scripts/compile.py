@@ -15,4 +15,5 @@ with job(snakemake) as (inputs, outputs, params):
         outputs.result,
         inputs.inputs,
         params.dump_ir,
+        params.task is not None,
     )

@@ -60,8 +60,12 @@ def compile_model(
     result_path: Path,
     inputs_path: Path | None = None,
     dump_ir: bool = False,
+    task_from_inputs: bool = False,
 ) -> None:
-    """The library describes its preprocessing as `inputs_path` does, or else as the model's own."""
+    """The library describes its preprocessing as `inputs_path` does, or else as the model's own.
+
+    With `task_from_inputs`, the same goes for its task and the names of its classes.
+    """
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
@@ -82,7 +86,7 @@ def compile_model(
             dump_code(by_cuda_kernel(source), dumps, suffix)
     with atomically(library_path) as partial:
         executable.export_library(str(partial), cc=probed.linker)
-        info = _library_info(info_path, inputs_path, probed, batch, context)
+        info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
         if dump_ir and ptx is None:
@@ -96,16 +100,21 @@ def compile_model(
 
 
 def _library_info(
-    info_path: Path, inputs_path: Path | None, probed: ProbedTarget, batch: int, context: Context
+    info_path: Path,
+    inputs_path: Path | None,
+    task_from_inputs: bool,
+    probed: ProbedTarget,
+    batch: int,
+    context: Context,
 ) -> library.LibraryInfo:
     exported, segments = Export.read(info_path), context.segments if context.open_kernels else None
-    used = DrawnInputs.read(inputs_path).inputs if inputs_path else exported.model
+    used = DrawnInputs.read(inputs_path).inputs if inputs_path else None
     return library.LibraryInfo(
-        model=exported.model,
+        model=used.model if used and task_from_inputs else exported.model,
         tokenizer=exported.tokenizer,
         decoder=segments.decoder if segments else None,
         why_no_generation=None if segments else context.why_no_generation,
-        preprocessing=used.preprocessing,
+        preprocessing=(used or exported.model).preprocessing,
         batch=batch,
         passes=context.passes,
         target=library.Requirements(**dict(probed)),
