@@ -1,0 +1,178 @@
+"""The answer's way out, its doubts, and a task's own metric, from stored summaries."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bitsweep
+from bitsweep.cli import main
+from bitsweep.report.answer import answer
+from bitsweep.report.groups import grouped, merged
+from bitsweep.report.history import keep_in_history, read_summary
+from bitsweep.report.summary import collect, write_summary
+from bitsweep.report.terminal import print_table
+from bitsweep.results.summary import FloatLayers, Summary
+from bitsweep.support.tables import write_table
+from bitsweep.sweep.workflow import paths
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.statistics import paired_interval
+from helpers.rows import finished_row
+from helpers.stored import write_result
+
+STORED = Path(__file__).parents[1] / "stored"
+TERMS = {"title": "<b>depth error", "unit": "m", "direction": -1}
+PICTURE = "UElDVFVSRQ=="
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def row(precision, speedup, error, shares=(), kept=(), spread=0.001, model="m", **more):
+    """Scored by a user's metric, whose float value is 2, so that it may rise by 0.0202."""
+    entry = FloatLayers(model=model, precision=precision, layers=kept) if kept else None
+    made = finished_row(model, entry.name if entry else precision)
+    change = error - 2
+    scores = {"metric": "depth", "metric_terms": TERMS, "judged_by": ["depth"], "score": error}
+    scores |= {"score_change": change, "images": 100, "inputs_digest": "d"}
+    scores |= {"score_change_low": change - spread, "score_change_high": change + spread}
+    write_result(Path(made.path(paths.ACCURACY.output)), {}, scores | more)
+    times = {"median_ms": 1 / speedup, "speedup": speedup, "size_mb": 1}
+    write_result(Path(made.path(paths.LATENCY.output)), {"threads": 1}, times)
+    layers = [(name, share, name) for name, share in dict(shares).items()]
+    write_table(Path(made.path(paths.LAYER_TABLE)), ["layer", "sensitivity", "known_as"], layers)
+    return made.model_copy(update={"float_layers": entry})
+
+
+def store(*rows, folder="results"):
+    entries = [each.float_layers.model_dump() for each in rows if each.float_layers]
+    settings = {"command": "bitsweep run 'models=[m,n]'", "float_layers": entries}
+    write_summary(collect(rows), settings, Path(folder))
+
+
+def answer_to(*rows):
+    store(*rows)
+    return answer(grouped(merged([read_summary(Path("results"))]))[0], Limits())
+
+
+def with_rest(count=12, **shares):
+    return shares | {f"l{i}": (100 - sum(shares.values())) / count for i in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("error", "layers"), [(2.05, '"a"'), (2.1, '"a","b"'), (2.4, '"a","b","c"')]
+)
+def test_a_larger_loss_takes_more_layers(error, layers):
+    result = answer_to(row("fp32", 1, 2), row("int8", 3, error, with_rest(b=10, a=85, c=4)))
+    assert result.best.precision == "fp32" and "a (85%)" in result.cure.text
+    entry = f'float_layers=[{{model:"m",precision:"int8",layers:[{layers}]}}]'
+    assert shlex.split(result.cure.command) == ["bitsweep", "run", "models=[m,n]", entry]
+
+
+def test_the_next_command_keeps_the_earlier_layers_and_the_other_models():
+    rows = [
+        row("int8", 3, 3, with_rest(a=99)),
+        row("int8", 2.5, 2.1, with_rest(a=0, **{"-b[0]": 95}), kept=["a"]),
+        row("int8", 2.5, 2, kept=["z"], model="n"),
+    ]
+    assert answer_to(*rows).cure.command.endswith(
+        '=[{model:"n",precision:"int8",layers:["z"]},'
+        '{model:"m",precision:"int8",layers:["a","-b[[]0]"]}]\''
+    )
+    result = answer_to(*rows, row("int8", 2.2, 2.01, kept=["a", "b"]))
+    assert result.best.precision == "int8+2float" and result.cure is None
+
+
+def test_noise_that_is_spread_out_gets_a_wider_precision():
+    cure = answer_to(row("int8", 3, 2.5, with_rest())).cure
+    assert cure.command is None and "most of them" in cure.text and "`mixed`" in cure.text
+
+
+def test_a_curable_row_is_preferred_to_a_faster_hopeless_one():
+    rows = row("w2a2", 9, 3.5, with_rest()), row("int8", 3, 2.1, with_rest(a=95))
+    assert answer_to(row("fp32", 1, 2), *rows).cure.line.precision == "int8"
+
+
+@pytest.mark.parametrize(("snr", "count"), [(15, 1), (5, 2)])
+def test_decibels_are_taken_as_noise_energy(snr, count):
+    scores = {"metric": "snr_db", "metric_terms": None, "judged_by": ["snr_db"], "snr_db": snr}
+    scores |= dict.fromkeys(["score_change", "score_change_low", "score_change_high"])
+    result = answer_to(row("int8", 3, snr, with_rest(a=90, b=9), **scores))
+    assert f"int8+{count}float" in result.cure.text
+
+
+@pytest.mark.parametrize(
+    ("error", "spread", "more"),
+    [(2.0102, 0.0305, "About 830 more"), (2.0302, 0.0205, "About 330 more"), (2.01, 0.005, None)],
+)
+def test_an_interval_across_the_limit_is_told(error, spread, more):
+    advice = answer_to(row("fp32", 1, 2, spread=1), row("int8", 3, error, spread=spread)).advice
+    assert [more in text and "int8" in text for text in advice] == [True] * bool(more)
+
+
+def test_so_many_more_inputs_do_settle_it():
+    def advice(count):
+        floats = np.arange(count) % 200 < 160
+        low, high = paired_interval(floats & (np.arange(count) % 200 > 0), floats)
+        scores = {"metric": "top1", "metric_terms": None, "judged_by": ["top1"], "images": count}
+        scores |= {"top1": 79.5, "score": 79.5, "top1_change": -0.5, "score_change": -0.5}
+        bounds = {"score_change_low": low, "score_change_high": high}
+        return " ".join(answer_to(row("int8", 3, 2, **scores, **bounds)).advice)
+
+    more = int(advice(1000).partition("About ")[2].split()[0].replace(",", ""))
+    assert advice(1000 + more) == "" != advice(1000 + more // 2)
+
+
+def test_a_users_metric_drives_the_tables_the_figure_and_compare(capsys):
+    rows = row("fp32", 1, 2), row("int8", 2, 2.01), row("w4a8", 3, 2.5)
+    store(*rows)
+    print_table(collect(rows))
+    assert "depth        2.01     +0.01      +0.01       +0.01" in capsys.readouterr().out
+    frame = bitsweep.load_results("results")
+    assert list(frame.metric) == ["depth"] * 3 and list(frame.score) == [2, 2.01, 2.5]
+    assert list(frame.score_change_high) == pytest.approx([0.001, 0.011, 0.501])
+    assert main(["report", "results"]) == 0
+    page = Path("report/report.html").read_text()
+    assert "its &lt;b&gt;depth error within 1% of the float model&#39;s is int8" in page
+    assert "depth error (m) (lower" in next(Path("report/figures").glob("*trade*")).read_text()
+    store(row("int8", 2, 2.2), folder="after")
+    assert main(["compare", "results", "after"]) == 1 and "depth rose" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_an_older_summary_gets_the_new_columns_from_its_old_ones(folder):
+    frame = bitsweep.load_results(folder).dropna(subset="top1")
+    assert len(frame) and set(frame.metric) == {"top1"} and frame.score.equals(frame.top1)
+    assert frame.score_change_low.equals(frame.top1_change_low)
+
+
+@pytest.mark.parametrize(
+    ("lacks_task", "metric", "is_told"),
+    [(True, "snr_db", True), (False, "snr_db", False), (True, "depth", False)],
+)
+def test_a_file_without_a_task_is_told_how_to_state_one(lacks_task, metric, is_told):
+    made = row("int8", 1, 2, judged_by=[metric]).model_copy(update={"lacks_task": lacks_task})
+    assert any("config/model/m.yaml" in text for text in answer_to(made).advice) == is_told
+
+
+def test_examples_are_on_the_page_as_text_and_nowhere_else():
+    odd = '"><script>'
+    boxes = {"boxes": [{"name": odd, "score": 0.9, "corners": [1, 2, 30, 50]}]}
+    shown = {"name": odd, "picture": PICTURE, "size": [64, 60], "floats": boxes}
+    labels = [{"labels": [{"name": name, "share": 0.6}]} for name in ("glad", odd)]
+    said = {"name": "line 3", "text": f"so {odd}", "floats": labels[0], "ours": labels[1]}
+    made = row("int8", 2, 2, examples=[shown | {"ours": {"mask": odd}}, said])
+    store(made, made)
+    assert [len(each.examples) for each in Summary.read(Path(paths.SUMMARY_JSON)).rows] == [2, 0]
+    assert main(["report", "results"]) == 0
+    page = Path("report/report.html").read_text()
+    assert page.count("<script") == 1 and page.count(PICTURE) == 2 and "glad" in page
+    assert '<rect x="1.0" y="2.0" width="29.0" height="48.0"/>' in page
+    keep_in_history("{}")
+    (entry,) = Path(paths.HISTORY).iterdir()
+    assert not any(PICTURE in path.read_text() for path in (*entry.iterdir(), Path(paths.SUMMARY)))
+    assert len(json.loads((entry / "summary.json").read_text())["rows"]) == 2
