@@ -20,6 +20,8 @@ _PREDICT_HELP = """\
 examples:
   bitsweep predict model.so cat.jpg photos/
   bitsweep predict model.so inputs.npz --output outputs.npz
+  bitsweep predict segmenter.so street.jpg --masks masks/
+  bitsweep predict entailment.so "A man plays." "Someone is playing." --pairs
   bitsweep predict gpt2.so "The first stone bridge" --tokens 40
 """
 LISTED = ("models", "targets", "precisions", "passes", "experiments", "datasets")
@@ -53,6 +55,8 @@ def argument_parser() -> argparse.ArgumentParser:
     add("library", None, Path, metavar="MODEL.so")
     add("inputs", None, nargs="+", metavar="INPUT")
     add("-o --output", "write the outputs to this .npz", Path)
+    add("--masks", "write each image's mask to this folder, as a PNG", Path, metavar="DIR")
+    add("--pairs", "take every two texts as one input", action="store_true")
     add("--tokens", "the most tokens to generate (default: %(default)s)", _positive, default=32)
     add("--workloads", "write the sizes of the matrix products that ran", Path, metavar="CSV")
 

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bitsweep.cli.predictions import Batches, is_printable, print_outputs, save_outputs
+from bitsweep.cli.predictions import Batches, is_printable, print_outputs, samples_of, save_outputs
+from bitsweep.cli.task_predictions import decoding_task, no_masks, print_predictions
 from bitsweep.data.arrays import read_arrays
 from bitsweep.data.images.image_set import Entry
 from bitsweep.data.images.readers import kind_of, read_unlabelled
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.stated import with_task
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import LibraryInfo, read_info
 from bitsweep.results.model import ModelInfo
@@ -28,8 +30,8 @@ from bitsweep.targets.hardware import physical_cores
 if TYPE_CHECKING:
     from bitsweep.runtimes.tvm_library import TvmLibrary
 
-_Named = tuple[Sequence[str], Batches]
-"""A title for each sample, and their batches."""
+_Named = tuple[Sequence[str], Sequence[Entry], Batches]
+"""A title for each sample, the images if they are such, and their batches."""
 _SPINS = "1000"
 
 
@@ -37,6 +39,7 @@ def main(options: Namespace) -> int:
     if (options.library / "model.so").is_file():
         options.library /= "model.so"
     info = read_info(options.library)
+    info.model = with_task(info.model, None)
     model, probed = info.model, ProbedTarget(**dict(info.target))
     if reason := probed.why_not_native():
         raise BitsweepError(
@@ -48,11 +51,18 @@ def main(options: Namespace) -> int:
         )
     batch, is_text = info.batch, model.text and kind_of(options.inputs[0]) != "arrays"
     generates = is_text and model.text == "causal"
+    if options.pairs and (generates or not is_text or len(options.inputs) % 2):
+        raise BitsweepError("--pairs needs a text encoder, and an even number of texts.")
+    if options.masks and options.output:
+        raise BitsweepError("--output saves the raw outputs, and no masks. Give one of the two.")
+    task = None if options.output else decoding_task(info)
+    if options.masks and not task:
+        raise no_masks()
     if generates:
         _require_generation(model, info, options)
     else:
-        titles, batches = (_texts if is_text else _files)(model, info, options)
-        if not options.output and not is_printable(model):
+        titles, images, batches = (_texts if is_text else _files)(model, info, options)
+        if not (options.output or task or is_printable(model)):
             raise BitsweepError(
                 "The model gives no classes to print. Name a file for its outputs: "
                 "--output FILE.npz"
@@ -65,6 +75,8 @@ def main(options: Namespace) -> int:
         results = ((library.run(arrays), count) for arrays, count in batches)
         if options.output:
             save_outputs(model, list(results), batch, options.output)
+        elif task:
+            print_predictions(task, titles, images, samples_of(results, batch), options.masks)
         else:
             print_outputs(model, info.preprocessing, titles, results, batch)
     if seen is not None:
@@ -100,7 +112,7 @@ def _files(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
         inputs = Inputs(model=model, dataset="", preprocessing=how, images=images)
     else:
         raise BitsweepError(f"The model takes no images. Give one .npz with: {_arrays_of(model)}.")
-    return inputs.names, inputs.batches(info.batch)
+    return inputs.names, inputs.images, inputs.batches(info.batch)
 
 
 def _images_in(name: str) -> Sequence[Entry]:
@@ -152,12 +164,13 @@ def _texts(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
     tokenizer, length = _tokenizer(info), model.inputs[0].shape[1]
     tokenizer.enable_padding(length=length)
     tokenizer.no_truncation()
-    batches = []
-    for text in options.inputs:
-        if len(encoded := tokenizer.encode(text)) > length:
+    batches, step = [], 2 if options.pairs else 1
+    samples = [options.inputs[at : at + step] for at in range(0, len(options.inputs), step)]
+    for texts in samples:
+        if len(encoded := tokenizer.encode(*texts)) > length:
             raise BitsweepError(
                 f"The text has {len(encoded)} tokens, and the library takes {length}."
             )
         parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)[: len(model.inputs)]
         batches.append(([np.array([each] * info.batch) for each in parts], 1))
-    return options.inputs, batches
+    return [" | ".join(texts) for texts in samples], (), batches

@@ -1,7 +1,7 @@
 """What `bitsweep predict` makes of a library's outputs: classes, plain values, or an .npz."""
 
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from pathlib import Path
 
@@ -22,6 +22,13 @@ _TOP, _MOST_PRINTED = 5, 32
 
 def is_printable(model: ModelInfo) -> bool:
     return bool(model.classes) or all(prod(each.shape) <= _MOST_PRINTED for each in model.outputs)
+
+
+def samples_of(results: Batches, batch: int) -> Iterator[list[np.ndarray]]:
+    """Each input's outputs, as if it had been a batch of its own."""
+    for outputs, count in results:
+        for row in range(count):
+            yield [each[row : row + 1] if each.shape[:1] == (batch,) else each for each in outputs]
 
 
 def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: Path) -> None:
@@ -61,12 +68,7 @@ def print_outputs(
     has_classes = is_known_classifier(known) or (
         bool(names and model.classes) and "is_classifier" not in model.model_fields_set
     )
-    samples = (
-        [each[row] if each.shape[:1] == (batch,) else each for each in outputs]
-        for outputs, count in results
-        for row in range(count)
-    )
-    for title, outputs in zip(titles, samples, strict=True):
+    for title, outputs in zip(titles, samples_of(results, batch), strict=True):
         print(title)
         if has_classes:
             _print_classes(outputs[model.answer_output].ravel(), names)

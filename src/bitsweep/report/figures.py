@@ -79,7 +79,7 @@ def _score_bars(lines: Sequence[Line], metric: Metric) -> np.ndarray:
     bars = [
         _bars([line], "score_change", "score_change_low", "score_change_high")[:, 0]
         if line.metric == metric.name and line.score_change is not None
-        else (0, 0)
+        else np.zeros(2)
         for line in lines
     ]
     return np.transpose(bars)

@@ -46,7 +46,7 @@ def record(row: Row, key: str) -> None:
 
 
 def recorded(sweep: Sweep) -> Iterator[Provenance]:
-    """Of every finished row in the folder that has one of the sweep's models, targets and batches."""
+    """Of every finished row that has one of the sweep's models, targets and batches."""
     for model in sweep.axes.models:
         folders = (Path(paths.RESULTS, tree, model) for tree in ("runs", "baselines"))
         files = (file for each in folders for file in each.glob(f"*/*/*/*/{paths.PROVENANCE_FILE}"))
