@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 
 def placement(size: tuple[int, int], tensor: TensorInfo, how: Preprocessing) -> Placement:
     """Of an image with this width and height."""
-    width, height = frame = _input_size(tensor, how)
+    width, height = frame = input_size(tensor, how)
     if how.crop_mode != "letterbox":
         x, y = _resized(size, (height, width), how)
         offset = -_offset(x - width, how), -_offset(y - height, how)
@@ -69,7 +69,8 @@ def as_input(image: Image.Image, tensor: TensorInfo, preprocessing: Preprocessin
     ]
 
 
-def _input_size(tensor: TensorInfo, how: Preprocessing) -> tuple[int, int]:
+def input_size(tensor: TensorInfo, how: Preprocessing) -> tuple[int, int]:
+    """Its width and height."""
     is_first = tensor.image_layout(how.layout) == "nchw"
     height, width = tensor.shape[2:] if is_first else tensor.shape[1:3]
     return width, height

@@ -25,6 +25,8 @@ _HALVED_FROM = 64_000_000
 _DARK = 16
 """Values that stay under this fraction of a range were not meant for that range."""
 _WHITE_IS_ZERO = 0
+_QUARTER_TURNS = (5, 6, 7, 8)
+_BROKEN_EXIF = (SyntaxError, TypeError, ValueError, struct.error)
 
 register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS
@@ -58,10 +60,28 @@ def decode(entry: Entry, data: bytes | None = None, *, roughly: bool = False) ->
         remarks = ["images have several frames, of which the first is read"] * has_frames
         image = _loaded(file, roughly)
         # A viewer shows an image with broken EXIF as it is stored.
-        with suppress(SyntaxError, TypeError, ValueError, struct.error):
+        with suppress(*_BROKEN_EXIF):
             ImageOps.exif_transpose(image, in_place=True)
         image = _on_white(_eight_bits(image, file, remarks), remarks)
         return Picture(image, tuple(remarks))
+
+
+def image_size(entry: Entry) -> tuple[int, int]:
+    """The width and height that a viewer shows, without decoding the pixels."""
+    with _naming_failure(entry):
+        file = _opened(entry, io.BytesIO(read_bytes(entry)))
+        # Pillow turns a TIFF as it opens it.
+        if not entry.is_imagenets and file.format != "TIFF":
+            with suppress(*_BROKEN_EXIF):
+                if file.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+                    return file.height, file.width
+        return file.size
+
+
+def stored_values(entry: Entry) -> np.ndarray:
+    """The numbers in a file whose pixels are no colours. A palette gives its indices."""
+    with _naming_failure(entry):
+        return np.asarray(_opened(entry, io.BytesIO(read_bytes(entry))))
 
 
 def require_size(entry: Entry) -> None:

@@ -1,0 +1,104 @@
+"""Images whose label files and masks lie in folders that mirror theirs."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitsweep.data.annotated.annotated_set import AnnotatedSet, Truth
+from bitsweep.data.annotated.label_files import read_label_file
+from bitsweep.data.class_names import read_class_names
+from bitsweep.data.images.image_set import Entry
+from bitsweep.data.images.listing import list_files
+from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
+
+IMAGE_FOLDERS = ("images", "jpegimages", "img_dir", "imgs")
+_LABEL_FOLDERS = ("labels", "Labels")
+_MASK_FOLDERS = ("masks", "Masks", "annotations", "ann_dir", "SegmentationClass", "labels")
+_NAME_LISTS = ("classes.txt", "obj.names")
+
+
+@dataclass(frozen=True)
+class FolderSet(AnnotatedSet):
+    has_keypoints: bool = False
+
+    def has_boxes(self, entries: Iterable[Entry]) -> bool:
+        return any(map(_label_file, entries))
+
+    def boxes(self, entry: Entry, size: tuple[int, int]) -> Truth:
+        return read_label_file(_label_file(entry), size, self.has_keypoints)
+
+    def mask_file(self, entry: Entry) -> Path | None:
+        return _first_file(_mirrored(entry, _MASK_FOLDERS), (".png", ".PNG"))
+
+    def label_files(self) -> Iterator[Path]:
+        for entry in (*self.entries, *self.training):
+            yield from filter(None, (_label_file(entry), self.mask_file(entry)))
+
+
+def find_folders(root: Path) -> FolderSet | None:
+    """`root` is a data set's folder, or that of its images. Nothing need describe it."""
+    scored, training = _splits(root)
+    if not (folder := _images_inside(scored)) and not _is_among_images(scored):
+        return _beside_their_labels(root)
+    if folder and scored == root:
+        scored, training = _splits(folder)
+    else:
+        scored, training = folder or scored, training and (_images_inside(training) or training)
+    data = FolderSet(
+        root.name,
+        images_in(scored),
+        training=images_in(training) if training else (),
+        categories=_listed_names([root, *root.parents[:2], root / "labels"]),
+    )
+    return data if any(data.label_files()) else None
+
+
+def images_in(folder: Path) -> tuple[Entry, ...]:
+    return tuple(list_files(folder, only_validation=False).images)
+
+
+def _beside_their_labels(root: Path) -> FolderSet | None:
+    """Text beside an image may as well be its caption, so the list of classes must be there."""
+    names = _listed_names([root])
+    data = FolderSet(root.name, images_in(root), categories=names) if names else None
+    return data if data and data.has_boxes(data.entries) else None
+
+
+def _splits(folder: Path) -> tuple[Path, Path | None]:
+    inside = sorted(each for each in folder.iterdir() if each.is_dir())
+    scored = [each for each in inside if VALIDATION.match(each.name)]
+    training = [e for e in inside if OTHER_SPLIT.match(e.name) and "train" in e.name.lower()]
+    return (scored[0], next(iter(training), None)) if len(scored) == 1 else (folder, None)
+
+
+def _images_inside(folder: Path) -> Path | None:
+    inside = (each for each in sorted(folder.iterdir()) if each.name.lower() in IMAGE_FOLDERS)
+    return next(filter(Path.is_dir, inside), None)
+
+
+def _is_among_images(folder: Path) -> bool:
+    return any(part.lower() in IMAGE_FOLDERS for part in folder.parts[-2:])
+
+
+def _listed_names(folders: Sequence[Path]) -> dict[int, str]:
+    files = (folder / name for folder in folders for name in _NAME_LISTS)
+    file = next(filter(Path.is_file, files), None)
+    return dict(enumerate(read_class_names(file))) if file else {}
+
+
+def _label_file(entry: Entry) -> Path | None:
+    beside = os.path.splitext(entry.path)[0]
+    return _first_file([*_mirrored(entry, _LABEL_FOLDERS), beside], (".txt", ".TXT"))
+
+
+def _mirrored(entry: Entry, folders: Sequence[str]) -> list[str]:
+    """Its path without the suffix, with each of these in place of the last folder of images."""
+    parts = os.path.splitext(entry.path)[0].split("/")
+    places = [at for at, part in enumerate(parts[:-1]) if part.lower() in IMAGE_FOLDERS][-1:]
+    return ["/".join([*parts[:at], name, *parts[at + 1 :]]) for at in places for name in folders]
+
+
+def _first_file(stems: Sequence[str], suffixes: Sequence[str]) -> Path | None:
+    paths = (stem + suffix for stem in stems for suffix in suffixes)
+    return next((Path(path) for path in paths if os.path.isfile(path)), None)

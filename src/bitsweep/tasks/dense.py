@@ -1,0 +1,123 @@
+"""What detection and segmentation share: each image is scored on its own, in its own pixels."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from bitsweep.data.annotated.annotated_set import AnnotatedSet
+from bitsweep.data.annotated.draw import annotated_images
+from bitsweep.data.images.decoding import image_size
+from bitsweep.data.inputs import Inputs
+from bitsweep.models.image_input import input_size
+from bitsweep.results.accuracy import Accuracy, Scores
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.support.errors import BitsweepError
+from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.signal import Signal
+from bitsweep.tasks.statistics import bootstrap_interval, resamples
+from bitsweep.tasks.task import Arrays
+
+_DRAWS = 400
+_GUESSING = 1.0
+"""A float model that scores less, of 100, has found next to nothing."""
+
+
+class Tally(Protocol):
+    """One model's results on the images so far."""
+
+    def score(self) -> float | None: ...
+
+    def resampled(self, weights: np.ndarray) -> np.ndarray: ...
+
+
+class FloatAgreement(Metric):
+    """The task's own metric, with the float model's answers in the place of labels."""
+
+    def limit_text(self, limits: Limits) -> str:
+        return f"has a {self.title} of {100 * limits.accuracy_limit:g}% (there are no labels)"
+
+    def score_text(self, scores: Scores) -> str:
+        return f"a {self.title} of {self.of(scores):.1f}% on {scores.images} images"
+
+
+class Dense(Signal):
+    """`metrics` are that with labels and that without. `tallies` are the row's and the float's."""
+
+    tallies: tuple[Tally, Tally]
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        self._differences: dict[int, float] = {}
+        # Arrays come as the model takes them, so nothing is to be undone.
+        self.how = inputs.preprocessing or Preprocessing(crop=1, crop_mode="squash")
+
+    @staticmethod
+    def fits(model: object) -> bool:
+        return False
+
+    @abstractmethod
+    def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
+        """Adds one image to the tallies, and says how far the row is from the float model."""
+
+    @cached_property
+    def data(self) -> AnnotatedSet | None:
+        if not (path := self.inputs.annotations):
+            return None
+        if not isinstance(data := annotated_images(path, self.inputs.model.task), AnnotatedSet):
+            raise BitsweepError(f"The annotations in {path} are gone. Run the sweep again.")
+        return data
+
+    def own_size(self, size: tuple[int, int] | None) -> tuple[int, int]:
+        return size or input_size(self.inputs.model.inputs[0], self.how)
+
+    def class_name(self, number: int) -> str:
+        names = self.inputs.model.class_names
+        return names[number] if number < len(names) else f"class {number}"
+
+    def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
+        super().add(indices, given, got, expected)
+        for row, index in enumerate(indices):
+            size = image_size(self.inputs.images[index]) if self.inputs.images else None
+            both = (self._one(outputs, row, len(given[0])) for outputs in (got, expected))
+            self._differences[index] = self.compare(index, self.own_size(size), *both)
+
+    def _one(self, outputs: Arrays, row: int, batch: int) -> Arrays:
+        if batch == 1:
+            return outputs
+        if any(each.shape[:1] != (1,) for each in self.inputs.model.outputs):
+            raise BitsweepError("An output joins the images of a batch. Use batches=[1].")
+        return [each[row : row + 1] for each in outputs]
+
+    def score(self, result: Accuracy) -> None:
+        super().score(result)
+        metric = self.metrics[0 if self.inputs.annotations else 1]
+        ours, floats = (each.score() for each in self.tallies)
+        if ours is None or floats is None:
+            whose = "the labels hold" if self.inputs.annotations else "the float model finds"
+            result.notes = (*result.notes, f"no {metric.title}, as {whose} nothing to find")
+            return
+        metric.fill(result, ours, floats, self._interval())
+        if floats >= _GUESSING:
+            result.judged_by = (metric.name,)
+        elif not self.inputs.model.has_random_weights:
+            result.doubt = (
+                f"the float model's {metric.title} is {floats:.1f}, so no recommendation rests on "
+                "it: check the task, the labels and the preprocessing"
+            )
+
+    def _interval(self) -> tuple[float, float] | None:
+        if (count := len(self._differences)) < 2:
+            return None
+        weights = np.empty((_DRAWS, count), np.uint8)
+        for row, drawn in zip(weights, resamples(count, _DRAWS), strict=True):
+            row[:] = np.bincount(drawn, minlength=count)
+        changes = np.subtract(*(each.resampled(weights) for each in self.tallies))
+        return bootstrap_interval(changes[np.isfinite(changes)].tolist())
+
+    def most_different(self) -> list[int]:
+        differing = (index for index, each in self._differences.items() if each > 0)
+        return sorted(differing, key=lambda index: -self._differences[index])

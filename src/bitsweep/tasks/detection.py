@@ -1,0 +1,95 @@
+"""A model that finds objects: COCO's mAP, against labels or else the float model's sure boxes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from bitsweep.data.annotated.annotated_set import Truth
+from bitsweep.data.annotated.draw import DETECTION
+from bitsweep.data.annotated.labelling import UNKNOWN, BoxLabels
+from bitsweep.data.inputs import Inputs
+from bitsweep.models.detector import DetectionOptions, Detector
+from bitsweep.models.image_input import placement
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.predictions import Box, Prediction
+from bitsweep.tasks.average_precision import Detections, Matches, overlaps
+from bitsweep.tasks.dense import Dense, FloatAgreement
+from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.suppression import detect
+from bitsweep.tasks.task import Arrays
+
+MAP = Metric("map", "mAP", "%")
+BOX_AGREEMENT = FloatAgreement("box_agreement", "box agreement with the float model", "%")
+_SURE = 0.25
+"""The score from which a box is shown, and from which the float model's stands for a label."""
+
+
+class Detection(Dense):
+    name, Options = DETECTION, DetectionOptions
+    metrics, searched = (MAP, BOX_AGREEMENT), MAP
+    tallies: tuple[Matches, Matches]
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        self._detector = Detector(inputs.model, self.how)
+        self.tallies, self._last_class = (Matches(), Matches()), 0
+
+    @cached_property
+    def _labels(self) -> BoxLabels | None:
+        return BoxLabels(self.data, self.inputs.model) if self.data else None
+
+    def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
+        both = ours, floats = [self._detections(each, size) for each in (got, expected)]
+        if self._labels:
+            truth = self._labels.of(self.inputs.images[index], size)
+            truth = Truth(*(each[truth.categories != UNKNOWN] for each in truth))
+        else:
+            sure = _sure(floats)
+            truth = Truth(sure.corners, sure.classes, np.zeros(len(sure.classes), bool))
+        for matches, found in zip(self.tallies, both, strict=True):
+            matches.add(truth, found)
+        self._last_class = int(floats.classes.max(initial=self._last_class))
+        return _unexplained(ours, floats) + _unexplained(floats, ours)
+
+    def score(self, result: Accuracy) -> None:
+        super().score(result)
+        if self.tallies[0].score() is not None:
+            # Suppression inside a graph reorders its boxes, which is no disagreement.
+            result.warning = result.agreement = result.agreement_hits = None
+        if 0 < (count := len(self.inputs.model.class_names)) <= self._last_class:
+            result.warning = (
+                f"the model gives class {self._last_class}, but is taken to have {count}: set "
+                "task.classes or task.class_count"
+            )
+
+    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+        size = self.own_size(size)
+        corners, scores, classes = _sure(self._detections(outputs, size))
+        rows = zip(np.clip(corners, 0, size * 2).tolist(), scores, classes, strict=True)
+        return Prediction(
+            boxes=[
+                Box(name=self.class_name(int(kind)), score=float(score), corners=box)
+                for box, score, kind in rows
+            ]
+        )
+
+    def _detections(self, outputs: Arrays, size: tuple[int, int]) -> Detections:
+        corners, scores, classes = detect(self._detector, outputs)
+        corners = placement(size, self.inputs.model.inputs[0], self.how).in_image(corners)
+        if self._detector.clips:
+            corners = np.clip(corners, 0, size * 2)
+        has_area = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        return Detections(corners[has_area], scores[has_area], classes[has_area])
+
+
+def _sure(found: Detections) -> Detections:
+    return Detections(*(each[found.scores >= _SURE] for each in found))
+
+
+def _unexplained(found: Detections, others: Detections) -> float:
+    """How much of the sure boxes' scores no box of the same class among the others accounts for."""
+    sure = _sure(found)
+    shared = overlaps(sure.corners, others.corners).round(6) * others.scores
+    best = np.where(sure.classes[:, None] == others.classes, shared, 0).max(axis=1, initial=0)
+    return float(np.maximum(sure.scores - best, 0).sum())

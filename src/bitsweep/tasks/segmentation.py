@@ -1,0 +1,113 @@
+"""A model that gives each pixel a class: mean IoU, against masks or else the float model's."""
+
+import base64
+import io
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from bitsweep.data.annotated.draw import SEGMENTATION
+from bitsweep.data.annotated.labelling import mask_labels
+from bitsweep.data.inputs import Inputs
+from bitsweep.models.segmenter import NO_CLASS, SegmentationOptions, Segmenter
+from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.predictions import Label, Prediction
+from bitsweep.tasks.dense import Dense, FloatAgreement
+from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.task import Arrays
+
+MIOU = Metric("miou", "mIoU", "%")
+MASK_AGREEMENT = FloatAgreement("mask_agreement", "mask agreement with the float model", "%")
+_COLOURS = 256
+_LARGEST_SIDE = 1024
+"""Of a mask without labels, which is only compared."""
+
+
+class Overlaps:
+    """For each class of each image, the pixels that both masks give it, and that either does."""
+
+    def __init__(self) -> None:
+        self._rows, self._count = array("I"), 0
+
+    def add(self, truth: np.ndarray, found: np.ndarray) -> None:
+        counted = (truth != NO_CLASS) & (found != NO_CLASS)
+        truth, found = truth[counted], found[counted]
+        length = int(max(truth.max(initial=0), found.max(initial=0))) + 1
+        shared, *sides = (
+            np.bincount(v, minlength=length) for v in (truth[truth == found], truth, found)
+        )
+        either = sum(sides, -shared)
+        for kind in np.flatnonzero(either).tolist():
+            self._rows.extend((self._count, kind, shared[kind], either[kind]))
+        self._count += 1
+
+    def score(self) -> float | None:
+        """In percent, over the classes that either mask has anywhere."""
+        return float(self.resampled(np.ones((1, self._count)))[0]) if self._rows else None
+
+    def resampled(self, weights: np.ndarray) -> np.ndarray:
+        """The same for each row of `weights`, which says how often each image was drawn."""
+        images, classes, *counts = np.asarray(self._rows).reshape(-1, 4).T
+        scores = np.full(len(weights), np.nan)
+        for draw, times in enumerate(weights):
+            shared, either = (
+                np.bincount(classes, each * times[images].astype(float)) for each in counts
+            )
+            if either.any():
+                scores[draw] = 100 * np.mean(shared[either > 0] / either[either > 0])
+        return scores
+
+
+class Segmentation(Dense):
+    name, Options = SEGMENTATION, SegmentationOptions
+    metrics, searched = (MIOU, MASK_AGREEMENT), MIOU
+    tallies: tuple[Overlaps, Overlaps]
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        self._segmenter = Segmenter(inputs.model, self.how)
+        self.tallies, self._is_cropped = (Overlaps(), Overlaps()), False
+
+    def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
+        if self.data:
+            truth = mask_labels(self.data, self.inputs.images[index], self._segmenter)
+            height, width = truth.shape
+        else:
+            scale = min(_LARGEST_SIDE / max(size), 1)
+            height, width = (max(round(side * scale), 1) for side in size[::-1])
+        both = ours, floats = [
+            self._segmenter.mask(each, size, (width, height)) for each in (got, expected)
+        ]
+        for overlaps, found in zip(self.tallies, both, strict=True):
+            overlaps.add(truth if self.data else floats, found)
+        self._is_cropped |= bool((floats == NO_CLASS).any())
+        return float(np.mean(ours != floats))
+
+    def score(self, result: Accuracy) -> None:
+        super().score(result)
+        if self._is_cropped and self.data:
+            fix = "`crop_mode: squash` with `crop: 1` keeps all"
+            result.notes = (*result.notes, f"pixels that the crop cuts off are not scored: {fix}")
+
+    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+        mask = self._segmenter.mask(outputs, self.own_size(size))
+        counts = np.bincount(mask[mask != NO_CLASS])
+        labels = [
+            Label(name=self.class_name(kind), share=counts[kind] / counts.sum())
+            for kind in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+        ]
+        return Prediction(labels=labels, mask=_as_png(mask))
+
+
+def _as_png(mask: np.ndarray) -> str:
+    """With Pascal VOC's palette, and 255 for no class. More classes than that make it grey."""
+    if mask.max() < _COLOURS - 1:
+        image = Image.fromarray(mask.astype(np.uint8))
+        bits = np.arange(_COLOURS)[:, None, None] >> (np.arange(3)[:, None] + 3 * np.arange(3)) & 1
+        image.putpalette((bits @ [128, 64, 32]).astype(np.uint8).tobytes())
+    else:
+        image = Image.fromarray(mask.astype(np.uint16))
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
