@@ -18,12 +18,13 @@ _VALUES_AT_ONCE = 2**18
 
 
 class SegmentationOptions(Settings):
-    """`ignore` are the masks' values that count for nothing.
+    """`ignore` are the masks' values that count for nothing, and `first_class` that of class 0.
 
     `threshold` is for one score a pixel: by default 0.5 for probabilities and 0 for logits.
     """
 
     ignore: Annotated[Several[Whole], BeforeValidator(lambda v: () if v is None else v)] = (255,)
+    first_class: Whole = 0
     output: str | None = None
     layout: Annotated[ImageLayout | None, ANY_CASE] = None
     threshold: Finite | None = None

@@ -101,9 +101,10 @@ class Dense(Signal):
             result.notes = (*result.notes, f"no {metric.title}, as {whose} nothing to find")
             return
         metric.fill(result, ours, floats, self._interval())
-        if floats >= _GUESSING:
+        is_random = self.inputs.model.has_random_weights
+        if floats >= _GUESSING and (self.data or not is_random):
             result.judged_by = (metric.name,)
-        elif not self.inputs.model.has_random_weights:
+        elif not is_random:
             result.doubt = (
                 f"the float model's {metric.title} is {floats:.1f}, so no recommendation rests on "
                 "it: check the task, the labels and the preprocessing"

@@ -47,10 +47,7 @@ class BoxLabels:
 def mask_labels(data: AnnotatedSet, entry: Entry, segmenter: Segmenter) -> np.ndarray:
     """With NO_CLASS where it is ignored, or has a class that the model does not."""
     mask = _mask(data, entry, segmenter)
-    mask[np.isin(mask, segmenter.options.ignore)] = NO_CLASS
-    if segmenter.class_count:
-        mask[mask >= segmenter.class_count] = NO_CLASS
-    return mask
+    return np.where(_counts(mask, segmenter), mask - segmenter.options.first_class, NO_CLASS)
 
 
 def with_names(data: AnnotatedSet, detector: Detector) -> Labelling:
@@ -104,10 +101,17 @@ def with_masks(data: AnnotatedSet, segmenter: Segmenter, entries: Iterable[Entry
         classes = segmenter.model.class_names if count else ("background", "foreground")
         labelling.model = _stating(segmenter.model, classes=classes, ignore=[])
         labelling.notes.append("the masks are black and white, so white is read as class 1")
-    elif unknown := sorted(v for v in values - {*options.ignore} if count and v >= count):
+    elif count:
+        end = options.first_class + count
+        unknown = sorted(value for value in values - {*options.ignore} if value >= end)
         why = f"values of the masks are none of the model's {count} classes and are left out"
         labelling.notes += left_out(list(map(str, unknown)), why)
     return labelling
+
+
+def _counts(mask: np.ndarray, segmenter: Segmenter) -> np.ndarray:
+    first, count = segmenter.options.first_class, segmenter.class_count or np.inf
+    return (mask >= first) & (mask < first + count) & ~np.isin(mask, segmenter.options.ignore)
 
 
 def _mask(data: AnnotatedSet, entry: Entry, segmenter: Segmenter) -> np.ndarray:

@@ -1,0 +1,27 @@
+"""Reads the raw outputs of torchvision's SSD with its own anchors. Libraries store this name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torchvision import models, ops
+from torchvision.models.detection.image_list import ImageList
+
+
+class SsdHead:
+    def __init__(self, architecture: str) -> None:
+        self._detector = models.get_model(architecture, weights=None, weights_backbone=None).eval()
+        self._anchors: torch.Tensor | None = None
+
+    @torch.no_grad()
+    def __call__(
+        self, outputs: Sequence[np.ndarray], size: tuple[int, int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        detector, shape = self._detector, size[::-1]
+        if self._anchors is None:
+            image = torch.zeros(1, 3, *shape)
+            features = list(detector.backbone(image).values())
+            self._anchors = detector.anchor_generator(ImageList(image, [shape]), features)[0]
+        offsets, logits = (torch.tensor(each[0]).float() for each in outputs)
+        corners = detector.box_coder.decode_single(offsets, self._anchors)
+        return ops.clip_boxes_to_image(corners, shape).numpy(), logits.softmax(-1).numpy()
