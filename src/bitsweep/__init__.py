@@ -1,7 +1,7 @@
 """Sweep bit-widths and compiler passes over neural networks.
 
-The public interface is the command line, the configuration, the files under `results/` and
-`load_results`. Every module of this package is private and may change in any release.
+The public interface is the command line, the configuration, the files under `results/`,
+`load_results` and `Task`. Every module of this package is private and may change in any release.
 """
 
 from __future__ import annotations
@@ -12,7 +12,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas
 
-__all__ = ["load_results"]
+    from bitsweep.tasks.user_task import Task
+
+__all__ = ["Task", "load_results"]
+
+
+def __getattr__(name: str) -> object:
+    # Every command imports this package, and most never need NumPy.
+    if name != "Task":
+        raise AttributeError(f"module 'bitsweep' has no attribute {name!r}")
+    from bitsweep.tasks.user_task import Task
+
+    return Task
 
 
 def load_results(folder: str | os.PathLike[str]) -> pandas.DataFrame:

@@ -41,6 +41,23 @@ def read_labels(path: str, model: ModelInfo, count: int) -> tuple[np.ndarray | N
     return labels, notes
 
 
+def read_raw_labels(path: str, model: ModelInfo) -> np.ndarray | None:
+    """The array of labels as it is, whatever they mean."""
+    with _opened(path) as file:
+        inputs = _input_names(file.files, model.inputs)
+        named = [name for name in file.files if name not in inputs and name.lower() in _LABELS]
+        labels = np.asarray(file[named[0]]) if named else None
+    if len(named) > 1:
+        raise BitsweepError(f"{path} has labels in both {named[0]!r} and {named[1]!r}. Keep one.")
+    count = len(read_arrays(path, model.inputs)[0])
+    if labels is not None and labels.shape[:1] != (count,):
+        raise BitsweepError(
+            f"{path}: the array {named[0]!r} is {list(labels.shape)}. Give it one row for each of "
+            f"the {count} samples."
+        )
+    return labels
+
+
 def _as_labels(array: np.ndarray, count: int, classes: int | None) -> np.ndarray:
     if not classes:
         raise ValueError("the model gives no classes")

@@ -16,14 +16,16 @@ from bitsweep.data.images.image_set import Entry, digest_of
 from bitsweep.data.images.label_order import why_no_top1
 from bitsweep.data.images.storage import read_bytes
 from bitsweep.data.random_inputs import random_sample, stack
+from bitsweep.data.tokens import Sentence, token_arrays
 from bitsweep.results.inputs import DrawnInputs, InputList
 from bitsweep.results.preprocessing import Preprocessing
 
-_SAMPLES = ("images", "seeds", "rows", "tokens")
+_SAMPLES = ("images", "seeds", "rows", "tokens", "sentences")
 
 
 class Inputs(InputList):
     images: tuple[Entry, ...] = ()
+    sentences: tuple[Sentence, ...] = ()
 
     @staticmethod
     def read(path: Path) -> Inputs:
@@ -36,7 +38,7 @@ class Inputs(InputList):
         """Those whose index is wanted."""
         kept: dict[str, Any] = {
             kind: tuple(each for index, each in enumerate(getattr(self, kind)) if wanted(index))
-            for kind in (*_SAMPLES, "row_labels")
+            for kind in (*_SAMPLES, "row_labels", "raw_labels")
         }
         if self.digest and len(indices := list(filter(wanted, range(len(self))))) < len(self):
             images = sorted(ascii((each.identity, each.box)) for each in kept["images"])
@@ -50,6 +52,7 @@ class Inputs(InputList):
             *(f"seed {seed}" for seed in self.seeds),
             *(f"row {row}" for row in self.rows),
             *(f"window {index}" for index in range(len(self.tokens))),
+            *(each.name for each in self.sentences),
         ]
 
     @property
@@ -74,8 +77,10 @@ class Inputs(InputList):
         if self.arrays:
             return [np.array(each[self.rows[index]]) for each in read_arrays(self.arrays, tensors)]
         if self.tokens:
-            ids = np.array([self.tokens[index]])
-            return [ids, np.ones_like(ids), np.zeros_like(ids)][: len(tensors)]
+            return token_arrays(tensors, self.tokens[index])
+        if self.sentences:
+            sentence = self.sentences[index]
+            return token_arrays(tensors, sentence.ids, sentence.types, self.pad_id)
         return random_sample(tensors, self.seeds[index])
 
     def batch_of(self, indices: Iterable[int]) -> list[np.ndarray]:

@@ -11,12 +11,12 @@ from bitsweep.data.settings import Split
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.text import decode_typed_text, read_typed_text
 
-_BUNDLED = Path(__file__).with_name("prose.txt")
+BUNDLED = Path(__file__).with_name("prose.txt")
 _WHOLE_UP_TO = 2**21
 """In bytes. A tokenizer needs a hundred times the size of what it is given."""
 _PASSAGE_TOKENS, _PASSAGE_BYTES_PER_TOKEN = 128, 128
 """A passage then holds about thirty windows, so little is lost at its end."""
-_MOST_TOKENS = 2**24
+MOST_TOKENS = 2**24
 _SHORT_POOL_SHARE = 3
 _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 _CUT_WORD = re.compile(r"\A\S{1,32}")
@@ -34,7 +34,7 @@ def draw_windows(path: str | None, tokenizer_json: str, length: int, split: Spli
 
 def token_windows(path: str | None, tokenizer_json: str, length: int) -> list[_Window]:
     """Whole windows only, each with the special tokens that the model expects."""
-    if windows := _cutter(tokenizer_json, length)(read_typed_text(Path(path or _BUNDLED))):
+    if windows := _cutter(tokenizer_json, length)(read_typed_text(Path(path or BUNDLED))):
         return windows
     raise _too_short(path or "The bundled text", length)
 
@@ -69,7 +69,7 @@ def _from_passages(
     size = min(max(length, _PASSAGE_TOKENS) * _PASSAGE_BYTES_PER_TOKEN, _WHOLE_UP_TO // 2)
     passages = math.ceil(path.stat().st_size / size)
     order = draw_indices(passages, split.model_copy(update={"count": None}))
-    count = split.count or _MOST_TOKENS
+    count = split.count or MOST_TOKENS
     share = math.ceil(count / len(order))
     taken: list[_Window] = []
     spare: list[_Window] = []
@@ -79,11 +79,11 @@ def _from_passages(
         spare += windows[share:][: count - len(spare)]
         # The passages so far tell how long the text is, so a refusal need not wait for the rest.
         expected = min(count, (len(taken) + len(spare)) * len(order) // done) * length
-        if expected > _MOST_TOKENS:
+        if expected > MOST_TOKENS:
             key = "calibration.count" if split.name == "calibration" else "dataset.limit"
             raise BitsweepError(
                 f"{path} would give about {expected:,} tokens, and the limit is "
-                f"{_MOST_TOKENS:,}. Set {key} to at most {_MOST_TOKENS // length:,} windows."
+                f"{MOST_TOKENS:,}. Set {key} to at most {MOST_TOKENS // length:,} windows."
             )
         if len(taken) >= count:
             break

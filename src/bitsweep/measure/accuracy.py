@@ -5,11 +5,12 @@ from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.measure.examples import MOST_EXAMPLES, examples_of
 from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.support.steplog import Progress
-from bitsweep.tasks.classification import best_classes
+from bitsweep.tasks.classification import Classification, best_classes
 from bitsweep.tasks.table import task_of
 from bitsweep.tasks.task import Arrays
 
@@ -18,7 +19,7 @@ def predict_reference(float_path: Path, inputs_path: Path, threads: int, result_
     """The float model's answers, which every row's agreement is counted against."""
     inputs = Inputs.read(inputs_path)
     answers: list[int] | None = None
-    if inputs.model.classes:
+    if issubclass(task_of(inputs.model), Classification):
         runner, answers = _reference_runner(float_path, inputs, threads), []
         progress = Progress(len(inputs), "scored")
         for arrays, count in inputs.batches():
@@ -60,6 +61,9 @@ def measure_accuracy(
         result = Accuracy(settings=settings, dataset=inputs.dataset, images=count, notes=notes)
         result.inputs_digest, result.scored, result.snr_db = scored.digest, scored.names, None
         task.score(result)
+        if different := task.most_different()[:MOST_EXAMPLES]:
+            floats = floats or _reference_runner(float_path, inputs, threads)
+            result.examples = examples_of(task, different, runner, floats, batch)
         return result
 
     with _keeping_dump(artifact, result_path.parent):

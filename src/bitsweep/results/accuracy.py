@@ -22,6 +22,7 @@ class MetricTerms(Fields):
     title: str
     unit: str = ""
     direction: Literal[1, -1] = 1
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
 
 class Scores(Fields):

@@ -9,8 +9,9 @@ from bitsweep.results.record import Fields, Result
 
 class InputList(Fields):
     """One of: `images` with their `preprocessing`, the `seeds` of random inputs, `rows` of the
-    .npz file `arrays`, or windows of `tokens`.
+    .npz file `arrays`, windows of `tokens`, or `sentences` that are padded with `pad_id`.
 
+    `row_labels` are the right outputs' indices, and `raw_labels` the data's own words for them.
     `annotations` is the path of the data set that holds the images' boxes or masks.
     `digest` is a hash of their content and labels, however their files are called or packed.
     `calibration_notes` are on data that only calibrates, for the rows that it calibrates.
@@ -28,6 +29,9 @@ class InputList(Fields):
     rows: tuple[int, ...] = ()
     row_labels: tuple[int, ...] = ()
     tokens: tuple[tuple[int, ...], ...] = ()
+    sentences: tuple[tuple[Any, ...], ...] = ()
+    pad_id: int = 0
+    raw_labels: tuple[str, ...] = ()
     digest: str = ""
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.model import ModelInfo
+from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import by_outputs
 from bitsweep.tasks.statistics import interval, percent
@@ -28,12 +29,12 @@ class Judgement:
     notes: tuple[str, ...] = ()
 
 
-def judge(inputs: Inputs, answers: np.ndarray) -> Judgement:
+def judge(inputs: Inputs, answers: np.ndarray, metric: Metric) -> Judgement:
     """`answers` are the indices of the float model's highest scores."""
     model = inputs.model
-    doubt = near_chance(inputs, answers)
+    doubt = near_chance(inputs, answers, metric)
     if inputs.labels is not None and not doubt:
-        return Judgement(("top1",), True, notes=_unjudged_outputs(model))
+        return Judgement((metric.name,), True, notes=_unjudged_outputs(model))
     if not is_known_classifier(inputs):
         return Judgement(by_outputs(model), doubt=doubt, notes=() if doubt else (_NOT_KNOWN,))
     # Always giving the commonest answer would keep the usual limit.
@@ -56,7 +57,7 @@ def is_known_classifier(inputs: Inputs) -> bool:
     return is_stated_classifier(inputs) or inputs.has_imagenet_order
 
 
-def near_chance(inputs: Inputs, answers: np.ndarray) -> str | None:
+def near_chance(inputs: Inputs, answers: np.ndarray, metric: Metric) -> str | None:
     """The note for a float model that does hardly better than guessing."""
     if (labels := inputs.labels) is None or not (classes := inputs.model.classes):
         return None
@@ -65,7 +66,7 @@ def near_chance(inputs: Inputs, answers: np.ndarray) -> str | None:
     if shares.max() < 1:
         # Where one class is common, the same answers in any order would often be right.
         chance = max(chance, 100 * float(shares[answers].mean()))
-    score = f"the float model's top-1 of {percent(hits):.1f} on {len(hits)} inputs"
+    score = f"the float model's {metric.title} of {percent(hits):.1f} on {len(hits)} inputs"
     if percent(hits) < chance + LEAST_SKILL * (100 - chance):
         verdict, fix = "is near chance", "check the labels and the preprocessing"
     elif interval(hits)[0] <= chance:

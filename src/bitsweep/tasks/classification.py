@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from functools import cached_property
 from math import prod
+from typing import ClassVar
 
 import numpy as np
 
+from bitsweep.data.images.classes import class_names
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.model import ModelInfo
+from bitsweep.results.predictions import Label, Prediction
+from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.class_evidence import Judgement, is_known_classifier, judge
 from bitsweep.tasks.expected_drop import as_logits, expected_drop
-from bitsweep.tasks.metric import HitRate
+from bitsweep.tasks.metric import HitRate, Metric
 from bitsweep.tasks.signal import AGREEMENT, SNR, Signal
 from bitsweep.tasks.statistics import interval, packed, paired_interval, percent
 from bitsweep.tasks.task import Arrays
 
 NO_ANSWER = -1
 _TOP = 5
+_HUGE, _ROUNDED_SUM = 1e30, 0.01
 
 
 class _Top1(HitRate):
@@ -51,12 +56,15 @@ def best_classes(model: ModelInfo, outputs: Arrays, count: int) -> list[list[int
 
 class Classification(Signal):
     name = "classification"
-    metrics, searched = (TOP1,), TOP1
+    metrics: ClassVar[tuple[HitRate, ...]] = (TOP1,)
+    searched: ClassVar[Metric | None] = TOP1
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         self._labels, self._hits = inputs.labels, 0
         self._best: dict[int, list[int]] = {}
+        self._leads: dict[int, float] = {}
+        """Where the row answers otherwise, how much likelier it finds its own answer."""
 
     @staticmethod
     def fits(model: ModelInfo) -> bool:
@@ -64,7 +72,7 @@ class Classification(Signal):
 
     @cached_property
     def _judgement(self) -> Judgement:
-        return judge(self.inputs, self.reference)
+        return judge(self.inputs, self.reference, self.metrics[0])
 
     @property
     def needs_float_outputs(self) -> bool:
@@ -75,6 +83,12 @@ class Classification(Signal):
         self._best.update(zip(indices, best, strict=True))
         if self._labels is not None:
             self._hits += int((np.array(best)[:, 0] == self._labels[list(indices)]).sum())
+        for row, index in enumerate(indices):
+            if index < len(self.reference) and best[row][0] != (wanted := self.reference[index]):
+                chances = _chances(self._answer(got, row))
+                self._leads[index] = (
+                    float(chances.max() - chances[wanted]) if len(chances) > 1 else 1
+                )
         if expected:
             super().add(indices, given, got, expected)
 
@@ -94,9 +108,49 @@ class Classification(Signal):
         result.agreement, result.top1, result.top5 = percent(agrees), None, None
         result.hits = result.agreement_hits = packed(agrees)
         if self._labels is not None:
-            _count_hits(result, best, reference, self._labels[scored])
+            _count_hits(result, best, reference, labels := self._labels[scored])
+            self.metrics[0].fill_hits(result, best[:, 0] == labels, reference == labels)
         elif AGREEMENT.name in judgement.metrics:
             AGREEMENT.fill_hits(result, agrees, np.ones_like(agrees))
+
+    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+        """Scores with a NaN or an infinity give no label."""
+        scores, names = self._answer(outputs, 0), self._class_names
+
+        def label(index: int, share: float | None = None) -> Label:
+            return Label(
+                name=names[index] if 0 <= index < len(names) else f"class {index}", share=share
+            )
+
+        if not np.all(scores < np.inf):
+            return Prediction()
+        if scores.size == 1:
+            return Prediction(labels=[label(int(scores[0]))])
+        chances = _chances(scores)
+        best = np.argsort(-chances, kind="stable")[:_TOP].tolist()
+        return Prediction(labels=[label(index, chances[index]) for index in best])
+
+    def most_different(self) -> list[int]:
+        """Those that the float model had right come first."""
+
+        def rank(index: int) -> tuple[bool, float]:
+            was_right = self._labels is not None and self._labels[index] == self.reference[index]
+            return not was_right, -self._leads[index]
+
+        return sorted(self._leads, key=rank) if self._judgement.has_classes else []
+
+    @cached_property
+    def _class_names(self) -> Sequence[str]:
+        model, how = self.inputs.model, self.inputs.preprocessing or Preprocessing()
+        if self.inputs.has_imagenet_order:
+            return ["background"] * model.first_class(how) + class_names()
+        return model.class_names
+
+    def _answer(self, outputs: Arrays, row: int) -> np.ndarray:
+        index = self.inputs.model.answer_output
+        return np.asarray(
+            outputs[index].reshape(-1, prod(self.inputs.model.outputs[index].shape))[row]
+        )
 
     def search_notes(self) -> list[str]:
         is_known = is_known_classifier(self.inputs) or self._labels is not None
@@ -120,6 +174,14 @@ class Classification(Signal):
         return expected_drop(as_logits(reference), as_logits(evidence))
 
 
+def _chances(scores: np.ndarray) -> np.ndarray:
+    """Scores that are not probabilities already are taken for logits."""
+    scores = np.nan_to_num(scores.astype(np.float64), nan=-_HUGE, posinf=_HUGE, neginf=-_HUGE)
+    if scores.min() >= 0 and abs(scores.sum() - 1) <= _ROUNDED_SUM:
+        return scores
+    return np.asarray(np.exp(scores - np.logaddexp.reduce(scores)))
+
+
 def _count_hits(
     result: Accuracy, best: np.ndarray, reference: np.ndarray, labels: np.ndarray
 ) -> None:
@@ -129,6 +191,5 @@ def _count_hits(
     result.top1_change = result.top1 - result.reference_top1
     result.top1_low, result.top1_high = interval(hits)
     result.top1_change_low, result.top1_change_high = paired_interval(hits, float_hits)
-    TOP1.fill_hits(result, hits, float_hits)
     if best.shape[1] > 1:
         result.top5 = percent((best == labels[:, None]).any(axis=1))

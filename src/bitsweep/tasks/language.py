@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.sentences.settings import TokenizerOption
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
+from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.statistics import mean_interval
@@ -17,11 +19,18 @@ PERPLEXITY = Metric("perplexity", "perplexity", direction=-1)
 
 
 class Language(Signal):
-    name = "language"
+    name, Options = "language", TokenizerOption
     metrics = (PERPLEXITY,)
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
+        tokens, logits = inputs.model.inputs[0], inputs.model.outputs[0]
+        if len(tokens.shape) != 2 or logits.shape[:-1] != tokens.shape or "int" not in tokens.dtype:
+            raise BitsweepError(
+                "The task language needs token ids of [1, LENGTH] as the first input, and logits "
+                f"for each as the first output. The model has {tokens.dtype} {list(tokens.shape)} "
+                f"and {list(logits.shape)}. State another task."
+            )
         self._surprises: list[list[float]] = []
         """For each window, the row's mean and the float model's."""
 

@@ -71,14 +71,27 @@ class Metric:
 
     def score_text(self, scores: Scores) -> str:
         """It follows "it has"."""
-        reference = self.reference(scores)
-        return f"a {self.title} of {self.of(scores):.1f}, against {reference:.1f} in float"
+        score, reference = self._text(self.of(scores)), self._text(self.reference(scores))
+        article = "an" if self.title[:1] in "aeio" else "a"
+        text = f"{article} {self.title} of {score}, against {reference} in float"
+        return text + self.change_text(scores)
+
+    def change_text(self, scores: Scores) -> str:
+        """In brackets, after a space; or nothing, if the change has no interval."""
+        change, low, high = scores.score_change, scores.score_change_low, scores.score_change_high
+        if scores.metric != self.name or not change or low is None or high is None:
+            return ""
+        verdict = ", which could be chance" if low <= 0 <= high else ""
+        bounds = f"95% interval {self._text(low, '+')} to {self._text(high, '+')}"
+        return f" ({self._text(change, '+')}; {bounds}{verdict})"
 
     def collapse(self, scores: Scores) -> str | None:
         score, reference = self.of(scores), self.reference(scores)
         if self._keeps(COLLAPSE, score, reference):
             return None
-        return f"{self.title} {score:.1f}, against {reference:.1f} for the float model"
+        return (
+            f"{self.title} {self._text(score)}, against {self._text(reference)} for the float model"
+        )
 
     def regression(self, old: Line, new: Line) -> str | None:
         """Between one row's scores in two sweeps, on the same inputs."""
@@ -86,11 +99,18 @@ class Metric:
         if self._keeps(1 / (1 + self.noise), after, before):
             return None
         verb = "fell" if self.direction > 0 else "rose"
-        return f"{self.name} {verb} from {before:.2f} to {after:.2f}"
+        digits = ".2f" if max(abs(before), abs(after)) >= 1 else ".3g"
+        return f"{self.name} {verb} from {before:{digits}} to {after:{digits}}"
+
+    def _text(self, figure: float, sign: str = "") -> str:
+        return f"{figure:{sign}z.1f}"
 
     def _keeps(self, share: float, score: float, reference: float) -> bool:
-        smaller, larger = (score, reference)[:: self.direction]
-        return smaller >= share * larger - ROUNDING
+        """A negative reference allows the same loss as a positive one of its size."""
+        loss = self.direction * (reference - score)
+        return (
+            loss * (1 if self.direction > 0 else share) <= (1 - share) * abs(reference) + ROUNDING
+        )
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,26 @@ from bitsweep.results.accuracy import Scores
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import require_known
 from bitsweep.tasks.classification import Classification
+from bitsweep.tasks.custom import Custom, user_metric
+from bitsweep.tasks.detection import Detection
+from bitsweep.tasks.embedding import Embedding
 from bitsweep.tasks.language import Language
 from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.segmentation import Segmentation
 from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.task import Task
+from bitsweep.tasks.text_classification import TextClassification
 
-TASKS: list[type[Task]] = [Classification, Language, Signal]
+TASKS: list[type[Task]] = [
+    Classification,
+    TextClassification,
+    Detection,
+    Segmentation,
+    Embedding,
+    Language,
+    Custom,
+    Signal,
+]
 
 
 def task_of(model: ModelInfo) -> type[Task]:
@@ -34,7 +48,7 @@ def all_metrics() -> dict[str, Metric]:
 def metric_of(scores: Scores) -> Metric | None:
     """That of the column `score`. A user's is rebuilt from what the row stores."""
     if scores.metric and (terms := scores.metric_terms):
-        return Metric(scores.metric, terms.title, terms.unit, terms.direction)
+        return user_metric(scores.metric, terms)
     return all_metrics().get(scores.metric or "")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.accuracy import Accuracy
-from bitsweep.results.model import ModelInfo
+from bitsweep.results.model import ModelInfo, TensorInfo
 from bitsweep.results.predictions import Prediction
 from bitsweep.support.settings import Settings
 from bitsweep.tasks.metric import Metric
@@ -16,6 +16,16 @@ from bitsweep.tasks.metric import Metric
 Arrays = Sequence[np.ndarray]
 LEAST_SKILL = 0.1
 """The share of the way from chance to a perfect score below which a model is guessing."""
+
+
+def one_input(tensors: Sequence[TensorInfo], arrays: Arrays, row: int) -> list[np.ndarray]:
+    """Its part of a batch, with a batch axis of 1. An array without such an axis stays whole."""
+    return [
+        array[row : row + 1]
+        if tensor.shape[:1] == (1,) and array.shape[1:] == tensor.shape[1:] and len(array) > row
+        else array
+        for tensor, array in zip(tensors, arrays, strict=True)
+    ]
 
 
 class Task(ABC):

@@ -20,6 +20,7 @@ CHANGE_NO_RESULT = {
     "pooch",
     "psutil",
     "pydantic",
+    "snakemake",
     "typing_extensions",
     "yaml",
 }

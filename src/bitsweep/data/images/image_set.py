@@ -72,15 +72,20 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSet:
-    """`notes` say what the user should know, such as which files were left out."""
+    """`notes` say what the user should know, such as which files were left out.
+
+    `label_state` changes with the files that only a model with classes of its own would read.
+    """
 
     name: str
     entries: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
+    label_state: str = ""
 
     def fingerprint(self) -> str:
         files = [fingerprint(Path(path)) for path in dict.fromkeys(e.path for e in self.entries)]
-        return hashlib.sha256(ascii((self.entries, files, self.notes)).encode()).hexdigest()[:16]
+        state = self.entries, files, self.notes, self.label_state
+        return hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
 
 
 def left_out(names: Sequence[str], why: str) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ def read_listed(listing: Listing) -> ImageSet | None:
     if not (file := listing.named(*LISTS)):
         return None
     rows = _rows(listing, file)
-    return None if _are_paths(rows) else _joined(listing, file, _labels(rows))
+    return None if _are_paths(rows) else joined(listing, file, _labels(rows))
 
 
 def read_table(listing: Listing) -> ImageSet | None:
@@ -31,7 +31,7 @@ def read_table(listing: Listing) -> ImageSet | None:
     if not (file := listing.named(*TABLES)):
         return None
     rows = _rows(listing, file)
-    return _joined(listing, file, _labels(rows)) if any(row.label for row in rows) else None
+    return joined(listing, file, _labels(rows)) if any(row.label for row in rows) else None
 
 
 def read_paths(listing: Listing) -> tuple[Entry, ImageSet] | None:
@@ -39,7 +39,7 @@ def read_paths(listing: Listing) -> tuple[Entry, ImageSet] | None:
     if not (file := listing.named(*LISTS)) or not _are_paths(rows := _rows(listing, file)):
         return None
     names = [Entry(row.name) for row in rows]
-    return file, _joined(listing, file, names, f"images are not in {file.base_name}")
+    return file, joined(listing, file, names, f"images are not in {file.base_name}")
 
 
 def count_named(listing: Listing, file: Entry) -> int:
@@ -61,7 +61,7 @@ def read_kaggle(listing: Listing) -> ImageSet | None:
             labels.append((named or names[0]).labelled(index_of(wnid, where)))
         elif wnid or named:
             raise BitsweepError(f"{where}: expected an image's id and a wnid, not {line[:80]!r}.")
-    return _joined(listing, file, labels)
+    return joined(listing, file, labels)
 
 
 def read_devkit(listing: Listing) -> ImageSet | None:
@@ -77,7 +77,7 @@ def read_devkit(listing: Listing) -> ImageSet | None:
         number, label = len(labels) + 1, index_of(wnids[line], where)
         require_index(label, f"image {number}", number, where)
         labels.append(Entry(f"ILSVRC2012_val_{number:08}", label))
-    return _joined(listing, file, labels)
+    return joined(listing, file, labels)
 
 
 def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
@@ -113,7 +113,7 @@ def _labels(rows: Sequence[Row]) -> list[Entry]:
     return labels
 
 
-def _joined(
+def joined(
     listing: Listing, file: Entry, labels: _Labels, not_named: str = "have no label"
 ) -> ImageSet:
     """By name, never by order."""

@@ -69,7 +69,7 @@ def rows_in(file: Entry, keys: Container[str]) -> list[Row]:
             columns = _columns(where, above, line, keys)
         if columns:
             cells = _cells(line, columns.separator) + [""] * max(columns.name, columns.label)
-            row = Row(where, line, _as_path(cells[columns.name]), _label(cells[columns.label]))
+            row = Row(where, line, as_path(cells[columns.name]), _label(cells[columns.label]))
         if has_suffixes:
             looks_like_data = bool(_NAMES_AN_IMAGE.search(line))
         else:
@@ -91,7 +91,7 @@ def _bare(text: str) -> str:
     return text.strip().strip(BLANK)
 
 
-def _as_path(text: str) -> str:
+def as_path(text: str) -> str:
     return text.strip().replace("\\", "/").removeprefix("./")
 
 
@@ -100,8 +100,8 @@ def _plain_row(where: str, line: str) -> Row:
     match = _LINE.fullmatch(line)
     # A name that goes on after its suffix has swallowed another column.
     if match and not _EXTRA_COLUMN.search(match[1]):
-        return Row(where, line, _as_path(match[1]), _label(match[2]))
-    return Row(where, line, _as_path(line), None if _EXTRA_COLUMN.search(line) else "")
+        return Row(where, line, as_path(match[1]), _label(match[2]))
+    return Row(where, line, as_path(line), None if _EXTRA_COLUMN.search(line) else "")
 
 
 def _label(cell: str) -> str | None:
@@ -125,7 +125,7 @@ def _columns(where: str, above: Sequence[str], line: str, keys: Container[str]) 
         others = [i for i in range(len(cells)) if i not in labels]
         names = [i for i in others if _NAMES_AN_IMAGE.search(cells[i])]
         # A running number may come first, and may be some image's name too.
-        names = names or [i for i in reversed(others) if key_of(_as_path(cells[i])) in keys]
+        names = names or [i for i in reversed(others) if key_of(as_path(cells[i])) in keys]
         labels = [i for i in labels if WNID.fullmatch(cells[i])][:1] or labels
         if names and len(labels) > 1:
             raise BitsweepError(

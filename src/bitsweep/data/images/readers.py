@@ -1,5 +1,6 @@
 """Detects the form of a data set. A new form is one more reader in the list."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -11,12 +12,15 @@ from bitsweep.data.images.class_folders import (
     read_wnid_folders,
     read_wnid_names,
 )
-from bitsweep.data.images.image_set import Entry, ImageSet, left_out
+from bitsweep.data.images.image_set import Entry, ImageSet, digest_of, left_out
 from bitsweep.data.images.leftovers import unread_files, unused_labels
 from bitsweep.data.images.listing import Listing, list_files
+from bitsweep.data.images.own_labels import label_files
 from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.shards import read_parquet, read_webdataset, rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
+from bitsweep.data.images.storage import read_bytes
+from bitsweep.data.sentences.files import is_text_table
 from bitsweep.support.errors import BitsweepError
 
 _LABEL_FILES = (label_list.read_kaggle, label_list.read_listed, label_list.read_devkit)
@@ -31,7 +35,9 @@ NO_LABELS = (
 )
 
 
-def kind_of(path: str | None) -> Literal["images", "arrays", "text"]:
+def kind_of(path: str | None) -> Literal["images", "arrays", "text", "table"]:
+    if path and is_text_table(path):
+        return "table"
     suffix = Path(path or "").suffix.lower()
     return "arrays" if suffix == ".npz" else "text" if suffix == ".txt" else "images"
 
@@ -48,12 +54,30 @@ def read_dataset(path: str | None, needs_labels: bool = True) -> ImageSet:
             raise
         note = f"the labels are not used, and are not ImageNet's: {error}"
         images = _noting(_all_images(listing), note.rstrip("."))
-    return _noting(images, *unread_files(listing))
+    return _finished(images, listing)
+
+
+def read_calibration(path: str) -> ImageSet:
+    """Every image, with ImageNet's labels if all of them have one."""
+    listing = list_files(Path(path), only_validation=False)
+    images = _all_images(listing)
+    with suppress(BitsweepError):
+        labelled = {each._replace(label=None): each for each in _with_labels(listing).entries}
+        if labelled.keys() >= set(images.entries):
+            images = replace(images, entries=tuple(labelled[each] for each in images.entries))
+    return _finished(images, listing)
 
 
 def read_unlabelled(path: str) -> ImageSet:
     listing = list_files(Path(path), only_validation=False)
     return _noting(_all_images(listing), *unread_files(listing))
+
+
+def _finished(images: ImageSet, listing: Listing) -> ImageSet:
+    files = [*label_files(listing), *listing.ending(".cls")]
+    # An archive's members change only with it.
+    state = digest_of(read_bytes(file) for file in files if not file.member)
+    return replace(_noting(images, *unread_files(listing)), label_state=state)
 
 
 def _with_labels(listing: Listing) -> ImageSet:

@@ -5,6 +5,7 @@ from pydantic import ValidationError
 
 from bitsweep.models.sources import source
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError
 
 _WEIGHTS = ("model.safetensors", "open_clip_model.safetensors", "pytorch_model.bin")
@@ -28,12 +29,15 @@ def from_timm(name: str, how: source.Loading) -> source.Source:
     names = card.get("label_names") or ()
     repository = card.get("hf_hub_id") if pretrained else None
     files = filter(None, [*_WEIGHTS, card.get("hf_hub_filename")])
+    # A count of classes is not enough: CLIP's towers give their embedding's length as one.
+    is_classifier = len(names) > 1 or timm.data.infer_imagenet_subset(module) is not None
+    headless = StatedTask(name="embedding") if not module.num_classes else None
     return source.Source(
         module,
         source.one_input(data["input_size"]),
         preprocessing,
         class_names=tuple(map(str, names)) if isinstance(names, list | tuple) else (),
         revision=source.cached_revision(repository, files) if repository else None,
-        # A count of classes is not enough: CLIP's towers give their embedding's length as one.
-        is_classifier=len(names) > 1 or timm.data.infer_imagenet_subset(module) is not None,
+        is_classifier=is_classifier,
+        task=source.CLASSIFICATION if is_classifier else headless,
     )

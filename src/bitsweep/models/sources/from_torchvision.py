@@ -10,7 +10,9 @@ from unittest.mock import patch
 import torch
 from torchvision import models
 
+from bitsweep.models.sources.dense_tasks import torchvision_task
 from bitsweep.models.sources.source import (
+    CLASSIFICATION,
     Loading,
     Source,
     crop_fraction,
@@ -47,13 +49,18 @@ def from_torchvision(name: str, loading: Loading) -> Source:
         raise not_loaded("torchvision", name, error) from error
     # DEFAULT moves between releases, and the file's name holds a hash of its content.
     source = partial(Source, revision=weights.url.rpartition("/")[2] if pretrained else None)
+    is_classifier = family not in ("detection", "segmentation")
+    task = torchvision_task(family, architecture, module, weights)
+    source = partial(
+        source, task=CLASSIFICATION if is_classifier else task, is_classifier=is_classifier
+    )
     if family == "detection":
         own = module.transform
         how = Preprocessing(crop=1, crop_mode="squash", mean=own.image_mean, std=own.image_std)
         return source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
     own = weights.transforms()
     if family == "video":
-        return source(module, one_input((3, _FRAMES, *own.crop_size)), is_classifier=True)
+        return source(module, one_input((3, _FRAMES, *own.crop_size)))
     size = getattr(own, "crop_size", own.resize_size)[0]
     how = Preprocessing(
         crop=crop_fraction(size, max(own.resize_size[0], size)),
@@ -61,7 +68,7 @@ def from_torchvision(name: str, loading: Loading) -> Source:
         mean=own.mean,
         std=own.std,
     )
-    return source(module, one_input((3, size, size)), how, is_classifier=family != "segmentation")
+    return source(module, one_input((3, size, size)), how)
 
 
 @contextmanager

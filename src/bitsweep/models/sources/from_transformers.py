@@ -1,4 +1,4 @@
-"""Models from Hugging Face: image classifiers, text encoders and causal language models."""
+"""Models from Hugging Face: image models, text encoders and causal language models."""
 
 import re
 from functools import partial
@@ -9,9 +9,19 @@ import torch
 from PIL import Image
 
 from bitsweep.models.settings import Input
+from bitsweep.models.sources.dense_tasks import is_dense, with_transformers_task
 from bitsweep.models.sources.fit_preprocessing import fit_preprocessing, mismatch
-from bitsweep.models.sources.source import Loading, Source, cached_revision, not_loaded, one_input
+from bitsweep.models.sources.sentence_pooling import sentence_task
+from bitsweep.models.sources.source import (
+    CLASSIFICATION,
+    Loading,
+    Source,
+    cached_revision,
+    not_loaded,
+    one_input,
+)
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, missing_extra
 
 try:
@@ -40,7 +50,8 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     architecture = (config.architectures or [""])[0]
     kind = getattr(transformers, architecture, None) or transformers.MODEL_MAPPING[type(config)]
-    if config.is_encoder_decoder or kind.main_input_name not in ("pixel_values", "input_ids"):
+    has_decoder = config.is_encoder_decoder and not is_dense(architecture)
+    if has_decoder or kind.main_input_name not in ("pixel_values", "input_ids"):
         raise BitsweepError(
             f"{name} is no image model, text encoder or causal language model. "
             "Give the part that you need as an ONNX file."
@@ -63,18 +74,30 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
     if kind.main_input_name == "pixel_values":
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         size, preprocessing = _image_settings(processor)
-        return Source(
+        source = Source(
             Network(network, ["pixel_values"]),
             one_input((3, *size)),
             preprocessing,
             notes=_processor_notes(processor, size, preprocessing),
+            task=CLASSIFICATION if facts["is_classifier"] else _image_embedding(architecture),
             **facts,
+        )
+        return (
+            with_transformers_task(source, config, processor) if is_dense(architecture) else source
         )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     is_causal = architecture.endswith(_CAUSAL)
     names = _TEXT_INPUTS[: 1 if is_causal else 2 + (getattr(config, "type_vocab_size", 0) > 1)]
     network.config.use_cache = False
     length = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS))
+    if is_causal or facts["is_classifier"]:
+        facts["task"] = StatedTask(name="language" if is_causal else "text-classification")
+    elif kind is transformers.MODEL_MAPPING.get(type(config), None):
+        facts["task"], facts["notes"] = sentence_task(name)
+    if not is_causal and tokenizer.pad_token is not None:
+        # The saved tokenizer then says which token pads.
+        padding = {"pad_id": tokenizer.pad_token_id, "pad_token": tokenizer.pad_token}
+        tokenizer.backend_tokenizer.enable_padding(**padding)
     return Source(
         Network(network, list(names)),
         dict.fromkeys(names, Input(shape=(1, length), dtype="int64")),
@@ -100,6 +123,12 @@ def _is_classifier(config: Any, architecture: str) -> bool:
     """The same heads also serve regressions, and labels that do not exclude each other."""
     has_one_label = getattr(config, "problem_type", None) in (None, "single_label_classification")
     return bool(_CLASSIFIER.search(architecture)) and config.num_labels > 1 and has_one_label
+
+
+def _image_embedding(architecture: str) -> StatedTask | None:
+    """A backbone without a head gives one."""
+    is_bare = architecture.endswith(("Model", "ModelWithProjection"))
+    return StatedTask(name="embedding") if is_bare else None
 
 
 def _processed(processor: Any, image: Image.Image) -> np.ndarray:

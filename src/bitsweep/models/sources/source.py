@@ -15,6 +15,8 @@ from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, nearest
 from bitsweep.support.steplog import last_line
 
+CLASSIFICATION = StatedTask(name="classification")
+
 
 @dataclass
 class Source:

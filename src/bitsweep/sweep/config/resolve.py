@@ -54,7 +54,7 @@ def resolve_sweep(
     for name in names:
         require_input_size(name, models[name], config.batches)
         if data := models[name].data:
-            own = resolve_splits(config, data, f"config/model/{name}.yaml: data")
+            own = resolve_splits(config, data, f"config/model/{name}.yaml: data", models[name].task)
             models[name] = models[name].model_copy(update={"splits": own})
     require_usable(config.float_layers, models, composed.precisions)
     threads = config.threads or physical_cores()

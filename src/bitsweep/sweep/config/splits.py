@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from bitsweep.data.annotated.draw import annotated_images, takes_annotations
+from bitsweep.data.annotated.readers import is_description
 from bitsweep.data.download import download
 from bitsweep.data.draw import draw_images
 from bitsweep.data.images.decoding import require_size
 from bitsweep.data.images.image_set import Entry, ImageSet
-from bitsweep.data.images.readers import kind_of, read_dataset, read_unlabelled
+from bitsweep.data.images.readers import kind_of, read_calibration, read_dataset
+from bitsweep.data.sentences.files import calibrating_files, scored_files, training_files
+from bitsweep.data.sentences.table import require_size as require_table_size
 from bitsweep.data.settings import Dataset, Split
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, ConfigError
 from bitsweep.sweep.config.model_names import absolute
 from bitsweep.sweep.config.schema import Config
@@ -32,15 +38,18 @@ def read_setting(key: str, read: Callable[[], _Read]) -> _Read:
 
 
 def resolve_splits(
-    config: Config, own_data: str | None = None, key: str = "dataset.path"
+    config: Config,
+    own_data: str | None = None,
+    key: str = "dataset.path",
+    task: StatedTask | None = None,
 ) -> dict[str, Split]:
-    """A model's `own_data` both calibrates and scores it."""
+    """`own_data` and `task` are those in a model's file."""
     path = own_data or _dataset_path(config.dataset)
-    own_path = (
-        absolute(config.calibration.path) if config.calibration.path and not own_data else None
-    )
+    own_path = read_setting(key, lambda: _calibration_path(config, path, own_data, task))
     # Whether a model needs the labels is not known before its export.
-    scored = read_setting(key, lambda: _contents(path, partial(read_dataset, needs_labels=False)))
+    scored = read_setting(
+        key, lambda: _contents(path, task, partial(read_dataset, needs_labels=False))
+    )
     evaluation = Split(
         name="evaluation",
         path=path,
@@ -56,13 +65,26 @@ def resolve_splits(
                 f"calibration.path gives {kind_of(own_path)}, but dataset.path {kind_of(path)}. "
                 "Give both the same kind, or leave calibration.path unset."
             )
-        own = read_setting("calibration.path", lambda: _contents(own_path, read_unlabelled))
+        own = read_setting(
+            "calibration.path",
+            lambda: _contents(own_path, task, read_calibration, calibrating_files),
+        )
         _require_disjoint(scored, own)
         calibration |= {"path": own_path, "fingerprint": own.fingerprint()}
     check = _check_split(path, scored) if path or not own_path else _check_split(own_path, own)
     return {
         each.name: each for each in (evaluation, evaluation.model_copy(update=calibration), check)
     }
+
+
+def _calibration_path(
+    config: Config, path: str | None, own_data: str | None, task: StatedTask | None
+) -> str | None:
+    """calibration.path is for a model's own data only if that is a table or has a stated task."""
+    stated, kind = config.calibration.path and absolute(config.calibration.path), kind_of(path)
+    if stated and (not own_data or (kind == kind_of(stated) and (task or kind == "table"))):
+        return stated
+    return path if path and kind == "table" and training_files(path) else None
 
 
 def _check_split(path: str | None, data: ImageSet) -> Split:
@@ -82,10 +104,18 @@ def _dataset_path(dataset: Dataset) -> str | None:
     return absolute(dataset.path) if dataset.path else None
 
 
-def _contents(path: str | None, read_images: Callable[..., ImageSet]) -> ImageSet:
-    """Arrays and text can only be read for a model, so their file stands for them."""
+def _contents(
+    path: str | None,
+    task: StatedTask | None,
+    read_images: Callable[..., ImageSet],
+    tables: Callable[[str], list[Path]] = scored_files,
+) -> ImageSet:
+    """Arrays and text can only be read for a model, so their files stand for them."""
+    if path and kind_of(path) == "table":
+        require_table_size(files := tables(path))
+        return ImageSet(Path(path).name, tuple(Entry(str(file)) for file in files))
     if not path or kind_of(path) == "images":
-        images = read_images(path)
+        images = _images(path, task, read_images)
         for entry in images.entries[:_MEASURED_EARLY]:
             if path and not entry.member:
                 require_size(entry)
@@ -93,6 +123,20 @@ def _contents(path: str | None, read_images: Callable[..., ImageSet]) -> ImageSe
     if not os.path.isfile(path):
         raise BitsweepError(f"{path} does not exist.")
     return ImageSet(Path(path).name, (Entry(path),))
+
+
+def _images(
+    path: str | None, task: StatedTask | None, read_images: Callable[..., ImageSet]
+) -> ImageSet:
+    if not path or not (annotated := annotated_images(path, task)):
+        images: ImageSet = read_images(path)
+        return images
+    states = [annotated.fingerprint()]
+    if not takes_annotations(task) and not is_description(path):
+        # A model of another task reads the same folder as plain images.
+        with suppress(BitsweepError):
+            states.append(read_images(path).fingerprint())
+    return ImageSet(annotated.name, annotated.entries, label_state=" ".join(states))
 
 
 def _require_disjoint(scored: ImageSet, calibrating: ImageSet) -> None:

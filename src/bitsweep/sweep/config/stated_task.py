@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from bitsweep.data.class_names import read_class_names
+from bitsweep.data.sentences.settings import TextOptions
+from bitsweep.data.sentences.tokenizer import tokenizer_file
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, ConfigError
 from bitsweep.support.files import fingerprint
@@ -30,15 +32,26 @@ def _resolved(task: StatedTask) -> dict[str, Any]:
     _require_options(task)
     files = []
     if isinstance(task.classes, str):
-        files.append(path := Path(os.path.abspath(os.path.expanduser(task.classes))))
-        if not path.is_file():
-            raise BitsweepError(f"task.classes: {path} does not exist. Give a file, or a list.")
-        task = task.model_copy(update={"classes": read_class_names(path)})
+        task = task.model_copy(update={"classes": read_class_names(_absolute(task.classes))})
+    if (name := TextOptions.of(task).tokenizer) and (
+        not name.startswith("hf:") or os.path.isdir(name[3:])
+    ):
+        path = _absolute(name.removeprefix("hf:"))
+        if not (file := tokenizer_file(str(path))).is_file():
+            raise BitsweepError(
+                f"task.tokenizer: {file} does not exist. Give hf:NAME, or a tokenizer.json."
+            )
+        files.append(file)
+        task = task.model_copy(update={"options": task.options | {"tokenizer": str(file)}})
     return {
         "task": task,
         "task_files": tuple(map(fingerprint, files)),
         "task_code": code_state(task.options),
     }
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _require_options(task: StatedTask) -> None:

@@ -21,7 +21,7 @@ _DISTRIBUTIONS = {
     **{name: (name,) for name in ("numpy", "onnx", "onnxruntime", "openvino")},
     **{name: (name,) for name in ("timm", "torch", "torchvision", "matplotlib")},
     **{name: (name,) for name in ("transformers", "tokenizers", "safetensors")},
-    **{name: (name,) for name in ("scipy", "pyarrow", "jinja2")},
+    **{name: (name,) for name in ("scipy", "pyarrow", "jinja2", "ijson", "pycocotools")},
     "bs4": ("beautifulsoup4",),
     "tabulate": ("tabulate",),
     "skimage": ("scikit-image",),

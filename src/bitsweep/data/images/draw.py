@@ -1,0 +1,149 @@
+"""The images that calibrate, score or check a model, with their labels and preprocessing."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from bitsweep.data.draw import in_drawing_order, in_reading_order
+from bitsweep.data.images.class_folders import NUMBERED_FOLDERS
+from bitsweep.data.images.image_set import ImageSet, digest_of
+from bitsweep.data.images.label_order import why_no_top1
+from bitsweep.data.images.own_labels import read_own_labels
+from bitsweep.data.images.readers import NO_LABELS, read_calibration, read_dataset
+from bitsweep.data.images.screening import screen
+from bitsweep.data.inputs import Inputs
+from bitsweep.data.labels import match_labels
+from bitsweep.data.settings import Split
+from bitsweep.data.stated import with_class_names
+from bitsweep.results.model import IMAGENET_CLASSES, ModelInfo
+from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.task import CUSTOM
+from bitsweep.support.errors import BitsweepError
+
+_NO_OWN_LABELS = (
+    "no top-1, as the images have no labels: sort them into a folder for each class, or add a "
+    "labels.csv of file names and labels"
+)
+
+
+class _Labelled(NamedTuple):
+    """The labels of `images` are indices into `names`."""
+
+    images: ImageSet
+    names: tuple[str, ...]
+
+
+def draw_image_inputs(
+    model: ModelInfo, split: Split, how: Preprocessing, is_stated: bool
+) -> Inputs:
+    """`is_stated` says that the task is the user's word, and not only the library's."""
+    is_own_calibration = split.name == "calibration" and not split.pooled
+    task = model.task.name if model.task else ""
+    own, on_labels = None, []
+    if split.path and split.name != "check" and _takes_own_labels(model, is_stated):
+        try:
+            own = _own_labels(model, split.path, is_scored=not is_own_calibration)
+        except BitsweepError as error:
+            if is_stated and not is_own_calibration:
+                raise
+            on_labels = [f"the labels are not used: {error}".rstrip(".")]
+    if own and is_stated and task != CUSTOM and not why_no_top1(model, how):
+        own = None if _are_imagenets(split.path) else own
+    images = own.images if own else _usual_images(model, split, how)
+    is_bundled = split.name == "check" and not split.path
+    drawn = images.entries if is_bundled else in_drawing_order(images.entries, split)
+    contents, screening_notes = screen(drawn, split.count)
+    entries = in_reading_order(contents, split)
+    notes = [*images.notes, *screening_notes]
+    calibration_notes = [f"in calibration.path, {note}" for note in notes if is_own_calibration]
+    if split.name == "evaluation" and split.pooled:
+        # Nothing else would tell of these, as only this split's notes reach every row.
+        pool = in_drawing_order(images.entries, split.model_copy(update={"name": "calibration"}))
+        notes += [f"in the calibration pool, {note}" for note in screen(pool, None).notes]
+    if not own and split.name != "check" and (no_top1 := why_no_top1(model, how)):
+        # These notes offer top-1 by ImageNet's labels, which only its classifiers can have.
+        notes = [note for note in notes if split.path and note not in (NO_LABELS, NUMBERED_FOLDERS)]
+        notes += ["the labels of the images are not used"] * any(
+            e.label is not None for e in entries
+        )
+        if _takes_own_labels(model, is_stated) and task != CUSTOM:
+            notes += on_labels or [_NO_OWN_LABELS]
+        elif task in ("", "classification"):
+            notes.append(f"no top-1, as {no_top1}")
+    indices = tuple(entry.label or 0 for entry in entries if own)
+    raw = tuple(own.names[index] for index in indices) if own and task == CUSTOM else ()
+    return Inputs(
+        model=with_class_names(model, own.names) if own and not raw else model,
+        dataset=images.name,
+        notes=tuple(notes),
+        calibration_notes=tuple(calibration_notes),
+        preprocessing=how,
+        images=entries,
+        row_labels=() if raw else indices,
+        raw_labels=raw,
+        digest=digest_of(
+            [*sorted(ascii((contents[e], e.box, e.label)) for e in entries), *sorted(raw)]
+        ),
+    )
+
+
+def assumptions(model: ModelInfo, used: Preprocessing, given: Mapping[str, Any]) -> list[str]:
+    """The note for a model that brings no preprocessing, on the keys that were not `given`."""
+    if model.preprocessing:
+        return []
+    tensor = model.inputs[0]
+    values = used.model_dump(mode="json") | {"layout": tensor.image_layout(used.layout)}
+    framing = ["pad_value", "pad_position"] if used.crop_mode == "letterbox" else ["crop"]
+    keys = ["channel_order", *framing]
+    if tensor.dtype != "uint8":
+        keys += ["pixel_range", "mean", "std"]
+    is_stated = not given.keys().isdisjoint([*keys, "crop_mode"])
+    if len(tensor.image_layouts) > 1:
+        keys.insert(0, "layout")
+    if not (assumed := ", ".join(f"{key} {values[key]}" for key in keys if key not in given)):
+        return []
+    if is_stated:
+        return [f"its `preprocessing` leaves these keys at their defaults: {assumed}"]
+    fix = "A file under config/model/ can set its `preprocessing`"
+    return [f"assumed the usual ImageNet preprocessing: {assumed}. {fix}"]
+
+
+def _takes_own_labels(model: ModelInfo, is_stated: bool) -> bool:
+    if not model.task or model.task.name not in ("classification", CUSTOM):
+        return False
+    # With that many classes, ImageNet's numbers would pass for the model's own.
+    is_small = 0 < (model.classes or 0) < IMAGENET_CLASSES
+    return is_stated or (is_small and not model.has_random_weights)
+
+
+def _are_imagenets(path: str | None) -> bool:
+    with suppress(BitsweepError):
+        return any(entry.label is not None for entry in read_dataset(path).entries)
+    return False
+
+
+def _usual_images(model: ModelInfo, split: Split, how: Preprocessing) -> ImageSet:
+    if split.name == "calibration" and not split.pooled and split.path:
+        return read_calibration(split.path)
+    needs_labels = split.name != "check" and not why_no_top1(model, how)
+    return read_dataset(split.path, needs_labels)
+
+
+def _own_labels(model: ModelInfo, path: str, is_scored: bool) -> _Labelled | None:
+    if not (found := read_own_labels(path, is_scored)):
+        return None
+    images, labels, are_folders = found
+    if model.task and model.task.name == CUSTOM:
+        names = tuple(sorted(set(labels)))
+        numbers = {name: index for index, name in enumerate(names) if name}
+        indices = [numbers.get(label) for label in labels]
+        missing = indices.count(None)
+        notes: tuple[str, ...] = (f"{missing} inputs are left out, as they have no label",) * bool(
+            missing
+        )
+    else:
+        indices, names, notes = match_labels(labels, model, path, are_folders)
+    pairs = zip(images.entries, indices, strict=True)
+    entries = tuple(entry.labelled(index) for entry, index in pairs if index is not None)
+    return _Labelled(replace(images, entries=entries, notes=(*images.notes, *notes)), names)

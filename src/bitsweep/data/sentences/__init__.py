@@ -1,0 +1,1 @@
+"""Tables of texts, with or without labels, and the tokens that a model gets of them."""

@@ -1,0 +1,129 @@
+"""The rows of a table that calibrate, score or check a text model."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bitsweep.data.draw import draw_indices
+from bitsweep.data.images.image_set import digest_of, left_out
+from bitsweep.data.inputs import Inputs
+from bitsweep.data.labels import UnusableLabels, label_key, match_labels
+from bitsweep.data.sentences.columns import find_columns, is_title
+from bitsweep.data.sentences.files import calibrating_files, scored_files
+from bitsweep.data.sentences.settings import TextOptions
+from bitsweep.data.sentences.table import names_of_numbers, read_table, require_size
+from bitsweep.data.sentences.tokenizer import encode, token_count
+from bitsweep.data.settings import Split
+from bitsweep.data.stated import CLASSIFYING, with_class_names
+from bitsweep.data.text import BUNDLED, MOST_TOKENS
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.task import CUSTOM
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.text import read_typed_text
+
+_NO_LABELS = "no accuracy, as no column is called `label`: rename it, or set task.label"
+
+
+class _Text(NamedTuple):
+    name: str
+    texts: tuple[str, ...]
+    label: str
+    class_index: int | None = None
+
+
+def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
+    is_own_calibration = split.name == "calibration" and not split.pooled
+    files = (calibrating_files if is_own_calibration else scored_files)(split.path or "")
+    require_size(files)
+    texts, notes = _read(files, model)
+    task = model.task.name if model.task else ""
+    has_labels = any(each.label for each in texts)
+    if task in CLASSIFYING and has_labels:
+        try:
+            model, texts, on_labels = _with_classes(model, texts, str(files[0]))
+            notes += on_labels
+        except UnusableLabels as error:
+            if split.name == "evaluation":
+                raise
+            notes.append(f"the labels are not used: {error}".rstrip("."))
+    elif task in CLASSIFYING and not is_own_calibration:
+        notes.append(_NO_LABELS)
+    indices = draw_indices(len(texts), split)
+    _require_count(len(indices), token_count(model), split)
+    drawn = [texts[i] for i in (sorted(indices) if split.name == "evaluation" else indices)]
+    sentences, pad_id, cut = encode(model, tokenizer, {each.name: each.texts for each in drawn})
+    notes += left_out(cut, f"texts are cut to the {token_count(model)} tokens that it takes")
+    labels = tuple(each.class_index for each in drawn if each.class_index is not None)
+    raw = tuple(each.label for each in drawn) if task == CUSTOM and has_labels else ()
+    return Inputs(
+        model=model,
+        dataset=files[0].name,
+        notes=tuple(notes),
+        calibration_notes=tuple(f"in {files[0].name}, {n}" for n in notes if is_own_calibration),
+        sentences=sentences,
+        pad_id=pad_id,
+        row_labels=labels,
+        raw_labels=raw,
+        digest=digest_of([*((each.ids, each.types) for each in sentences), labels, raw]),
+    )
+
+
+def bundled_sentences(model: ModelInfo, count: int | None, tokenizer: str) -> Inputs:
+    """Padded, as a table's would be. They check an export, which the task's keys must not reach."""
+    texts = re.split(r"(?<=\.)\s+", read_typed_text(BUNDLED))[:count]
+    named = {f"sentence {index}": (text,) for index, text in enumerate(texts)}
+    sentences, pad_id, _ = encode(model, tokenizer, named)
+    return Inputs(model=model, dataset="bundled text", sentences=sentences, pad_id=pad_id)
+
+
+def _read(files: Sequence[Path], model: ModelInfo) -> tuple[list[_Text], list[str]]:
+    options, texts, notes = TextOptions.of(model.task), [], []
+    for file in files:
+        table = read_table(file, lambda cell: is_title(cell, options))
+        if not table.rows:
+            continue
+        columns = find_columns(table, options, model.class_names, str(file))
+        wanted, label = columns.texts, columns.label
+        if len(wanted) > 1 and model.task and model.task.name == "embedding":
+            wanted = wanted[:1]
+            notes.append("of the two columns of text, only the first is embedded")
+        names = (
+            _label_names(file, table.header[label], model)
+            if table.header and label is not None
+            else {}
+        )
+        unit = "row" if file.suffix.lower() == ".parquet" else "line"
+        for number, cells in table.rows[columns.has_unknown_header :]:
+            given = "" if label is None else names.get(cells[label], cells[label])
+            name = f"{file.name}, {unit} {number}"
+            texts.append(_Text(name, tuple(cells[index] for index in wanted), given))
+    notes += left_out([each.name for each in texts if not any(each.texts)], "rows have no text")
+    if not (texts := [each for each in texts if any(each.texts)]):
+        raise BitsweepError(f"{files[0]} holds no texts. Give a table with a column `text`.")
+    return texts, list(dict.fromkeys(notes))
+
+
+def _label_names(file: Path, column: str, model: ModelInfo) -> dict[str, str]:
+    """A data set may number the model's classes in another order."""
+    names = names_of_numbers(file, column)
+    are_the_models = set(map(label_key, names)) <= set(map(label_key, model.class_names))
+    return {str(index): name for index, name in enumerate(names) if are_the_models}
+
+
+def _with_classes(
+    model: ModelInfo, texts: Sequence[_Text], where: str
+) -> tuple[ModelInfo, list[_Text], tuple[str, ...]]:
+    indices, names, notes = match_labels([each.label for each in texts], model, where)
+    pairs = zip(texts, indices, strict=True)
+    known = [each._replace(class_index=index) for each, index in pairs if index is not None]
+    return with_class_names(model, names), known, notes
+
+
+def _require_count(count: int, length: int, split: Split) -> None:
+    if count * length > MOST_TOKENS:
+        key = "calibration.count" if split.name == "calibration" else "dataset.limit"
+        raise BitsweepError(
+            f"{count:,} texts of {length} tokens pass the limit of {MOST_TOKENS:,} tokens. Set "
+            f"{key} to at most {MOST_TOKENS // length:,}."
+        )

@@ -1,0 +1,109 @@
+"""A CSV, TSV, JSON lines or parquet file, as a header and rows of text."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bitsweep.data.delimited import Row, Table, parse_table, split_lines
+from bitsweep.data.images.storage import naming_damage
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.text import read_typed_text
+
+MOST_BYTES = 2**27
+"""A table is held in memory, where it takes about ten times its size."""
+_FEWEST_LINES = 12
+
+
+def require_size(files: Sequence[Path]) -> None:
+    if missing := [each for each in files if not each.is_file()]:
+        raise BitsweepError(f"{missing[0]} does not exist.")
+    if (size := sum(map(_unpacked_size, files))) > MOST_BYTES:
+        raise BitsweepError(
+            f"{files[0]} holds {size >> 20} MiB, and the limit for a table is {MOST_BYTES >> 20} "
+            "MiB. Save a sample of its rows, and name that file in dataset.path or "
+            "calibration.path."
+        )
+
+
+def has_lines(path: str) -> bool:
+    """Whether a .txt can be taken for a table of one text a line, rather than for running text."""
+    if Path(path).stat().st_size > MOST_BYTES:
+        return False
+    return len(read_table(Path(path), bool).rows) >= _FEWEST_LINES
+
+
+def read_table(path: Path, is_title: Callable[[str], bool]) -> Table:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet(path)
+    text = read_typed_text(path)
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_lines(text, path)
+    if suffix == ".txt":
+        lines = enumerate(map(str.strip, split_lines(text)), 1)
+        return Table(["text"], [Row(number, [line]) for number, line in lines if line])
+    return parse_table(text, str(path), is_title)
+
+
+def names_of_numbers(path: Path, column: str) -> list[str]:
+    """What the numbers in a column stand for, where Hugging Face's parquet says so."""
+    if path.suffix.lower() != ".parquet":
+        return []
+    from pyarrow import parquet
+
+    described = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
+    return list(described.get("info", {}).get("features", {}).get(column, {}).get("names", []))
+
+
+def _unpacked_size(path: Path) -> int:
+    if path.suffix.lower() != ".parquet":
+        return path.stat().st_size
+    from pyarrow import parquet
+
+    with naming_damage(str(path)):
+        facts = parquet.read_metadata(path)
+    unpacked = sum(facts.row_group(index).total_byte_size for index in range(facts.num_row_groups))
+    # Repeated values take almost no room in the file.
+    return max(int(unpacked), 16 * facts.num_rows * facts.num_columns)
+
+
+def _parquet(path: Path) -> Table:
+    from pyarrow import parquet
+
+    with naming_damage(str(path)):
+        return _of_records(dict(enumerate(parquet.read_table(path).to_pylist(), 1)))
+
+
+def _json_lines(text: str, path: Path) -> Table:
+    records = {}
+    for number, line in enumerate(split_lines(text), 1):
+        if not line.strip():
+            continue
+        try:
+            records[number] = json.loads(line)
+        except (ValueError, RecursionError):
+            records[number] = None
+        if not isinstance(records[number], dict):
+            raise BitsweepError(
+                f"{path}, line {number} is no JSON object: {line[:60]!r}. Write one on each line, "
+                'as in {"text": "...", "label": 1}.'
+            )
+    return _of_records(records)
+
+
+def _of_records(records: Mapping[int, Mapping[str, Any]]) -> Table:
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    if len(header) * len(records) > MOST_BYTES // 16:
+        raise BitsweepError(
+            f"The table has {len(records):,} rows of {len(header):,} columns, and the limit is "
+            f"{MOST_BYTES // 16:,} cells. Save fewer."
+        )
+    rows = [Row(n, [_cell(record.get(key)) for key in header]) for n, record in records.items()]
+    return Table(header, rows)
+
+
+def _cell(value: object) -> str:
+    is_missing = value is None or value != value  # noqa: PLR0124 (pandas writes NaN for none)
+    # JSON can hold half of a surrogate pair, which no tokenizer takes.
+    return "" if is_missing else str(value).encode(errors="replace").decode().strip()

@@ -1,0 +1,181 @@
+"""Scores a model by the `bitsweep.Task` that its file names with `_target_`."""
+
+import math
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import ConfigDict, Field, ValidationError
+
+from bitsweep.data.arrays import read_raw_labels
+from bitsweep.data.inputs import Inputs
+from bitsweep.data.sentences.settings import TextOptions
+from bitsweep.results.accuracy import Accuracy, MetricTerms, Scores
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.summary import Line
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line, log
+from bitsweep.support.user_code import loading
+from bitsweep.support.user_files import watching
+from bitsweep.tasks import user_task
+from bitsweep.tasks.metric import ROUNDING, Metric
+from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.signal import Signal
+from bitsweep.tasks.statistics import bootstrap_interval, resamples
+from bitsweep.tasks.task import Arrays, one_input
+
+_NAME = re.compile(r"[^\W\d][\w@. -]{0,39}")
+_TAKEN = {*Line.model_fields, *Line.model_computed_fields}
+
+
+@dataclass(frozen=True)
+class UserMetric(Metric):
+    """With a `tolerance`, that is the most that a row may lose."""
+
+    tolerance: float | None = None
+
+    def is_kept(self, scores: Scores, limits: Limits) -> bool:
+        if self.tolerance is None:
+            return super().is_kept(scores, limits)
+        return self.loss(scores) <= self.tolerance + ROUNDING
+
+    def limit_text(self, limits: Limits) -> str:
+        if self.tolerance is None:
+            return super().limit_text(limits)
+        most = f"{self.tolerance:g} {self.unit}".strip()
+        return f"keeps its {self.title} within {most} of the float model's"
+
+    def collapse(self, scores: Scores) -> str | None:
+        """A share of the float score means nothing where the user had to give a tolerance."""
+        has_scale = self.tolerance is None and self.reference(scores)
+        return super().collapse(scores) if has_scale else None
+
+    def _text(self, figure: float, sign: str = "") -> str:
+        return f"{figure:{sign}.4g}"
+
+
+def user_metric(name: str, terms: MetricTerms) -> UserMetric:
+    return UserMetric(name, terms.title, terms.unit, terms.direction, tolerance=terms.tolerance)
+
+
+class CustomOptions(TextOptions):
+    """Any further key is an argument of the class."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+
+class Custom(Signal):
+    name, Options = "custom", CustomOptions
+    metrics = ()
+
+    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+        super().__init__(inputs, reference)
+        options = inputs.model.task.options if inputs.model.task else {}
+        self._target, self._user = options["_target_"], _instantiated(options)
+        self._terms = _terms(self._user, self._target)
+        self.metric = user_metric(self._user.name, self._terms)
+        self._names, self._labels = inputs.names, _labels(inputs)
+        self._values: list[list[float]] = []
+
+    @staticmethod
+    def fits(model: ModelInfo) -> bool:
+        return False
+
+    def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
+        super().add(indices, given, got, expected)
+        model = self.inputs.model
+
+        def value(outputs: Arrays, row: int, index: int) -> float:
+            # Each call gets copies, as the user's code may work in place.
+            inputs = list(map(np.array, one_input(model.inputs, given, row)))
+            own, floats = (
+                list(map(np.array, one_input(model.outputs, each, row)))
+                for each in (outputs, expected)
+            )
+            sample = user_task.Sample(self._names[index], inputs, floats, self._labels[index])
+            return self._number(lambda: self._user.value(own, sample), f"value on {sample.name}")
+
+        for row, index in enumerate(indices):
+            self._values.append([value(each, row, index) for each in (got, expected)])
+            if not math.isfinite(floats := self._values[-1][1]):
+                raise BitsweepError(
+                    f"{self._target} gives {floats} for the float model on {self._names[index]}. "
+                    "Its value must be a finite number."
+                )
+
+    def score(self, result: Accuracy) -> None:
+        super().score(result)
+        both = np.transpose(self._values)
+        ours, floats = map(self._total, both)
+        if not math.isfinite(ours):
+            result.is_broken = True
+            return
+        if type(self._user).total is user_task.Task.total:
+            self.metric.fill_mean(result, *both)
+        else:
+            draws = resamples(len(self._values))
+            changes = [self._total(both[0][each]) - self._total(both[1][each]) for each in draws]
+            has_interval = len(self._values) > 1 and np.isfinite(changes).all()
+            self.metric.fill(
+                result, ours, floats, bootstrap_interval(changes) if has_interval else None
+            )
+        result.metric_terms = self._terms
+        if floats or self._terms.tolerance is not None:
+            result.judged_by = (self.metric.name,)
+        else:
+            result.doubt = (
+                f"the float model's {self.metric.title} is 0, so no share of it can be a limit: "
+                f"give {self._target} a `tolerance`"
+            )
+
+    def _total(self, values: np.ndarray) -> float:
+        return self._number(lambda: self._user.total(values.copy()), "total")
+
+    def _number(self, call: Callable[[], float], what: str) -> float:
+        try:
+            with watching():
+                return float(np.asarray(call()).item())
+        except Exception as error:
+            log.info("%s failed", self._target, exc_info=True)
+            raise BitsweepError(
+                f"{self._target} gave no single number as its {what}: {type(error).__name__}: "
+                f"{last_line(error)}"
+            ) from error
+
+
+def _instantiated(options: dict[str, Any]) -> user_task.Task:
+    arguments = {key: each for key, each in options.items() if key not in TextOptions.model_fields}
+    with loading(target := arguments.pop("_target_")):
+        task = pkgutil.resolve_name(target)(**arguments)
+    if not isinstance(task, user_task.Task):
+        raise BitsweepError(f"{target} must be a subclass of bitsweep.Task.")
+    return task
+
+
+def _terms(task: user_task.Task, target: str) -> MetricTerms:
+    name = getattr(task, "name", None)
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name in _TAKEN:
+        raise BitsweepError(
+            f"{target}.name is {name!r}. Set it to a word of up to 40 letters, digits and "
+            "underscores, such as 'dice', that is not a column of the summary."
+        )
+    try:
+        return MetricTerms(
+            title=name.replace("_", " "),
+            unit=task.unit,
+            direction=1 if task.higher_is_better else -1,
+            tolerance=task.tolerance,
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BitsweepError(f"{target}.{first['loc'][0]}: {first['msg']}.") from error
+
+
+def _labels(inputs: Inputs) -> Sequence[Any]:
+    if inputs.arrays and (labels := read_raw_labels(inputs.arrays, inputs.model)) is not None:
+        return [labels[row] for row in inputs.rows]
+    return inputs.raw_labels or [None] * len(inputs)
