@@ -6,5 +6,7 @@ weights:
   pair_limit: true
 activations:
   bits: 8
+  per_channel: true
 smoothing: 0.5
+float_below_db: 20
 embeddings: true

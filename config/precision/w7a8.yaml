@@ -3,4 +3,6 @@ weights:
   bits: 7
 activations:
   bits: 8
+  per_channel: true
 smoothing: 0.5
+float_below_db: 20

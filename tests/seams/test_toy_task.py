@@ -118,6 +118,6 @@ def test_the_mixed_search_keeps_a_limit_on_its_metric(limit, bits):
     calibration = info.with_name("calibration.json")
     quantize_mixed(path, calibration, Path("target.json"), precision, None, *outputs)
     search = MixedSearch.read(outputs[2])
-    assert search.metric == "restoring_error" and widths[search.chosen[0]][0] == bits
+    assert search.metric == "restoring_error" and search.widths[search.chosen[0]][0] == bits
     got = np.concatenate([reference(onnx.load(outputs[0]), row[None])[0] for row in X])
     assert abs(got - X @ MIXING).mean() <= limit

@@ -39,6 +39,7 @@ rule quantize_mixed:
     params:
         precision=precision_settings,
         code=code_key("quantize.mixed.search", "tuning.layer_times"),
+        task_code=task_code,
     script:
         "../scripts/quantize_mixed.py"
 

@@ -12,7 +12,7 @@ from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.support.steplog import Progress
 from bitsweep.tasks.classification import Classification, best_classes
 from bitsweep.tasks.table import task_of
-from bitsweep.tasks.task import Arrays
+from bitsweep.tasks.task import counted
 
 
 def predict_reference(float_path: Path, inputs_path: Path, threads: int, result_path: Path) -> None:
@@ -56,7 +56,7 @@ def measure_accuracy(
         progress, done, batch = Progress(count, "scored"), 0, artifact.batch
         for arrays, rows in scored.batches(batch):
             got, expected = runner.run(arrays), floats.run(arrays) if floats else []
-            task.add(indices[done : done + rows], arrays, *_counted(got, expected, batch, rows))
+            task.add(indices[done : done + rows], arrays, *counted(got, expected, batch, rows))
             progress.update(done := done + rows, task.progress())
         result = Accuracy(settings=settings, dataset=inputs.dataset, images=count, notes=notes)
         result.inputs_digest, result.scored, result.snr_db = scored.digest, scored.names, None
@@ -82,14 +82,3 @@ def _keeping_dump(artifact: Artifact, folder: Path) -> AbstractContextManager[No
 def _reference_runner(path: Path, inputs: Inputs, threads: int) -> Runner:
     # Optimized, a quantized file runs on integer kernels that can saturate.
     return OnnxRuntime(path, threads, optimize=not inputs.model.is_quantized, spins=False)
-
-
-def _counted(got: Arrays, expected: Arrays, batch: int, rows: int) -> list[Arrays]:
-    """Without the rows that only fill the last batch."""
-    sides = [side for side in (got, expected) if side]
-    pairs = zip(*sides, strict=True)
-    has_rows = [batch > 1 and all(a.shape[:1] == (batch,) for a in pair) for pair in pairs]
-    return [
-        [a[:rows] if cut else a for a, cut in zip(side, has_rows, strict=False)]
-        for side in (got, expected)
-    ]

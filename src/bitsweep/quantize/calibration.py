@@ -1,6 +1,6 @@
 """Running statistics of a model's tensors, whose size does not depend on the number of inputs."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,10 @@ class Moments:
             products += group.T @ group
         self.samples += patches.shape[1]
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._total).all())
+
     def mean(self) -> np.ndarray:
         """[group][tap and input]"""
         return self._layer.patches(self._total / self._inputs).mean(axis=1)
@@ -69,10 +73,11 @@ class Moments:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Histograms by tensor, and moments by layer."""
+    """Histograms by tensor, and moments by layer. `masks` hold minus infinity."""
 
     histograms: dict[str, Histogram]
     moments: dict[str, Moments]
+    masks: set[str]
 
 
 def calibrate(
@@ -82,18 +87,33 @@ def calibrate(
     with_covariance: bool,
     inputs: Inputs,
     threads: int,
+    gains: Mapping[str, np.ndarray],
 ) -> Calibration:
+    """A tensor that has a gain is divided by it."""
     histograms = {name: Histogram() for name in tensors}
     moments = {layer.name: Moments(layer, with_covariance) for layer in layers if layer.has_patches}
     names = [*tensors, *(layer.source for layer in layers)]
     for values in observe(model, names, inputs, threads, "inputs measured"):
+        for name in values.keys() & gains.keys():
+            values[name] = values[name] / gains[name]
         for name, histogram in histograms.items():
             histogram.add(values[name])
         for layer in layers:
             if layer.has_patches:
                 moments[layer.name].add(values[layer.source])
+    masks = {name for name, histogram in histograms.items() if histogram.low == -np.inf}
+    for layer in layers:
+        if layer.source in masks or (layer.has_patches and not moments[layer.name].is_finite):
+            raise _not_finite(layer.source)
     _cover_tables(model.graph, histograms)
-    return Calibration(histograms, moments)
+    return Calibration(histograms, moments, masks)
+
+
+def _not_finite(tensor: str) -> BitsweepError:
+    return BitsweepError(
+        f"Tensor {tensor!r} holds NaN or infinity during calibration. "
+        "Check the model's preprocessing."
+    )
 
 
 def _cover_tables(graph: onnx.GraphProto, histograms: dict[str, Histogram]) -> None:
@@ -116,11 +136,9 @@ def observe(
     for arrays, count in inputs.batches():
         values = dict(zip(names, runner.run(arrays), strict=True))
         for name, value in values.items():
-            if not np.isfinite(value).all():
-                raise BitsweepError(
-                    f"Tensor {name!r} holds NaN or infinity during calibration. "
-                    "Check the model's preprocessing."
-                )
+            # Minus infinity is how a mask is written.
+            if not value.max(initial=0) < np.inf:
+                raise _not_finite(name)
         yield values
         done += count
         progress.update(done)

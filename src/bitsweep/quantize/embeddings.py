@@ -1,6 +1,6 @@
 """Large embedding tables, rounded like weights. They can be most of a language model's size."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -47,15 +47,14 @@ def quantized_table(table: np.ndarray, how: Weights) -> QuantizedWeights:
 
 
 def quantize_embeddings(
-    model: onnx.ModelProto, tables: Callable[[str], QuantizedWeights]
+    model: onnx.ModelProto, tables: Mapping[str, QuantizedWeights]
 ) -> onnx.ModelProto:
-    """`tables` gives each one rounded, by its name."""
-    reading = {node.output[0] for node in lookups(model.graph)}
+    """`tables` holds each one rounded, by the output of the node that reads it."""
 
     def look_up(op: Match) -> Replacement:
-        if op.name not in reading:
+        if op.name not in tables:
             return None
-        rows = tables(name := op.inputs[0].name)
+        rows, name = tables[op.name], op.inputs[0].name
         shape = (len(rows.values), -1) if rows.group_size else (-1,)
         scale, zero = (np.asarray(each).reshape(shape) for each in (rows.scale, rows.zero))
         axes = {"axis": 1, "block_size": rows.group_size} if rows.group_size else {"axis": 0}

@@ -1,7 +1,7 @@
 """Convolutions and matrix products with constant weights, seen alike as matrices."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -52,6 +52,21 @@ class Layer:
     @property
     def groups(self) -> int:
         return int(attribute(self.node, "group", 1)) if self.node.op_type == "Conv" else 1
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of its source that its weights' inputs run along, if they can take a gain."""
+        if not self.has_patches or attribute(self.node, "transA", 0):
+            return None
+        return 1 if self.node.op_type == "Conv" else -1
+
+    def with_gain(self, gain: np.ndarray | None) -> "Layer":
+        """With the rows for a source that was divided by it."""
+        if gain is None:
+            return self
+        grouped = self.rows.reshape(self.groups, -1, self.rows.shape[2])
+        rows = grouped * gain.reshape(self.groups, 1, -1)
+        return replace(self, rows=rows.reshape(self.rows.shape))
 
     @property
     def has_patches(self) -> bool:

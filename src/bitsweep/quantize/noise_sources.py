@@ -1,7 +1,7 @@
 """The places where a quantized model rounds, and a float model that takes each one's error."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from bitsweep.graph.reading import FreshNames, attribute, copy_of, origin
 from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.embeddings import lookups
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.plan import Plan
+from bitsweep.quantize.plan import Plan, tensor_key
 
 _PICKING = ("ArgMax", "ArgMin", "TopK")
 _KEEP_THE_WINNER = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -31,6 +31,10 @@ class Stored:
     def output(self) -> str:
         return self.name
 
+    @property
+    def operators(self) -> str:
+        return "+".join(dict.fromkeys(node.op_type for node in self.readers))
+
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
@@ -46,7 +50,7 @@ NoiseSource = Layer | Stored | Lookup
 
 
 def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
-    """In the order of the graph. A layer's key is its name; no other key is a layer's."""
+    """In the order of the graph. The keys are those that set each one's width."""
     graph, ranges = plan.model.graph, plan.placement.ranges
     layers = {layer.name: layer for layer in plan.layers}
     looked_up = {node.output[0] for node in lookups(graph)} if plan.table_bits else set()
@@ -57,16 +61,30 @@ def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
             if ranges.get(name) == name and node.op_type != "Shape":
                 readers[name].append(node)
     found: dict[str, NoiseSource] = {}
-    fresh = FreshNames(graph)
     for node in graph.node:
         for name in node.input:
             if nodes := readers.pop(name, None):
-                found[fresh(f"{name} stored")] = Stored(name, tuple(nodes))
+                found[tensor_key(name)] = Stored(name, tuple(nodes))
         if (name := node.output[0]) in layers:
             found[name] = layers[name]
         elif name in looked_up:
-            found[name] = Lookup(name, node.input[0], node.input[1], name)
+            found[tensor_key(name)] = Lookup(name, node.input[0], node.input[1], name)
     return found
+
+
+def known_as(plan: Plan, sources: Mapping[str, NoiseSource]) -> dict[str, str]:
+    """By key: a name in which the model's author would recognize each source."""
+    order = {layer.name: index for index, layer in enumerate(plan.layers)}
+
+    def label(source: NoiseSource) -> str:
+        if isinstance(source, Layer):
+            return source.known_as
+        if isinstance(source, Lookup):
+            return f"embedding table {source.table}"
+        owner = plan.layers[min(order[name] for name in plan.placement.owners[source.name])]
+        return f"input of {source.operators} at {owner.known_as}"
+
+    return {key: label(source) for key, source in sources.items()}
 
 
 def owners_of_noise(plan: Plan) -> dict[str, Collection[str]]:

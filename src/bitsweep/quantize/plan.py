@@ -1,7 +1,7 @@
 """A calibrated model, from which versions with any widths for its layers are made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 import ml_dtypes
@@ -12,7 +12,8 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.formats import format_of
 from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
-from bitsweep.quantize.embeddings import quantize_embeddings, quantized_table
+from bitsweep.quantize.channel_scales import ChannelScales, choose_channel_scales
+from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table
 from bitsweep.quantize.layers import Layer, find_layers
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.table import METHODS
@@ -32,14 +33,24 @@ _BYTE = 8
 
 @dataclass(frozen=True)
 class Width:
-    """Bits. Activations that stay in float32 have none."""
+    """Bits. What stays in float32 has none.
 
-    weights: int
+    The formats and methods are the precision's own, or those under this `pattern` in its `layers`.
+    """
+
+    weights: int | None
     activations: int | None
+    pattern: str | None = None
 
 
+FLOAT = Width(None, None)
 Widths = Mapping[str, Width]
-"""By layer."""
+"""By layer. It may also hold a rounded tensor or table, under its `tensor_key`."""
+
+
+def tensor_key(name: str) -> str:
+    """A tensor often has the name of the layer that writes it."""
+    return f"{name}\0stored"
 
 
 class Plan:
@@ -55,117 +66,164 @@ class Plan:
             model = equalize(model)
         if precision.smoothing is not None:
             model = smooth(model, precision.smoothing, inputs, threads)
-        self.model, self._precision, self._weights = model, precision, precision.weights
+        self.model, self.precision, self._weights = model, precision, precision.weights
         self.layers = find_layers(model.graph)
         if not self.layers:
             raise BitsweepError(
                 "The model has no convolution or matrix product with constant weights to quantize. "
                 "Sweep it with precisions=[fp32]."
             )
+        used = [precision, *precision.layers.values()]
         self.placement = Placement()
-        if precision.has_integer_activations:
+        if any(each.has_integer_activations for each in used):
             self.placement = place_tensors(model.graph, self.layers)
         self._range_of = self.placement.ranges
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._scales = self._channel_scales(inputs, threads)
+        self._gains = self._scales.gains
         counted = {*self._range_of.values()}
-        if precision.activations and not counted:
+        if any(each.activations for each in used) and not counted:
             counted = self._multiplied
-        covariance = METHODS[self._weights.rounding].needs_covariance
-        self._calibration = calibrate(model, counted, self.layers, covariance, inputs, threads)
+        covariance = any(METHODS[p.weights.rounding].needs_covariance for p in used if p.weights)
+        self._calibration = calibrate(
+            model, counted, self.layers, covariance, inputs, threads, self._gains
+        )
         self._edges = first_and_last(model.graph, self.layers)
         self.quantized_layer = cache(self._quantized_layer)
         self.quantization = cache(self._quantization)
         self.quantized_table = cache(self._quantized_table)
         self._method = lru_cache(1)(self._method_for)
 
+    def _channel_scales(self, inputs: Inputs, threads: int) -> ChannelScales:
+        how, mixed = self.precision.activations, self.precision.mixed
+        if not (how and how.per_channel):
+            return ChannelScales()
+        bits: tuple[int, int] = self._weights.bits, how.bits
+        if mixed and mixed.aim == "size":
+            bits = min(mixed.widths)
+        return choose_channel_scales(self.model, self.layers, self.placement, bits, inputs, threads)
+
     def widths(self, wanted: Width | None = None) -> dict[str, Width]:
         """The precision's own, or `wanted`, in all but the first and last layers."""
-        activations, least = self._precision.activations, self._precision.first_and_last_bits or 0
+        activations, least = self.precision.activations, self.precision.first_and_last_bits or 0
         wanted = wanted or Width(self._weights.bits, activations.bits if activations else None)
-        edge = Width(
-            max(wanted.weights, least), wanted.activations and max(wanted.activations, least)
-        )
+        weights, read = (b and max(b, least) for b in (wanted.weights, wanted.activations))
+        edge = Width(weights, read)
         return {each.name: edge if each.name in self._edges else wanted for each in self.layers}
 
     def quantized(self, widths: Widths) -> onnx.ModelProto:
-        layers = {each.name: self.quantized_layer(each, widths[each.name]) for each in self.layers}
-        model = insert_qdq(self.model, layers, self.activations(widths))
-        return (
-            quantize_embeddings(model, self.quantized_table)
-            if self._precision.embeddings
-            else model
-        )
+        model = insert_qdq(self.model, self._narrow(self.layers, widths), self.activations(widths))
+        tables = {
+            node.output[0]: self.quantized_table(node.input[0], width)
+            for node in lookups(self.model.graph)
+            if (width := self.table_width(node.output[0], widths)).weights
+        }
+        return quantize_embeddings(model, tables) if tables else model
+
+    def _narrow(self, layers: Sequence[Layer], widths: Widths) -> dict[str, QuantizedLayer]:
+        narrow = (each for each in layers if widths[each.name].weights)
+        return {each.name: self.quantized_layer(each, widths[each.name]) for each in narrow}
 
     @property
     def table_bits(self) -> int | None:
         """The width of embedding tables, if they are narrowed."""
-        return self._weights.bits if self._precision.embeddings else None
+        return self._weights.bits if self.precision.embeddings else None
+
+    def table_width(self, lookup: str, widths: Widths) -> Width:
+        return widths.get(tensor_key(lookup), Width(self.table_bits, None))
+
+    def _precision_of(self, width: Width) -> Precision:
+        return self.precision if width.pattern is None else self.precision.layers[width.pattern]
+
+    def _integer_bits(self, width: Width) -> int | None:
+        return width.activations if self._precision_of(width).has_integer_activations else None
+
+    def half_bits(self, width: Width) -> int | None:
+        """Of a layer's source, if it is cast to a narrower float."""
+        return None if self._integer_bits(width) else width.activations
 
     def activations(self, widths: Widths) -> dict[str, Quantization]:
-        """A tensor is as wide as the widest layer that owns it.
+        """A tensor is as wide as the widest layer that owns it, and float is the widest.
 
         One that no layer multiplies fills at least its byte, since fewer bits would gain nothing.
         """
         found = {}
         for name, owners in self.placement.owners.items():
-            bits = max(widths[layer].activations or _BYTE for layer in owners)
-            least = 0 if self._range_of[name] in self._multiplied else _BYTE
-            found[name] = self.quantization(name, max(bits, least))
+            shared = self._range_of[name]
+            own = widths.get(tensor_key(shared))
+            candidates = [own] if own else [widths[layer] for layer in sorted(owners)]
+            widest = max(candidates, key=lambda each: self._integer_bits(each) or np.inf)
+            if (bits := self._integer_bits(widest)) and shared not in self._calibration.masks:
+                least = 0 if shared in self._multiplied else _BYTE
+                found[name] = self.quantization(name, max(bits, least), widest.pattern)
         return found
 
     def source_quantization(self, layer: Layer, width: Width) -> Quantization | None:
-        is_integer = self._range_of and width.activations
-        return self.quantization(layer.source, width.activations) if is_integer else None
+        bits = self._integer_bits(width)
+        return self.quantization(layer.source, bits, width.pattern) if bits else None
 
     def weight_bytes(self, layer: Layer, width: Width) -> float:
         """As a library stores them."""
-        return layer.rows.size * format_of(self._weights.format, width.weights).stored_bits / _BYTE
+        if not width.weights:
+            return layer.rows.nbytes
+        stored = format_of(self._weights_of(width).format, width.weights).stored_bits
+        return layer.rows.size * stored / _BYTE
 
-    def _quantization(self, tensor: str, bits: int) -> Quantization:
-        if self._precision.activations is None:
+    def _weights_of(self, width: Width) -> Weights:
+        return self._precision_of(width).weights or self._weights
+
+    def _quantization(self, tensor: str, bits: int, pattern: str | None) -> Quantization:
+        if (how := self._precision_of(Width(None, bits, pattern)).activations) is None:
             raise ValueError("the activations stay in float")
-        how = self._precision.activations.model_copy(update={"bits": bits})
-        return Quantization.of(self._calibration.histograms[self._range_of[tensor]], how)
+        shared, gain = self._range_of[tensor], self._gains.get(tensor)
+        histogram, how = self._calibration.histograms[shared], how.model_copy(update={"bits": bits})
+        # The gains leave room above each channel, which the least error would take away.
+        limits = self._scales.ranges.get(shared) if how.range == "mse" and bits >= _BYTE else None
+        found = Quantization.of(histogram, how, limits)
+        return replace(found, gain=gain, is_borrowed=shared != tensor and gain is not None)
 
-    def _quantized_table(self, name: str) -> QuantizedWeights:
-        return quantized_table(onnx.numpy_helper.to_array(self._constants[name]), self._weights)
+    def _quantized_table(self, name: str, width: Width) -> QuantizedWeights:
+        table = onnx.numpy_helper.to_array(self._constants[name])
+        return quantized_table(table, self._weights_of(width))
 
     def _settings(self, layer: Layer, width: Width) -> Weights:
-        how, inputs = self._weights, layer.rows.shape[2]
+        how, inputs = self._weights_of(width), layer.rows.shape[2]
         can_group = layer.groups == 1 and layer.has_patches and width.weights == how.bits
+        is_paired = inputs > _FEW_CHANNELS and bool(self._integer_bits(width))
         changes = {
             "bits": width.weights,
-            "pair_limit": how.pair_limit and inputs > _FEW_CHANNELS and bool(self._range_of),
+            "pair_limit": how.pair_limit and is_paired,
             "group_size": how.group_size if can_group and inputs > _FEW_CHANNELS else None,
         }
         return how.model_copy(update=changes)
 
-    def _method_for(self, layer: Layer) -> Nearest:
+    def _method_for(self, layer: Layer, how: Weights) -> Nearest:
         if not layer.has_patches:
             return Nearest()
-        is_corrected = self._weights.bias_correction and layer.bias is not None
-        return METHODS[self._weights.rounding](self._calibration.moments[layer.name], is_corrected)
+        is_corrected = how.bias_correction and layer.bias is not None
+        return METHODS[how.rounding](self._calibration.moments[layer.name], is_corrected)
 
     def _quantized_layer(self, layer: Layer, width: Width) -> QuantizedLayer:
-        how = self._settings(layer, width)
-        bias = layer.bias
+        how, gain = self._settings(layer, width), self._gains.get(layer.source)
+        bias, exact = layer.bias, layer.with_gain(gain).rows
         source = self.source_quantization(layer, width)
         smallest_scale: np.ndarray | float = 0.0
         if source and source.bits == _BYTE and how.bits <= _BYTE and bias is not None:
             # A channel with next to no weights needs a coarser scale, or its bias would overflow.
             smallest_scale = abs(bias) / (float(source.scale) * LARGEST_BIAS)
-        rows = quantize_rows(layer.rows, smallest_scale, how, self._method(layer))
+        method = self._method(layer, self._weights_of(width))
+        rows = quantize_rows(exact, smallest_scale, how, method)
         if bias is not None and how.bias_correction and layer.has_patches:
-            error = (rows.real() - layer.rows).reshape(layer.groups, -1, layer.rows[0].size)
+            error = (rows.real() - exact).reshape(layer.groups, -1, layer.rows[0].size)
             shift = error @ self._calibration.moments[layer.name].mean()[..., None].astype(
                 np.float32
             )
             bias = bias - shift.ravel()
-        return QuantizedLayer(layer, rows, bias, self._half(layer))
+        return QuantizedLayer(layer, rows, bias, self._half(layer, width), gain)
 
-    def _half(self, layer: Layer) -> type | None:
-        how = self._precision.activations
+    def _half(self, layer: Layer, width: Width) -> type | None:
+        how = self._precision_of(width).activations
         if how is None or how.format == "integer":
             return None
         seen = self._calibration.histograms[layer.source]
@@ -176,8 +234,16 @@ class Plan:
             )
         return half.activations
 
-    def alone(self, layers: Sequence[Layer], widths: Widths) -> tuple[onnx.ModelProto, list[str]]:
-        """These layers quantized side by side, and the float model's tensor for each input."""
+    def alone(
+        self,
+        layers: Sequence[Layer],
+        widths: Widths,
+        stored: Mapping[str, Quantization] | None = None,
+    ) -> tuple[onnx.ModelProto, list[str]]:
+        """These layers quantized side by side, and the float model's tensor for each input.
+
+        Each reads its source as it is `stored`, or else at its own width.
+        """
         constants = self._constants
         graph, sources, activations = onnx.GraphProto(name="layers"), [], {}
         for layer in layers:
@@ -190,12 +256,12 @@ class Plan:
                         onnx.helper.make_tensor_value_info(alias, onnx.TensorProto.FLOAT, None)
                     )
                     sources.append(name)
-            if source := self.source_quantization(layer, widths[layer.name]):
+            source = self.source_quantization(layer, widths[layer.name])
+            if source := source if stored is None else stored.get(layer.source):
                 activations[graph.node[own].input[0]] = source
             graph.output.append(onnx.ValueInfoProto(name=layer.output))
         read = dict.fromkeys(name for node in graph.node for name in node.input)
         graph.initializer.extend(constants[name] for name in read if name in constants)
-        narrow = {layer.name: self.quantized_layer(layer, widths[layer.name]) for layer in layers}
         opsets, version = self.model.opset_import, self.model.ir_version
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
-        return insert_qdq(model, narrow, activations), sources
+        return insert_qdq(model, self._narrow(layers, widths), activations), sources

@@ -14,6 +14,7 @@ from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.placement import KEEP_VALUES
 from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.scaled_readers import multiplied, on_scaled
 from bitsweep.quantize.weights import QuantizedWeights
 
 LARGEST_BIAS = 2**30
@@ -24,12 +25,16 @@ _MOVING = (*KEEP_VALUES, "Resize", "Slice", "Split", "Gather", "Expand", "Tile")
 
 @dataclass(frozen=True, eq=False)
 class QuantizedLayer:
-    """`half` is the type that the layer's source is cast to and back from."""
+    """`half` is the type that the layer's source is cast to and back from.
+
+    `gain` is what its weights expect the source to be divided by.
+    """
 
     layer: Layer
     weights: QuantizedWeights
     bias: np.ndarray | None
     half: type | None = None
+    gain: np.ndarray | None = None
 
 
 def insert_qdq(
@@ -43,9 +48,12 @@ def insert_qdq(
     added = {each.layer.output: each for each in layers.values() if len(each.layer.nodes) > 1}
     rounded: dict[str, Value] = {}
 
-    def round_trip(op: Match, name: str, value: Value) -> Value:
+    def round_trip(op: Match, name: str, value: Value, is_scaled: bool = False) -> Value:
+        """The result lacks the tensor's gain."""
         if name not in rounded:
-            rounded[name] = _round_trip(op, name, value, activations[name], name in moved)
+            how = activations[name]
+            value = value if is_scaled else _divided(op, value, how.gain, name)
+            rounded[name] = _round_trip(op, name, value, how, name in moved)
         return rounded[name]
 
     def quantize(op: Match) -> Replacement:
@@ -57,18 +65,30 @@ def insert_qdq(
             round_trip(op, name, each) if name in activations else each
             for name, each in zip(names, op.inputs, strict=False)
         ]
+        read = [activations.get(name) for name in names]
+        gains = [how.gain if how else None for how in read]
         if layer := layers.get(op.name):
-            _quantize_operands(op, inputs, layer, activations.get(names[0]))
+            if not read[0]:
+                inputs[0] = _divided(op, inputs[0], layer.gain, op.name)
+            _quantize_operands(op, inputs, layer, read[0])
+            gains = [None, *gains[1:], None][: len(inputs)]
         elif (layer := added.get(op.name)) and layer.bias is not None:
             index = int(names[0] == layer.layer.name)
             inputs[index] = op.constant(layer.bias, names[index])
-        outputs = op.again(*inputs)
+        moves = read if op.node.op_type == "Concat" else read[:1]
+        is_scaled = bool(moves) and all(how and how.is_borrowed for how in moves)
+        is_scaled = is_scaled and op.name in activations
+        outputs = op.again(*inputs) if is_scaled else on_scaled(op, inputs, gains)
         for name, value in zip(results, outputs, strict=True):
             if name in activations:
-                round_trip(op, name, value)
+                round_trip(op, name, value, is_scaled)
         return outputs
 
     return rewrite(model, everywhere(model, quantize))
+
+
+def _divided(op: Match, value: Value, gain: np.ndarray | None, name: str) -> Value:
+    return value if gain is None else multiplied(op, value, 1 / gain, f"{name}_evened")
 
 
 def _round_trip(op: Match, name: str, value: Value, how: Quantization, is_moved: bool) -> Value:

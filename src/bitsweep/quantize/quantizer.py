@@ -5,8 +5,10 @@ from pathlib import Path
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.plan import Plan, Widths
-from bitsweep.quantize.sensitivity import measure_noise, write_layer_table
+from bitsweep.quantize.layer_table import write_layer_table
+from bitsweep.quantize.layer_widths import pinned_widths, too_noisy
+from bitsweep.quantize.plan import FLOAT, Plan, Widths
+from bitsweep.quantize.sensitivity import measure_noise
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.files import atomically
 from bitsweep.support.steplog import log
@@ -22,8 +24,13 @@ def quantize_file(
 ) -> None:
     inputs = Inputs.read(calibration_path)
     plan = Plan(onnx.load(float_path), inputs, precision, threads)
-    widths = plan.widths()
-    write_layer_table(plan, widths, measure_noise(plan, [widths], inputs, threads)[0], table_path)
+    pinned = pinned_widths(plan)
+    widths = plan.widths() | pinned
+    (noises,) = measure_noise(plan, [widths], inputs, threads)
+    if spared := too_noisy(plan, noises, pinned):
+        widths |= dict.fromkeys(spared, FLOAT)
+        (noises,) = measure_noise(plan, [widths], inputs, threads)
+    write_layer_table(plan, widths, noises, table_path, spared)
     save_quantized(plan, widths, out_path)
 
 

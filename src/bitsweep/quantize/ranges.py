@@ -48,23 +48,30 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (stored - zero), with stored values from 0 to 2**bits - 1."""
+    """real = scale * (stored - zero), with stored values from 0 to 2**bits - 1.
+
+    A `gain` multiplies the scale, for each channel. One that `is_borrowed` is that of the tensor
+    which the values are moved into.
+    """
 
     scale: np.float32
     zero: int
     bits: int
+    gain: np.ndarray | None = field(default=None, compare=False)
+    is_borrowed: bool = False
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
-        steps = np.clip(np.rint(values / self.scale), -self.zero, 2**self.bits - 1 - self.zero)
-        return np.asarray(steps * self.scale)
+        scale = self.scale if self.gain is None else self.scale * self.gain
+        steps = np.clip(np.rint(values / scale), -self.zero, 2**self.bits - 1 - self.zero)
+        return np.asarray(steps * scale)
 
     @staticmethod
-    def of(histogram: Histogram, how: Activations) -> Quantization:
+    def of(histogram: Histogram, how: Activations, chosen: Range | None = None) -> Quantization:
         steps, middle = 2**how.bits - 1, 2 ** (how.bits - 1) if histogram.low < 0 else 0
         if how.scale is not None:
             return Quantization(np.float32(how.scale), middle, how.bits)
         headroom = _HEADROOM if how.bits > 8 else 1
-        low, high = (headroom * limit for limit in choose_range(histogram, how))
+        low, high = (headroom * limit for limit in chosen or choose_range(histogram, how))
         if how.symmetric and middle:
             size = max(-low, high, _SMALLEST_RANGE)
             return Quantization(np.float32(size / max(middle - 1, 1)), middle, how.bits)

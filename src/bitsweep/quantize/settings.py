@@ -82,11 +82,12 @@ class Activations(Numbers):
 class Mixed(Settings):
     """`limit` is in the unit of the task's metric. `widths` are bits of weights and activations.
 
+    Without a limit, a percentage may lose a point, and any other score its tolerance or else 1%.
     A signal-to-noise ratio has no float score to fall from, so it must reach `least_snr_db`.
     """
 
     aim: Literal["latency", "size"] = "latency"
-    limit: Seconds = 1.0
+    limit: Seconds | None = None
     least_snr_db: Finite = 20
     allow_float: bool = True
     widths: Several[tuple[Bits, Bits]] = Field(
@@ -109,7 +110,7 @@ class Precision(Settings):
     smoothing: Annotated[float, BeforeValidator(not_boolean), Field(ge=0, le=1)] | None = None
     mixed: Mixed | None = None
     source: bool = False
-    layers: dict[str, Precision] = {}
+    layers: dict[str, Precision] = Field(default_factory=dict)
     float_below_db: Finite | None = None
 
     @model_validator(mode="after")
@@ -134,6 +135,8 @@ class Precision(Settings):
             raise ValueError("`embeddings` needs integer weights of at most 8 bits")
         if self.mixed and not self.has_integer_activations:
             raise ValueError("`mixed` needs integer weights and activations")
+        if self.mixed and self.float_below_db is not None:
+            raise ValueError("`mixed` finds the layers to leave in float; remove float_below_db")
         if is_integer and self.weights.bits > 8 and not self.has_integer_activations:
             raise ValueError("16-bit integer weights need integer activations; or use fp16")
         return self

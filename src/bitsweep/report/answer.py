@@ -7,9 +7,10 @@ from bitsweep.report.cells import cell, choice_name, listed
 from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text, straddle_text
 from bitsweep.report.cure import Cure, cure
 from bitsweep.report.groups import Group, drift_warning, ratio
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import Line, SearchLimit
+from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
-from bitsweep.tasks.signal import Signal
+from bitsweep.tasks.signal import SNR, Signal
 from bitsweep.tasks.table import metrics_named
 
 _NAMED = 4
@@ -143,11 +144,22 @@ def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
         for line in reversed(lines)
         if line.search and line.search.is_met and not is_accurate(line, limits)
     }
+
+    def advice(line: Line, search: SearchLimit, metric: Metric) -> str:
+        if metric == SNR:
+            key, fix = f"mixed.least_snr_db ({search.limit:g})", "Raise mixed.least_snr_db"
+        else:
+            lost = f"{'points of ' * (metric.unit == '%')}{metric.title} that it may lose"
+            key, fix = f"mixed.limit, on the {lost} ({search.limit:g})", "Lower mixed.limit"
+        return (
+            f"{line.precision} was searched for a limit of its own, {key}. With "
+            f"{accuracy_text(line)}, it is not one that {limit_text(line, limits)}. {fix}, or "
+            "change the report's limit."
+        )
+
     return [
-        f"{name} was searched for a limit of its own, mixed.limit, on the points of {metric.title} "
-        f"that it may lose ({search.limit:g}). With {accuracy_text(line)}, it is not one that "
-        f"{limit_text(line, limits)}. Lower mixed.limit, or change the report's limit."
-        for name, (line, search) in missed.items()
+        advice(line, search, metric)
+        for line, search in missed.values()
         for metric in metrics_named([search.metric], line)
     ]
 

@@ -55,15 +55,23 @@ def _table(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def _layer_table(row: Row) -> list[dict[str, str]]:
+    return _table(Path(row.source_onnx()).with_name("layers.csv")) if row.is_quantized else []
+
+
+def spared_layers(row: Row) -> list[str]:
+    """Those that the quantizer left in float for their noise."""
+    return [_text(line["known_as"]) for line in _layer_table(row) if line.get("spared_snr_db")]
+
+
 def _layers_by_noise(row: Row) -> list[LayerShare]:
-    table = _table(Path(row.source_onnx()).with_name("layers.csv")) if row.is_quantized else []
     layers = [
         LayerShare(
             layer=_text(line.get("known_as") or line["layer"]),
             name=_text(line["layer"]),
             share=share,
         )
-        for line in table
+        for line in _layer_table(row)
         if 0 < (share := float(line.get("sensitivity") or 0)) < math.inf
     ]
     return sorted(layers, key=lambda layer: -layer.share)

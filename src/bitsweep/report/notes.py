@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from bitsweep.report.cells import listed
 from bitsweep.report.criteria import watched_metrics
+from bitsweep.report.details import spared_layers
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
@@ -11,10 +13,12 @@ from bitsweep.results.model import ModelInfo
 from bitsweep.results.quantization import BaselineTrials, MixedSearch
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
-from bitsweep.tasks.metric import ROUNDING
+from bitsweep.tasks.metric import ROUNDING, Metric
+from bitsweep.tasks.signal import SNR
 from bitsweep.tasks.table import metrics_named
 
 _FEW_CALIBRATING = 32
+_NAMED = 3
 
 
 def as_clause(sentence: str) -> str:
@@ -53,6 +57,8 @@ def on_library(row: Row, model: ModelInfo, compiled: Compilation) -> Iterator[st
     share = compiled.integer_share
     if row.is_quantized and row.family == "int8" and share is not None and share < 100:
         yield f"{100 - share:.3g}% of its multiply-adds run in float"
+    if spared := spared_layers(row):
+        yield f"leaves {listed(spared, _NAMED)} in float, as rounding there would lose too much"
     if model.text == "causal" and (reason := compiled.why_no_generation):
         yield f"has no prefill or decode, because {reason}"
 
@@ -60,13 +66,15 @@ def on_library(row: Row, model: ModelInfo, compiled: Compilation) -> Iterator[st
 def on_search(search: MixedSearch, accuracy: Accuracy) -> Iterator[str]:
     """The search only estimates its loss, so the scored inputs have the last word."""
     yield from search.notes
-    metric = next(iter(metrics_named([search.metric], accuracy)), None)
-    title, limit = (
-        metric.title if metric else search.metric,
-        f"its limit of {search.limit:g} points",
-    )
-    expected = f"its search expected to lose {search.expected_drop:.2g} points of {title}"
-    if not metric or metric.name not in accuracy.judged_by:
+    if search.metric == SNR.name:
+        if search.limit_met and (ratio := accuracy.snr_db) is not None and ratio < search.limit:
+            yield f"misses its limit of {search.limit:g} dB, with {ratio:.1f} on the scored inputs"
+        return
+    unknown = Metric(search.metric, search.metric)
+    metric = next(iter(metrics_named([search.metric], accuracy)), unknown)
+    title, limit = metric.title, f"its limit of {metric.amount(search.limit)}"
+    expected = f"its search expected to lose {metric.amount(search.expected_drop, 2)} of {title}"
+    if metric.name not in accuracy.judged_by:
         if search.limit_met:
             yield f"{expected}, but there is no {title} to show that it keeps {limit}"
         return

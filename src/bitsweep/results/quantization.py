@@ -13,13 +13,18 @@ class TriedWidths(Fields):
 
 
 class MixedSearch(Result):
-    """`costs` and `sensitivities` hold a figure by layer for each of the `widths`."""
+    """`costs` and `sensitivities` hold a figure by layer for each of the `widths`; 32 is float.
+
+    `expected_drop` is the final file's, on the inputs that it is `judged_on`. The models that were
+    `tried` ran on those that it is `chosen_on`. A signal-to-noise ratio drops from its limit.
+    """
 
     metric: str = "top1"
     limit_met: bool
     expected_drop: float
     notes: list[str]
     judged_on: list[str] = []
+    chosen_on: list[str] = []
     widths: list[tuple[int, int]] = []
     costs: list[dict[str, float]] = []
     sensitivities: list[dict[str, float]] = []
@@ -28,7 +33,7 @@ class MixedSearch(Result):
 
     @property
     def limit(self) -> float:
-        return float(self.settings["mixed"]["limit"])
+        return float(self.settings["mixed"]["least_snr_db" if self.metric == "snr_db" else "limit"])
 
 
 @dataclass(frozen=True)

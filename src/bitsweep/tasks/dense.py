@@ -24,6 +24,8 @@ from bitsweep.tasks.task import Arrays
 _DRAWS = 400
 _GUESSING = 1.0
 """A float model that scores less, of 100, has found next to nothing."""
+_NOTICEABLE = 1e-3
+"""Of a box's score, or of an image's pixels. Float rounding alone stays under it."""
 
 
 class Tally(Protocol):
@@ -67,7 +69,7 @@ class Dense(Signal):
     def data(self) -> AnnotatedSet | None:
         if not (path := self.inputs.annotations):
             return None
-        if not isinstance(data := annotated_images(path, self.inputs.model.task), AnnotatedSet):
+        if not (data := annotated_images(path, self.inputs.model.task)):
             raise BitsweepError(f"The annotations in {path} are gone. Run the sweep again.")
         return data
 
@@ -120,5 +122,5 @@ class Dense(Signal):
         return bootstrap_interval(changes[np.isfinite(changes)].tolist())
 
     def most_different(self) -> list[int]:
-        differing = (index for index, each in self._differences.items() if each > 0)
+        differing = (index for index, each in self._differences.items() if each > _NOTICEABLE)
         return sorted(differing, key=lambda index: -self._differences[index])

@@ -15,6 +15,7 @@ from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.predictions import Box, Prediction
 from bitsweep.tasks.average_precision import Detections, Matches, overlaps
 from bitsweep.tasks.dense import Dense, FloatAgreement
+from bitsweep.tasks.expected_map_drop import as_table, expected_map_drop
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.suppression import detect
 from bitsweep.tasks.task import Arrays
@@ -73,6 +74,14 @@ class Detection(Dense):
                 for box, score, kind in rows
             ]
         )
+
+    def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
+        batch, size = self.inputs.model.fixed_batch or 1, self.own_size(None)
+        images = (self._one(outputs, row, batch) for row in range(count))
+        return np.stack([as_table(self._detections(each, size)) for each in images])
+
+    def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
+        return expected_map_drop(reference, evidence)
 
     def _detections(self, outputs: Arrays, size: tuple[int, int]) -> Detections:
         corners, scores, classes = detect(self._detector, outputs)

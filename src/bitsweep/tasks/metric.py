@@ -37,6 +37,10 @@ class Metric:
             + " (lower is better)" * (self.direction < 0)
         )
 
+    def amount(self, figure: float, digits: int = 6) -> str:
+        """A difference between two scores, with its unit."""
+        return f"{figure:.{digits}g} {'points' if self.unit == '%' else self.unit}".strip()
+
     def fill(
         self, scores: Scores, score: float, reference: float, bounds: tuple[float, float] | None
     ) -> None:

@@ -62,7 +62,7 @@ class Overlaps:
 
 class Segmentation(Dense):
     name, Options = SEGMENTATION, SegmentationOptions
-    metrics, searched = (MIOU, MASK_AGREEMENT), MIOU
+    metrics = (MIOU, MASK_AGREEMENT)
     tallies: tuple[Overlaps, Overlaps]
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:

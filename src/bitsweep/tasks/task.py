@@ -28,12 +28,24 @@ def one_input(tensors: Sequence[TensorInfo], arrays: Arrays, row: int) -> list[n
     ]
 
 
+def counted(got: Arrays, expected: Arrays, batch: int, rows: int) -> list[Arrays]:
+    """Both sets of outputs, without the rows that only fill the last batch."""
+    sides = [side for side in (got, expected) if side]
+    pairs = zip(*sides, strict=True)
+    has_rows = [batch > 1 and all(a.shape[:1] == (batch,) for a in pair) for pair in pairs]
+    return [
+        [a[:rows] if cut else a for a, cut in zip(side, has_rows, strict=False)]
+        for side in (got, expected)
+    ]
+
+
 class Task(ABC):
     """Scores one row, batch by batch, and keeps none of its outputs.
 
     A model's file states it by `name`, with further keys that `Options` validates.
-    `reference` holds the float model's classes, if it has any. A task that a mixed precision can
-    be searched for names the metric that is `searched`, and has `evidence` and `expected_loss`.
+    `reference` holds the float model's classes, if it has any. A mixed precision is searched by
+    the task's scores, unless it can estimate a metric's loss from fewer inputs: it then names the
+    metric that is `searched`, and has `evidence` and `expected_loss`.
     """
 
     name: ClassVar[str] = ""

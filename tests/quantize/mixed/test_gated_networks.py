@@ -58,7 +58,8 @@ def test_the_table_has_the_noise_of_a_pooled_and_gated_tensor(tmp_path):
     source, pooled = gated()
     path, inputs = calibrated(source, tmp_path, 8)
     outputs = tmp_path / "out.onnx", tmp_path / "layers.csv"
-    quantize_file(path, tmp_path / "calibration.json", bundled("int8"), 1, *outputs)
+    per_tensor = bundled("int8", activations={"bits": 8}, float_below_db=None)
+    quantize_file(path, tmp_path / "calibration.json", per_tensor, 1, *outputs)
     with outputs[1].open(newline="") as file:
         worst = max(csv.DictReader(file), key=lambda line: float(line["sensitivity"]))
     assert (worst["layer"], worst["operator"]) == (pooled, "GlobalAveragePool+Mul")

@@ -6,7 +6,7 @@ from bitsweep.data.annotated.annotated_set import AnnotatedSet
 from bitsweep.data.annotated.labelling import Labelling, with_boxes, with_masks, with_names
 from bitsweep.data.annotated.readers import is_description, read_annotated
 from bitsweep.data.draw import in_drawing_order, in_reading_order
-from bitsweep.data.images.image_set import Entry, ImageSet, digest_of, left_out
+from bitsweep.data.images.image_set import Entry, digest_of, left_out
 from bitsweep.data.images.readers import read_dataset, read_unlabelled
 from bitsweep.data.images.screening import screen
 from bitsweep.data.inputs import Inputs
@@ -29,7 +29,7 @@ def takes_annotations(task: StatedTask | None) -> bool:
     return task is not None and task.name in _NO_LABELS
 
 
-def annotated_images(path: str, task: StatedTask | None) -> ImageSet | None:
+def annotated_images(path: str, task: StatedTask | None) -> AnnotatedSet | None:
     """A folder's faulty annotations stop only a model that is known to need them."""
     try:
         return read_annotated(path, wants_masks=task is not None and task.name == SEGMENTATION)
@@ -40,9 +40,9 @@ def annotated_images(path: str, task: StatedTask | None) -> ImageSet | None:
 
 
 def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing) -> Inputs:
-    """A model of another task gets the images alone. So does the split `check`."""
+    """A model of another task gets the images alone. The split `check` adds the classes' names."""
     found = annotated_images(split.path, model.task) if split.path else None
-    data = found if isinstance(found, AnnotatedSet) else _plain(split)
+    data = found or _plain(split)
     task = model.task.name if model.task and split.name != "check" else None
     entries, notes = data.entries, list(data.notes)
     if data.training and split.name == "calibration":
@@ -59,7 +59,9 @@ def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing)
         entries if is_bundled else in_drawing_order(entries, split), split.count
     )
     drawn = in_reading_order(contents, split)
-    labelling = _labelling(data, model, preprocessing, task, drawn if has_labels else None)
+    # A library takes its names from the split `check`, which export draws without outputs.
+    named = model.task.name if model.task and model.outputs else None
+    labelling = _labelling(data, model, preprocessing, named, drawn if has_labels else None)
     notes += [*faults, *labelling.notes]
     if has_labels and not (drawn := tuple(filter(labelling.digests.__contains__, drawn))):
         raise BitsweepError(f"No image is left: {notes[-1]}. Correct their width and height.")

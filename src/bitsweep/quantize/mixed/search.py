@@ -2,32 +2,35 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.onnx_runtime import OnnxRuntime
-from bitsweep.graph.reading import copy_of
-from bitsweep.quantize.noise_sources import expose_scores, owners_of_noise
-from bitsweep.quantize.plan import Plan, Width, Widths
+from bitsweep.quantize.layer_table import write_layer_table
+from bitsweep.quantize.layer_widths import pinned_widths
+from bitsweep.quantize.mixed.judge import Judge, judge_for
+from bitsweep.quantize.noise_sources import owners_of_noise
+from bitsweep.quantize.plan import FLOAT, Plan, Width, Widths
 from bitsweep.quantize.quantizer import save_quantized
-from bitsweep.quantize.sensitivity import Noise, measure_noise, write_layer_table
+from bitsweep.quantize.sensitivity import Noise, measure_noise
 from bitsweep.quantize.settings import Mixed, Precision
 from bitsweep.results.quantization import MixedSearch, TriedWidths
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.steplog import log, terminal
-from bitsweep.tasks.metric import Metric
-from bitsweep.tasks.table import task_of
-from bitsweep.tasks.task import Task
+from bitsweep.support.steplog import terminal
 
-_JUDGING_SHARE = 3
+_SHARES = 3
+_FEWEST_TO_SPLIT = 24
+"""A third of fewer inputs would fit too badly to choose by."""
+_FEWEST_TO_JUDGE = 8
+_RETREATS = (0.7, 0.4, 0.15, 0.03)
+"""Shares of the chosen widths' noise to aim at, in turn, while the final file misses the limit."""
 _EFFORT = 3
 _WORTHWHILE = 0.95
 """A narrower kernel must be this much faster, or the gain may be noise."""
+_FLOAT_BITS = (32, 32)
 
 _Table = Sequence[Mapping[str, float]]
 """For each option, widest first, a figure by layer."""
@@ -52,66 +55,57 @@ def quantize_mixed(
     if (mixed := precision.mixed) is None:
         raise ValueError("the precision is not mixed")
     probed, inputs = ProbedTarget.read(target_path), Inputs.read(calibration_path)
-    task, threads = task_of(inputs.model)(inputs), probed.threads
-    metric = _searched_metric(mixed, task, probed)
-    # Rounding fits the images that it has seen, so others judge it.
-    judging = inputs.only(lambda index: index % _JUDGING_SHARE == 0)
-    fitting = inputs.only(lambda index: index % _JUDGING_SHARE > 0)
-    plan = Plan(onnx.load(float_path), fitting, precision, threads)
-    pairs = sorted(mixed.widths, reverse=True)
-    options = [plan.widths(Width(*bits)) for bits in pairs]
-    for layer in plan.layers:
-        # Layer by layer, each covariance is factorized only once.
-        for option in options:
-            plan.quantized_layer(layer, option[layer.name])
-    owners = owners_of_noise(plan)
-    noises = [
-        _by_layer(each, owners) for each in measure_noise(plan, options, judging, threads, _EFFORT)
-    ]
+    _require_searchable(mixed, inputs, probed)
+    model, threads = onnx.load(float_path), probed.threads
+    # Rounding fits the inputs that it has seen, and the widths those that chose them.
+    held_out = inputs.only(lambda index: index % _SHARES == 0)
+    fitting = choosing = seen = inputs.only(lambda index: index % _SHARES > 0)
+    if len(inputs) >= _FEWEST_TO_SPLIT:
+        fitting = seen.only(lambda index: index % 2 == 0)
+        choosing = seen.only(lambda index: index % 2 == 1)
+    judge = judge_for(model, held_out, mixed, threads)
+    plan = Plan(model, fitting, precision, threads)
+    pinned, pairs = pinned_widths(plan), sorted(mixed.widths, reverse=True)
+    wanted = [FLOAT] * mixed.allow_float + [Width(*bits) for bits in pairs]
+    options = [plan.widths(each) | pinned for each in wanted]
+    noises = _sensitivities(plan, options, choosing, threads)
     if mixed.aim == "latency":
-        costs = time_layers(plan, options, judging, probed)
+        costs = time_layers(plan, options, choosing, probed)
     else:
         costs = [
             {a.name: plan.weight_bytes(a, each[a.name]) for a in plan.layers} for each in options
         ]
-    reference = _evidence(plan.model, task, judging, threads)
+    names = [layer.name for layer in plan.layers]
 
     def widths(pick: Pick) -> dict[str, Width]:
-        return {a.name: options[i][a.name] for a, i in zip(plan.layers, pick, strict=True)}
+        return {name: options[i][name] for name, i in zip(names, pick, strict=True)} | pinned
 
-    def loss(fitted: Plan, pick: Pick) -> float:
-        return task.expected_loss(
-            reference, _evidence(fitted.quantized(widths(pick)), task, judging, threads)
-        )
-
-    # Sixteen bits are slow, so they are used only if the limit cannot be kept without them.
-    narrow = next((i for i, bits in enumerate(pairs) if max(bits) <= 8), 0)
-    paths = (cheapening_picks(costs, noises, first) for first in dict.fromkeys([narrow, 0]))
-    pick, tried = _search(paths, partial(loss, plan), mixed.limit)
-    notes = []
-    if tried[pick] > mixed.limit:
-        best = f"the best model found may lose {tried[pick]:.2g}"
-        notes.append(f"the limit of {mixed.limit:g} points cannot be met: {best}")
-        terminal.warning("%s", notes[0])
-    # With the widths settled, every input can go into the ranges and the rounding.
-    final, chosen = Plan(onnx.load(float_path), inputs, precision, threads), widths(pick)
-    if (refitted := loss(final, pick)) > max(mixed.limit, tried[pick]):
-        log.info(
-            "refitted, it may lose %.2f points, so the model that was judged is kept", refitted
-        )
-        final = plan
-    write_layer_table(
-        final, chosen, measure_noise(final, [chosen], judging, threads)[0], table_path
-    )
-    save_quantized(final, chosen, out_path)
+    # Wider numbers are slow, so they are used only if the limit cannot be kept without them.
+    bits = [_FLOAT_BITS] * mixed.allow_float + list(pairs)
+    narrow = next((index for index, each in enumerate(bits) if max(each) <= 8), 0)
+    paths = [cheapening_picks(costs, noises, first) for first in dict.fromkeys([narrow, 0])]
+    first, tried = _search(paths, lambda p: judge.loss(plan.quantized(widths(p)), choosing), judge)
+    if fitting is not seen:
+        plan = Plan(model, seen, precision, threads)
+    judged: dict[Pick, float] = {}
+    for pick in _retreats(first, paths, noises):
+        judged[pick] = judge.loss(plan.quantized(widths(pick)), held_out)
+        terminal.info("on the held-out inputs, the final file %s", judge.describe(judged[pick]))
+        if judged[pick] <= judge.bound:
+            break
+    pick = min(judged, key=judged.__getitem__)
+    chosen = widths(pick)
+    write_layer_table(plan, chosen, measure_noise(plan, [chosen], held_out, threads)[0], table_path)
+    save_quantized(plan, chosen, out_path)
     MixedSearch(
-        settings=precision.model_dump(),
-        metric=metric.name,
-        limit_met=tried[pick] <= mixed.limit,
-        expected_drop=tried[pick],
-        notes=[*notes, *task.search_notes()],
-        judged_on=judging.names,
-        widths=list(pairs),
+        settings=precision.model_copy(update={"mixed": judge.settings}).model_dump(),
+        metric=judge.metric.name,
+        limit_met=judged[pick] <= judge.bound,
+        expected_drop=judged[pick],
+        notes=[*_notes(judge, judged[first], judged[pick], len(held_out)), *judge.notes],
+        judged_on=held_out.names,
+        chosen_on=choosing.names,
+        widths=bits,
         costs=costs,
         sensitivities=noises,
         chosen=pick,
@@ -119,22 +113,28 @@ def quantize_mixed(
     ).write(result_path)
 
 
-def _searched_metric(mixed: Mixed, task: Task, probed: ProbedTarget) -> Metric:
-    if not task.searched:
-        raise BitsweepError(
-            "A mixed precision limits the loss of top-1, and this model is no classifier. "
-            "Sweep it with fixed precisions, and read their layers.csv."
-        )
-    if len(task.inputs) < 2:
-        raise BitsweepError("A mixed precision needs two images or more. Raise calibration.count.")
+def _require_searchable(mixed: Mixed, inputs: Inputs, probed: ProbedTarget) -> None:
+    if len(inputs) < 2:
+        raise BitsweepError("A mixed precision needs two inputs or more. Raise calibration.count.")
     elsewhere = None if probed.is_this_cpu else "the target is not the CPU that runs the sweep"
     if (reason := elsewhere or probed.why_not_runnable()) and mixed.aim == "latency":
         raise BitsweepError(f"Kernels cannot be timed, because {reason}. Use mixed-size.")
-    return task.searched
+
+
+def _sensitivities(
+    plan: Plan, options: Sequence[Widths], inputs: Inputs, threads: int
+) -> list[dict[str, float]]:
+    # Layer by layer, each covariance is factorized only once.
+    for layer in plan.layers:
+        for width in (option[layer.name] for option in options):
+            if width.weights:
+                plan.quantized_layer(layer, width)
+    owners, measured = owners_of_noise(plan), measure_noise(plan, options, inputs, threads, _EFFORT)
+    return [_by_layer(each, owners, [layer.name for layer in plan.layers]) for each in measured]
 
 
 def _search(
-    paths: Iterable[Sequence[Pick]], loss: Callable[[Pick], float], limit: float
+    paths: Iterable[Sequence[Pick]], loss: Callable[[Pick], float], judge: Judge
 ) -> tuple[Pick, dict[Pick, float]]:
     """The cheapest pick that keeps the limit, or else the best, and the loss of each one tried."""
     tried: dict[Pick, float] = {}
@@ -142,30 +142,48 @@ def _search(
     def keeps_limit(pick: Pick) -> bool:
         if pick not in tried:
             tried[pick] = loss(pick)
-            terminal.info("model %d may lose %.2f points", len(tried), tried[pick])
-        return tried[pick] <= limit
+            terminal.info("model %d %s", len(tried), judge.describe(tried[pick]))
+        return tried[pick] <= judge.bound
 
     found = next(filter(None, (last_that(keeps_limit, path) for path in paths)), None)
     return found or min(tried, key=tried.__getitem__), tried
 
 
+def _retreats(pick: Pick, paths: Sequence[Sequence[Pick]], noises: _Table) -> list[Pick]:
+    """That pick, and ever quieter ones. Those of the first path are preferred."""
+
+    def noise(each: Pick) -> float:
+        return sum(noises[option][name] for name, option in zip(noises[0], each, strict=True))
+
+    found = {path[0] for path in paths if noise(path[0]) < noise(pick)}
+    for most in (share * noise(pick) for share in _RETREATS):
+        quiet = (each for path in paths for each in reversed(path) if noise(each) < most)
+        found.update(islice(quiet, 1))
+    return [pick, *sorted(found, key=noise, reverse=True)]
+
+
+def _notes(judge: Judge, first: float, final: float, held_out: int) -> list[str]:
+    notes = []
+    if final > judge.bound:
+        notes.append(f"its limit cannot be met: the best model found {judge.describe(final)}")
+        terminal.warning("%s", notes[0])
+    elif first > judge.bound:
+        notes.append("its first choice of widths failed on the held-out inputs, so it is wider")
+    if held_out < _FEWEST_TO_JUDGE:
+        fix = "give more with calibration.path"
+        notes.append(f"only {held_out} held-out inputs judged its widths: {fix}")
+    return notes
+
+
 def _by_layer(
-    noises: Mapping[str, Noise], owners: Mapping[str, Collection[str]]
+    noises: Mapping[str, Noise], owners: Mapping[str, Collection[str]], layers: Sequence[str]
 ) -> dict[str, float]:
     """Narrowing a layer narrows the tensors that it owns, so their noise is its own."""
-    found: dict[str, float] = {}
+    found = dict.fromkeys(layers, 0.0)
     for key, noise in noises.items():
         for layer in owners[key]:
-            found[layer] = found.get(layer, 0) + noise.at_output
+            found[layer] += noise.at_output
     return found
-
-
-def _evidence(model: onnx.ModelProto, task: Task, inputs: Inputs, threads: int) -> np.ndarray:
-    model = copy_of(model)
-    model.graph.output.insert(0, model.graph.output.pop(inputs.model.answer_output))
-    expose_scores(model.graph)
-    runner = OnnxRuntime(model.SerializeToString(), threads, optimize=False)
-    return np.concatenate([task.evidence(runner.run(x), count) for x, count in inputs.batches()])
 
 
 def cheapening_picks(costs: _Table, noises: _Table, first: int) -> list[Pick]:

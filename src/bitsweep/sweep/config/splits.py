@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from bitsweep.data.annotated.annotated_set import AnnotatedSet
 from bitsweep.data.annotated.draw import annotated_images, takes_annotations
 from bitsweep.data.annotated.readers import is_description
 from bitsweep.data.download import download
@@ -93,7 +94,10 @@ def _check_split(path: str | None, data: ImageSet) -> Split:
     if not path:
         return split
     drawn = draw_images(data.entries, split.model_copy(update={"count": _CHECKED_WITH_SPARES}))
-    unlabelled = ImageSet(data.name, tuple(entry._replace(label=None) for entry in drawn))
+    # A detector's library keeps the names of the classes.
+    names = ascii(data.categories) if isinstance(data, AnnotatedSet) else ""
+    entries = tuple(entry._replace(label=None) for entry in drawn)
+    unlabelled = ImageSet(data.name, entries, label_state=names)
     return split.model_copy(update={"fingerprint": unlabelled.fingerprint()})
 
 
@@ -136,7 +140,8 @@ def _images(
         # A model of another task reads the same folder as plain images.
         with suppress(BitsweepError):
             states.append(read_images(path).fingerprint())
-    return ImageSet(annotated.name, annotated.entries, label_state=" ".join(states))
+    state, names = " ".join(states), annotated.categories
+    return AnnotatedSet(annotated.name, annotated.entries, label_state=state, categories=names)
 
 
 def _require_disjoint(scored: ImageSet, calibrating: ImageSet) -> None:

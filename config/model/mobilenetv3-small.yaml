@@ -1,0 +1,1 @@
+source: timm:mobilenetv3_small_100.lamb_in1k

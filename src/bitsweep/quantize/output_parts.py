@@ -1,0 +1,73 @@
+"""The noise in a model's outputs, where a large one must not hide what a small one loses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_GAP = 30
+"""Channels that are this many times as large as the rest are another quantity, such as pixels."""
+_FAINT = 1e-5
+_Index = tuple[slice, ...]
+
+
+def energy(array: np.ndarray) -> float:
+    return float(np.square(array[np.isfinite(array)], dtype=float).sum())
+
+
+class OutputParts:
+    """Each output is a part, or two if it joins quantities such as boxes and scores."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, _Index]] = []
+        self._clean: Sequence[np.ndarray] = ()
+        self._sums: np.ndarray = np.zeros(())
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def add(self, clean: Sequence[np.ndarray]) -> None:
+        """The float model's outputs for the next input."""
+        self._parts = self._parts or [
+            (output, index) for output, array in enumerate(clean) for index in _split(array)
+        ]
+        self._clean = clean
+        own = (clean[output][index] for output, index in self._parts)
+        self._sums = self._sums + np.transpose([(energy(each), each.size) for each in own])
+
+    def changes(self, noisy: Sequence[np.ndarray]) -> list[float]:
+        """The energy by which each part differs, on the last input."""
+        return [_change(noisy[at][index], self._clean[at][index]) for at, index in self._parts]
+
+    def ratio(self, changes: np.ndarray) -> np.ndarray:
+        """Noise over signal, from the summed changes along the last axis. The parts count alike."""
+        signal, size = self._sums
+        counts = signal > size * _FAINT**2
+        if not counts.any():
+            return np.asarray(changes.sum(axis=-1) / max(signal.sum(), np.finfo(float).tiny))
+        return np.asarray((changes[..., counts] / signal[counts]).mean(axis=-1))
+
+
+def _split(array: np.ndarray) -> list[_Index]:
+    if array.ndim >= 3 and array.size and np.isfinite(array).all():
+        for axis in sorted((1, array.ndim - 1), key=array.shape.__getitem__):
+            others = tuple(each for each in range(array.ndim) if each != axis)
+            sizes = np.sqrt(np.square(array, dtype=float).mean(others))
+            if cut := _leading(sizes) or -_leading(sizes[::-1]):
+                before = (slice(None),) * axis
+                return [(*before, slice(cut)), (*before, slice(cut, None))]
+    return [()]
+
+
+def _leading(sizes: np.ndarray) -> int:
+    """How many of the first channels are all far larger than all the rest."""
+    least, most = np.minimum.accumulate(sizes), np.maximum.accumulate(sizes[::-1])[::-1]
+    gaps = np.flatnonzero((least[:-1] > _GAP * most[1:]) & (most[1:] > 0))
+    return int(gaps[0]) + 1 if len(gaps) else 0
+
+
+def _change(noisy: np.ndarray, clean: np.ndarray) -> float:
+    """An output whose length depends on the values is all noise if that length changes."""
+    if noisy.shape != clean.shape:
+        return max(energy(noisy), energy(clean))
+    with np.errstate(invalid="ignore"):
+        return energy(np.asarray(np.subtract(noisy, clean, dtype=float)))

@@ -1,0 +1,48 @@
+"""The mAP that a quantized detector can be expected to lose, told without labels.
+
+On a few dozen images, the change in the true mAP is mostly chance. So objects are drawn from the
+float model's boxes many times over: each exists as often as its score says, a little displaced.
+"""
+
+import numpy as np
+
+from bitsweep.data.annotated.annotated_set import Truth
+from bitsweep.tasks.average_precision import Detections, Matches
+
+_MOST_BOXES, _LEAST_SCORE = 100, 0.05
+_DRAWN_IMAGES = 600
+_DISPLACEMENT = 0.06
+"""Of a box's side, for each edge. A detector's right boxes overlap their objects by about 0.85."""
+_CLASS_SPACING = 1e5
+
+
+def as_table(found: Detections) -> np.ndarray:
+    """A row for each of the best boxes: corners, then score. The rest of the rows are zero.
+
+    Each class is moved to a place of its own, so that one ranking holds all of them.
+    """
+    rows = np.column_stack([found.corners + _CLASS_SPACING * found.classes[:, None], found.scores])
+    rows = rows[found.scores >= _LEAST_SCORE][:_MOST_BOXES]
+    return np.pad(rows, ((0, _MOST_BOXES - len(rows)), (0, 0)))
+
+
+def expected_map_drop(reference: np.ndarray, tables: np.ndarray) -> float:
+    """In points, from a table for each image: the float model's, and the quantized one's."""
+    rng, tallies = np.random.default_rng(0), (Matches(), Matches())
+    for floats, ours in zip(map(_detections, reference), map(_detections, tables), strict=True):
+        sides = np.tile(floats.corners[:, 2:] - floats.corners[:, :2], 2)
+        pairs = max(_DRAWN_IMAGES // (2 * len(reference)), 1)
+        # Even chances and opposite displacements take much of the luck out of the draws.
+        for chances in (np.arange(pairs)[:, None] / pairs + rng.random(len(sides))) % 1:
+            shift, exists = rng.normal(0, _DISPLACEMENT, sides.shape), chances < floats.scores
+            for moved in (floats.corners + shift * sides, floats.corners - shift * sides):
+                truth = Truth(moved[exists], floats.classes[exists], np.zeros(exists.sum(), bool))
+                for matches, found in zip(tallies, (floats, ours), strict=True):
+                    matches.add(truth, found)
+    before, after = (matches.score() or 0 for matches in tallies)
+    return max(before - after, 0)
+
+
+def _detections(table: np.ndarray) -> Detections:
+    rows = table[table[:, 4] > 0]
+    return Detections(rows[:, :4], rows[:, 4], np.zeros(len(rows), int))
