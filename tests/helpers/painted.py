@@ -131,11 +131,17 @@ def drawn(info, task, path, preprocessing=LETTERBOX, name="evaluation", **split)
 
 
 def scored(model, task, path, preprocessing=LETTERBOX, floats=None, **facts):
-    """As the accuracy step does. The float model is the model itself, unless it is given."""
+    """The float model is the model itself, unless it is given."""
     floats = floats or model
-    inputs = drawn(describe(floats, **facts), task, path, preprocessing)
-    scorer = task_of(inputs.model)(inputs)
-    for index, (arrays, _) in enumerate(inputs.batches()):
+    return score_inputs(drawn(describe(floats, **facts), task, path, preprocessing), model, floats)
+
+
+def score_inputs(inputs, model, floats):
+    """As the accuracy step does."""
+    batches = [arrays for arrays, _ in inputs.batches()]
+    classes = [floats(*arrays)[0].argmax() for arrays in batches if inputs.model.classes]
+    scorer = task_of(inputs.model)(inputs, classes)
+    for index, arrays in enumerate(batches):
         scorer.add([index], arrays, model(*arrays), floats(*arrays))
     scorer.score(result := Accuracy(settings={}, images=len(inputs), notes=inputs.notes))
     return result
