@@ -1,9 +1,9 @@
-# The models of docs/performance.md. Four have random weights, so few inputs are scored.
+# The models of docs/performance.md. Two have random weights, so few inputs are scored.
 models:
   - resnet18
   - resnet50
-  - mobilenetv2-random
-  - efficientnet-b0-random
+  - mobilenetv2
+  - efficientnet-b0
   - densenet121-random
   - inception-v3-random
 passes: [O3]

@@ -64,7 +64,9 @@ def coco_document(scenes=SCENES, categories=None):
         images.append({"id": number, "file_name": f"{name}.png", "width": width, "height": height})
         for kind, x, y, right, bottom in objects:
             box = {"bbox": [x, y, right - x, bottom - y], "iscrowd": 0}
-            boxes.append({"id": len(boxes) + 1, "image_id": number, "category_id": ids[kind], **box})
+            boxes.append(
+                {"id": len(boxes) + 1, "image_id": number, "category_id": ids[kind], **box}
+            )
     listed = [{"id": id, "name": name} for id, name in categories.items()]
     return {"images": images, "annotations": boxes, "categories": listed}
 

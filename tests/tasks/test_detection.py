@@ -6,7 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
+from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError
+from bitsweep.sweep.config.compose import compose_config
+from bitsweep.sweep.config.config_files import bundle_root
+from bitsweep.sweep.config.splits import resolve_splits
 from bitsweep.tasks.table import task_of
 from helpers import painted
 from helpers.painted import (
@@ -145,7 +149,7 @@ def test_boxes_are_mapped_back_to_the_images_own_pixels(tmp_path, framing):
 
 def test_a_library_gets_the_datas_names_and_is_rebuilt_when_they_change(tmp_path):
     def check():
-        config = resolve([f"dataset.path={data}"])
+        config = compose_config([bundle_root() / "config"], [f"dataset.path={data}"]).config
         return resolve_splits(config, task=StatedTask.model_validate(TASK))["check"].fingerprint
 
     data = write_yolo(tmp_path)

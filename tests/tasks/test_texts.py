@@ -124,12 +124,12 @@ def test_recall_against_a_plain_search(tmp_path, task, pooling):
     noisy = table + rng.normal(size=table.shape).astype(np.float32) / 3
 
     def neighbours(table):
-        tokens = table[[[6 + n, 6 + (7 * n + 1) % 40, 1] for n in range(40)]]
+        tokens = table[[[6 + n, 6 + (3 * n + 1) % 40, 1] for n in range(40)]]
         vectors = {"mean": tokens.mean(1), "cls": tokens[:, 0], "max": tokens.max(1)}[pooling]
         vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         return np.argsort(3 * np.eye(40) - vectors @ vectors.T)[:, :10]
 
-    rows = [(f"w{n} w{(7 * n + 1) % 40}",) for n in range(40)]
+    rows = [(f"w{n} w{(3 * n + 1) % 40}",) for n in range(40)]
     data = write_table(tmp_path / "a.csv", rows, ["text"])
     task = {"name": "embedding", "tokenizer": task["tokenizer"], "pooling": pooling}
     floats, row = (lambda ids, *_, each=each: [each[ids]] for each in (table, noisy))
@@ -138,3 +138,14 @@ def test_recall_against_a_plain_search(tmp_path, task, pooling):
     shared = map(np.intersect1d, neighbours(table), neighbours(noisy))
     assert result.score == pytest.approx(10 * np.mean([len(each) for each in shared]))
     assert result.judged_by == ("recall@10",) and result.score_change_high < 0
+
+
+def test_of_equal_texts_any_counts_as_a_neighbour(tmp_path, task):
+    data = write_table(tmp_path / "a.csv", [(f"w{n % 3}",) for n in range(45)], ["text"])
+    rng, table = np.random.default_rng(0), np.eye(len(WORDS), dtype=np.float32)
+
+    def row(ids, *_):
+        return [table[ids] + rng.normal(0, 1e-3, len(WORDS)).astype(np.float32)]
+
+    task = {"name": "embedding", "tokenizer": task["tokenizer"]}
+    assert scored(row, task, data, lambda ids, *_: [table[ids]]).score == 100

@@ -93,7 +93,9 @@ def test_a_wrong_entry_is_refused(entries, message):
 def test_any_name_survives_the_shell_and_hydra_and_matches_only_itself():
     rng = random.Random(0)
     parts = [*"/:[]*?'\"$`!\\ ,{}=#~;&é-", "${x}", "???", "null", "a", "1"]
-    names = sorted({"".join(rng.choices(parts, k=rng.randint(1, 6))) for _ in range(300)} | {*parts})
+    names = sorted(
+        {"".join(rng.choices(parts, k=rng.randint(1, 6))) for _ in range(300)} | {*parts}
+    )
     model = """it's a "$net" [1]"""
     write_text(Path(f"config/model/{model}.yaml"), "source: timm:resnet18")
     # The first release's file lacks the key.
