@@ -62,7 +62,7 @@ def write_table(path, rows, header=("sentence", "label")):
     return path
 
 
-@pytest.mark.parametrize("labels", [(0, 1, 2), ("Negative", "NEUTRAL", "positive")])
+@pytest.mark.parametrize("labels", [(0, 1, 2), ("Negative", "NEUTRAL", "positive.")])
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 def test_a_right_model_scores_100_and_one_with_two_classes_swapped_a_third(
     tmp_path, task, suffix, labels

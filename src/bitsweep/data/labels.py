@@ -36,10 +36,11 @@ class Matched(NamedTuple):
 
 
 def label_key(label: str) -> str:
-    """The same in any case, and with spaces, hyphens or underscores between the words."""
+    """The same in any case, with a full stop, and with spaces, hyphens or underscores."""
     if (number := whole_number(label)) is not None:
         return str(number)
-    return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", label).casefold())).strip()
+    words = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+    return " ".join(re.split(r"[\s_-]+", words)).strip()
 
 
 def whole_number(label: str) -> int | None:
