@@ -19,6 +19,7 @@ from bitsweep.compiler.passes.generate.choose_kernels import choose_by_rule, use
 from bitsweep.compiler.passes.generate.emit_kernels import emit_kernels
 from bitsweep.compiler.passes.layout.cancel_layouts import cancel_layouts
 from bitsweep.compiler.passes.layout.wrap_layouts import wrap_layouts
+from bitsweep.compiler.passes.legalize.expand_group_norms import expand_group_norms
 from bitsweep.compiler.passes.legalize.fold_constants import fold_constants
 from bitsweep.compiler.passes.legalize.keep_bfloat_rounding import keep_bfloat_rounding
 from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
@@ -81,6 +82,7 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
         # 5. Give every other operator TVM's lowering.
         "legalize": [
             keep_bfloat_rounding(),
+            expand_group_norms(),
             lower_top_k(context),
             record_fallbacks(context),
             relax.backend.DispatchSortScan(),

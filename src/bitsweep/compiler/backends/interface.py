@@ -63,8 +63,9 @@ class Algorithm:
     """One way to compute a kernel. Its functions are given the backend's `machine`.
 
     `choices` gives nothing for a kernel that it cannot compute. If it `is_exclusive`, no other
-    algorithm is offered where it gives some. `constants` lays out the weights, `emit` writes the
-    code, and `multiply_adds` counts those that it cannot do without.
+    algorithm is offered where it gives some. `constants` lays out the weights, and `tables`
+    gives any other arrays. `emit` writes the code, and `multiply_adds` counts those that it cannot
+    do without.
     """
 
     choices: Callable[[Kernel, Any, int], Iterable[Ranked]]
@@ -75,6 +76,7 @@ class Algorithm:
     multiply_adds: Callable[[Kernel, Choice], int] = lambda kernel, _: kernel.multiply_adds
     is_exclusive: bool = False
     needs_pass: str | None = None
+    tables: Callable[[Kernel], Constants] = lambda _: {}
 
 
 class PeakTrial(NamedTuple):
@@ -160,6 +162,7 @@ class Backend(ABC):
     ) -> tuple[Signature, Constants]:
         program, parameters = fold(data.steps, kernel.dst.channels, kernel.block)
         constants = self.epilogue_constants(kernel, program, parameters)
+        constants |= self.algorithms[choice.algorithm].tables(kernel)
         if data.weights is not None:
             lay_out = self.algorithms[choice.algorithm].constants
             constants |= lay_out(kernel, choice, self.machine, data.weights, data.scales)

@@ -12,6 +12,7 @@ from tvm import relax
 from tvm.ir import Call, Expr, GenericConst
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from bitsweep.compiler.frontend.converters import converted
 from bitsweep.compiler.frontend.open_sizes import converter_of, with_common_sizes, with_named_sizes
 from bitsweep.compiler.frontend.refusals import refuse_unsupported
 from bitsweep.compiler.frontend.rewrites.dequantize import widen_qdq
@@ -70,6 +71,8 @@ class _Importer(ONNXGraphImporter):
         node = attrs["tvm_custom"]["name"]
         try:
             inputs = with_common_sizes(self.bb, op_name, inputs)
+            if (result := converted(op_name, inputs, attrs)) is not None:
+                return self.bb.normalize(result)
             if convert := converter_of(op_name, inputs):
                 result = convert(self.bb, inputs, attrs)
             else:

@@ -36,7 +36,12 @@ class Step:
 
 
 def followed_by(steps: Sequence[Step], step: Step) -> tuple[Step, ...]:
-    """Append a step, merging neighbouring affine ones."""
+    """Append a step, merging neighbouring affine ones, and a rounding that is done already."""
+    if step.kind in QUANTIZED_TYPES and [each.kind for each in steps[-2:]] == [step.kind, "affine"]:
+        scale, zero = step.values
+        undone = (steps[-1].values == [scale, -zero * scale]).all()
+        if undone and (steps[-2].values == step.values).all():
+            return tuple(steps[:-1])
     if steps and steps[-1].kind == step.kind == "affine":
         (a, b), (c, d) = steps[-1].values, step.values
         return (*steps[:-1], Step.of("affine", a * c, b * c + d))

@@ -18,6 +18,7 @@ WORD_MIDDLE = 2**15
 MOST_WORD_PRODUCTS = 2**16
 OPERATORS: dict[str, type[Operator]] = {}
 """Every subclass, by its name."""
+_UNTILED = ("window", "concat", "normalize", "group-norm", "pick", "resample")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ class Operator(ABC):
     @property
     def sources(self) -> int:
         return 1
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether each value of its result is one of its sources'."""
+        return False
+
+    def origins(self, kernel: Kernel) -> Sequence[int] | None:
+        """The source of each channel, if it can read integers and dequantize its result."""
+        return None
 
     def multiply_adds(self, kernel: Kernel) -> int:
         return kernel.weight_count * kernel.dst.pixels
@@ -157,6 +167,10 @@ class Pool(Operator):
             "elementwise" if is_pointwise else f"{self.reduction}pool", kernel, is_pointwise
         )
 
+    @property
+    def only_picks(self) -> bool:
+        return self.reduction == "max"
+
 
 ELEMENTWISE = Pool(Window(), "max")
 
@@ -174,6 +188,13 @@ class Concat(Operator):
     @property
     def sources(self) -> int:
         return self.parts
+
+    @property
+    def only_picks(self) -> bool:
+        return True
+
+    def origins(self, kernel: Kernel) -> Sequence[int]:
+        return [n for n, source in enumerate(kernel.sources) for _ in range(source.channels)]
 
 
 AnyOperator = TypeVar("AnyOperator", bound=Operator)
@@ -290,7 +311,7 @@ class Choice:
         return f"Winograd F({self.patch},3)" if self.patch else self.algorithm
 
     def __str__(self) -> str:
-        has_tile = self.algorithm not in ("window", "concat", "normalize")
+        has_tile = self.algorithm not in _UNTILED
         if self.algorithm == "tiled":
             return (
                 f"shared-memory tiles of {self.pixels * self.chunks} pixels by {self.blocks} "

@@ -19,8 +19,11 @@ from bitsweep.compiler.backends.cpu.ops import (
     depthwise,
     direct,
     gemv,
+    group_norm,
     normalize,
+    pick,
     pooling,
+    resample,
     winograd,
 )
 from bitsweep.compiler.backends.cpu.writer import Writer
@@ -39,8 +42,11 @@ ALGORITHMS = {
     "window": pooling.ALGORITHM,
     "concat": concat.ALGORITHM,
     "normalize": normalize.ALGORITHM,
+    "group-norm": group_norm.ALGORITHM,
+    "resample": resample.ALGORITHM,
+    "pick": pick.ALGORITHM,
 }
-"""By the names that tuning records keep."""
+"""By the names that tuning records keep. Of two patterns that fit a call, the first takes it."""
 
 
 class Cpu(interface.Backend):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from tvm import tirx
-from tvm.ir import Call, Expr
+from tvm.ir import Expr
 
 from bitsweep.compiler.backends.patterns import as_rows
-from bitsweep.compiler.ir.constants import RESHAPES, scalar
+from bitsweep.compiler.ir.constants import scalar
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.moves import is_move, moved
 
 
 @dataclass(frozen=True)
@@ -50,32 +50,14 @@ class Origin:
 def origin_of(graph: Graph, tensor: Expr, block: int) -> Origin:
     call = graph.value(tensor)
     name = op_name(call)
-    if name not in (*RESHAPES, "permute_dims", "strided_slice", "multiply"):
-        return Origin.whole(tensor, block)
-    if not shape_of(call.args[0]):
+    if not (is_move(graph, call) or (name == "multiply" and shape_of(call.args[0]))):
         return Origin.whole(tensor, block)
     inner = origin_of(graph, call.args[0], block)
     if name == "multiply":
         factor = scalar(graph, call.args[1])
         if factor and np.isfinite(factor) and shape_of(call) == inner.positions.shape:
             return replace(inner, gain=inner.gain * factor)
-    elif (positions := _moved(graph, call, inner.positions)) is not None:
+    # NumPy copies where no strides can describe the result.
+    elif np.may_share_memory(positions := moved(graph, call, inner.positions), inner.positions):
         return replace(inner, positions=positions)
     return Origin.whole(tensor, block)
-
-
-def _moved(graph: Graph, call: Call, positions: np.ndarray) -> np.ndarray | None:
-    if op_name(call) == "permute_dims":
-        return positions.transpose(call.attrs.axes and [int(axis) for axis in call.attrs.axes])
-    if op_name(call) in RESHAPES:
-        # NumPy copies where no strides can describe the new shape.
-        moved = positions.reshape(shape_of(call) or ())
-        return moved if np.may_share_memory(moved, positions) else None
-    fields = [list(graph.value(argument).fields) for argument in call.args[1:]]
-    if not all(isinstance(value, tirx.IntImm) for field in fields for value in field):
-        return None
-    slices = [slice(None)] * positions.ndim
-    for axis, *bounds in zip(*fields, strict=True):
-        slices[int(axis)] = slice(*map(int, bounds))
-    moved = positions[tuple(slices)]
-    return moved if moved.shape == shape_of(call) else None

@@ -18,9 +18,8 @@ def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
         "ConvTranspose": _pad_for_output_shape,
         "DFT": rewrite_fourier,
         "If": _select,
-        "InstanceNormalization": _normalize_axis_by_axis,
         "OneHot": _compare_with_classes,
-        "Pad": _crop_first,
+        "Pad": lambda op: _crop_first(op) or _gather_margins(op),
         "Pow": _cast_exponent,
         "Resize": rewrite_resize,
         "STFT": rewrite_fourier,
@@ -48,6 +47,18 @@ def _crop_first(op: Match) -> Replacement:
     ends = np.where(after, after, np.iinfo(np.int32).max)
     kept = op("Slice", source, -before, ends, *op.node.inputs[3:])
     return op.again(kept, np.maximum(pads, 0), *op.node.inputs[2:])
+
+
+def _gather_margins(op: Match) -> Replacement:
+    """Mirrored or repeated pixels are then one more form of resampling."""
+    value, pads, mode = op.inputs[0], array_of(op.inputs[1]), op.attribute("mode", "constant")
+    shape = fixed_shape(op, value)
+    if mode == "constant" or pads is None or op.inputs[3] or len(shape) != 4 or 0 in shape:
+        return None
+    for axis, margins in enumerate(pads.reshape(2, -1).T):
+        if margins.any():
+            value = op("Gather", value, np.pad(np.arange(shape[axis]), margins, mode), axis=axis)
+    return op("Identity", value)
 
 
 def _select(op: Match) -> Replacement:
@@ -79,23 +90,6 @@ def _compare_with_classes(op: Match) -> Value:
     column = op("Unsqueeze", op("Cast", indices, to=TensorProto.INT64), [axis])
     is_class = op("Or", op("Equal", column, classes), op("Equal", column, classes - count))
     return op("Where", is_class, *(op("Gather", values, np.array(index)) for index in (1, 0)))
-
-
-def _normalize_axis_by_axis(op: Match) -> Value | None:
-    """TVM would add a whole plane in one float32 sum, which loses most of its digits."""
-    if not (rank := len(fixed_shape(op, source := op.inputs[0]))):
-        return None
-
-    def mean(value: Value) -> Value:
-        for axis in range(2, rank):
-            value = op("ReduceMean", value, [axis])
-        return value
-
-    gain, shift = (op("Reshape", each, [-1, *[1] * (rank - 2)]) for each in op.inputs[1:3])
-    centred = op("Sub", source, mean(source))
-    epsilon = np.array(op.attribute("epsilon", 1e-5), element_type(op, source))
-    spread = op("Sqrt", op("Add", mean(op("Mul", centred, centred)), epsilon))
-    return op("Add", op("Mul", centred, op("Div", gain, spread)), shift)
 
 
 def _pad_for_output_shape(op: Match) -> Replacement:

@@ -13,7 +13,7 @@ from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import conversion, evaluate, is_constant
 from bitsweep.compiler.ir.epilogue import QUANTIZED_TYPES, Step, followed_by
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
-from bitsweep.compiler.ir.kernel import ELEMENTWISE, Concat, Kernel, Pool
+from bitsweep.compiler.ir.kernel import ELEMENTWISE, Kernel
 
 _BINARY = ("add", "subtract", "multiply", "divide", "minimum")
 
@@ -75,10 +75,9 @@ def _extended(call: KernelCall, step: Step) -> KernelCall:
 
 def _changes_nothing(call: KernelCall, step: Step) -> bool:
     """Whether the step quantizes integers that were only picked, just as they were quantized."""
-    op, kinds = call.kernel.op, [s.kind for s in (*call.steps, step)]
-    only_picks = isinstance(op, Concat) or (isinstance(op, Pool) and op.reduction == "max")
-    is_same_type = QUANTIZED_TYPES.get(step.kind) == call.kernel.src.dtype
-    if not (only_picks and is_same_type) or kinds[:-1] != ["affine"]:
+    kernel, kinds = call.kernel, [each.kind for each in call.steps]
+    is_same_type = {each.dtype for each in kernel.sources} == {QUANTIZED_TYPES.get(step.kind)}
+    if not (kernel.op.only_picks and is_same_type) or kinds != ["affine"]:
         return False
     scale, zero = step.values
     return bool((call.steps[0].values == [scale, -zero * scale]).all())

@@ -1,5 +1,6 @@
 """Turns a kernel that reads dequantized tensors into one that reads the integers themselves."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from bitsweep.compiler.ir import constants
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
-from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Concat, Conv, Pool
+from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Conv, Pool
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.compiler.ir.packing import integer_storage, scale_group
 from bitsweep.compiler.ir.panels import pairs_fit
@@ -76,10 +77,10 @@ def _dequantized_source(graph: Graph, source: Expr) -> constants.Conversion | No
 
 def _integer_kernel(graph: Graph, call: KernelCall, packs: bool) -> KernelCall | str:
     """The integer form of a kernel, or why there is none."""
-    if not isinstance(call.kernel.op, Conv | Pool | Concat):
+    if origins := call.kernel.op.origins(call.kernel):
+        return _dequantizing_after(graph, call, origins)
+    if not isinstance(call.kernel.op, Conv | Pool):
         return "it has no integer form"
-    if isinstance(call.kernel.op, Concat):
-        return _integer_concat(graph, call)
     if not (read := _dequantized_source(graph, call.inputs[0])):
         return "its input is not an integer tensor with one scale"
     kernel = call.kernel
@@ -144,17 +145,18 @@ def _of_bytes(
     return call.with_conv(storage=storage) if is_narrower else call
 
 
-def _integer_concat(graph: Graph, call: KernelCall) -> KernelCall | str:
-    reads = [
-        read for part in call.inputs if (read := constants.conversion(graph, part, "dequantize"))
+def _dequantizing_after(graph: Graph, call: KernelCall, origins: Sequence[int]) -> KernelCall | str:
+    """Each source is read as it is stored, so some may be floats."""
+    reads = [constants.conversion(graph, part, "dequantize") for part in call.inputs]
+    if not any(reads):
+        return "none of its inputs is an integer tensor with one scale"
+    sources = [
+        (read.source, replace(layout, dtype=read.dtype)) if read else (part, layout)
+        for read, part, layout in zip(reads, call.inputs, call.kernel.sources, strict=True)
     ]
-    if len(reads) < len(call.inputs) or len({read.dtype for read in reads}) > 1:
-        return "its inputs are not all integer tensors of one width, each with one scale"
-    layouts = [replace(layout, dtype=reads[0].dtype) for layout in call.kernel.sources]
-    widths = [layout.channels for layout in layouts]
-    scale, zero = np.repeat([(read.scale, read.zero) for read in reads], widths, axis=0).T
-    call = call.with_input_layouts([(r.source, o) for r, o in zip(reads, layouts, strict=True)])
-    return replace(call, steps=(Step.of("affine", scale, -zero * scale),))
+    scale, zero = np.array([(r.scale, r.zero) if r else (1, 0) for r in reads])[origins].T
+    steps = (Step.of("affine", scale, -zero * scale), *call.steps)
+    return replace(call.with_input_layouts(sources), steps=steps)
 
 
 def _largest_sum(weights: np.ndarray) -> int:

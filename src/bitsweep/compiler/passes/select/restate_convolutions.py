@@ -106,7 +106,7 @@ def _by_phases(graph: Graph, call: Call) -> Expr | None:
     def arranged(values: np.ndarray, mode: str = "constant") -> np.ndarray:
         whole = np.pad(values, [(0, 0), (0, 0), *((0, n) for n in taps * stride - size)], mode)  # type: ignore[call-overload]
         cut = whole.reshape(groups, inputs // groups, -1, taps[0], stride[0], taps[1], stride[1])
-        flipped = cut[:, :, :, ::-1, :, ::-1].transpose(0, 2, 4, 6, 1, 3, 5)
+        flipped = cut[:, :, :, ::-1, :, ::-1].transpose(0, 4, 6, 2, 1, 3, 5)
         return np.ascontiguousarray(flipped).reshape(-1, inputs // groups, *taps)
 
     margins = [*(taps - 1).tolist(), *after.tolist()]
@@ -114,8 +114,10 @@ def _by_phases(graph: Graph, call: Call) -> Expr | None:
         relax.op.nn.conv2d(source, _rearranged(graph, weights, arranged), 1, margins, 1, groups)
     )
     rows, columns = sizes_of(phases)[2:]
-    split = graph.emit(relax.op.reshape(phases, [batch, outputs, *stride.tolist(), rows, columns]))
-    woven = graph.emit(relax.op.permute_dims(split, [0, 1, 4, 2, 5, 3]))
+    # A phase's channels lie together, so weaving the phases copies whole blocks.
+    by_phase = [batch, groups, *stride.tolist(), outputs // groups, rows, columns]
+    split = graph.emit(relax.op.reshape(phases, by_phase))
+    woven = graph.emit(relax.op.permute_dims(split, [0, 1, 4, 5, 2, 6, 3]))
     whole = graph.emit(
         relax.op.reshape(woven, [batch, outputs, *(stride * [rows, columns]).tolist()])
     )

@@ -50,6 +50,7 @@ def _shift_lanes(writer: Writer, task: RowTask, parts: list[_Part]) -> None:
     """
     lanes = task.dst.block
     dtype, pitch, width = parts[0][1].dtype, 3 * lanes, writer.hidden(task.dst.width)
+    dtype = dtype if all(layout.dtype == dtype for _, layout, _ in parts) else "float32"
     row = T.alloc_buffer((task.dst.width * pitch,), dtype)
     with T.serial(width) as x:
         V.store(row, x * pitch + lanes, V.splat(0, dtype, lanes))
@@ -59,7 +60,7 @@ def _shift_lanes(writer: Writer, task: RowTask, parts: list[_Part]) -> None:
             with T.serial(1 - straddles, 2) as side:
                 block = task.block - start // lanes + side - 1
                 with V.when(tirx.all(block >= 0, block < layout.blocks)), T.serial(width) as x:
-                    value = load_block(source, layout, block, Pixel(image, y, x))
+                    value = V.cast(dtype, load_block(source, layout, block, Pixel(image, y, x)))
                     V.store(row, x * pitch + side * lanes + start % lanes, value)
         writer.write_row(task, image, y, lambda x: V.load(row, x * pitch + lanes, lanes))
 

@@ -1,0 +1,144 @@
+"""Group norm, and instance norm as its case of one channel in each group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.ir import Call, Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends import vectors as V
+from bitsweep.compiler.backends.addressing import Pixel, load_block, share
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.patterns import Pattern, as_image, computed_weights
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.constants import evaluate
+from bitsweep.compiler.ir.epilogue import Step
+from bitsweep.compiler.ir.graph import Graph, op_name, shape_of, sizes_of
+from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
+from bitsweep.compiler.ir.layout import Layout
+
+
+@dataclass(frozen=True)
+class GroupNorm(Operator):
+    groups: int
+    epsilon: float
+
+    def names(self, kernel: Kernel) -> tuple[str, str]:
+        return f"group_norm_{kernel.dst.channels}", f"{kernel.dst.height}x{kernel.dst.width}"
+
+
+def _moments(writer: Writer, src: Layout, chunks: int) -> Buffer:
+    """As [image][chunk][sum, sum of squares][channel]. Each image's rows are cut into chunks.
+
+    A row is summed about its own mean, and the rows in float64, so no digits cancel.
+    """
+    lanes, channels = src.block, src.blocks * src.block
+    moments = T.alloc_buffer((src.batch * chunks * 2 * channels,), "float64")
+    with V.tasks(src.batch * chunks * src.blocks, src.count) as task:
+        part, block = T.Bind(task // src.blocks), T.Bind(task % src.blocks)
+        total, squares = (V.Register(V.splat(0, "float64", lanes)) for _ in range(2))
+        with T.serial(*share(src.height, part % chunks, chunks)) as y:
+            row, first, second = (V.Register(V.splat(0, "float32", lanes)) for _ in range(3))
+
+            def read(x: V.Index) -> Expr:
+                return load_block(writer.source, src, block, Pixel(part // chunks, y, x))
+
+            with T.serial(writer.hidden(src.width)) as x:
+                row.set(row.get() + read(x))
+            row.set(row.get() * V.like(row.get(), 1 / src.width))
+            with T.serial(writer.hidden(src.width)) as x:
+                centred = V.held(read(x) - row.get())
+                first.set(first.get() + centred)
+                second.set(second.get() + centred * centred)
+            mean, rest, spread = (V.held(V.cast("float64", e.get())) for e in (row, first, second))
+            whole = V.held(mean * V.like(mean, src.width) + rest)
+            total.set(total.get() + whole)
+            squares.set(squares.get() + spread + mean * (whole + rest))
+        for index, each in enumerate((total, squares)):
+            V.store(moments, (2 * part + index) * channels + block * lanes, each.get())
+    return moments
+
+
+def _statistics(moments: Buffer, kernel: Kernel[GroupNorm], chunks: int) -> Buffer:
+    """As [image][mean, gain][channel], with zeros past the last channel."""
+    src, op = kernel.src, kernel.op
+    size, channels = src.channels // op.groups, src.blocks * src.block
+    count = tirx.const(size * src.height * src.width, "float64")
+    found = T.alloc_buffer((src.batch * 2 * channels,), "float32")
+    with T.serial(src.batch * 2) as row:
+        V.store(found, (row + 1) * channels - src.block, V.splat(0, "float32", src.block))
+    with T.serial(src.batch) as image, T.serial(op.groups) as group:
+        sums = [V.Register(tirx.const(0, "float64")) for _ in range(2)]
+        with T.serial(chunks) as chunk, T.serial(size) as channel:
+            for index, each in enumerate(sums):
+                start = (2 * (image * chunks + chunk) + index) * channels
+                each.set(each.get() + moments[start + group * size + channel])
+        mean = V.held(sums[0].get() / count)
+        variance = V.held(tirx.abs(sums[1].get() / count - mean * mean))
+        gain = V.held(V.like(mean, 1) / tirx.sqrt(variance + V.like(mean, op.epsilon)))
+        with T.serial(size) as channel:
+            for index, value in enumerate((mean, gain)):
+                place = (2 * image + index) * channels + group * size + channel
+                V.store(found, place, V.cast("float32", value))
+    return found
+
+
+def _emit(writer: Writer, kernel: Kernel[GroupNorm], choice: Choice, isa: InstructionSet) -> None:
+    src, lanes = kernel.src, kernel.block
+    chunks = min(max(choice.chunks // src.batch, 1), src.height)
+    found = _statistics(_moments(writer, src, chunks), kernel, chunks)
+    with writer.row_tasks(choice, src.count) as task, task.rows() as (image, y):
+        mean, gain = (
+            V.held(V.load(found, ((2 * image + index) * src.blocks + task.block) * lanes, lanes))
+            for index in range(2)
+        )
+
+        def normal(x: V.Index) -> Expr:
+            return (load_block(writer.source, src, task.block, Pixel(image, y, x)) - mean) * gain
+
+        writer.write_row(task, image, y, normal)
+
+
+def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    if isinstance(kernel.op, GroupNorm):
+        for chunks in costs.row_chunks(kernel.dst, threads):
+            yield 1, Choice("group-norm", chunks=chunks)
+
+
+def _norm(graph: Graph, call: Call) -> tuple[Call, Expr] | None:
+    """The norm and its source. torch writes an instance norm between two reshapes."""
+    is_direct = op_name(call) == "nn.group_norm"
+    norm = call if is_direct else graph.value(call.args[0])
+    if op_name(norm) != "nn.group_norm" or len(shape := shape_of(call) or ()) not in (3, 4):
+        return None
+    source, groups = norm.args[0], int(norm.attrs.num_groups)
+    reshape = graph.value(source)
+    whole = (shape_of(reshape.args[0]) or ()) if op_name(reshape) == "reshape" else ()
+    is_regrouped = len(whole) in (3, 4) and whole[0] == sizes_of(norm)[0] and not whole[1] % groups
+    if is_direct:
+        return None if is_regrouped and len(shape) == 3 else (norm, source)
+    fits = is_regrouped and whole == shape and groups == sizes_of(norm)[1]
+    return (norm, reshape.args[0]) if fits else None
+
+
+def _build(graph: Graph, call: Call, block: int) -> KernelCall:
+    norm, source = _norm(graph, call) or (call, call)
+    layout = as_image(call, block)
+    gain, shift = (evaluate(graph, each) for each in norm.args[1:])
+    step = Step.of("affine", *(each.repeat(layout.channels // each.size) for each in (gain, shift)))
+    op = GroupNorm(int(norm.attrs.num_groups), float(norm.attrs.epsilon))
+    return KernelCall(Kernel(op, layout, layout), (source,), None, (step,))
+
+
+_PATTERN = Pattern(
+    ("nn.group_norm", "reshape"),
+    _build,
+    lambda graph, call: computed_weights(graph, (_norm(graph, call) or (call,))[0]),
+    when=lambda graph, call: bool(_norm(graph, call)),
+)
+ALGORITHM = Algorithm(_choices, _emit, (_PATTERN,))
