@@ -4,7 +4,7 @@ The integers keep one scale and zero point, which is all that integer kernels ta
 joins the requantization of the kernel before, and a layer's weights take the gain back.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -76,8 +76,10 @@ def _channel_axes(
     index, by_name = GraphIndex(graph), {layer.name: layer for layer in layers}
     # Calibration covers the whole of a lookup table, and not by channel.
     tables = tables_behind(graph)
+    # Weights that several layers share would be stored again for each one's gain.
+    uses = Counter(layer.node.input[1] for layer in layers)
     for name in filter(index.readers, placement.ranges):
-        if tables.get(name):
+        if tables.get(name) or any(uses[each.node.input[1]] > 1 for each in readers.get(name, ())):
             continue
         if own := {layer.channel_axis for layer in readers.get(name, ())}:
             if len(own) == 1 and None not in own:
