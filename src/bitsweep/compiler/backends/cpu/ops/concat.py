@@ -20,6 +20,7 @@ from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice, Concat, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.moves import is_move
 
 _Part = tuple[Buffer, Layout, int]
 """A source, and its first channel in the result."""
@@ -80,9 +81,11 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
     return KernelCall(Kernel(Concat(len(parts)), src, as_image(call, block), tuple(others)), parts)
 
 
-def _refusal(_graph: Graph, call: Call) -> str | None:
-    joins_channels = call.ty.ndim == 4 and axes_of(call.attrs.axis, 4) == [1]
-    return None if joins_channels else "it does not join the channels of images"
+def _refusal(graph: Graph, call: Call) -> str | None:
+    if call.ty.ndim != 4 or axes_of(call.attrs.axis, 4) != [1]:
+        return "it does not join the channels of images"
+    is_rearranged = all(is_move(graph, graph.value(part)) for part in _parts(graph, call))
+    return "its parts are rearranged in the plain layout" if is_rearranged else None
 
 
 ALGORITHM = Algorithm(_choices, _emit, (Pattern(("concat",), _build, _refusal, sources=_parts),))
