@@ -20,6 +20,8 @@ from helpers.precisions import bundled, quantized
 from helpers.shapes import KINDS, draw_convolution
 
 METHODS = ["minmax", "percentile", "mse", "entropy"]
+# A scale for each channel cures what equalization and smoothing do, and would hide their effect.
+ONE_SCALE = {"bits": 8, "per_channel": False}
 
 
 def quantization(values, bits=8, **settings):
@@ -175,7 +177,8 @@ def test_equalization_keeps_the_float_result_and_rescues_per_tensor_scales(tmp_p
     source, even, errors = separable(activation), separable(activation), []
     even = equalize(even)
     for wanted in (False, True):
-        precision = bundled("int8", weights={"bits": 8, "per_channel": False}, equalize=wanted)
+        weights = {"bits": 8, "per_channel": False}
+        precision = bundled("int8", weights=weights, activations=ONE_SCALE, equalize=wanted)
         model, x = quantized(source, tmp_path, precision)
         errors.append(relative_error(reference(model, x), reference(source, x)))
     assert relative_error(reference(even, x), reference(source, x)) < 1e-5
@@ -194,7 +197,8 @@ def test_smoothing_tames_a_layer_norms_large_channel(tmp_path):
     )
     errors = []
     for strength in (None, 0.5):
-        model, x = quantized(source, tmp_path, bundled("int8", smoothing=strength))
+        precision = bundled("int8", activations=ONE_SCALE, smoothing=strength)
+        model, x = quantized(source, tmp_path, precision)
         errors.append(relative_error(reference(model, x), reference(source, x)))
     assert errors[1] < min(errors[0] / 5, 0.02)
     onnx.checker.check_model(model, full_check=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 import onnx
@@ -87,7 +88,7 @@ def calibrate(
     with_covariance: bool,
     inputs: Inputs,
     threads: int,
-    gains: Mapping[str, np.ndarray],
+    gains: Mapping[str, np.ndarray] = MappingProxyType({}),
 ) -> Calibration:
     """A tensor that has a gain is divided by it."""
     histograms = {name: Histogram() for name in tensors}

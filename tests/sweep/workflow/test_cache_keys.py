@@ -9,7 +9,7 @@ from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.workflow import cache_keys
 
 RULES = "".join(path.read_text() for path in sorted(bundle_root().glob("workflow/rules/*.smk")))
-KEYS = re.findall(r' code=code_key\((.*)\),\n    script:\n +"\.\./(\S+)"', RULES)
+KEYS = re.findall(r' code=code_key\((.*)\),\n(?: {8}.*\n)*    script:\n +"\.\./(\S+)"', RULES)
 SCRIPTS = [(re.findall(r'"(.*?)"', steps), script) for steps, script in KEYS]
 STEPS = sorted({step for steps, _ in SCRIPTS for step in steps})
 CHANGE_NO_RESULT = {

@@ -70,10 +70,10 @@ class Resample(Operator):
 
 
 def _tables(kernel: Kernel[Resample]) -> Constants:
-    tables = {}
+    tables: dict[str, np.ndarray] = {}
     for name, taps in zip(_AXES, kernel.op.taps, strict=True):
-        tables[name] = np.int32(taps.positions).T.ravel()
-        tables[f"{name}_weights"] = np.float32(taps.weights).T.ravel()
+        tables[name] = np.array(taps.positions, np.int32).T.ravel()
+        tables[f"{name}_weights"] = np.array(taps.weights, np.float32).T.ravel()
     return tables
 
 
@@ -160,7 +160,8 @@ def _weighted(graph: Graph, call: Call) -> _Blend | None:
     if weights.size == 1 or weights.size not in shape[2:]:
         return None
     taps = blend.taps[axis := shape[2:].index(weights.size)]
-    return blend.along(axis, Taps.of(np.array(taps.positions), taps.weights * weights.ravel()))
+    scaled = np.array(taps.weights) * weights.ravel()
+    return blend.along(axis, Taps.of(np.array(taps.positions), scaled))
 
 
 def _summed(graph: Graph, call: Call) -> _Blend | None:
