@@ -65,7 +65,7 @@ def test_a_few_numbered_folders_are_classes_with_a_note(tmp_path):
 
 def test_labels_that_are_not_used_get_a_note(tmp_path):
     (photos(tmp_path, "cat/a.jpg", "dog/b.jpg") / "labels.json").write_text("{}")
-    inputs = read(tmp_path, outputs=2)
+    inputs = read(tmp_path, outputs=3)
     assert is_noted(inputs, "2 folders' names are not used as labels, such as cat")
     assert is_noted(inputs, "may hold labels are not used, such as labels.json")
 

@@ -129,7 +129,7 @@ def describe(model, shape=(1, 3, HEIGHT, WIDTH), dtype="float32", **facts):
 
 def drawn(info, task, path, preprocessing=LETTERBOX, name="evaluation", **split):
     split = Split(name=name, path=str(path), **split)
-    return draw_inputs(split, preprocessing, info, task=StatedTask.model_validate(task))
+    return draw_inputs(split, preprocessing, info, task=task and StatedTask.model_validate(task))
 
 
 def scored(model, task, path, preprocessing=LETTERBOX, floats=None, **facts):

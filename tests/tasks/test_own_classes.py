@@ -79,6 +79,11 @@ def test_a_file_of_classes_gives_the_outputs_order(tmp_path, file, write):
     assert scored(classifier((4, 3, 2, 1, 0)), task, folders(tmp_path / "val"), PLAIN).score == 100
 
 
+@pytest.mark.parametrize(("names", "top1"), [(NAMES, 100), ("abcdd", None)])
+def test_a_folder_for_each_output_needs_no_task(tmp_path, names, top1):
+    assert scored(classifier(), None, folders(tmp_path, names), PLAIN).top1 == top1
+
+
 def test_a_label_that_the_model_does_not_know_is_left_out(tmp_path):
     paint(folders(tmp_path) / "weed/a.png", 0)
     result = scored(classifier(), TASK | {"classes": NAMES}, tmp_path, PLAIN)

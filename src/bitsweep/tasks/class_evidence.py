@@ -14,7 +14,7 @@ from bitsweep.tasks.task import LEAST_SKILL
 
 _NOT_KNOWN = (
     "is not scored as a classifier, as nothing shows that its outputs are classes: if they are, "
-    "end the model in a Softmax or give labels in an .npz"
+    "state `task: classification` in its file, or give labels in an .npz"
 )
 _SAME_ANSWER = "the float model gives nearly every input the same class, so agreement shows little"
 

@@ -48,6 +48,8 @@ def draw_image_inputs(
             if is_stated and not is_own_calibration:
                 raise
             on_labels = [f"the labels are not used: {error}".rstrip(".")]
+    elif split.path and split.name != "check" and not task and _has_own_classes(model):
+        own = _folder_for_each_output(model, split.path, is_scored=not is_own_calibration)
     if own and is_stated and task != CUSTOM and not why_no_top1(model, how):
         own = None if _are_imagenets(split.path) else own
     images = own.images if own else _usual_images(model, split, how)
@@ -112,9 +114,21 @@ def assumptions(model: ModelInfo, used: Preprocessing, given: Mapping[str, Any])
 def _takes_own_labels(model: ModelInfo, is_stated: bool) -> bool:
     if not model.task or model.task.name not in ("classification", CUSTOM):
         return False
+    return is_stated or _has_own_classes(model)
+
+
+def _has_own_classes(model: ModelInfo) -> bool:
     # With that many classes, ImageNet's numbers would pass for the model's own.
-    is_small = 0 < (model.classes or 0) < IMAGENET_CLASSES
-    return is_stated or (is_small and not model.has_random_weights)
+    return 0 < (model.classes or 0) < IMAGENET_CLASSES and not model.has_random_weights
+
+
+def _folder_for_each_output(model: ModelInfo, path: str, is_scored: bool) -> _Labelled | None:
+    """Only such labels show that a model with no task is a classifier."""
+    with suppress(BitsweepError):
+        found = read_own_labels(path, is_scored)
+        if found and found.are_folders and len({*found.labels} - {""}) == model.classes:
+            return _own_labels(model, path, is_scored)
+    return None
 
 
 def _are_imagenets(path: str | None) -> bool:
