@@ -37,7 +37,7 @@ def score(run: Path, file: Path) -> None:
     """The steps that read the data set, in one process."""
     results, (name, target) = run.parents[5], run.parts[-5:-3]
     model = results / "models" / name
-    earlier = Inputs.read(model / "evaluation.json")
+    earlier = Inputs.read(results / "data" / name / "evaluation.json")
     inputs, reference, result = (file.with_name(each) for each in "abc")
     split, how = Split(name="evaluation", path=str(file)), earlier.preprocessing.model_dump()
     preprocess(model / "model.json", split, how, inputs, earlier.model.task)
