@@ -1,112 +1,209 @@
-"""Checks the CUDA libraries on this machine's GPU, and times them beside torch with cuDNN.
+"""Writes a kit that checks, tunes and times CUDA libraries on a machine with no TVM.
 
-python benchmarks/gpu.py models=[resnet50] batches=[32]
+python benchmarks/gpu.py KIT [--arch sm_80] [--rows resnet50:int8:O3:32 ...]
+make -j -C KIT check            # there: needs nvcc, NumPy, onnx, ONNX Runtime, torch, torchvision
+bitsweep report KIT/results
+
+Each row is what `bitsweep export` writes, less its weights, which are made again from seeds.
 """
 
-from __future__ import annotations
-
+import argparse
+import json
+import lzma
+import shutil
 import sys
-import time
-from collections.abc import Callable
-from functools import partial
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
+import onnx
+from gpu_rows import ARRANGE, KIT, Spec, compiled, seeded
 
-from bitsweep.cli import main as bitsweep
-from bitsweep.data.inputs import Inputs
-from bitsweep.models.settings import Model
-from bitsweep.models.sources.create import create
-from bitsweep.results.measurements import Verification
+from bitsweep.compiler.backends.cuda.ops.weights import Weights
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.build import context_for, open_model
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.launch import CudaKernel
+from bitsweep.compiler.passes.generate.emit_kernels import data_of
+from bitsweep.compiler.pipeline import plan_kernels
+from bitsweep.results.compilation import Compilation
+from bitsweep.results.cuda import CudaProgram
+from bitsweep.results.library import read_info
+from bitsweep.results.summary import Line, Summary
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.device import Device
-from bitsweep.runtimes.tvm_library import TvmLibrary
-from bitsweep.sweep.config.resolve import resolve_sweep
-from bitsweep.sweep.workflow import paths
+from bitsweep.ship.cuda import export_cuda, program_in
+from bitsweep.sweep.workflow.cache_keys import kernel_code_key
+from bitsweep.targets.cpu_features import resolve
+from bitsweep.targets.nvcc import nvcc_options
 
-DEFAULTS = [
-    "targets=[cuda]",
-    "precisions=[fp32,fp16,int8]",
-    "passes=[O3]",
-    "baselines=[]",
-    "dataset.limit=64",
+ROWS = [
+    *(f"resnet18:{precision}:O3:1" for precision in ("fp32", "fp16", "bf16", "int8")),
+    *(
+        f"resnet50:{row}:{batch}"
+        for row in ("fp16:O3", "int8:O3", "int8:dp4a")
+        for batch in (1, 32)
+    ),
+    *(f"decoder:{precision}:O3:1" for precision in ("w4g32", "fp16")),
 ]
-ROUNDS, CALLS = 15, 10
+KERNELS_IN_FILE = 24
+Document = dict[str, Any]
 
 
-def torch_call(model: Model, arrays: list[np.ndarray], dtype: torch.dtype) -> Callable[[], None]:
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
-        return tensor.to(
-            "cuda", dtype if tensor.is_floating_point() else tensor.dtype, memory_format=layout
-        )
+def recipes(graph: Graph, tensors: dict[str, np.ndarray], weights: bytes) -> Iterator[Document]:
+    """Where each seeded tensor lies among the weights, and in which order."""
 
-    module = create(model).module
-    for tensor in (*module.parameters(), *module.buffers()):
-        tensor.data = moved(tensor.data)
-    return partial(module, *(moved(torch.from_numpy(array)) for array in arrays))
+    def located(recipe: Document) -> Iterator[Document]:
+        data = seeded.laid_out(tensors[recipe["tensor"]], recipe)
+        if (offset := weights.find(data[:4096])) >= 0 and weights.startswith(data, offset):
+            yield recipe | {"offset": offset, "bytes": len(data)}
 
-
-def milliseconds(call: Callable[[], object], synchronize: Callable[[], None]) -> float:
-    call()
-    synchronize()
-    started = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    synchronize()
-    return 1000 * (time.perf_counter() - started) / CALLS
+    for name in tensors:
+        yield from located({"tensor": name, "function": None})
+    for call in (each for each in KernelCall.all_in(graph) if each.kernel.weight_count):
+        own = data_of(graph, call).weights
+        function, dtype, arguments = Weights(call.kernel).recipe()
+        how = {"function": function, "dtype": dtype, "arguments": arguments, "shape": own.shape}
+        for name, values in (pair for pair in tensors.items() if pair[1].size == own.size):
+            for is_transposed in (False, True):
+                first = (values.T if is_transposed else values).flat[:64].astype("f4")
+                if np.array_equal(first, own.flat[:64]):
+                    yield from located(how | {"tensor": name, "is_transposed": is_transposed})
 
 
-def main() -> int:
-    if not torch.cuda.is_available():
-        sys.exit("No CUDA GPU is attached. `bitsweep run targets=[cuda]` still builds the kernels.")
-    overrides = [*DEFAULTS, *sys.argv[1:]]
-    if status := bitsweep(["run", *overrides]):
-        return status
-    # TF32 would give torch's fp32 fewer digits than ours.
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    sweep = resolve_sweep(overrides)
-    print(
-        "| model | precision | batch | error | limit | bitsweep ms | torch ms | torch's type | "
-        "ratio |"
+def tasks(graph: Graph, context: Context, program: CudaProgram, folder: Path, most: int) -> list:
+    """Each function's first choices. The first of them is the rule's, which the library has."""
+    backend, found, others = context.backend, {}, []
+    launches: dict[str, list[int]] = {}
+    for each in program.entries["main"].calls:
+        launches.setdefault(f"{each.name}_kernel", []).append(each.first)
+    for call in KernelCall.all_in(graph):
+        choices = backend.choices(call.kernel, context.passes)[: 1 + most]
+        signature, _ = backend.prepare(call.kernel, choices[0], data_of(graph, call))
+        kernels = [CudaKernel.of(backend.function(signature, choice)) for choice in choices]
+        name = next(each for each in launches if kernels[0].source(each) in program.source)
+        if name in found or not choices[1:]:
+            continue
+        found[name] = {"key": call.key, "launches": launches[name], "candidates": []}
+        for index, (choice, kernel) in enumerate(zip(choices, kernels, strict=True)):
+            own = {"file": "", "kernel": name}
+            if index:
+                file = f"candidates{len(others) // KERNELS_IN_FILE}.cu"
+                own = {"file": file, "kernel": f"{name}_{index}"}
+                others.append((own, kernel))
+            sizes = kernel.blocks, kernel.threads, kernel.shared_bytes
+            found[name]["candidates"].append(own | {"choice": asdict(choice), "sizes": sizes})
+    for start in range(0, len(others), KERNELS_IN_FILE):
+        part = others[start : start + KERNELS_IN_FILE]
+        helpers = dict.fromkeys(text for _, kernel in part for text in kernel.helpers)
+        sources = (kernel.source(own["kernel"]) for own, kernel in part)
+        text = "\n".join(['#include "prelude.cuh"', *helpers, *sources])
+        (folder / part[0][0]["file"]).write_text(text)
+    (folder.parent / "prelude.cuh").write_text(backend.prelude())
+    return list(found.values())
+
+
+def decode_bytes(program: CudaProgram, info: Any, tokens: int) -> int:
+    """The constants of its dense layers, and the cache so far."""
+    starts = {
+        value for each in program.launches for space, value in each.arguments if space == "weights"
+    }
+    ordered = [*sorted(starts), program.weights_bytes]
+    sizes = dict(zip(ordered, np.diff(ordered).tolist(), strict=False))
+    dense = (each for each in program.entries["decode"].calls if each.name.startswith("dense"))
+    read = {
+        x
+        for each in dense
+        for space, x in program.launches[each.first].arguments
+        if space == "weights"
+    }
+    return sum(map(sizes.get, read)) + 4 * 2 * info.decoder.layers * info.decoder.width * tokens
+
+
+def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidates: int) -> None:
+    built, folder = compiled(spec, probed, work), kit / spec.name
+    program = program_in(built.library, info := read_info(built.library))
+    vocabulary = info.decoder and info.decoder.vocabulary
+    given = seeded.inputs(shape := list(program.entries["main"].inputs[0].shape), vocabulary)
+    limit, *_ = export_cuda(built.library, built.source, [given], folder, "model")
+    context = context_for(probed, built.plan)
+    graph = Graph(plan_kernels(open_model(built.source, built.info, spec.batch), context))
+
+    model, tensors = onnx.load(built.source), {}
+    for tensor in (each for each in model.graph.initializer if each.name in built.tensors):
+        tensors[tensor.name] = onnx.numpy_helper.to_array(tensor)
+        tensor.ClearField("raw_data")
+    weights = bytearray((folder / "weights.bin").read_bytes())
+    for recipe in (found := list(recipes(graph, tensors, bytes(weights)))):
+        weights[recipe["offset"] : recipe["offset"] + recipe["bytes"]] = bytes(recipe["bytes"])
+
+    compilation = Compilation.read(built.library.with_name("compile.json"))
+    line = Line(
+        model=f"{spec.model}-seeded",
+        target=probed.cuda,
+        precision=spec.precision,
+        passes=spec.passes,
+        batch=spec.batch,
+        runtime="tvm",
+        status="ok",
+        has_integers=bool(compilation.integer_share),
+        integer_share=compilation.integer_share,
+        arithmetic=" + ".join(f"{x:.3g}% {kind}" for kind, x in compilation.arithmetic.items()),
+        size_mb=built.library.stat().st_size / 1e6,
+        checked_by="outputs",
     )
-    for row in (row for row in sweep.rows() if not row.unsupported):
-        checked = Verification.read(Path(row.path(paths.VERIFY.output))).model_dump()
-        if checked["status"] != "ok":
-            sys.exit(f"TVM did not run the library: {checked['reason']}")
-        arrays, _ = next(Inputs.read(Path(row.path(paths.CHECK.output))).batches(row.batch))
-        device = Device(ProbedTarget.read(Path(row.path(paths.PROBE.output))))
-        library = TvmLibrary(Path(row.artifact_file()), 1, row.batch, device)
-        own = partial(library.machine["main"], *map(device.tensor, arrays))
-        dtype = torch.float32 if row.precision == "fp32" else torch.float16
-        theirs = torch_call(
-            Model(**sweep.model(row.model).export_settings()["model"]), arrays, dtype
-        )
-        pairs = np.array(
-            [
-                (
-                    milliseconds(own, device.handle.sync),
-                    milliseconds(theirs, torch.cuda.synchronize),
-                )
-                for _ in range(ROUNDS)
-            ]
-        )
-        cells = [
-            row.model,
-            row.precision,
-            row.batch,
-            f"{checked['error']:.1e}",
-            f"{checked['limit']:.1e}",
-        ]
-        cells += [
-            *(f"{each:.2f}" for each in np.median(pairs, axis=0)),
-            dtype,
-            f"{np.median(pairs[:, 1] / pairs[:, 0]):.2f}",
-        ]
-        print(f"| {' | '.join(map(str, cells))} |")
-    return 0
+    is_tuned = spec.passes == "O3" and not info.decoder
+    row = {
+        "architecture": spec.model,
+        "input_shape": shape,
+        "vocabulary": vocabulary,
+        "limit": limit,
+        "tensors": built.tensors,
+        "recipes": found,
+        "line": line.model_dump(exclude_none=True, exclude={"notes", "judged_by"}),
+        "entries": {name: (each.first, each.count) for name, each in program.entries.items()},
+        "tasks": tasks(graph, context, program, folder, candidates) if is_tuned else [],
+        "decoder": info.decoder and info.decoder.model_dump(),
+        "decode_bytes": info.decoder and decode_bytes(program, info, shape[1]),
+    }
+    hollow = {"row.json": json.dumps(row).encode(), "hollow.onnx": model.SerializeToString()}
+    for name, data in (hollow | {"hollow.bin": weights}).items():
+        (folder / f"{name}.xz").write_bytes(lzma.compress(data, preset=1))
+    for name in ("weights.bin", "check.bin"):
+        (folder / name).unlink()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("kit", type=Path, help="a new folder")
+    parser.add_argument("--arch", default="sm_90")
+    parser.add_argument("--rows", nargs="+", default=ROWS, metavar="MODEL:PRECISION:PASSES:BATCH")
+    parser.add_argument("--candidates", type=int, default=8, help="to try for each kernel")
+    parser.add_argument("--work", type=Path, help="keeps the ONNX files, for the next kit")
+    options = parser.parse_args()
+    if options.kit.exists():
+        sys.exit(f"{options.kit} exists. Name a new folder.")
+    shutil.copytree(KIT, options.kit, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ARRANGE, options.kit)
+    probed = ProbedTarget(llvm=resolve("host"), cuda=options.arch)
+    specs = list(map(Spec.parse, options.rows))
+    with tempfile.TemporaryDirectory() as scratch:
+        for spec in specs:
+            print(spec.name, flush=True)
+            write_row(spec, probed, options.work or Path(scratch), options.kit, options.candidates)
+    names = [spec.name for spec in specs]
+    own_code = " ".join(nvcc_options(options.arch)[:-1])
+    (options.kit / "kit.mk").write_text(f"ROWS := {' '.join(names)}\nOPTIONS := {own_code}\n")
+    summary = Summary(settings={"label": "gpu-kit", "command": "make check"}, rows=[])
+    conditions = {"target": {"cuda": options.arch}, "threads": 1, "code": kernel_code_key()}
+    facts = {"rows": names, "summary": json.loads(summary.as_json()), "conditions": conditions}
+    (options.kit / "kit.json").write_text(json.dumps(facts))
+    size = sum(each.stat().st_size for each in options.kit.rglob("*") if each.is_file())
+    print(f"{options.kit}: {size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

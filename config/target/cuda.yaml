@@ -3,3 +3,4 @@ cpu: host
 cuda: native
 cluster:
   gpus: 1
+emulated_inputs: 4

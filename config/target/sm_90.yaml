@@ -3,3 +3,4 @@ cpu: host
 cuda: sm_90
 cluster:
   gpus: 1
+emulated_inputs: 4

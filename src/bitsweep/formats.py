@@ -54,7 +54,9 @@ _ROWS = (
     NumberFormat("int16", "int16", "integer", 16, np.int16, np.uint16),
     NumberFormat("float8", "fp8", "float", 8, ml_dtypes.float8_e4m3fn, is_scaled=True),
     NumberFormat("float16", "fp16", "float", 16, np.float16, np.float16, on_cuda=True),
-    NumberFormat("bfloat16", "bf16", "bfloat", 16, ml_dtypes.bfloat16, ml_dtypes.bfloat16),
+    NumberFormat(
+        "bfloat16", "bf16", "bfloat", 16, ml_dtypes.bfloat16, ml_dtypes.bfloat16, on_cuda=True
+    ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 """Of each kind, the narrowest first."""

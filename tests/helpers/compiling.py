@@ -10,8 +10,6 @@ import yaml
 from tvm import relax
 
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
-from bitsweep.compiler.backends.cuda.backend import Cuda
-from bitsweep.compiler.backends.cuda.grid import Gpu
 from bitsweep.compiler.emit.build import context_for
 from bitsweep.compiler.emit.vm import build
 from bitsweep.compiler.frontend.importer import import_onnx
@@ -43,7 +41,7 @@ class Machine:
     cpu: str = "host"
     isa: InstructionSet | None = None
     triple: str | None = None
-    as_cuda: bool = False
+    cuda: str | None = None
 
 
 HOST = Machine()
@@ -65,12 +63,11 @@ def context_of(machine=HOST, passes="tuned"):
     """`passes` is a bundled list's name, the names of our passes, or a plan."""
     plan = bundled_plan(passes) if isinstance(passes, str) else passes
     context = context_for(
-        ProbedTarget(llvm=resolve(machine.cpu, machine.triple), threads=THREADS), plan
+        ProbedTarget(llvm=resolve(machine.cpu, machine.triple), threads=THREADS, cuda=machine.cuda),
+        plan,
     )
     if machine.isa:
         context.backend = replace(context.backend, machine=machine.isa)
-    if machine.as_cuda:
-        context.backend = Cuda(Gpu("emulated", is_real=False), THREADS, context.backend.block)
     return context
 
 

@@ -60,6 +60,11 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--tokens", "the most tokens to generate (default: %(default)s)", _positive, default=32)
     add("--workloads", "write the sizes of the matrix products that ran", Path, metavar="CSV")
 
+    add = command("export", "write a CUDA run as source for nvcc, behind a C header")
+    add("run", "a folder under results/runs/", Path, metavar="RUN_FOLDER")
+    add("-o --output", "the folder to write", Path, required=True, metavar="DIR")
+    add("--name", "of the header and its functions (default: %(default)s)", default="model")
+
     add = command("inspect", "show a run's kernels, or those in a TorchInductor dump")
     add("path", "a folder under results/runs/, or an ir_post_fusion.txt", Path, metavar="PATH")
     add("other", "a second one, to set beside it", Path, nargs="?", metavar="OTHER")

@@ -49,6 +49,8 @@ def main(options: Namespace) -> int:
         raise BitsweepError(
             "--workloads needs a library compiled with record_workloads, as in passes=[workloads]."
         )
+    if options.workloads and probed.cuda:
+        raise BitsweepError("--workloads needs a library for a CPU, as a GPU's runs as one graph.")
     batch, is_text = info.batch, model.text and kind_of(options.inputs[0]) != "arrays"
     generates = is_text and model.text == "causal"
     if options.pairs and (generates or not is_text or len(options.inputs) % 2):
@@ -93,7 +95,7 @@ def _open(path: Path, probed: ProbedTarget, batch: int) -> TvmLibrary:
     from bitsweep.runtimes.tvm_library import TvmLibrary
 
     device = Device(probed)
-    if probed.cuda and not device.has_gpu:
+    if probed.cuda and not device.gpu():
         raise BitsweepError(f"{path} needs a CUDA GPU, and none is attached.")
     return TvmLibrary(path, min(probed.threads, physical_cores()), batch, device)
 
@@ -153,7 +155,9 @@ def _generate(
 
     tokenizer = _tokenizer(info)
     tokens = tokenizer.encode(prompt).ids
-    for token in Generation(library.machine, decoder).greedy(list(tokens), count):
+    for token in Generation(library.machine, decoder, bool(library.cuda)).greedy(
+        list(tokens), count
+    ):
         if token == decoder.end_token:
             break
         tokens.append(token)

@@ -13,6 +13,7 @@ from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.results.compilation import Implementation, Work
+from bitsweep.results.cuda import CudaProgram
 
 
 class Fallback(NamedTuple):
@@ -30,6 +31,7 @@ class Context:
     of the kernels that call each function, the `layouts` that it writes, and a language model's
     `open_kernels`. `why_no_generation` is for a library that gets no prefill and decode.
     `fallbacks` are the operators behind each variable, and then each function, that TVM lowers.
+    A build for a GPU leaves its `program` and its `ptx`. `linker` is the target's C++ compiler.
     """
 
     target: Target
@@ -48,6 +50,9 @@ class Context:
     fallbacks: dict[Any, list[Fallback]] = field(default_factory=dict)
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     why_no_generation: str = "bitsweep has them only for GPT-2's architecture"
+    linker: str = "g++"
+    program: CudaProgram | None = None
+    ptx: str | None = None
 
     @property
     def is_gpu(self) -> bool:

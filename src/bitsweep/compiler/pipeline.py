@@ -18,10 +18,12 @@ from bitsweep.compiler.passes.generate.add_generation import add_generation
 from bitsweep.compiler.passes.generate.choose_kernels import choose_by_rule, use_tuned_kernels
 from bitsweep.compiler.passes.generate.emit_kernels import emit_kernels
 from bitsweep.compiler.passes.layout.cancel_layouts import cancel_layouts
+from bitsweep.compiler.passes.layout.store_halves import store_halves
 from bitsweep.compiler.passes.layout.wrap_layouts import wrap_layouts
 from bitsweep.compiler.passes.legalize.expand_group_norms import expand_group_norms
 from bitsweep.compiler.passes.legalize.fold_constants import fold_constants
 from bitsweep.compiler.passes.legalize.keep_bfloat_rounding import keep_bfloat_rounding
+from bitsweep.compiler.passes.legalize.lower_cumulative_sums import lower_cumulative_sums
 from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
 from bitsweep.compiler.passes.legalize.record_fallbacks import record_fallbacks, trace_fallbacks
 from bitsweep.compiler.passes.legalize.record_work import record_work
@@ -66,7 +68,10 @@ def _graph_stages(context: Context) -> _Stages:
         "wrap_layouts": [wrap_layouts()],
         "cancel_layouts": [cancel_layouts()],
         # 3. Decide how they compute it.
-        "choose_kernels": [choose_by_rule(context, with_winograd=False)],
+        "choose_kernels": [
+            *[store_halves()] * backend.stores_halves,
+            choose_by_rule(context, with_winograd=False),
+        ],
         "use_winograd": [choose_by_rule(context, with_winograd=True)],
         "use_tuned_kernels": [use_tuned_kernels(context)],
     }
@@ -85,6 +90,7 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
             expand_group_norms(),
             lower_top_k(context),
             record_fallbacks(context),
+            *[lower_cumulative_sums()] * context.is_gpu,
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),
             trace_fallbacks(context),

@@ -34,6 +34,8 @@ Level = Literal["graph", "tir", "kernel"]
 
 class SelectArguments(Settings):
     block: Literal[8, 16, 32] = 16
+    # Stored verdicts of the tuner know a plan by its repr.
+    tensor_cores: bool = Field(default=True, repr=False)
 
 
 class IntegerArguments(Settings):

@@ -30,7 +30,7 @@ def decoder_of(artifact: Artifact) -> Decoder | None:
 def generation_of(library: Any, decoder: Decoder) -> Generation:
     from bitsweep.runtimes.generation import Generation
 
-    return Generation(library.machine, decoder)
+    return Generation(library.machine, decoder, bool(library.cuda))
 
 
 def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
@@ -41,15 +41,14 @@ def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
 
 
 def time_generation(
-    artifact: Artifact,
+    library: Any,
     decoder: Decoder,
     tokens: np.ndarray,
-    threads: int,
     least: Latency,
     result: Times,
 ) -> None:
     """Each round reads a prompt of the model's length, and then decodes after it."""
-    generation = generation_of(artifact.open(threads), decoder)
+    generation = generation_of(library, decoder)
     steps = min(_DECODED, decoder.positions // 2)
     prompt = tokens[: decoder.positions - steps].tolist()
     rounds = []

@@ -50,13 +50,14 @@ def measure_latency(
         result.speedup, result.yardstick_rounds_ms = own.speedup_over(yardstick), yardstick.rounds
         result.speedup_low, result.speedup_high = median_interval(own.ratios_over(yardstick))
         result.peak_memory_mb = own.peak_memory_bytes / _MEGABYTE
-        if decoder := decoder_of(artifact):
-            time_generation(artifact, decoder, inputs[0][0], probed.threads, least, result)
     else:
         import bitsweep.runtimes.lean_tvm  # noqa: F401
         from bitsweep.runtimes.device import on_device
 
         own = on_device(probed, partial(_time_there, artifact, inputs, least))
+    if (decoder := decoder_of(artifact)) and not probed.rpc:
+        timing = partial(time_generation, decoder=decoder, tokens=inputs[0][0], least=least)
+        artifact.use(probed, probed.threads, partial(timing, result=result))
     result = result.model_copy(update=(statistics := own.statistics()))
     result.throughput = 1000 * batch / statistics["median_ms"]
     result.attempts, result.disturbed = own.attempts, own.disturbed
@@ -75,14 +76,18 @@ def _time_there(
     require_probed_device(device)
     library = TvmLibrary(artifact.path, device.probed.threads, artifact.batch, device)
     library.run(inputs)
-    call: Callable[..., float] = device.timer(library.machine.module, "invoke_stateful")
+    call: Callable[[], float]
+    if library.cuda:
+        call = partial(library.cuda.seconds, library.cuda.main)
+    else:
+        call = partial(device.timer(library.machine.module, "invoke_stateful"), "main")
 
     def timer(seconds: float) -> list[float]:
         samples: list[float] = []
         deadline = time.monotonic() + seconds
         while not samples or time.monotonic() < deadline:
             with time_limit():
-                samples.append(1000 * call("main"))
+                samples.append(1000 * call())
         return samples
 
     return time_undisturbed([timer], least)[0]

@@ -13,6 +13,7 @@ from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
 from bitsweep.targets import toolchain
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
+from bitsweep.targets.nvcc import capability_of
 from bitsweep.targets.settings import Llvm, Target
 
 _GPU_WHEN_ABSENT = "sm_90"
@@ -32,7 +33,7 @@ def probe(target: Target, target_path: Path) -> None:
 def _probe(target: Target, device: Device) -> ProbedTarget:
     probed = (_remote if target.rpc else _local)(target, device)
     if target.cuda:
-        _find_gpu(probed, device)
+        _find_gpu(target, probed, device)
     if not (probed.absent or probed.qemu or probed.cuda):
         device.probed = probed
         probed.peaks = measure_peaks(tvm.target.Target(probed.llvm), probed.threads, device)
@@ -70,16 +71,15 @@ def _remote(target: Target, device: Device) -> ProbedTarget:
     return probed
 
 
-def _find_gpu(probed: ProbedTarget, device: Device) -> None:
-    if not device.has_gpu:
-        probed.cuda = _GPU_WHEN_ABSENT if probed.cuda == "native" else probed.cuda
-        probed.absent = "no CUDA GPU is attached"
+def _find_gpu(target: Target, probed: ProbedTarget, device: Device) -> None:
+    gpu = device.gpu()
+    if probed.cuda == "native":
+        probed.cuda = gpu.arch if gpu else _GPU_WHEN_ABSENT
+    if gpu and capability_of(gpu.arch) == capability_of(probed.cuda or ""):
+        probed.device = (probed.device or probed.hardware).model_copy(update={"gpu": gpu.name})
         return
-    own = "sm_" + device.handle.compute_version.replace(".", "")
-    probed.device = (probed.device or probed.hardware).model_copy(
-        update={"gpu": device.handle.device_name}
-    )
-    if probed.cuda in ("native", own):
-        probed.cuda = own
+    reason = f"the GPU is {gpu.arch}, not {probed.cuda}" if gpu else "no CUDA GPU is attached"
+    if probed.rpc or probed.absent:
+        probed.absent = probed.absent or reason
     else:
-        probed.absent = f"the GPU is {own}, not {probed.cuda}"
+        probed.emulates_gpu, probed.emulated_inputs = reason, target.emulated_inputs

@@ -45,6 +45,8 @@ def profile_artifact(
             write_workloads(
                 _workloads(artifact, library, inputs), result_path.with_name(_WORKLOADS)
             )
+        if library.cuda:
+            return library.cuda.time_calls(inputs)
         # A compiled virtual machine calls its kernels directly, where no watcher sees them.
         if probed.is_this_cpu and compiled.settings.get("vm") != "compiled":
             times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)

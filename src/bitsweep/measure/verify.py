@@ -8,7 +8,7 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
-from bitsweep.measure.checking.outputs import Batches, WholeOutputs
+from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
 from bitsweep.measure.checking.stretches import Stretches
 from bitsweep.measure.checking.trace import Trace
 from bitsweep.measure.generation import generation_of, last_logits
@@ -48,7 +48,9 @@ def verify(
             got = _check_outputs(library, whole, model, batches, f"{reason} its kernels", result)
         else:
             got = _check_kernels(library, info, Stretches(model, threads), batches, result)
-        if info and info.decoder and probed.is_this_cpu:
+        if info and info.cuda and result.method == "kernels" and not probed.emulates_gpu:
+            _require_same_as_graph(library, batches, got)
+        if info and info.decoder and not (probed.rpc or probed.qemu):
             generation = generation_of(library, info.decoder)
             rows = [last_logits(generation, each[0][0]) for each in batches]
             subject = "the logits of its prefill and decode, as one array,"
@@ -79,6 +81,14 @@ def _check_kernels(
     result.kernel_results, result.confirmed_results = found.calls, found.confirmed
     result.notes = _silence_notes([*silent, *(f"tensor {name!r}" for name in found.silent_layers)])
     return got
+
+
+def _require_same_as_graph(library: Runner, batches: Batches, watched: Batches) -> None:
+    """As one graph, its kernels overlap, which they did not while they were watched."""
+    for arrays, expected in zip(batches, watched, strict=True):
+        for ours, theirs in zip(library.run(arrays), expected, strict=True):
+            if ours.tobytes() != theirs.tobytes():
+                raise WrongLibraryError.because("it gives other results as one CUDA graph.")
 
 
 def _check_outputs(

@@ -6,6 +6,7 @@ import struct
 import zlib
 from pathlib import Path
 
+from bitsweep.results.cuda import CudaProgram
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.preprocessing import Preprocessing
@@ -49,6 +50,7 @@ class LibraryInfo(Record):
     watched: str = "main"
     kernels: dict[str, KernelFacts] | None = None
     code_digest: str | None = None
+    cuda: CudaProgram | None = None
 
 
 def append_info(library: Path, info: LibraryInfo) -> None:

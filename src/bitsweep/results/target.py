@@ -21,6 +21,8 @@ class Peaks(Fields):
 class ProbedTarget(Result):
     """`absent` says why nothing can run, and `qemu` is set only where it is needed.
 
+    Where it `emulates_gpu`, that says why there is no real one.
+
     `hardware` is the machine that probed, and `device` the one that runs the code.
     """
 
@@ -32,6 +34,7 @@ class ProbedTarget(Result):
     linker: str = "g++"
     rpc: Rpc | None = None
     qemu: str | None = None
+    emulates_gpu: str | None = None
     emulated_inputs: int | None = None
     absent: str | None = None
     device: Hardware | None = None
@@ -60,6 +63,9 @@ class ProbedTarget(Result):
             return {"status": "compiled", "reason": reason}
         if self.qemu:
             return {"status": "emulated", "reason": "it ran under QEMU, whose times mean nothing"}
+        if self.emulates_gpu:
+            reason = f"{self.emulates_gpu}, so its kernels were emulated on the CPU"
+            return {"status": "emulated", "reason": reason}
         if not self.rpc:
             require_same_cpu(self.hardware, describe_hardware())
         return None

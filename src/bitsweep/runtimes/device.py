@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from filelock import FileLock
 from tvm import rpc
 
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.cuda.discovery import FoundGpu, local_gpu
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import cache_folder
 from bitsweep.support.steplog import last_line, log, terminal
@@ -42,19 +43,21 @@ class Device:
         self.probed, self._session = probed or ProbedTarget(), session
         self._uploads: list[tuple[int, Path]] = []
         self._scratch = tempfile.TemporaryDirectory() if session else None
-        self.handle = (session or tvm).cuda() if self.probed.cuda else (session or tvm).cpu()
+        # A CUDA library copies its inputs and outputs itself.
+        self.handle = (session or tvm).cpu()
 
     @property
     def is_this_cpu(self) -> bool:
         return self.probed.is_this_cpu
 
-    @property
-    def has_gpu(self) -> bool:
-        try:
-            return bool(self.handle.exist)
-        except RuntimeError:
-            # TVM could not load CUDA's libraries.
-            return False
+    def gpu(self) -> FoundGpu | None:
+        if not self._session:
+            return local_gpu()
+        with suppress(RuntimeError):
+            # That is raised if the server's TVM could not load CUDA's libraries.
+            if (remote := self._session.cuda()).exist:
+                return FoundGpu(remote.device_name, "sm_" + remote.compute_version.replace(".", ""))
+        return None
 
     def use_threads(self, threads: int) -> None:
         if not self._session:
@@ -73,10 +76,6 @@ class Device:
     def tensor(self, array: np.ndarray) -> tvm.runtime.Tensor:
         with time_limit():
             return tvm.runtime.tensor(array, self.handle)
-
-    def host_tensor(self, array: np.ndarray) -> tvm.runtime.Tensor:
-        """In the CPU's memory, even beside a GPU."""
-        return tvm.runtime.tensor(array, (self._session or tvm).cpu())
 
     def load(self, path: Path) -> Any:
         if not self._session:
@@ -104,8 +103,6 @@ class Device:
         """The module that holds a model's kernels, where it can be reached."""
         if not self._session:
             return library.imports[0] if library.imports else None
-        if self.probed.cuda:
-            return None
         # RPC shows only the outermost module. Without its blob, a library is just its functions.
         whole = dict(self._uploads)[id(library)].read_bytes()
         (path := self._scratch_file()).write_bytes(
@@ -131,7 +128,7 @@ class Device:
 def on_device(probed: ProbedTarget, work: Callable[[Device], _Result]) -> _Result:
     """One job has a device at a time. If its connection breaks, the work starts again."""
     with ExitStack() as stack:
-        if probed.rpc or probed.cuda:
+        if probed.rpc or (probed.cuda and not probed.emulates_gpu):
             name = hashlib.sha256(str(probed.rpc or socket.gethostname()).encode()).hexdigest()[:16]
             stack.enter_context(FileLock(cache_folder() / "locks" / name))
         return _over_rpc(probed, probed.rpc, work) if probed.rpc else work(Device(probed))

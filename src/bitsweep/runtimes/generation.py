@@ -12,11 +12,13 @@ from bitsweep.support.watchdog import time_limit
 
 
 class Generation:
-    """`machine` is a virtual machine on this CPU."""
+    """`machine` is a virtual machine in this process. `on_gpu`, the library keeps the cache."""
 
-    def __init__(self, machine: Any, decoder: Decoder) -> None:
+    def __init__(self, machine: Any, decoder: Decoder, on_gpu: bool = False) -> None:
         self._prefill, self._decode, self.decoder = machine["prefill"], machine["decode"], decoder
-        self._cache = tvm.runtime.empty(decoder.cache_shape, "float32")
+        self._cache = None if on_gpu else tvm.runtime.empty(decoder.cache_shape, "float32")
+        if on_gpu:
+            self._prefill = self._decode = machine["extend"]
         self._place = 0
 
     def prefill(self, tokens: Sequence[int]) -> np.ndarray:
@@ -43,6 +45,9 @@ class Generation:
             tvm.runtime.tensor(np.array(each, np.int64)) for each in ([tokens], [self._place])
         )
         with time_limit():
-            logits, self._cache = function(*arguments, self._cache)
+            if self._cache is None:
+                logits = function(*arguments)
+            else:
+                logits, self._cache = function(*arguments, self._cache)
         self._place += len(tokens)
         return logits.numpy().ravel()

@@ -27,6 +27,8 @@ def watch_kernels(
     """Runs a function of an open library, and gives `see` each kernel's name with each result."""
     if isinstance(library, Emulated):
         return library.watch(function, inputs, see)
+    if library.cuda:
+        return library.cuda.watch(inputs, see)
     import tvm
 
     unwritten: set[int] = set()

@@ -7,9 +7,20 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from bitsweep.results.library import require_whole
+from bitsweep.results.cuda import CudaProgram
+from bitsweep.results.library import read_info, require_whole
+from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
+from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import time_limit
+
+
+def _program_in(path: Path) -> CudaProgram:
+    if not (program := read_info(path).cuda):
+        raise BitsweepError(
+            f"{path} is an earlier release's, whose CUDA code was never right. Compile it again."
+        )
+    return program
 
 
 class TvmLibrary:
@@ -23,6 +34,9 @@ class TvmLibrary:
         with time_limit():
             self.machine = VirtualMachine(self.module, self.device.handle)
         self._main = self.machine["main"]
+        self.cuda: Session | None = None
+        if self.device.probed.cuda:
+            self.cuda = Session(self.machine, _program_in(path), self.device)
         self._tensors: list[tvm.runtime.Tensor] = []
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -31,7 +45,7 @@ class TvmLibrary:
         with time_limit():
             for tensor, array in zip(self._tensors, inputs, strict=True):
                 tensor.copyfrom(array)
-            result = self._main(*self._tensors) if self.device.is_this_cpu else self._run_there()
+            result = self._run_there() if self.device.probed.rpc else self._main(*self._tensors)
             outputs = [result] if isinstance(result, tvm.runtime.Tensor) else result
             return [output.numpy() for output in outputs]
 

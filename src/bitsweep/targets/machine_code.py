@@ -10,10 +10,13 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.toolchain import run_tool
 
 _SYMBOL = re.compile(r"^[0-9a-f]+ <(.+)>:$")
-_CUDA_KERNEL = re.compile(r"(?:\.entry|__global__ void(?: \S+\))?) (\w+?)_kernel(?:_\d+)?\(")
+_CUDA_KERNEL = re.compile(
+    r"(?:\.entry|^struct|__global__ void(?: __launch_bounds__\(.*?\))?) (\w+?)_kernel"
+    r"(?:_\d+)?(?:\(|_arguments)"
+)
 _TELLING = re.compile(
     r"\b(vpdpbusd|vpdpwssd|v?pmaddubsw|v?pmaddwd|vdpbf16ps|vpopcnt[dq]|vfmadd|v?mulps|v?pmulld"
-    r"|[su]dot|usdot|[su]mmla|usmmla|smull|smlal|fmla|vcnt|vpadal|vmull|vfma|vmla|dp4a|mma|fma(?=\.rn))"
+    r"|[su]dot|usdot|[su]mmla|usmmla|smull|smlal|fmla|vcnt|vpadal|vmull|vfma|vmla|dp4a|wgmma(?=\.mma)|(?<!\.)mma|fma(?=\.rn))"
 )
 
 

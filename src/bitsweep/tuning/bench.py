@@ -12,6 +12,7 @@ from tvm.target import Target
 from bitsweep.runtimes.device import Device
 from bitsweep.support.numerics import FLOAT_TOLERANCE, relative_error
 from bitsweep.support.watchdog import time_limit
+from bitsweep.tuning.gpu_bench import GpuProgram
 
 _ROUNDS = 11
 _ROUND_SECONDS = 0.003
@@ -53,7 +54,9 @@ class Program:
 
 
 def compare(
-    programs: Sequence[Program], inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    programs: Sequence[Program | GpuProgram],
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
 ) -> list[float | None]:
     """Seconds for each program, or None if its result is not the first one's.
 
@@ -63,7 +66,7 @@ def compare(
         list(map(programs[0].device.tensor, arrays)) for arrays in (inputs, outputs)
     )
 
-    def answer(program: Program) -> list[np.ndarray]:
+    def answer(program: Program | GpuProgram) -> list[np.ndarray]:
         for result, before in zip(results, outputs, strict=True):
             result.copyfrom(before)
         with time_limit():
@@ -100,4 +103,6 @@ def time_in_rounds(calls: Sequence[Callable[..., float]]) -> list[float]:
 def _agree(got: np.ndarray, expected: np.ndarray) -> bool:
     if got.dtype.kind in "iu" and got.dtype.itemsize <= 2:
         return bool(abs(got.astype(np.int32) - expected).max() <= 1)
+    if got.dtype.itemsize == 2:
+        got, expected = got.astype(np.float32), expected.astype(np.float32)
     return relative_error([got], [expected]) <= FLOAT_TOLERANCE

@@ -15,6 +15,7 @@ from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.passes.generate.add_generation import open_key
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.tuning.bench import Program, compare
+from bitsweep.tuning.gpu_bench import GpuProgram
 from bitsweep.tuning.records import Candidate, TuningRecord
 from bitsweep.tuning.task import TuningTask
 
@@ -47,7 +48,9 @@ class GeneratorTask(TuningTask):
         programs = [self.program(candidate) for candidate in (self.rule, *candidates)]
         return compare(programs, *self.arguments())
 
-    def program(self, candidate: Candidate) -> Program:
+    def program(self, candidate: Candidate) -> Program | GpuProgram:
+        if self._context.is_gpu:
+            return GpuProgram(*self._generated(candidate), self._context, self.device)
         return Program(
             *self._generated(candidate), self._context.target, self._model_bytes, self.device
         )
@@ -110,6 +113,9 @@ def _distance(first: Choice, second: Choice) -> int:
 
 
 def _random_tensor(layout: Layout, rng: np.random.Generator) -> np.ndarray:
-    if layout.dtype == "float32":
-        return rng.standard_normal(layout.count, np.float32)
+    if layout.mirror:
+        floats = _random_tensor(replace(layout, mirror=None), rng)
+        return np.concatenate([floats, floats.astype(layout.mirror).view(np.float32)])
+    if "float" in layout.dtype:
+        return rng.standard_normal(layout.count, np.float32).astype(layout.dtype)
     return rng.integers(0, np.iinfo(layout.dtype).max + 1, layout.count).astype(layout.dtype)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from bitsweep.compiler.ir.graph import Graph, generic_functions, op_name
 from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.pipeline import lower_operators, plan_kernels
 from bitsweep.results.tuning import WholeModel
+from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.instrument import listen, time_apart, time_calls
 from bitsweep.support.watchdog import time_limit
 from bitsweep.tuning.generator_task import GeneratorTask, OpenRowsTask
+from bitsweep.tuning.gpu_bench import open_session
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import TuningTask
 
@@ -85,6 +87,10 @@ class TunedModel:
 
     def _runner(self, machine: Any, context: Context) -> Callable[[], float]:
         """Runs the whole model, and a language model's prefill too, and gives the seconds."""
+        if context.program:
+            session = Session(machine, context.program, self._device)
+            session.write(session.main.inputs, self._inputs)
+            return partial(session.seconds, session.main)
         machine.set_input("main", *map(self._device.tensor, self._inputs))
         main = self._device.timer(machine.module, "invoke_stateful")
         generates = context.segments and context.open_kernels and self._device.is_this_cpu
@@ -131,21 +137,13 @@ class TunedModel:
     def profile(self) -> float:
         """Set each task's time from a run of the untuned model, and return all kernels' time."""
         executable, context = self._untuned
-        if self._device.is_this_cpu:
+        if context.is_gpu:
+            times = open_session(executable, context, self._device).time_calls(self._inputs)
+        elif self._device.is_this_cpu:
             machine = relax.VirtualMachine(executable, tvm.cpu())
             times = time_calls(machine, self._runner(machine, context), _PROFILE_SECONDS)
         else:
             times = time_apart(executable, context.work, self._device)
-            if not times:
-                # The kernels cannot be reached, so each gets the share that its operations suggest.
-                whole = self._runner(
-                    relax.VirtualMachine(executable, self._device.handle), context
-                )()
-                total = sum(work.operations * work.calls for work in context.work.values()) or 1
-                times = {
-                    name: [whole * work.operations / total] * work.calls
-                    for name, work in context.work.items()
-                }
         seconds: Counter[str] = Counter()
         for name, calls in times.items():
             keys = context.keys.get(name, [name])
@@ -161,10 +159,9 @@ class TunedModel:
         choices, context.schedules = split_by_search(chosen)
         context.tuned = {**context.tuned, **choices}
         context.passes = self._untuned[1].passes
-        executables = self._untuned[0], self._built(context)
         runs = [
-            self._runner(relax.VirtualMachine(each, self._device.handle), context)
-            for each in executables
+            self._runner(relax.VirtualMachine(each, self._device.handle), own)
+            for each, own in (self._untuned, (self._built(context), context))
         ]
 
         def milliseconds(run: Callable[[], float]) -> float:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from tvm import tirx
 
 from bitsweep.compiler.context import Context
 from bitsweep.support.files import atomically, write_text
@@ -39,7 +38,7 @@ def write_search_log(
     for task in tasks[:_KERNELS_WITH_SOURCE]:
         function = task.function(chosen.get(task, task.rule)).with_attr("global_symbol", task.label)
         write_text(folder / f"{task.key}.tir", function.script())
-        suffix, source = context.backend.source(tirx.build(function, context.target))
+        suffix, source = context.backend.source(function, context.target)
         write_text(folder / f"{task.key}{suffix}", source)
     write_table(folder / "progress.csv", _COLUMNS, points := _progress(search, untuned_seconds))
     if untuned_seconds is not None:

@@ -90,9 +90,13 @@ def tune_model(
 
 def _conditions(probed: ProbedTarget, code_key: str) -> Document:
     hardware = probed.device or describe_hardware()
+    if probed.cuda:
+        # The host does not change a kernel's time.
+        gpu = list(filter(None, [hardware.gpu]))
+        return {"cpu": gpu, "target": {"cuda": probed.cuda}, "threads": 1, "code": code_key}
     return {
-        "cpu": [hardware.cpu_id, *hardware.vector_features, *filter(None, [hardware.gpu])],
-        "target": {**probed.llvm, "cuda": probed.cuda} if probed.cuda else probed.llvm,
+        "cpu": [hardware.cpu_id, *hardware.vector_features],
+        "target": probed.llvm,
         "threads": probed.threads,
         "code": code_key,
     }

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from tvm import tirx
+from tvm.target import Target
 
 from bitsweep.compiler.backends.patterns import Pattern
 from bitsweep.compiler.ir.epilogue import Program, Step, fold
@@ -92,6 +93,8 @@ class Backend(ABC):
     """`block` channels are stored together. `machine` has a `name`, and its vectors' `lanes`.
 
     Unless it `packs_integers`, weights of fewer bits than a byte fill one in integer kernels.
+    If it `stores_halves`, its kernels read and write tensors of half precision. With
+    `prefill_rows`, no size is left open, and a prompt is read so many tokens at a time.
     """
 
     machine: Any
@@ -101,6 +104,8 @@ class Backend(ABC):
     algorithms: ClassVar[Mapping[str, Algorithm]]
     kernel_noun: ClassVar[str] = "kernel"
     packs_integers: ClassVar[bool] = True
+    stores_halves: ClassVar[bool] = False
+    prefill_rows: ClassVar[int | None] = None
 
     @abstractmethod
     def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
@@ -115,16 +120,16 @@ class Backend(ABC):
     def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc: ...
 
     @abstractmethod
-    def source(self, built: Any) -> tuple[str, str]:
-        """The suffix and the text of what people can read of a built module."""
+    def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
+        """The suffix and the text of what people can read of a function's code."""
 
-    def portable_code(self, built: Any) -> str | None:
-        """PTX, for a backend whose libraries are compiled again when they load."""
-        return None
-
-    def attention(self, decoder: Decoder) -> tuple[tirx.PrimFunc, tirx.PrimFunc] | None:
+    @abstractmethod
+    def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         """The check of the tokens and their positions, and attention over the cache."""
-        return None
+
+    def prelude(self) -> str:
+        """What must stand before its kernels, if they are source."""
+        return ""
 
     def arithmetic_trials(self) -> dict[str, PeakTrial]:
         """By the type that is multiplied."""

@@ -45,8 +45,9 @@ def open_model(
 def context_for(probed: ProbedTarget, passes: Sequence[str] | PassPlan) -> Context:
     plan = passes if isinstance(passes, PassPlan) else PassPlan(passes=tuple(passes))
     target = tvm_target(probed.llvm, probed.cuda)
-    backend = backend_for(target, probed.threads, plan.args.select_kernels.block)
-    return Context(target, backend, plan.passes, plan=plan)
+    selection = plan.args.select_kernels
+    backend = backend_for(target, probed.threads, selection.block, selection.tensor_cores)
+    return Context(target, backend, plan.passes, plan=plan, linker=probed.linker)
 
 
 def compile_model(
@@ -79,17 +80,16 @@ def compile_model(
     finally:
         for entry in context.implementations:
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
-    if (ptx := context.backend.portable_code(executable.mod)) is not None:
-        write_text(library_path.with_suffix(".ptx"), ptx)
+    if program := context.program:
+        write_text(library_path.with_suffix(".ptx"), context.ptx or "")
         if dump_ir:
-            suffix, source = context.backend.source(executable.mod)
-            dump_code(by_cuda_kernel(source), dumps, suffix)
+            dump_code(by_cuda_kernel(program.source), dumps, ".cu")
     with atomically(library_path) as partial:
         executable.export_library(str(partial), cc=probed.linker)
         info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
-        if dump_ir and ptx is None:
+        if dump_ir and not program:
             dump_code(assembly(partial, probed.linker, context.work), dumps, ".s")
     settings = context.plan.model_dump() | probed.model_dump(
         include={"llvm", "threads", "cuda", "linker"}
@@ -118,7 +118,8 @@ def _library_info(
         batch=batch,
         passes=context.passes,
         target=library.Requirements(**dict(probed)),
-        watched=TWIN if context.plan.vm == "compiled" else "main",
+        watched=TWIN if context.plan.vm == "compiled" and not context.is_gpu else "main",
+        cuda=context.program,
         kernels={
             name: library.KernelFacts(
                 layouts=list(map(asdict, layouts)), computes=name in context.keys

@@ -8,6 +8,7 @@ from tvm.relax import vm_build
 from tvm.target import Target
 
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.cuda.library import build_library
 from bitsweep.compiler.pipeline import lower, settings_of
 
 TWIN = "main_in_bytecode"
@@ -16,7 +17,9 @@ TWIN = "main_in_bytecode"
 def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
     lowered, started = lower(module, context), time.perf_counter()
     with settings_of(context):
-        if context.plan.vm == "compiled":
+        if context.is_gpu:
+            executable = build_library(lowered, context)
+        elif context.plan.vm == "compiled":
             executable = _build_with_bytecode_twin(lowered, context.target)
         else:
             executable = relax.build(lowered, context.target, relax_pipeline=None)

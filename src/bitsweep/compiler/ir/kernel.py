@@ -228,7 +228,15 @@ class Kernel(Generic[AnyOperator]):
 
     @property
     def is_integer(self) -> bool:
-        return self.src.dtype != "float32"
+        return "float" not in self.src.dtype
+
+    @property
+    def half_source(self) -> Half | None:
+        """The type that it rounds its source to, if it can also multiply in that type."""
+        if not isinstance(conv := self.op, Conv):
+            return None
+        fits = self.is_depthwise or (conv.storage and conv.storage.format == conv.rounding)
+        return conv.rounding if fits else None
 
     @property
     def is_depthwise(self) -> bool:
@@ -292,6 +300,7 @@ class Choice:
     panel, or tile by tile if `panels_inside`; `fetches_source` prefetches its next input block.
     Winograd makes `patch` x `patch` outputs at a time, and stores transformed weights unless
     `late_weights`; late ones may be transformed `in_registers`, again for each tile.
+    On a GPU, shared memory holds so many `stages` of a matrix product's tiles.
     """
 
     algorithm: str
@@ -305,6 +314,7 @@ class Choice:
     fetches_source: bool = False
     panels_inside: bool = False
     in_registers: bool = False
+    stages: int = 0
 
     @property
     def title(self) -> str:
@@ -312,11 +322,10 @@ class Choice:
 
     def __str__(self) -> str:
         has_tile = self.algorithm not in _UNTILED
-        if self.algorithm == "tiled":
-            return (
-                f"shared-memory tiles of {self.pixels * self.chunks} pixels by {self.blocks} "
-                f"blocks, {self.pixels} pixels a thread"
-            )
+        if self.stages:
+            tile = f"{16 * self.pixels * self.chunks}x{16 * self.blocks * self.parts}"
+            warps = f"{self.chunks}x{self.parts} warps"
+            return f"{self.algorithm}, tile {tile}, {warps}, {self.stages} stages"
         words = {
             self.title: True,
             f"tile {self.pixels}x{self.blocks}": has_tile,

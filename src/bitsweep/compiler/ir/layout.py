@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 
 USUAL_BLOCK = 16
@@ -23,6 +24,7 @@ class Layout:
 
     `halo` is padding that is stored around each image and holds `fill`. Integers are always
     stored unsigned: signed ones, and their zero points, are raised by half their range.
+    With a `mirror`, the floats are followed by a copy that is rounded to that type.
     """
 
     batch: int
@@ -33,6 +35,7 @@ class Layout:
     block: int = USUAL_BLOCK
     halo: Margins = NO_MARGINS
     fill: int = 0
+    mirror: str | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -62,7 +65,8 @@ class Layout:
     def count(self) -> int:
         """Stored elements. A dot product may read a little past the last pixel of narrow blocks."""
         spare = _OVERREAD if self.block <= NARROW_CHANNELS else 0
-        return self.batch * self.blocks * self.block_stride + spare
+        own = self.batch * self.blocks * self.block_stride
+        return own + spare + (own // 2 if self.mirror else 0)
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +79,8 @@ class Layout:
     @property
     def is_plain(self) -> bool:
         """Whether the elements lie just as in a row-major tensor."""
-        return self.block_stride == self.block > NARROW_CHANNELS and self.channels % self.block == 0
+        is_rows = self.block_stride == self.block > NARROW_CHANNELS
+        return is_rows and self.channels % self.block == 0 and not self.mirror
 
     def shared_with(self, other: Self) -> Self | None:
         """One layout that serves the readers of both, if there is one."""

@@ -89,12 +89,21 @@ class WholeOutputs:
             share = relative_error([got[i] for i in floats], [want[i] for i in floats])
             self.error = max(self.error, min(1, share / FLOAT_TOLERANCE))
             return
-        others = [[part(each[index]) for each in run] for run in self._nudged]
-        spreads = [_distances(other, want) for other in others]
-        allowed = _NUDGED_RATIO * np.max(spreads, axis=0) + FLOAT_TOLERANCE if spreads else 0
+        allowed = self._allowed(index, part) if self._nudged else 0
         if not np.all((distances := _distances(got, want)) < allowed):
             raise WrongLibraryError.because(f"{subject} {problem}.")
         self.error = max(self.error, float(np.max(distances / allowed)))
+
+    def limit(self, index: int, part: Callable[[np.ndarray], np.ndarray] = np.asarray) -> float:
+        """The relative L2 error that this part of an output may have."""
+        return float(self._allowed(index, part)[0])
+
+    def _allowed(self, index: int, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        want, *others = (
+            [part(each[index]) for each in run] for run in (self.expected, *self._nudged)
+        )
+        spreads = [np.zeros(2), *(_distances(other, want) for other in others)]
+        return np.asarray(_NUDGED_RATIO * np.max(spreads, axis=0) + FLOAT_TOLERANCE)
 
 
 def _distances(got: list[np.ndarray], want: list[np.ndarray]) -> np.ndarray:

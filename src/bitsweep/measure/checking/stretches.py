@@ -142,7 +142,9 @@ class Stretches:
                 # The result could be that of a neighbouring tensor, which is nearly the same.
                 want = as_numbers(tensor.values)
                 spreads.append(np.minimum(2 * np.abs(want - values), _SAME_TENSOR * np.abs(want)))
-                self.findings.error = max(self.findings.error, share)
+                # A half on the edge between two steps uses all its slack, as an integer does.
+                is_rounded = tensor.values.itemsize <= 2
+                self.findings.error = max(self.findings.error, 0 if is_rounded else share)
         if depth:
             low, high = self.findings.ranges.get(name, (np.inf, -np.inf))
             self.findings.ranges[name] = min(low, values.min()), max(high, values.max())

@@ -34,7 +34,7 @@ def remote_fields(device: Device) -> dict[str, str]:
             f"The device cannot load code for {architecture_of(bare.get('mtriple'))} "
             f"({last_line(error)}). Give the target the device's `triple`."
         ) from error
-    tensor = device.host_tensor(np.zeros(_BYTES, np.uint8))
+    tensor = device.tensor(np.zeros(_BYTES, np.uint8))
     module["cpuinfo"](tensor)
     return fields_of(tensor.numpy().tobytes().rstrip(b"\0").decode(errors="replace"))
 

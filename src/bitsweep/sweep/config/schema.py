@@ -229,7 +229,7 @@ def _why_unsupported(
     if runtime != OWN_RUNTIME and (target.rpc or target.cuda):
         return "Baselines run only on the CPU that runs the sweep's jobs."
     if target.cuda and not _has_cuda_kernels(precision):
-        return "CUDA has kernels for fp32, fp16, int8 and integer weights alone."
+        return "CUDA has kernels for fp32, fp16, bf16, int8 and integer weights alone."
     if runtime in TORCH_RUNTIMES and model.is_file:
         return f"{runtime} runs torch modules, and this model is an ONNX file."
     if runtime in TORCH_RUNTIMES and precision.is_quantized:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.target import Target
 
 from bitsweep.compiler.backends import interface
 from bitsweep.compiler.backends import vectors as V
@@ -64,10 +65,10 @@ class Cpu(interface.Backend):
     def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
         return repack.unpack(shape, dtype, layout)
 
-    def source(self, built: Any) -> tuple[str, str]:
-        return ".s", built.inspect_source("s")
+    def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
+        return ".s", tirx.build(function, target).inspect_source("s")
 
-    def attention(self, decoder: Decoder) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
+    def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         return attention.checked_positions(decoder), attention.cached_attention(decoder, self.block)
 
     def arithmetic_trials(self) -> dict[str, interface.PeakTrial]:

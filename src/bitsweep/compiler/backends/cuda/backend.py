@@ -1,29 +1,49 @@
 """The CUDA backend, and the table of its algorithms."""
 
-import os
-import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tvm import tirx
 from tvm.target import Target
 
-from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cuda import pointwise, tiled
-from bitsweep.compiler.backends.cuda.grid import Gpu
-from bitsweep.compiler.backends.cuda.writer import CudaWriter
-from bitsweep.compiler.backends.interface import Backend, Quantizing, Signature
-from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.backends.cuda.gpu import Gpu
+from bitsweep.compiler.backends.cuda.ops import (
+    attention,
+    batched_matmul,
+    gemv,
+    implicit_gemm,
+    normalize,
+    repack,
+    weights,
+    window,
+)
+from bitsweep.compiler.backends.cuda.writer import CudaWriter, aligned_parameters
+from bitsweep.compiler.backends.interface import Backend, Constants, Quantizing, Signature
+from bitsweep.compiler.ir.epilogue import Program
+from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import Layout
-from bitsweep.targets.toolchain import require_nvcc, run_tool
+from bitsweep.results.decoder import Decoder
 
-ALGORITHMS = {"tiled": tiled.ALGORITHM, "window": pointwise.ALGORITHM}
+ALGORITHMS = {
+    "one-row": gemv.ALGORITHM,
+    **implicit_gemm.ALGORITHMS,
+    "depthwise": window.DEPTHWISE,
+    "product": batched_matmul.ALGORITHM,
+    "window": window.POOL,
+    "normalize": normalize.ALGORITHM,
+    "group-norm": normalize.GROUP_NORM,
+}
+_OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
+_HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{each.TEMPLATE}" for each in _OPS))
+"""Each may use those before it."""
 
 
 class Cuda(Backend):
     machine: Gpu
     algorithms, kernel_noun, packs_integers = ALGORITHMS, "CUDA kernel", False
+    stores_halves, prefill_rows = True, 128
 
     def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
         return _function(signature, choice, self.machine)
@@ -31,41 +51,35 @@ class Cuda(Backend):
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
     ) -> tirx.PrimFunc:
-        return pointwise.pack(shape, dtype, layout, how, self.machine.is_real)
+        return repack.pack(shape, dtype, layout, how)
 
     def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
-        return pointwise.unpack(shape, dtype, layout, self.machine.is_real)
+        return repack.unpack(shape, dtype, layout)
 
-    def source(self, built: Any) -> tuple[str, str]:
-        found = built._collect_from_import_tree(lambda each: each.kind == "cuda")
-        return ".cu", "\n".join(each.inspect_source("cuda") for each in found)
+    def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
+        kernel = CudaKernel.of(function)
+        return ".cu", kernel.source("kernel") if kernel else ""
 
-    def portable_code(self, built: Any) -> str:
-        return to_ptx(self.source(built)[1], self.machine.name)
+    def prelude(self) -> str:
+        return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
+
+    def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
+        return attention.positions(rows or 1), attention.cached_attention(decoder, rows or 1)
+
+    def epilogue_constants(
+        self, kernel: Kernel, program: Program, parameters: np.ndarray
+    ) -> Constants:
+        return {"parameters": aligned_parameters(kernel, program, parameters)}
 
 
 @cache
 def _function(signature: Signature, choice: Choice, gpu: Gpu) -> tirx.PrimFunc:
-    with V.prim_func() as builder:
-        writer = CudaWriter(signature)
-        with V.body():
-            ALGORITHMS[choice.algorithm].emit(writer, signature.kernel, choice, gpu)
-    return builder.get()
+    writer = CudaWriter(signature)
+    ALGORITHMS[choice.algorithm].emit(writer, signature.kernel, choice, gpu)
+    return writer.function
 
 
 def gpu_target(arch: str, host: Target) -> Target:
-    os.environ.setdefault("CUDA_PATH", str(Path(require_nvcc()).resolve().parents[1]))
+    """For the operators that TVM lowers itself."""
     limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
     return Target({"kind": "cuda", "arch": arch, **limits}, host=host)
-
-
-def to_ptx(source: str, arch: str) -> str:
-    """The PTX is assembled too, as only that checks registers and shared memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        code, ptx = Path(folder, "model.cu"), Path(folder, "model.ptx")
-        code.write_text(source)
-        run_tool([require_nvcc(), f"-arch={arch}", "-O3", "-ptx", code, "-o", ptx])
-        run_tool(
-            [require_nvcc(), f"-arch={arch}", "-cubin", ptx, "-o", Path(folder, "model.cubin")]
-        )
-        return ptx.read_text()

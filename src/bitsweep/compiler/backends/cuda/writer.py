@@ -1,100 +1,184 @@
-"""A CUDA kernel's arguments, and the epilogue that finishes and stores one value."""
+"""Writes a kernel's tensors and epilogue as a C++ struct, which its template is given."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
-from tvm.ir import Expr
+from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.addressing import Pixel, offset
-from bitsweep.compiler.backends.cuda.grid import Private
 from bitsweep.compiler.backends.interface import Signature
+from bitsweep.compiler.ir.epilogue import Operation, Parameter, Program
+from bitsweep.compiler.ir.kernel import Conv, Kernel, Window
+from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import Layout
 
+QUAD = 4
+"""So many channels are read, finished and written together."""
+Argument = tuple[str, Sequence[int], str]
+"""A tensor's name, shape and type."""
 
-def _number(value: float) -> Expr:
-    return tirx.const(value, "float32")
-
-
-def _clamp(value: Expr, low: Expr, high: Expr) -> Expr:
-    """The order of the comparisons lets NaN through."""
-    return tirx.Select(value < low, low, tirx.Select(high < value, high, value))
-
-
-def to_stored(dtype: str, value: Expr, zero: Expr | None = None) -> Expr:
-    whole = tirx.nearbyint(value) if zero is None else tirx.nearbyint(value) + zero
-    return tirx.Cast(dtype, tirx.min(tirx.max(whole, _number(0)), _number(np.iinfo(dtype).max)))
-
-
-def _gelu_tanh(x: Expr) -> Expr:
-    cubic = x * (x * x * _number(0.044715) + _number(1))
-    return x * tirx.sigmoid(cubic * _number(math.sqrt(8 / math.pi)))
-
-
-_OPERATIONS: dict[str, Callable[..., Expr]] = {
-    "scale": lambda x, gain: x * gain,
-    "shift": lambda x, shift: x + shift,
-    "clamp": _clamp,
-    "cap": lambda x, high: tirx.Select(high < x, high, x),
-    "round": tirx.nearbyint,
-    "add": lambda x, other, gain: other * gain + x,
-    "multiply": lambda x, other, gain, shift: x * (other * gain + shift),
-    "leaky_relu": lambda x, slope: tirx.Select(x < _number(0), x * slope, x),
-    "sigmoid": tirx.sigmoid,
-    "silu": lambda x: x * tirx.sigmoid(x),
-    "hard_swish": lambda x: x * _clamp(x / _number(6) + _number(0.5), _number(0), _number(1)),
-    "mish": lambda x: x * tirx.tanh(tirx.log(tirx.exp(x) + _number(1))),
-    "gelu": lambda x: x * (tirx.erf(x * _number(0.5**0.5)) + _number(1)) * _number(0.5),
-    "gelu_tanh": _gelu_tanh,
+_FLOATS = {"float32": "float", "float16": "bs::f16", "bfloat16": "bs::bf16"}
+_OPERATIONS = {
+    "scale": "x * {0}",
+    "shift": "x + {0}",
+    "clamp": "bs::clamp(x, {0}, {1})",
+    "cap": "bs::smaller(x, {0})",
+    "round": "rintf(x)",
+    "add": "{0} * {1} + x",
+    "multiply": "x * ({0} * {1} + {2})",
+    "leaky_relu": "x < 0 ? x * {0} : x",
+    "sigmoid": "bs::sigmoid(x)",
+    "silu": "x * bs::sigmoid(x)",
+    "hard_swish": "x * bs::clamp(x * (1 / 6.0f) + 0.5f, 0, 1)",
+    "mish": "x * tanhf(log1pf(expf(x)))",
+    "gelu": f"x * 0.5f * erfcf(x * -{0.5**0.5}f)",
+    "gelu_tanh": f"x * bs::sigmoid({math.sqrt(8 / math.pi)}f * x * (1 + 0.044715f * x * x))",
 }
 
 
-def element_at(layout: Layout, channel: V.Index, pixel: Pixel) -> V.Index:
-    return offset(layout, channel // layout.block, pixel) + channel % layout.block
+def c_type(dtype: str) -> str:
+    return _FLOATS.get(dtype, f"{dtype}_t")
 
 
-def stored_position(layout: Layout, element: Expr) -> tuple[Expr, Pixel, Expr]:
-    """The channel and pixel of a stored element, and whether it lies inside the halo."""
-    position, plane = element // layout.block, element // layout.block_stride
-    y = position // layout.pitch % layout.rows - layout.halo[0]
-    x = position % layout.pitch - layout.halo[1]
-    channel = plane % layout.blocks * layout.block + element % layout.block
-    is_inside = tirx.all(y >= 0, y < layout.height, x >= 0, x < layout.width)
-    return channel, Pixel(plane // layout.blocks, y, x), is_inside
+def listed(*values: object) -> str:
+    """As the arguments of a template."""
+    return ", ".join(str(each).lower() if isinstance(each, bool) else str(each) for each in values)
+
+
+def c_layout(layout: Layout) -> str:
+    mirror = [c_type(layout.mirror)] if layout.mirror else []
+    sizes = *layout.shape, layout.block, *layout.halo, layout.fill
+    return f"bs::Layout<{listed(c_type(layout.dtype), *sizes, *mirror)}>"
+
+
+def _c_window(window: Window) -> str:
+    sizes = *window.size, *window.stride, *window.dilation, *window.padding[:2]
+    return f"bs::Window<{listed(*sizes)}>"
+
+
+def source_as_read(kernel: Kernel) -> Layout:
+    """Its mirror, where the kernel would round the floats just so."""
+    src, half = kernel.src, kernel.half_source
+    return replace(src, dtype=half, mirror=None) if half and half == src.mirror else src
+
+
+def carrier(arguments: Sequence[Argument], kernel: CudaKernel) -> tirx.PrimFunc:
+    """The function that Relax calls in the kernel's place. `kernel` needs no parameters yet."""
+    with V.prim_func() as builder:
+        for name, shape, dtype in arguments:
+            T.arg(name, T.Buffer(tuple(shape), dtype))
+        with V.body():
+            T.evaluate(tirx.call_extern("int32", "cuda_kernel"))
+    parameters = [f"{c_type(dtype)}* {name}" for name, _, dtype in arguments]
+    return replace(kernel, parameters=parameters).attached_to(builder.get())
+
+
+def _parameters(program: Program) -> list[Parameter]:
+    """Those for each channel come first, where their quads are aligned."""
+    every = (each for operation in program for each in operation.parameters)
+    return sorted(every, key=lambda each: not each.per_channel)
+
+
+def aligned_parameters(kernel: Kernel, program: Program, numbers: np.ndarray) -> np.ndarray:
+    width = kernel.dst.blocks * kernel.block
+    parts = (
+        numbers[each.offset :][: width if each.per_channel else 1] for each in _parameters(program)
+    )
+    return np.concatenate([*parts, np.zeros(1, np.float32)])
 
 
 class CudaWriter:
-    """Declares them in the CPU kernels' order: source, operands, constants and output."""
+    """The arguments are in the CPU kernels' order: source, operands, constants and output."""
 
     def __init__(self, signature: Signature) -> None:
         kernel = self.kernel = signature.kernel
         self._program = signature.program
-        self.source = V.argument("source", kernel.src.count, kernel.src.dtype)
-        self._operands = [(V.argument("operand", o.count, o.dtype), o) for o in kernel.operands]
-        self.constants = {each[0]: V.argument(*each) for each in signature.constants}
-        self.out = V.argument("out", kernel.dst.count, kernel.dst.dtype)
+        self.constants = {name: dtype for name, _, dtype in signature.constants}
+        self._arguments: list[Argument] = [
+            ("source", [kernel.src.count], kernel.src.dtype),
+            *((f"operand{i}", [each.count], each.dtype) for i, each in enumerate(kernel.operands)),
+            *((name, [count], dtype) for name, count, dtype in signature.constants),
+            ("out", [kernel.dst.count], kernel.dst.dtype),
+        ]
+        self._offsets: dict[Parameter, int] = {}
+        width, offset = kernel.dst.blocks * kernel.block, 0
+        for each in _parameters(self._program):
+            self._offsets[each], offset = offset, offset + (width if each.per_channel else 1)
+        self.function: tirx.PrimFunc
 
-    def write(self, cell: Private, thread: Expr, value: Expr, channel: Expr, pixel: Pixel) -> None:
-        """`cell` holds the value between the steps, so that none is spelled out twice."""
-        dst, operands = self.kernel.dst, iter(self._operands)
-        result = tirx.Cast(dst.dtype, cell.get(thread, 0))
-        cell.set(thread, 0, tirx.Cast("float32", value))
+    def launch(self, kernel: CudaKernel, members: Sequence[str] = ()) -> None:
+        """Its body finds the struct in `k`, whose type is `K` and has these further members."""
+        src, read = self.kernel.src, source_as_read(self.kernel)
+        source = "source" if read == src else f"({c_type(read.dtype)}*)(source + K::Src::count)"
+        fields = [("source", (), read.dtype), *self._arguments[1:]]
+        op = self.kernel.op
+        rounding = op.rounding if isinstance(op, Conv) and read.dtype == "float32" else None
+        lines = [
+            f"using Src = {c_layout(read)};",
+            f"using Dst = {c_layout(self.kernel.dst)};",
+            f"using Win = {_c_window(self.kernel.window)};",
+            f"using Rounding = {c_type(rounding or 'float32')};",
+            *(f"{c_type(dtype)}* {name};" for name, _, dtype in fields),
+            *members,
+            *self._fetch(),
+            *self._finish(),
+        ]
+        types = "struct NAME_arguments {\n" + "".join(f"  {line}\n" for line in lines) + "};\n"
+        values = listed(source, *(name for name, _, _ in fields[1:]))
+        body = f"using K = NAME_arguments;\n  const K k{{{values}}};\n  {kernel.body}"
+        self.function = carrier(self._arguments, replace(kernel, body=body, types=types))
+
+    @property
+    def _operands(self) -> list[tuple[int, Layout]]:
+        """The epilogue's."""
+        return list(enumerate(self.kernel.operands))[self.kernel.op.sources - 1 :]
+
+    def _fetch(self) -> Iterator[str]:
+        fields = (f"bs::Stored<{c_type(each.dtype)}> quad{i}; " for i, each in self._operands)
+        yield f"struct Operands {{ {''.join(fields)}}};"
+        loads = (
+            f"{c_layout(each)}::load(operand{i}, channel, "
+            f"{'{at.image, 0, 0}' if each.height == each.width == 1 else 'at'})"
+            for i, each in self._operands
+        )
+        yield "BITSWEEP_INLINE Operands fetch(int channel, bs::Pixel at) const {"
+        yield f"  return {{{', '.join(loads)}}};"
+        yield "}"
+        yield "BITSWEEP_INLINE void prefetch_parameters(int channel) const {"
+        for each, offset in self._offsets.items():
+            yield f"  bs::prefetch(parameters + {offset}{' + channel' * each.per_channel});"
+        yield "}"
+
+    def _finish(self) -> Iterator[str]:
+        yield "BITSWEEP_INLINE bs::Quad finish(bs::Quad v, int channel, Operands operands) const {"
+        for each, offset in self._offsets.items():
+            yield f"  const bs::Quad p{offset} = " + (
+                f"bs::constants(parameters + {offset} + channel);"
+                if each.per_channel
+                else f"bs::all(__ldg(parameters + {offset}));"
+            )
+        for i, layout in self._operands:
+            yield f"  const bs::Quad t{i} = bs::widen<{c_type(layout.dtype)}>(operands.quad{i});"
+        yield "  return bs::each([&](int i) {"
+        yield "    float x = v.at[i];"
+        operands = iter(self._operands)
         for operation in self._program:
-            numbers = self.constants["parameters"]
-            values = [
-                numbers[p.offset + (channel if p.per_channel else 0)] for p in operation.parameters
-            ]
+            values = [f"p{self._offsets[each]}.at[i]" for each in operation.parameters]
             if operation.kind in ("add", "multiply"):
-                buffer, layout = next(operands)
-                at = Pixel(pixel.image, 0, 0, 0) if layout.height == layout.width == 1 else pixel
-                values.insert(0, tirx.Cast("float32", buffer[element_at(layout, channel, at)]))
-            if operation.kind == "to_stored":
-                result = to_stored(dst.dtype, cell.get(thread, 0), *values)
-            else:
-                cell.set(thread, 0, _OPERATIONS[operation.kind](cell.get(thread, 0), *values))
-        V.store(self.out, element_at(dst, channel, pixel), result)
+                values.insert(0, f"t{next(operands)[0]}.at[i]")
+            yield f"    x = {_spelled(operation, values)};"
+        are_picked = "int" in self.kernel.dst.dtype and not self._program
+        yield f"    return x{' + bs::kWhole' * are_picked};"
+        yield "  });"
+        yield "}"
 
-    def write_halo(self, element: Expr) -> None:
-        V.store(self.out, element, tirx.const(self.kernel.dst.fill, self.kernel.dst.dtype))
+
+def _spelled(operation: Operation, values: list[str]) -> str:
+    if operation.kind != "to_stored":
+        return _OPERATIONS[operation.kind].format(*values)
+    # ONNX rounds before it adds the zero point, which decides the ties.
+    whole = "fmaxf(x, -{0}) + bs::kWhole + {0}" if values else "fmaxf(x, 0) + bs::kWhole"
+    return whole.format(*values)

@@ -1,8 +1,12 @@
 """TVM's constant folding, kept away from code that only the target can run."""
 
-import tvm
-from tvm import relax
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import tvm
+from tvm import relax, tirx
+
+from bitsweep.compiler.backends.table import tvm_target
 from bitsweep.compiler.context import Context
 
 
@@ -11,7 +15,7 @@ def fold_constants(context: Context) -> tvm.transform.Pass:
 
     def is_for_the_target(name: str) -> bool:
         work = context.work.get(name)
-        return work is not None and (work.kind != "layout" or work.converts)
+        return work is not None and (work.kind != "layout" or work.converts or context.is_gpu)
 
     @tvm.transform.module_pass(opt_level=0, name="FoldConstant")
     def fold(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
@@ -21,8 +25,20 @@ def fold_constants(context: Context) -> tvm.transform.Pass:
         rest = module.clone()
         for var in kernels:
             del rest[var]
-        folded = tvm.transform.Sequential([relax.transform.FoldConstant()])(rest)
+        with _our_llvm_options():
+            folded = tvm.transform.Sequential([relax.transform.FoldConstant()])(rest)
         folded.update(tvm.IRModule(kernels))
         return folded
 
     return fold
+
+
+@contextmanager
+def _our_llvm_options() -> Iterator[None]:
+    """FoldConstant takes no target, but it looks up its compiler by name."""
+    plain = tvm_target({"kind": "llvm"}, None)
+    tvm.register_global_func("tirx.build", lambda f, _: tirx.build(f, plain), override=True)
+    try:
+        yield
+    finally:
+        tvm.register_global_func("tirx.build", tirx.build, override=True)

@@ -6,6 +6,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu, try_inline
 from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
+from tvm.s_tir.schedule import SBlockRV
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.graph import generic_functions
@@ -56,12 +57,9 @@ def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Contex
     reducing = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
     width = int(schedule.get(spatial[-1]).extent)
     lanes = max(n for n in range(1, 2 * context.backend.machine.lanes + 1) if width % n == 0)
-    # TVM needs whole vectors. An awkward width is left to LLVM, which adds a remainder loop.
     is_awkward = lanes < _FEWEST_LANES
-    spatial[-1], vector = schedule.split(spatial[-1], [None, width if is_awkward else lanes])
-    schedule.reorder(*spatial, *reducing, vector)
-    if not is_awkward:
-        schedule.vectorize(vector)
+    spatial[-1], row = schedule.split(spatial[-1], [None, width if is_awkward else lanes])
+    schedule.reorder(*spatial, row, *reducing)
     if prod(map(int, extents)) >= _WORTH_THREADS:
         outer, count = [], 1
         for loop in spatial:
@@ -69,5 +67,23 @@ def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Contex
                 outer.append(loop)
                 count *= int(schedule.get(loop).extent)
         schedule.parallel(schedule.fuse(*outer))
+    if not is_awkward or width < _FEWEST_LANES:
+        _finish(schedule, block.block_rv, len(reducing), None if is_awkward else lanes)
+        return
+    # TVM needs whole vectors, so the end of each row gets a scalar loop of its own.
+    lanes = 2 * context.backend.machine.lanes
+    whole, rest = schedule.loop_partition(row, [width - width % lanes, None])
+    _finish(schedule, schedule.get_child_blocks(whole)[0], len(reducing), lanes)
+    _finish(schedule, schedule.get_child_blocks(rest)[0], len(reducing), None)
+
+
+def _finish(schedule: s_tir.Schedule, block: SBlockRV, depth: int, lanes: int | None) -> None:
+    """Moves the last spatial loop inside the `depth` reducing ones, as a vector of `lanes`."""
+    row, *reducing = schedule.get_loops(block)[-depth - 1 :]
+    if lanes:
+        row = schedule.split(row, [None, lanes])[1]
+    schedule.reorder(*reducing, row)
+    if lanes:
+        schedule.vectorize(row)
     if reducing:
-        schedule.decompose_reduction(block.block_rv, reducing[0])
+        schedule.decompose_reduction(block, reducing[0])

@@ -1,10 +1,9 @@
-"""Group norm, and instance norm as its case of one channel in each group."""
+"""Group norm, from moments that the threads sum by rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tvm import tirx
-from tvm.ir import Call, Expr
+from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
@@ -14,22 +13,9 @@ from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.backends.patterns import Pattern, as_image, computed_weights
-from bitsweep.compiler.ir.calls import KernelCall
-from bitsweep.compiler.ir.constants import evaluate
-from bitsweep.compiler.ir.epilogue import Step
-from bitsweep.compiler.ir.graph import Graph, op_name, shape_of, sizes_of
-from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
+from bitsweep.compiler.backends.operators.group_norm import PATTERN, GroupNorm
+from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
-
-
-@dataclass(frozen=True)
-class GroupNorm(Operator):
-    groups: int
-    epsilon: float
-
-    def names(self, kernel: Kernel) -> tuple[str, str]:
-        return f"group_norm_{kernel.dst.channels}", f"{kernel.dst.height}x{kernel.dst.width}"
 
 
 def _moments(writer: Writer, src: Layout, chunks: int) -> Buffer:
@@ -110,35 +96,4 @@ def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ran
             yield 1, Choice("group-norm", chunks=chunks)
 
 
-def _norm(graph: Graph, call: Call) -> tuple[Call, Expr] | None:
-    """The norm and its source. torch writes an instance norm between two reshapes."""
-    is_direct = op_name(call) == "nn.group_norm"
-    norm = call if is_direct else graph.value(call.args[0])
-    if op_name(norm) != "nn.group_norm" or len(shape := shape_of(call) or ()) not in (3, 4):
-        return None
-    source, groups = norm.args[0], int(norm.attrs.num_groups)
-    reshape = graph.value(source)
-    whole = (shape_of(reshape.args[0]) or ()) if op_name(reshape) == "reshape" else ()
-    is_regrouped = len(whole) in (3, 4) and whole[0] == sizes_of(norm)[0] and not whole[1] % groups
-    if is_direct:
-        return None if is_regrouped and len(shape) == 3 else (norm, source)
-    fits = is_regrouped and whole == shape and groups == sizes_of(norm)[1]
-    return (norm, reshape.args[0]) if fits else None
-
-
-def _build(graph: Graph, call: Call, block: int) -> KernelCall:
-    norm, source = _norm(graph, call) or (call, call)
-    layout = as_image(call, block)
-    gain, shift = (evaluate(graph, each) for each in norm.args[1:])
-    step = Step.of("affine", *(each.repeat(layout.channels // each.size) for each in (gain, shift)))
-    op = GroupNorm(int(norm.attrs.num_groups), float(norm.attrs.epsilon))
-    return KernelCall(Kernel(op, layout, layout), (source,), None, (step,))
-
-
-_PATTERN = Pattern(
-    ("nn.group_norm", "reshape"),
-    _build,
-    lambda graph, call: computed_weights(graph, (_norm(graph, call) or (call,))[0]),
-    when=lambda graph, call: bool(_norm(graph, call)),
-)
-ALGORITHM = Algorithm(_choices, _emit, (_PATTERN,))
+ALGORITHM = Algorithm(_choices, _emit, (PATTERN,))

@@ -1,0 +1,37 @@
+"""What the kernels need to know of a GPU."""
+
+from dataclasses import dataclass
+
+from bitsweep.targets.nvcc import capability_of
+
+_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+"""The most for one block. Every GPU from sm_80 on has at least 99, and the earlier ones 48."""
+_MULTIPROCESSORS = {80: 108, 90: 132}
+_USUAL_MULTIPROCESSORS = 64
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Without `tensor_cores`, the kernels leave them alone."""
+
+    name: str
+    tensor_cores: bool = True
+    lanes: int = 4
+
+    @property
+    def has_mma(self) -> bool:
+        return self.tensor_cores and capability_of(self.name) >= 80
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.tensor_cores and capability_of(self.name) == 90
+
+    @property
+    def shared_bytes(self) -> int:
+        capability = capability_of(self.name)
+        return 1024 * _SHARED_KILOBYTES.get(capability, 99 if capability >= 80 else 48)
+
+    @property
+    def multiprocessors(self) -> int:
+        """Of the architecture's data-centre GPU, which is all that its name tells."""
+        return _MULTIPROCESSORS.get(capability_of(self.name), _USUAL_MULTIPROCESSORS)

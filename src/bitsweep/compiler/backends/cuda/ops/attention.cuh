@@ -1,0 +1,63 @@
+// Causal attention over a key-value cache, which is [layer][key or value][head][position][channel].
+namespace bs {
+// The host fills the rows past the last token with -1. They repeat that token at its position, so
+// they write what it writes, and the last row holds its result.
+BITSWEEP_INLINE void positions_of(const int64_t* tokens, const int64_t* first, int64_t* checked, int64_t* positions) {
+  wait_for_earlier_kernels();
+  int row = threadIdx.x;
+  while (tokens[row] < 0) --row;
+  checked[threadIdx.x] = tokens[row];
+  positions[threadIdx.x] = first[0] + row;
+}
+
+// A block takes one head of one row. It reads the new tokens' keys and values from `projected`,
+// so it need not wait for the blocks that put them in the cache.
+template <int kHeads, int kSize, int kCapacity, int kThreads>
+BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* positions, const int32_t* layer,
+                                      float* cache, float* mixed) {
+  constexpr int width = kHeads * kSize, quads = kSize / 4, slices = kThreads / quads;
+  const int head = blockIdx.x % kHeads, row = blockIdx.x / kHeads;
+  float* const own_cache = cache + (size_t(layer[0]) * 2 * kHeads + head) * kCapacity * kSize;
+  float* const partials = reinterpret_cast<float*>(shared_memory());
+  float* const shares = partials + 4 * kThreads;
+  wait_for_earlier_kernels();
+  const int first = positions[0], position = positions[row];
+  auto cached = [&](int kind, int at) { return own_cache + (size_t(kind) * kHeads * kCapacity + at) * kSize; };
+  auto fresh = [&](int part, int at) { return projected + ((at - first) * 3 + part) * width + head * kSize; };
+  auto read = [](const float* vector, int quad) { return widen<float>(reinterpret_cast<const uint4*>(vector)[quad]); };
+
+  for (int i = threadIdx.x; i < 2 * kSize; i += kThreads) {
+    cached(i / kSize, position)[i % kSize] = fresh(1 + i / kSize, position)[i % kSize];
+  }
+  float largest = minus_infinity(), total = 0;
+  for (int at = threadIdx.x; at <= position; at += kThreads) {
+    const float *query = fresh(0, position), *key = at < first ? cached(0, at) : fresh(1, at);
+    float score = 0;
+    BITSWEEP_UNROLL
+    for (int quad = 0; quad < quads; ++quad) {
+      score = dot<float>(score, narrow<float>(read(query, quad)), narrow<float>(read(key, quad)));
+    }
+    shares[at] = score / sqrtf(kSize);
+    largest = larger(largest, shares[at]);
+  }
+  largest = across_block<kThreads>(largest, Larger{});
+  for (int at = threadIdx.x; at <= position; at += kThreads) total += shares[at] = expf(shares[at] - largest);
+  total = across_block<kThreads>(total, Plus{});
+
+  if (threadIdx.x < slices * quads) {
+    Quad sum = all(0);
+    _Pragma("unroll 8")
+    for (int at = threadIdx.x / quads; at <= position; at += slices) {
+      const Quad value = read(at < first ? cached(1, at) : fresh(2, at), threadIdx.x % quads);
+      sum = each([&](int i) { return sum.at[i] + shares[at] * value.at[i]; });
+    }
+    reinterpret_cast<uint4*>(partials)[threadIdx.x] = narrow<float>(sum);
+  }
+  __syncthreads();
+  for (int channel = threadIdx.x; channel < kSize; channel += kThreads) {
+    float sum = 0;
+    for (int slice = 0; slice < slices; ++slice) sum += partials[slice * kSize + channel];
+    mixed[row * width + head * kSize + channel] = sum / total;
+  }
+}
+}  // namespace bs

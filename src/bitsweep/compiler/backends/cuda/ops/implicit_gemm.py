@@ -1,0 +1,192 @@
+"""Convolution and dense layers as a matrix product: with wgmma, with mma, or thread by thread.
+
+A choice has `chunks` by `parts` warps, which each make `pixels` by `blocks` fragments of 16 by 16.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+from tvm.ir import Call
+
+from bitsweep.compiler.backends.cuda.gpu import Gpu
+from bitsweep.compiler.backends.cuda.ops import weights
+from bitsweep.compiler.backends.cuda.ops.weights import FRAGMENT, STEP_BYTES, Weights
+from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, c_type, listed
+from bitsweep.compiler.backends.interface import Algorithm, Ranked
+from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE, computed_weights
+from bitsweep.compiler.ir.calls import KernelCall
+from bitsweep.compiler.ir.graph import Graph, sizes_of
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.launch import CudaKernel
+
+TEMPLATE = "implicit_gemm.cuh"
+_CORES = {"gemm": "bs::kScalar", "mma": "bs::kWarp", "wgmma": "bs::kWarpgroup"}
+_WARP_TILES = {
+    "gemm": ((1, 1), (1, 2), (2, 2), (2, 4)),
+    "mma": ((1, 1), (1, 2), (2, 2), (2, 4), (4, 2), (4, 4)),
+    "wgmma": ((1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (2, 4), (2, 8)),
+}
+_WARPS = {"gemm": ((1, 4), (2, 2), (4, 1), (4, 2)), "wgmma": ((4, 1), (8, 1), (4, 2))}
+_SLOTS = (2, 3, 4, 6)
+_REGISTERS = 2**16
+_SPARE_REGISTERS = {"gemm": 100, "mma": 80, "wgmma": 60}
+"""What a thread needs beside its sums."""
+_LATER_SHARED_BYTES = 99 * 1024
+"""What every later GPU has for a block, when it compiles the PTX."""
+_WGMMA_TYPES = {
+    "float16": ("k16.f32.f16.f16", "1, 1, 1, 0, 0"),
+    "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 1, 0, 0"),
+    "uint8": ("k32.s32.u8.s8", "1"),
+}
+
+# The cost model, in clocks of one multiprocessor. They are fitted to an H100.
+_FRAGMENT_CLOCKS = {"gemm": 20.0, "mma": 3.5, "wgmma": 2.0}
+"""For one step of a fragment."""
+_COPIED_BYTES = 40.0
+"""In one clock, into shared memory."""
+_MEMORY_CLOCKS, _STAGE_CLOCKS, _TILE_CLOCKS, _FINISH_CLOCKS = 700.0, 150.0, 1500.0, 40.0
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    kernel: Kernel
+    choice: Choice
+    gpu: Gpu
+
+    @property
+    def rows(self) -> int:
+        return FRAGMENT * self.choice.pixels * self.choice.chunks
+
+    @property
+    def columns(self) -> int:
+        return FRAGMENT * self.choice.blocks * self.choice.parts
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.choice.chunks * self.choice.parts
+
+    @property
+    def count(self) -> int:
+        panels = -(-Weights(self.kernel).outputs // self.columns)
+        return -(-self.kernel.dst.pixels // self.rows) * panels
+
+    @property
+    def stage_bytes(self) -> int:
+        return Weights(self.kernel).steps_in_stage * STEP_BYTES * (self.rows + self.columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.choice.stages * self.stage_bytes
+
+    @property
+    def together(self) -> int:
+        """The blocks that one multiprocessor can hold."""
+        sums = 8 * self.choice.pixels * self.choice.blocks
+        registers = self.threads * (sums + _SPARE_REGISTERS[self.choice.algorithm])
+        by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes + 1024)
+        return max(min(_REGISTERS // registers, by_memory, 1024 // self.threads), 1)
+
+    @property
+    def is_possible(self) -> bool:
+        own = Weights(self.kernel)
+        are_copies_even = self.rows // FRAGMENT * own.steps_in_stage * 32 % self.threads == 0
+        is_needed = self.columns < 2 * own.outputs or self.choice.blocks == 1
+        fits = self.shared_bytes <= min(self.gpu.shared_bytes, _LATER_SHARED_BYTES)
+        return are_copies_even and is_needed and fits
+
+    @property
+    def clocks(self) -> float:
+        """The busiest multiprocessor's: for all its work, or for its tiles one after another."""
+        own, choice = Weights(self.kernel), self.choice
+        fragments = self.rows * self.columns / FRAGMENT**2
+        multiplying = own.steps_in_stage * fragments * _FRAGMENT_CLOCKS[choice.algorithm]
+        stage = max(multiplying, self.stage_bytes / _COPIED_BYTES)
+        work = own.stages * stage + fragments * _FINISH_CLOCKS
+        waiting = max(stage + _STAGE_CLOCKS, _MEMORY_CLOCKS / max(choice.stages - 1, 1))
+        alone = _TILE_CLOCKS + own.stages * waiting + fragments * _FINISH_CLOCKS
+        tiles = -(-self.count // self.gpu.multiprocessors)
+        return max(tiles * work, -(-tiles // self.together) * alone) + 0.1 * (tiles * work + alone)
+
+
+def _algorithm_for(kernel: Kernel, gpu: Gpu) -> str:
+    if not gpu.has_mma or Weights(kernel).source_type == "float32":
+        return "gemm"
+    return "wgmma" if gpu.has_wgmma else "mma"
+
+
+def _choices(name: str, kernel: Kernel, gpu: Gpu, _threads: int) -> Iterator[Ranked]:
+    if (
+        not isinstance(kernel.op, Conv)
+        or kernel.op.groups > 1
+        or _algorithm_for(kernel, gpu) != name
+    ):
+        return
+    slots = sorted({min(each, Weights(kernel).stages) for each in _SLOTS})
+    sizes = product(_WARP_TILES[name], _WARPS.get(name, _WARPS["gemm"]), slots)
+    for (pixels, blocks), (chunks, parts), stages in sizes:
+        choice = Choice(name, pixels, blocks, chunks, parts=parts, stages=stages)
+        if (tiling := _Tiling(kernel, choice, gpu)).is_possible:
+            yield tiling.clocks, choice
+
+
+def _emit(writer: CudaWriter, kernel: Kernel, choice: Choice, gpu: Gpu) -> None:
+    tiling, own = _Tiling(kernel, choice, gpu), Weights(kernel)
+    sizes = choice.chunks, choice.parts, choice.pixels, choice.blocks, own.steps_in_stage
+    template = f"bs::ImplicitGemm<{listed('K', _CORES[choice.algorithm], *sizes, choice.stages)}>"
+    is_wgmma = choice.algorithm == "wgmma"
+    launched = CudaKernel(
+        (),
+        f"{template}{{k}}.run_tile();",
+        tiling.count,
+        tiling.threads,
+        tiling.shared_bytes,
+        tiling.together,
+        helpers=[_wgmma(own.source_type, FRAGMENT * choice.blocks)] if is_wgmma else [],
+    )
+    writer.launch(launched, own.members(writer))
+
+
+def _wgmma(dtype: str, columns: int) -> str:
+    (shape, flags), count = _WGMMA_TYPES[dtype], columns // 2
+    total, constraint = ("int", "+r") if dtype == "uint8" else ("float", "+f")
+    names = ", ".join(f"%{i}" for i in range(count))
+    sums = ", ".join(f'"{constraint}"(sums[{i}])' for i in range(count))
+    return f"""\
+#if defined(BITSWEEP_WARPGROUPS) && !defined(BITSWEEP_EMULATED)
+template <>
+struct bs::Wgmma<{c_type(dtype)}, {columns}> {{
+  static BITSWEEP_INLINE void add({total}* sums, uint64_t a, uint64_t b) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}{shape} "
+                 "{{{names}}}, %{count}, %{count + 1}, {flags};"
+                 : {sums}
+                 : "l"(a), "l"(b));
+  }}
+}};
+#endif
+"""
+
+
+def _convolution(graph: Graph, call: Call, block: int) -> KernelCall:
+    """A source with very few channels gets a whole quad, as copies take at least four bytes."""
+    built = CONVOLUTION.build(graph, call, block)
+    src = replace(built.kernel.src, block=max(built.kernel.src.block, QUAD))
+    return replace(built, kernel=replace(built.kernel, src=src))
+
+
+def _refusal(graph: Graph, call: Call) -> str | None:
+    groups = int(call.attrs.groups)
+    if groups > 1 and not groups == sizes_of(call)[1] == sizes_of(call.args[0])[1]:
+        return "bitsweep has no CUDA kernel for groups of several channels"
+    return computed_weights(graph, call)
+
+
+def _algorithm(name: str) -> Algorithm:
+    patterns = replace(CONVOLUTION, build=_convolution, refusal=_refusal), DENSE
+    arithmetic = weights.scalar_arithmetic if name == "gemm" else weights.tensor_core_arithmetic
+    own = patterns if name == "gemm" else ()
+    return Algorithm(partial(_choices, name), _emit, own, weights.constants, arithmetic)
+
+
+ALGORITHMS = {name: _algorithm(name) for name in _CORES}

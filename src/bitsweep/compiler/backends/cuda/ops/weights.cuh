@@ -1,0 +1,69 @@
+// Reading a layer's weights, which are stored as [unit of inputs][output channel][input].
+namespace bs {
+// Codes of 4 or 8 bits, from which an offset and a scale make a weight.
+template <int kBits>
+struct Codes {};
+
+template <class Weight>
+constexpr int kWeightBits = 8 * sizeof(Weight);
+template <int kBits>
+constexpr int kWeightBits<Codes<kBits>> = kBits;
+
+// Weights of the source's own width are multiplied as they are, and others as floats.
+template <class K>
+constexpr bool kWidensWeights = is<typename K::Src::Element, float> && !is<typename K::Weight, float>;
+
+template <class K>
+using Sum = std::conditional_t<is<typename K::Src::Element, uint8_t>, int, float>;
+
+// Eight weights, before any scale. A code of 4 bits takes a shift, a mask and an addition.
+template <class Weight>
+BITSWEEP_INLINE void unpack(const uint32_t* words, float offset, float (&weights)[8]) {
+  constexpr int bits = kWeightBits<Weight>, in_word = 32 / bits;
+  BITSWEEP_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t code = words[i / in_word] >> i % in_word * bits & ((1 << bits) - 1);
+    if constexpr (bits == 16) weights[i] = as_float(Weight{uint16_t(code)});
+    else weights[i] = __uint_as_float(code | kWholeBits) + (offset - kWhole);
+  }
+}
+
+// Adds the products of 16 bytes of inputs and of weights.
+template <class T, class Total>
+BITSWEEP_INLINE Total dot(Total sum, uint4 x, uint4 w) {
+  if constexpr (is<T, uint8_t>) {
+    return dp4a(x.w, w.w, dp4a(x.z, w.z, dp4a(x.y, w.y, dp4a(x.x, w.x, sum))));
+  } else {
+    auto add = [&](Quad a, Quad b) {
+      BITSWEEP_UNROLL
+      for (int i = 0; i < 4; ++i) sum += a.at[i] * b.at[i];
+    };
+    if constexpr (is<T, float>) {
+      add(widen<T>(x), widen<T>(w));
+    } else {
+      add(widen<T>({x.x, x.y}), widen<T>({w.x, w.y}));
+      add(widen<T>({x.z, x.w}), widen<T>({w.z, w.w}));
+    }
+    return sum;
+  }
+}
+
+// Sixteen bytes of the source, rounded if the layer wants that and they are not yet.
+template <class K>
+BITSWEEP_INLINE uint4 inputs_at(const void* first) {
+  const uint4 bits = *static_cast<const uint4*>(first);
+  if constexpr (is<typename K::Rounding, float>) return bits;
+  else return narrow<float>(rounded<typename K::Rounding>(widen<float>(bits)));
+}
+
+// Where integer sums start, which takes the source's zero point out of every product.
+template <class K>
+BITSWEEP_INLINE void start_sums(const K& k, int channel, Sum<K> (&sums)[4]) {
+  if constexpr (is<Sum<K>, int>) {
+    const uint4 starts = __ldg(reinterpret_cast<const uint4*>(k.starts + channel));
+    sums[0] = starts.x, sums[1] = starts.y, sums[2] = starts.z, sums[3] = starts.w;
+  } else {
+    sums[0] = sums[1] = sums[2] = sums[3] = 0;
+  }
+}
+}  // namespace bs

@@ -1,0 +1,1 @@
+"""Operators that several backends have a kernel for, each with its pattern."""

@@ -1,0 +1,253 @@
+// Runs a model's program through NVIDIA's driver, which is looked up when a session starts.
+#pragma once
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace {
+enum Space { NUMBER, ARENA, WEIGHTS, CACHE };
+
+struct Argument { Space space; uint64_t value; };
+struct Tensor { Argument start; size_t bytes; };
+struct Launch {
+  const char* kernel;
+  unsigned grid[3], block[3], shared_bytes;
+  bool overlaps;
+  std::vector<Argument> arguments;
+};
+struct Entry { int first, count; std::vector<Tensor> inputs, outputs; };
+struct Program {
+  const void *image, *weights;
+  size_t weights_bytes, arena_bytes;
+  const Launch* launches;
+  int launch_count;
+  Entry main, prefill, decode;
+  size_t cache_bytes;
+  int64_t positions, vocabulary;
+};
+
+// The few parts of cuda.h that are needed, so that any C++ compiler will do.
+using Handle = void*;
+struct LaunchAttribute { int id, padding, value[16]; };
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+constexpr int kDynamicSharedLimit = 8, kProgrammaticSerialization = 6;
+constexpr unsigned kNonBlocking = 1, kCaptureThisThread = 1;
+
+class Driver {
+ public:
+  explicit Driver(const char* path) : library_(dlopen(path, RTLD_NOW)) {
+    if (!library_) throw std::runtime_error(std::string("NVIDIA's driver is not installed: ") + dlerror());
+  }
+  template <class... Arguments>
+  int attempt(const char* name, Arguments... arguments) const {
+    auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library_, name));
+    return function ? function(arguments...) : -1;
+  }
+  template <class... Arguments>
+  void operator()(const char* name, Arguments... arguments) const {
+    if (const int status = attempt(name, arguments...)) {
+      const char* cause = nullptr;
+      if (status > 0) attempt("cuGetErrorString", status, &cause);
+      throw std::runtime_error(std::string(name) + " failed: " + (cause ? cause : "the driver is too old"));
+    }
+  }
+
+ private:
+  void* library_;
+};
+
+// One copy of the weights and one arena on the first GPU. One thread at a time may use it.
+class Session {
+ public:
+  explicit Session(const Program& program, const char* driver = "libcuda.so.1")
+      : program_(program), cu_(driver), launches_(program.launches, program.launches + program.launch_count) {
+    cu_("cuInit", 0u);
+    cu_("cuDevicePrimaryCtxRetain", &context_, 0);
+    try {
+      const Current current(*this);
+      cu_("cuStreamCreate", &stream_, 0u);
+      cu_("cuStreamCreate", &recorder_, kNonBlocking);
+      for (Handle& event : events_) cu_("cuEventCreate", &event, 0u);
+      cu_("cuMemAlloc_v2", &bases_[ARENA], program.arena_bytes);
+      cu_("cuMemAlloc_v2", &bases_[WEIGHTS], program.weights_bytes);
+      if (program.cache_bytes) cu_("cuMemAlloc_v2", &own_cache_, program.cache_bytes);
+      bases_[CACHE] = own_cache_;
+      copy(pointer({WEIGHTS, 0}), program.weights, program.weights_bytes);
+      const Handle module = load(program.image);
+      for (const Launch& launch : launches_) kernels_.push_back(kernel(module, launch));
+      cu_("cuStreamSynchronize", stream_);
+    } catch (...) {
+      release();
+      throw;
+    }
+  }
+  Session(const Session&) = delete;
+  ~Session() { release(); }
+
+  // The buffers may be in the host's memory or in the GPU's.
+  void run(const Entry& entry, const void* const* inputs, void* const* outputs) {
+    const Current current(*this);
+    for (const Tensor& each : entry.inputs) copy(pointer(each.start), *inputs++, each.bytes);
+    if (entry.count) cu_("cuGraphLaunch", graph(entry.first, entry.count, 1), stream_);
+    for (const Tensor& each : entry.outputs) copy(*outputs++, pointer(each.start), each.bytes);
+    cu_("cuStreamSynchronize", stream_);
+  }
+
+  // Reads tokens from position `first` on, and gives the logits after the last. A `cache` must be
+  // in the GPU's memory; without one the session's own is used.
+  void extend(const int64_t* tokens, int64_t count, int64_t first, void* logits, void* cache = nullptr) {
+    if (count < 1 || first < 0 || first > program_.positions - count) {
+      throw std::invalid_argument("the model takes from 1 to " + std::to_string(program_.positions) + " tokens in all");
+    }
+    if (std::any_of(tokens, tokens + count, [&](int64_t each) { return each < 0 || each >= program_.vocabulary; })) {
+      throw std::invalid_argument("a token must be below " + std::to_string(program_.vocabulary));
+    }
+    const uint64_t wanted = cache ? reinterpret_cast<uint64_t>(cache) : own_cache_;
+    if (wanted != bases_[CACHE]) forget_graphs(), bases_[CACHE] = wanted;
+    const Entry& entry = count == 1 ? program_.decode : program_.prefill;
+    const int64_t rows = entry.inputs[0].bytes / sizeof(int64_t);
+    for (int64_t done = 0; done < count; done += rows, first += rows) {
+      std::vector<int64_t> part(tokens + done, tokens + std::min(count, done + rows));
+      part.resize(rows, -1);
+      const void* inputs[] = {part.data(), &first};
+      run(entry, inputs, &logits);
+    }
+  }
+
+  // Runs some launches on whatever the arena holds, and gives their seconds by the GPU's clock.
+  double seconds(int first, int count, int repeats) {
+    if (first < 0 || count < 0 || first > program_.launch_count - count || repeats < 1) {
+      throw std::invalid_argument("the program has no such launches");
+    }
+    const Current current(*this);
+    const Handle recorded = graph(first, count, repeats);
+    cu_("cuEventRecord", events_[0], stream_);
+    cu_("cuGraphLaunch", recorded, stream_);
+    cu_("cuEventRecord", events_[1], stream_);
+    cu_("cuStreamSynchronize", stream_);
+    float milliseconds = 0;
+    cu_("cuEventElapsedTime", &milliseconds, events_[0], events_[1]);
+    return milliseconds / 1e3 / repeats;
+  }
+
+  void* pointer(Argument at) const { return reinterpret_cast<void*>(bases_[at.space] + at.value); }
+  void* own_cache() const { return reinterpret_cast<void*>(own_cache_); }
+
+  void copy_now(void* to, const void* from, size_t bytes) {
+    const Current current(*this);
+    copy(to, from, bytes);
+    cu_("cuStreamSynchronize", stream_);
+  }
+
+  // For tuning: puts a kernel from a module that `load` gave in a launch's place.
+  void replace(int index, Handle module, const Launch& launch) {
+    const Current current(*this);
+    kernels_.at(index) = kernel(module, launch);
+    launches_[index] = launch;
+    forget_graphs();
+  }
+
+  Handle load(const void* image) {
+    const Current current(*this);
+    Handle module = nullptr;
+    cu_("cuModuleLoadData", &module, image);
+    modules_.push_back(module);
+    return module;
+  }
+
+ private:
+  struct Current {
+    const Driver& cu;
+    explicit Current(const Session& session) : cu(session.cu_) { cu("cuCtxPushCurrent_v2", session.context_); }
+    ~Current() {
+      Handle popped;
+      cu.attempt("cuCtxPopCurrent_v2", &popped);
+    }
+  };
+
+  Handle kernel(Handle module, const Launch& launch) {
+    Handle found = nullptr;
+    cu_("cuModuleGetFunction", &found, module, launch.kernel);
+    cu_("cuFuncSetAttribute", found, kDynamicSharedLimit, int(launch.shared_bytes));
+    return found;
+  }
+
+  void copy(void* to, const void* from, size_t bytes) {
+    if (bytes) cu_("cuMemcpyAsync", to, from, bytes, stream_);
+  }
+
+  void record(int index, bool is_first) {
+    const Launch& launch = launches_[index];
+    std::vector<void*> values, places;
+    for (Argument each : launch.arguments) values.push_back(pointer(each));
+    for (void*& each : values) places.push_back(&each);
+    places.push_back(nullptr);
+    LaunchAttribute overlap = {kProgrammaticSerialization, 0, {1}};
+    const LaunchConfig config = {{launch.grid[0], launch.grid[1], launch.grid[2]},
+                                 {launch.block[0], launch.block[1], launch.block[2]},
+                                 launch.shared_bytes, recorder_, &overlap, launch.overlaps && !is_first};
+    cu_("cuLaunchKernelEx", &config, kernels_[index], places.data(), static_cast<void**>(nullptr));
+  }
+
+  Handle graph(int first, int count, int repeats) {
+    Handle& ready = graphs_[{first, count, repeats}];
+    if (ready) return ready;
+    Handle recorded = nullptr;
+    cu_("cuStreamBeginCapture_v2", recorder_, kCaptureThisThread);
+    try {
+      for (int i = 0; i < count * repeats; ++i) record(first + i % count, i == 0);
+    } catch (...) {
+      cu_.attempt("cuStreamEndCapture", recorder_, &recorded);
+      throw;
+    }
+    cu_("cuStreamEndCapture", recorder_, &recorded);
+    cu_("cuGraphInstantiateWithFlags", &ready, recorded, 0ull);
+    cu_("cuGraphDestroy", recorded);
+    return ready;
+  }
+
+  void forget_graphs() {
+    for (const auto& each : graphs_) {
+      if (each.second) cu_.attempt("cuGraphExecDestroy", each.second);
+    }
+    graphs_.clear();
+  }
+
+  void release() {
+    // When a process ends, the driver may have gone first.
+    if (cu_.attempt("cuCtxPushCurrent_v2", context_)) return;
+    forget_graphs();
+    for (Handle module : modules_) cu_.attempt("cuModuleUnload", module);
+    for (uint64_t memory : {bases_[ARENA], bases_[WEIGHTS], own_cache_}) {
+      if (memory) cu_.attempt("cuMemFree_v2", memory);
+    }
+    for (Handle event : events_) {
+      if (event) cu_.attempt("cuEventDestroy_v2", event);
+    }
+    for (Handle stream : {stream_, recorder_}) {
+      if (stream) cu_.attempt("cuStreamDestroy_v2", stream);
+    }
+    cu_.attempt("cuCtxPopCurrent_v2", &context_);
+    cu_.attempt("cuDevicePrimaryCtxRelease_v2", 0);
+  }
+
+  const Program& program_;
+  const Driver cu_;
+  std::vector<Launch> launches_;
+  std::vector<Handle> kernels_, modules_;
+  std::map<std::tuple<int, int, int>, Handle> graphs_;
+  Handle context_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
+  uint64_t bases_[4] = {}, own_cache_ = 0;
+};
+}  // namespace

@@ -1,0 +1,75 @@
+"""Rounds a tensor to half precision where it is written, so that tensor cores can read it.
+
+A tensor that others read unrounded, as a residual connection does, is written both ways.
+"""
+
+from dataclasses import replace
+
+import tvm
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack, blocked_type
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.kernel import Half, Pool
+from bitsweep.compiler.ir.layout import Layout
+
+_Change = tuple[Half, bool]
+"""The type, and whether the floats are kept too."""
+
+
+def store_halves() -> tvm.transform.Pass:
+    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        graph = Graph(module)
+        changes = _changes(graph)
+        renamed: dict[Expr, Expr] = {}
+
+        def changed(var: Expr, layout: Layout) -> Layout:
+            if var not in changes:
+                return layout
+            half, keeps_floats = changes[var]
+            return replace(layout, mirror=half) if keeps_floats else replace(layout, dtype=half)
+
+        def store(graph: Graph, var: Var, value: Call) -> Expr | None:
+            if unpack := Unpack.match(value):
+                source = renamed.get(unpack.source, unpack.source)
+                return Unpack(source, changed(unpack.source, unpack.layout)).build(value.ty)
+            if pack := Pack.match(value):
+                built = replace(pack, layout=changed(var, pack.layout)).build()
+            elif call := KernelCall.match(value):
+                read = zip(call.inputs, (call.kernel.src, *call.kernel.operands), strict=True)
+                call = call.with_input_layouts(
+                    [(renamed.get(x, x), changed(x, y)) for x, y in read]
+                )
+                dst = changed(var, call.kernel.dst)
+                built = replace(call, kernel=replace(call.kernel, dst=dst)).build(blocked_type(dst))
+            else:
+                return None
+            if var not in changes:
+                return built
+            # A variable keeps its type, so the readers are given a new one.
+            renamed[var] = graph.emit(built)
+            return None
+
+        return tvm.relax.transform.DeadCodeElimination()(graph.rewritten(store))
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="StoreHalves")
+
+
+def _changes(graph: Graph) -> dict[Expr, _Change]:
+    changes: dict[Expr, _Change] = {}
+
+    def wanted(var: Var, reader: Var) -> Half | None:
+        call = KernelCall.match(graph.value(reader))
+        if not call or any(each.same_as(var) for each in call.inputs[1:]):
+            return None
+        op, (half, keeps_floats) = call.kernel.op, changes.get(reader, (None, True))
+        # The largest of some rounded values is the largest value, rounded.
+        only_picks = isinstance(op, Pool) and op.only_picks and not call.steps
+        return half if only_picks and not keeps_floats else call.kernel.half_source
+
+    for var, value in reversed(graph.calls()):
+        if Pack.match(value) or KernelCall.match(value):
+            halves = [wanted(var, reader) for reader in graph.readers(var)]
+            if half := next(filter(None, halves), None):
+                changes[var] = half, set(halves) != {half}
+    return changes

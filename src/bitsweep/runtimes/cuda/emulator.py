@@ -1,0 +1,36 @@
+"""Builds a library's CUDA source for this CPU, as a stand-in for NVIDIA's driver."""
+
+import re
+from pathlib import Path
+
+from bitsweep.results.cuda import CudaProgram
+from bitsweep.targets.nvcc import capability_of
+from bitsweep.targets.toolchain import run_tool
+
+_HEADERS = "threads.h", "language.h", "instructions.h", "driver.h"
+_TOOLKIT_HEADERS = "cuda.h", "cuda_fp16.h", "math_constants.h", "sm_61_intrinsics.h"
+"""language.h has what is needed of these."""
+_DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[\];")
+_OPTIONS = (
+    *("-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-fno-math-errno", "-w"),
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
+    # Fortified, longjmp refuses to change stacks.
+    "-U_FORTIFY_SOURCE",
+)
+
+
+def build_driver(program: CudaProgram, folder: Path) -> Path:
+    for name in _TOOLKIT_HEADERS:
+        (folder / name).touch()
+    # C++ cannot spell an array that is sized at launch.
+    source = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::shared;", program.source)
+    parts = [
+        *(f'#include "{name}"' for name in _HEADERS),
+        *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.arch) == 90),
+        source,
+        *(f'bool has_{name} = emulator::add_kernel("{name}", {name});' for name in program.kernels),
+    ]
+    (code := folder / "driver.cc").write_text("\n".join(parts))
+    includes = f"-I{folder}", f"-I{Path(__file__).parent}"
+    run_tool(["g++", *_OPTIONS, *includes, code, "-o", driver := folder / "driver.so"])
+    return driver

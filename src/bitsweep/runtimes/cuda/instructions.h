@@ -1,0 +1,139 @@
+// The instructions of the kernels' instructions.cuh, as the PTX manual defines them.
+#pragma once
+#include "language.h"
+#define BITSWEEP_EMULATED
+
+namespace bs {
+struct f16 { uint16_t bits; };
+struct bf16 { uint16_t bits; };
+
+inline unsigned char* shared_memory() { return emulator::shared; }
+inline uint32_t shared_address(const void* pointer) {
+  const size_t address = static_cast<const unsigned char*>(pointer) - emulator::shared;
+  emulator::require(address < emulator::shared_bytes, "an address outside shared memory");
+  return address;
+}
+
+inline void wait_for_earlier_kernels() {}
+inline void prefetch(const void*) {}
+
+template <int kBytes, bool kReused>
+void copy_async(void* to, const void* from, int valid = kBytes) {
+  emulator::require((shared_address(to) | uintptr_t(from)) % kBytes == 0, "a misaligned copy");
+  if (emulator::fault) return;
+  memset(to, emulator::kPoison, kBytes);
+  emulator::current->copies.started.push_back({static_cast<unsigned char*>(to), from, valid, kBytes});
+}
+inline void commit_copies() { emulator::current->copies.commit(); }
+template <int kPending>
+void wait_for_copies() { emulator::current->copies.wait(kPending); }
+
+// Lanes 8 * i to 8 * i + 7 give the rows of matrix i, and lane 4 * g + t gets word t of row g.
+inline void load_matrices(uint32_t (&to)[4], const void* row) {
+  emulator::require(shared_address(row) % 16 == 0, "a misaligned row for ldmatrix");
+  const auto rows = emulator::exchange(static_cast<const uint32_t*>(row));
+  for (int i = 0; i < 4; ++i) to[i] = rows[8 * i + lane_number() / 4][lane_number() % 4];
+}
+
+inline float as_float(f16 value) { return same_bits<half>(value); }
+inline uint32_t rounded_pair(f16, float low, float high) { return same_bits<uint32_t>(half2{half(low), half(high)}); }
+inline uint32_t rounded_pair(bf16, float low, float high) {
+  auto nearest = [](float value) {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7FFFu : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest(low) | nearest(high) << 16;
+}
+
+inline float larger(float a, float b) { return a < b || b != b ? b : a; }
+inline float smaller(float a, float b) { return b < a || b != b ? b : a; }
+
+inline int dp4a(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += uint8_t(unsigned_bytes >> shift) * int8_t(signed_bytes >> shift);
+  return sum;
+}
+
+// A row of A or a column of B: 32 bytes.
+typedef uint32_t Line __attribute__((vector_size(32)));
+typedef int32_t Integers __attribute__((vector_size(32)));
+typedef float Floats __attribute__((vector_size(32)));
+
+template <class Lanes>
+auto total(Lanes x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+
+// From the high half of each word.
+inline Floats widened(bf16, Line words) { return Floats(words & 0xFFFF0000); }
+inline Floats widened(f16, Line words) {
+  const Line size = (words & 0x7FFF0000) >> 3;
+  const Floats small = Floats(size + (113 << 23)) - 0x1p-14f;
+  const Line normal = size + (size >= 31 << 23 ? Line{} + (224 << 23) : Line{} + (112 << 23));
+  return Floats((size < 1 << 23 ? Line(small) : normal) | (words & 0x80000000));
+}
+
+template <class Half>
+float line_product(Half kind, Line a, Line b) {
+  return total(widened(kind, a) * widened(kind, b) + widened(kind, a << 16) * widened(kind, b << 16));
+}
+// tf32 ignores the lowest 13 bits.
+inline float line_product(float, Line a, Line b) { return total(Floats(a & 0xFFFFE000) * Floats(b & 0xFFFFE000)); }
+inline int line_product(uint8_t, Line a, Line b) {
+  Integers sums = {};
+  for (int shift = 0; shift < 32; shift += 8) sums += Integers(a << shift >> 24) * (Integers(b << shift) >> 24);
+  return total(sums);
+}
+
+// Lane 4 * g + t holds words t and t + 4 of A's rows g and g + 8 and of B's column g, and the
+// sums of those two rows in columns 2 * t and 2 * t + 1.
+template <class Element, class Sum>
+void mma(Element kind, Sum* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Fragments { uint32_t a[4], b[2]; };
+  const auto lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int g = lane_number() / 4, t = lane_number() % 4;
+  Line rows[2], columns[2];
+  for (int i = 0; i < 2; ++i) {
+    for (int word = 0; word < 8; ++word) {
+      rows[i][word] = lanes[4 * g + word % 4].a[word / 4 * 2 + i];
+      columns[i][word] = lanes[4 * (2 * t + i) + word % 4].b[word / 4];
+    }
+  }
+  for (int i = 0; i < 4; ++i) sums[i] += line_product(kind, rows[i / 2], columns[i % 2]);
+}
+
+// A descriptor holds its first address and the step to the next 8 rows, both in units of 16
+// bytes. With the 32-byte swizzle, bit 7 of an address flips its bit 4.
+inline Line line_of(uint64_t descriptor, int row) {
+  const size_t start = (descriptor & 0x3FFF) * 16 + row / 8 * (descriptor >> 32 & 0x3FFF) * 16 + row % 8 * 32;
+  emulator::require(descriptor >> 62 == 3 && start + 32 <= emulator::shared_bytes, "a wrong descriptor for wgmma");
+  Line line = {};
+  if (!emulator::fault) memcpy(&line, emulator::shared + start, sizeof line);
+  return start & 128 ? __builtin_shuffle(line, Line{4, 5, 6, 7, 0, 1, 2, 3}) : line;
+}
+
+// Warp w of four has rows 16 * w to 16 * w + 15, and its sums lie as those of a row of mma's.
+template <class Element, class Sum>
+void add_by_warpgroup(void* to, uint64_t a, uint64_t b, int columns) {
+  const int row = emulator::current->number / 32 % 4 * 16 + lane_number() / 4;
+  const Line upper = line_of(a, row), lower = line_of(a, row + 8);
+  Sum* sums = static_cast<Sum*>(to);
+  for (int i = 0; i < columns / 4; ++i) {
+    const Line column = line_of(b, i / 2 * 8 + lane_number() % 4 * 2 + i % 2);
+    sums[i / 2 * 4 + i % 2] += line_product(Element{}, upper, column);
+    sums[i / 2 * 4 + i % 2 + 2] += line_product(Element{}, lower, column);
+  }
+}
+
+template <class Element, int kColumns>
+struct Wgmma {
+  template <class Sum>
+  static void add(Sum* sums, uint64_t a, uint64_t b) {
+    emulator::current->products.started.push_back({add_by_warpgroup<Element, Sum>, sums, a, b, kColumns});
+  }
+};
+inline void show_shared_to_wgmma() {}
+inline void start_wgmma() {}
+inline void commit_wgmma() { emulator::current->products.commit(); }
+template <int kPending>
+void wait_for_wgmma() { emulator::current->products.wait(kPending); }
+template <class Sum>
+void pin(Sum&) {}
+}  // namespace bs

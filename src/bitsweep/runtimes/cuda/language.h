@@ -1,0 +1,89 @@
+// The parts of CUDA C++ that our kernels and TVM's use, for a host compiler.
+#pragma once
+#include <math.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "threads.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __shared__ static
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define alignas(bytes) __align__(bytes)
+#define CUDART_INF_F INFINITY
+#define CUDART_INF double(INFINITY)
+#define CUDART_NAN_F NAN
+#define CUDART_NAN double(NAN)
+
+#define VECTORS(name, T)                                                     \
+  struct __align__(2 * sizeof(T)) name##2 { T x, y; };                       \
+  struct name##3 { T x, y, z; };                                             \
+  struct __align__(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                 \
+  inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }         \
+  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+VECTORS(char, signed char) VECTORS(uchar, unsigned char) VECTORS(short, short)
+VECTORS(ushort, unsigned short) VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(float, float)
+VECTORS(longlong, long long) VECTORS(ulonglong, unsigned long long) VECTORS(double, double)
+
+template <class To, class From>
+To same_bits(From value) {
+  To other;
+  memcpy(&other, &value, sizeof other);
+  return other;
+}
+inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
+inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
+template <class T>
+T __ldg(const T* pointer) { return *pointer; }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= uint8_t((uint64_t{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7)) << 8 * i;
+  return picked;
+}
+
+// As on a GPU, a NaN loses to a number.
+template <class A, class B, class = std::enable_if_t<std::is_arithmetic_v<A>>>
+std::common_type_t<A, B> max(A a, B b) { return a < b || a != a ? b : a; }
+template <class A, class B, class = std::enable_if_t<std::is_arithmetic_v<A>>>
+std::common_type_t<A, B> min(A a, B b) { return b < a || a != a ? b : a; }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
+inline int __clzll(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
+template <class T>
+T atomicAdd(T* sum, T value) { return (*sum += value) - value; }
+
+inline void __syncthreads() { emulator::pause(emulator::kAtBarrier); }
+inline void __syncwarp(unsigned = ~0u) { emulator::exchange(0); }
+inline unsigned __activemask() { return ~0u; }
+inline int lane_number() { return emulator::current->number % 32; }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  return emulator::exchange(value)[lane_number() / width * width + lane % width];
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, lane_number() ^ bits); }
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, int steps, int width = 32) {
+  const int own = lane_number() % width;
+  return __shfl_sync(mask, value, own + steps < width ? own + steps : own, width);
+}
+
+// cuda_fp16.h, as far as TVM's casts and its prelude need it.
+using half = _Float16;
+using __half = half;
+struct __align__(4) half2 { half x, y; };
+using __half2 = half2;
+inline half2 make_half2(half x, half y) { return {x, y}; }
+inline float __half2float(half value) { return value; }
+inline half __float2half(float value) { return value; }
+inline half __float2half_rn(float value) { return value; }
+inline bool __hgt(half a, half b) { return a > b; }
+inline bool __hlt(half a, half b) { return a < b; }

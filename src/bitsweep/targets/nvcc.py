@@ -1,0 +1,45 @@
+"""How nvcc builds a library's kernels: machine code for one GPU, and PTX for later ones."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from bitsweep.targets.toolchain import require_nvcc, run_tool
+
+
+class Image(NamedTuple):
+    """`ptx` is what the machine code in `fatbin` was assembled from."""
+
+    fatbin: bytes
+    ptx: str
+
+
+def capability_of(arch: str) -> int:
+    return int(re.sub(r"\D", "", arch))
+
+
+def _own_code(arch: str) -> str:
+    """Only code for sm_90a may use wgmma, and only an sm_90 runs it."""
+    return "90a" if capability_of(arch) == 90 else arch.removeprefix("sm_")
+
+
+def nvcc_options(arch: str) -> list[str]:
+    """There is no fast math, so that the functions and their special values are exact."""
+    own, plain = _own_code(arch), capability_of(arch)
+    return [
+        *("-std=c++17", "-O3", "-w"),
+        f"-gencode=arch=compute_{own},code=sm_{own}",
+        f"-gencode=arch=compute_{plain},code=compute_{plain}",
+    ]
+
+
+def build_image(source: str, arch: str) -> Image:
+    with tempfile.TemporaryDirectory() as name:
+        code, fatbin = Path(name, "model.cu"), Path(name, "model.fatbin")
+        code.write_text(source)
+        keep = ["--keep", "--keep-dir", name, "--threads=2"]
+        run_tool([require_nvcc(), *nvcc_options(arch), *keep, "-fatbin", code, "-o", fatbin])
+        own = Path(name, f"model.compute_{_own_code(arch)}.ptx")
+        ptx = own if own.exists() else Path(name, "model.ptx")
+        return Image(fatbin.read_bytes(), ptx.read_text())

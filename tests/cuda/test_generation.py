@@ -1,0 +1,93 @@
+"""prefill and decode, under the emulator."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+import tvm
+
+from bitsweep.compiler.backends.cuda.backend import Cuda
+from bitsweep.compiler.emit.build import compile_model
+from bitsweep.measure.generation import generation_of
+from bitsweep.measure.verify import verify
+from bitsweep.models.settings import Model
+from bitsweep.results.library import read_info
+from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.device import Device
+from bitsweep.runtimes.runner import Artifact
+from bitsweep.runtimes.tvm_library import TvmLibrary
+from bitsweep.support.numerics import relative_error
+from helpers.compiling import THREADS, bundled_plan
+from helpers.cuda import target, without_nvcc  # noqa: F401
+from helpers.data import export_model, inputs_for
+from helpers.language import LENGTH, POSITIONS, VOCABULARY, save_small_gpt2
+from helpers.precisions import bundled, quantize
+from helpers.stored import read_result, write_result
+
+pytestmark = [pytest.mark.xdist_group("cuda generation"), pytest.mark.usefixtures("without_nvcc")]
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, POSITIONS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    model = Model(source=f"hf:{save_small_gpt2(folder / 'source')}")
+    export_model(model, {"input_ids": [1, LENGTH]}, folder / "model.onnx", folder / "model.json")
+    write_result(folder / "target.json", {}, target())
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def short_parts(monkeypatch):
+    """So that these prompts are cut in several."""
+    monkeypatch.setattr(Cuda, "prefill_rows", 16)
+
+
+def compiled(folder, source):
+    files = source.with_suffix(".so"), folder / "compile.json"
+    compile_model(
+        source, folder / "model.json", folder / "target.json", None, bundled_plan("O3"), 1, *files
+    )
+    return files[0]
+
+
+def test_any_prompt_gives_transformers_logits_with_either_cache(folder):
+    path = compiled(folder, folder / "model.onnx")
+    library = TvmLibrary(path, THREADS, 1, Device(ProbedTarget(**target())))
+    generation = generation_of(library, decoder := read_info(path).decoder)
+    network = transformers.GPT2LMHeadModel.from_pretrained(folder / "source").requires_grad_(False)
+    expected = network(torch.tensor(TOKENS[None])).logits[0].numpy()
+    for prompt in (1, 7, 16, 33, POSITIONS - 2):
+        got = [
+            generation.prefill(TOKENS[:prompt].tolist()),
+            *map(generation.decode, TOKENS[prompt:][:2]),
+        ]
+        assert relative_error([np.array(got)], [expected[prompt - 1 :][:3]]) < 1e-4
+
+    def step(name, tokens, first, cache):
+        given = (tvm.runtime.tensor(np.array(each, np.int64)) for each in ([tokens], [first]))
+        return library.machine[name](*given, cache)
+
+    caches = [tvm.runtime.empty(decoder.cache_shape, "float32") for _ in range(2)]
+    step("prefill", TOKENS[:9], 0, caches[0])
+    step("prefill", TOKENS[20:29], 0, caches[1])
+    logits, _ = step("decode", TOKENS[9:10], 9, caches[0])
+    assert relative_error([logits.numpy().ravel()], [expected[9]]) < 1e-4
+    with pytest.raises(ValueError, match="token must be below"):
+        generation.prefill([VOCABULARY])
+    with pytest.raises(ValueError, match=f"from 1 to {POSITIONS} tokens"):
+        generation.prefill([0] * (POSITIONS + 1))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "w4g32", "w4g32a16"])
+def test_each_precision_passes_verification(folder, precision):
+    inputs = inputs_for(folder / "model.json", "calibration", count=8, pooled=True)
+    source = folder / f"{precision}.onnx"
+    onnx.save(quantize(folder / "model.onnx", inputs, bundled(precision)), source)
+    inputs_for(folder / "model.json", "check", count=1)
+    path = compiled(folder, source)
+    assert read_info(path).decoder
+    files = folder / "model.onnx", source, folder / "check.json", folder / "target.json"
+    verify(Artifact("tvm", path, 1), *files, THREADS, folder / "verify.json")
+    assert read_result(folder / "verify.json")["method"] == "kernels"

@@ -1,0 +1,79 @@
+"""Whole models pass the verify step under the emulator, and faults in their source do not."""
+
+import numpy as np
+import pytest
+
+from bitsweep.compiler.backends.cuda.backend import Cuda
+from bitsweep.results.library import read_info
+from bitsweep.support.errors import BitsweepError
+from helpers.cuda import target, without_nvcc  # noqa: F401
+from helpers.faults import transformer
+from helpers.graphs import Builder, residual_network
+from helpers.precisions import bundled
+from helpers.stored import read_result
+from helpers.verifying import Row
+
+pytestmark = pytest.mark.usefixtures("without_nvcc")
+
+
+def depthwise_network():
+    """An inverted residual block with squeeze and excitation, after a stem."""
+    rng, g = np.random.default_rng(0), Builder()
+
+    def conv(x, inputs, outputs, size=1, **more):
+        weights = rng.normal(0, (2 / inputs) ** 0.5 / size, (outputs, inputs, size, size))
+        return g("Conv", x, weights, rng.normal(0, 0.1, outputs), pads=[size // 2] * 4, **more)
+
+    x = g("HardSwish", conv(g.input(["N", 3, 12, 14]), 3, 24, 3, strides=[2, 2]))
+    wide = g("Clip", conv(g("Clip", conv(x, 24, 72), 0, 6), 1, 72, 5, group=72), 0, 6)
+    gate = g("Sigmoid", conv(g("Relu", conv(g("GlobalAveragePool", wide), 72, 8)), 8, 72))
+    return g.model(g("Add", conv(g("Mul", wide, gate), 72, 24), x))
+
+
+def row_of(model, folder, precision, arch="sm_90"):
+    settings = None if precision == "fp32" else bundled(precision)
+    return Row(model, folder, settings, target=target(arch))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "w4g32a16"])
+@pytest.mark.parametrize("network", [depthwise_network, transformer])
+def test_each_precision_passes_kernel_by_kernel(tmp_path, network, precision):
+    result = row_of(network(), tmp_path, precision).compile().verify()
+    assert result["method"] == "kernels" and result["error"] < 0.5
+    assert result["confirmed_results"] > 0.8 * result["kernel_results"]
+    arithmetic = read_result(tmp_path / "compile.json")["arithmetic"]
+    assert max(arithmetic, key=arithmetic.get) == precision.replace("w4g32a16", "fp32")
+
+
+def test_only_a_residual_connection_keeps_its_floats_beside_its_halves(tmp_path):
+    row = row_of(residual_network(), tmp_path, "fp16").compile()
+    written = [each for facts in read_info(row.library).kernels.values() for each in facts.layouts]
+    kinds = sorted((each["dtype"], each["mirror"] or "") for each in written)
+    # The stem is pooled into a residual connection, so it stays in float32.
+    assert kinds == [("float16", "")] * 4 + [("float32", "")] * 4 + [("float32", "float16")]
+    assert row.verify()["method"] == "kernels"
+
+
+BARRIER = "show_shared_to_wgmma();\n      __syncthreads();"
+FAULTS = {
+    "a missing barrier": ("sm_90", BARRIER, "show_shared_to_wgmma();"),
+    "a missing barrier before mma": ("sm_80", BARRIER, "show_shared_to_wgmma();"),
+    "a copy that is not waited for": (
+        "sm_90",
+        "wait_for_copies<ahead - 1>",
+        "wait_for_copies<ahead>",
+    ),
+    "a wrong fragment of the weights": ("sm_80", "x[i], w[2], w[3]", "x[i], w[3], w[2]"),
+    "a wrong fragment of the sums": ("sm_90", "4 * (i / 2) + 2 * half", "2 * (i / 2) + 4 * half"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails(tmp_path, monkeypatch, fault):
+    (arch, right, wrong), prelude = FAULTS[fault], Cuda.prelude(None)
+    assert prelude.count(right) == 1
+    monkeypatch.setattr(Cuda, "prelude", lambda _: prelude.replace(right, wrong))
+    rng, g = np.random.default_rng(0), Builder()
+    model = g.model(g("Conv", g.input(["N", 32, 8, 8]), rng.normal(size=(32, 32, 3, 3))))
+    with pytest.raises(BitsweepError, match=r"its kernel conv3x3s1_32to32_6x6_ .* does not give"):
+        row_of(model, tmp_path, "int8", arch).compile().verify()
