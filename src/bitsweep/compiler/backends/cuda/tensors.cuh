@@ -10,6 +10,12 @@ template <class A, class B>
 constexpr bool is = std::is_same<A, B>::value;
 
 struct Pixel { int image, y, x; };
+// A channel in two parts. If the second is a constant, addresses differ only by constants too.
+struct Channel {
+  int first, more;
+  BITSWEEP_INLINE Channel(int first, int more = 0) : first(first), more(more) {}
+  BITSWEEP_INLINE operator int() const { return first + more; }
+};
 struct Quad { float at[4]; };
 
 template <class Function>
@@ -83,17 +89,19 @@ struct Layout {
   static BITSWEEP_INLINE Pixel pixel(unsigned index) {
     return {int(index / (kHeight * kWidth)), int(index / kWidth % kHeight), int(index % kWidth)};
   }
-  static BITSWEEP_INLINE int offset(unsigned channel, Pixel at) {
-    return at.image * blocks * plane + ((at.y + kTop) * pitch + at.x + kLeft) * kBlock +
-           int(channel / kBlock * plane + channel % kBlock);
+  static BITSWEEP_INLINE int64_t offset(Channel channel, Pixel at) {
+    const unsigned own = channel.first + channel.more % kBlock;
+    const int first = at.image * blocks * plane + ((at.y + kTop) * pitch + at.x + kLeft) * kBlock +
+                      int(own / kBlock * plane + own % kBlock);
+    return first + int64_t{channel.more / kBlock * plane};
   }
-  static BITSWEEP_INLINE Stored<T> load(const T* tensor, int channel, Pixel at) {
-    return *reinterpret_cast<const Stored<T>*>(tensor + offset(channel, at));
+  static BITSWEEP_INLINE const Stored<T>* quad(const T* tensor, Channel channel, Pixel at) {
+    return reinterpret_cast<const Stored<T>*>(tensor + offset(channel, at));
   }
   static BITSWEEP_INLINE Quad read(const T* tensor, int channel, Pixel at) {
-    return widen<T>(load(tensor, channel, at));
+    return widen<T>(*quad(tensor, channel, at));
   }
-  static BITSWEEP_INLINE void store(T* tensor, int at, Quad value) {
+  static BITSWEEP_INLINE void store(T* tensor, int64_t at, Quad value) {
     *reinterpret_cast<Stored<T>*>(tensor + at) = narrow<T>(value);
     if constexpr (!is<Mirror, void>) {
       Mirror* copy = reinterpret_cast<Mirror*>(tensor + count);
@@ -128,7 +136,7 @@ struct Window {
 };
 
 template <class K>
-BITSWEEP_INLINE void write(const K& k, Quad value, int channel, Pixel at, const typename K::Operands& operands) {
+BITSWEEP_INLINE void write(const K& k, Quad value, Channel channel, Pixel at, const typename K::Operands& operands) {
   K::Dst::store(k.out, K::Dst::offset(channel, at), k.finish(value, channel, operands));
 }
 

@@ -139,13 +139,16 @@ class CudaWriter:
     def _fetch(self) -> Iterator[str]:
         fields = (f"bs::Stored<{c_type(each.dtype)}> quad{i}; " for i, each in self._operands)
         yield f"struct Operands {{ {''.join(fields)}}};"
-        loads = (
-            f"{c_layout(each)}::load(operand{i}, channel, "
+        quads = [
+            f"{c_layout(each)}::quad(operand{i}, channel, "
             f"{'{at.image, 0, 0}' if each.height == each.width == 1 else 'at'})"
             for i, each in self._operands
-        )
-        yield "BITSWEEP_INLINE Operands fetch(int channel, bs::Pixel at) const {"
-        yield f"  return {{{', '.join(loads)}}};"
+        ]
+        yield "BITSWEEP_INLINE Operands fetch(bs::Channel channel, bs::Pixel at) const {"
+        yield f"  return {{{', '.join(f'*{each}' for each in quads)}}};"
+        yield "}"
+        yield "BITSWEEP_INLINE void prefetch_operands(bs::Channel channel, bs::Pixel at) const {"
+        yield from (f"  bs::prefetch({each});" for each in quads)
         yield "}"
         yield "BITSWEEP_INLINE void prefetch_parameters(int channel) const {"
         for each, offset in self._offsets.items():

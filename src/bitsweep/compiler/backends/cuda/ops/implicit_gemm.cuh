@@ -15,9 +15,10 @@ BITSWEEP_INLINE int channel_in_column(int column) {
   return (column & ~15) | (column & 6) << 1 | (column & 8) >> 2 | (column & 1);
 }
 
-BITSWEEP_INLINE uint64_t descriptor(const void* tile) {
-  constexpr uint64_t swizzle_32 = 3ull << 62, next_8_rows = uint64_t{256 >> 4} << 32;
-  return swizzle_32 | next_8_rows | 1 << 16 | (shared_address(tile) & 0x3FFFF) >> 4;
+// A tile's place in shared memory is counted in units of 16 bytes.
+BITSWEEP_INLINE uint64_t descriptor(uint32_t place) {
+  constexpr uint64_t swizzle_32 = 3ull << 62, next_8_rows = uint64_t{256 / 16} << 32;
+  return swizzle_32 | next_8_rows | place;
 }
 
 // kWarpsDown by kWarpsAcross warps each make kDown by kAcross fragments of 16 by 16.
@@ -52,13 +53,14 @@ struct ImplicitGemm {
   static constexpr int ahead = kSlots >= stages ? stages : kSlots - 1 - lag;
 
   const K& k;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  // The shuffle tells the compiler that a whole warp has this number.
+  const unsigned lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0) % warps;
   const int first_row = blockIdx.x / panels * rows, first_channel = blockIdx.x % panels * columns;
   const int warp_row = warp % kWarpsDown * 16, warp_column = warp / kWarpsDown * 16 * kAcross;
   // Neighbouring lanes copy neighbouring bytes.
   const int own_row = pixel_bytes > 16 ? lane / 2 : lane % 16;
   const int own_chunk = pixel_bytes > 16 ? lane % 2 : lane / 16;
-  const unsigned char* corners[own_rows];
+  unsigned corners[own_rows];
   Sum<K> sums[kDown][8 * kAcross];
 
   // Rows and channels past the end repeat the last.
@@ -81,6 +83,7 @@ struct ImplicitGemm {
     const bool exists = chunks % (2 * kSteps) == 0 || wanted < chunks;
     const unsigned chunk = exists ? wanted : 0, row = chunk / run;
     const unsigned down = row / Win::height * Src::cells + row % Win::height * Win::row_gap * Src::pitch;
+    unsigned char* first = slot + warp % kSteps * step_bytes + swizzled(copied_row(0), own_chunk);
     BITSWEEP_UNROLL
     for (int part = 0; part < 16; part += piece) {
       const unsigned along = chunk % run * 16 + part;
@@ -89,8 +92,8 @@ struct ImplicitGemm {
       const unsigned at = (down + along / pixel_bytes * (Win::column_gap - 1)) * pixel_bytes + along;
       BITSWEEP_UNROLL
       for (int i = 0; i < own_rows; ++i) {
-        unsigned char* to = slot + warp % kSteps * step_bytes + swizzled(copied_row(i), own_chunk) + part;
-        copy_async<piece, (Win::taps > 1)>(to, corners[i] + at, valid);
+        unsigned char* to = first + i * (warps / kSteps) * 16 * 32 + part;
+        copy_async<piece, (Win::taps > 1)>(to, reinterpret_cast<const unsigned char*>(k.source) + (corners[i] + at), valid);
       }
     }
   }
@@ -169,14 +172,14 @@ struct ImplicitGemm {
 
   BITSWEEP_INLINE void multiply(const unsigned char* slot) {
     if constexpr (cores == kWarpgroup) {
-      const uint64_t x = descriptor(slot + warp_row / 64 * 64 * 32);
-      const uint64_t w = descriptor(slot + (rows + warp_column) * 32);
+      const uint32_t first = (shared_address(slot) & 0x3FFFF) / 16;
+      const uint32_t x = first + warp_row / 64 * 128, w = first + (rows + warp_column) * 2;
       start_wgmma();
       BITSWEEP_UNROLL
       for (int at = 0; at < stage_bytes / 16; at += step_bytes / 16) {
         BITSWEEP_UNROLL
         for (int i = 0; i < kDown; ++i) {
-          Wgmma<T, 16 * kAcross>::add(sums[i], x + at + i * kWarpsDown * 32, w + at);
+          Wgmma<T, 16 * kAcross>::add(sums[i], descriptor(x + at + i * kWarpsDown * 32), descriptor(w + at));
         }
       }
       commit_wgmma();
@@ -199,17 +202,22 @@ struct ImplicitGemm {
   // A thread's quads are counted down its rows, and then across its blocks of channels.
   static constexpr int quads = 2 * kDown * kAcross;
   using Operands = typename K::Operands;
-  static constexpr int batch = least(quads, sizeof(Operands) <= 4 ? 16 : sizeof(Operands) <= 16 ? 8 : 2);
-  BITSWEEP_INLINE int quad_column(int quad) const { return warp_column + quad / (2 * kDown) * 16 + lane % 4 * 4; }
+  static constexpr int batch = least(quads, sizeof(Operands) <= 4 ? 4 : 2);
+  BITSWEEP_INLINE Channel quad_channel(int quad) const {
+    return {int(first_channel + warp_column + lane % 4 * 4), quad / (2 * kDown) * 16};
+  }
+  BITSWEEP_INLINE Channel read_channel(int quad) const {
+    return Dst::padded % columns ? Channel(least(quad_channel(quad), Dst::padded - 4)) : quad_channel(quad);
+  }
   BITSWEEP_INLINE Pixel quad_pixel(int quad) const {
     return pixel(quad % (2 * kDown) / 2 * 16 * kWarpsDown + warp_row + quad % 2 * 8 + lane / 4);
   }
 
-  // Loads are made in batches, as the compiler cannot move one above a store.
+  // Loads are made a batch ahead, as the compiler cannot move one above a store.
   BITSWEEP_INLINE void fetch(int first, Operands (&operands)[batch]) const {
     BITSWEEP_UNROLL
     for (int i = 0; i < batch && first + i < quads; ++i) {
-      operands[i] = k.fetch(channel<Dst::padded - 4>(quad_column(first + i)), quad_pixel(first + i));
+      operands[i] = k.fetch(read_channel(first + i), quad_pixel(first + i));
     }
   }
 
@@ -219,12 +227,12 @@ struct ImplicitGemm {
     for (int stage = 0; stage < ahead; ++stage) copy_weights(stage, ring + stage * stage_bytes);
     BITSWEEP_UNROLL
     for (int i = 0; i < own_rows; ++i) {
-      corners[i] = reinterpret_cast<const unsigned char*>(k.source + Src::offset(0, Win::tap(pixel(copied_row(i)))));
+      corners[i] = Src::offset(0, Win::tap(pixel(copied_row(i)))) * unsigned{sizeof(T)};
     }
     BITSWEEP_UNROLL
     for (int quad = 0; quad < quads; ++quad) {
       Sum<K> starts[4];
-      start_sums(k, channel<Dst::padded - 4>(quad_column(quad)), starts);
+      start_sums(k, read_channel(quad), starts);
       BITSWEEP_UNROLL
       for (int i = 0; i < 4; ++i) sums[quad / 2 % kDown][sum_index(quad / (2 * kDown), quad % 2, i)] = starts[i];
     }
@@ -236,9 +244,10 @@ struct ImplicitGemm {
       copy_inputs(stage, ring + stage * stage_bytes);
       commit_copies();
     }
-    Operands operands[batch];
-    constexpr bool fetches_early = stages <= 8;
-    if constexpr (fetches_early) fetch(0, operands);
+    BITSWEEP_UNROLL
+    for (int quad = 0; quad < quads; ++quad) {
+      k.prefetch_operands(read_channel(quad), quad_pixel(quad));
+    }
     Dst::fill_halo(k.out);
     pin_sums();
 
@@ -263,13 +272,15 @@ struct ImplicitGemm {
     if constexpr (cores == kWarpgroup) wait_for_wgmma<0>();
     pin_sums();
 
+    Operands operands[2][batch];
+    fetch(0, operands[0]);
     BITSWEEP_UNROLL
     for (int quad = 0; quad < quads; ++quad) {
-      if (quad % batch == 0 && (quad || !fetches_early)) fetch(quad, operands);
+      if (quad % batch == 0) fetch(quad + batch, operands[(quad / batch + 1) % 2]);
       const Sum<K>* own = sums[quad / 2 % kDown];
       const Quad value = each([&](int i) { return float(own[sum_index(quad / (2 * kDown), quad % 2, i)]); });
-      if (const int at = first_channel + quad_column(quad); Dst::padded % columns == 0 || at < Dst::padded) {
-        write(k, value, at, quad_pixel(quad), operands[quad % batch]);
+      if (const Channel at = quad_channel(quad); Dst::padded % columns == 0 || at < Dst::padded) {
+        write(k, value, at, quad_pixel(quad), operands[quad / batch % 2][quad % batch]);
       }
     }
   }

@@ -33,7 +33,7 @@ BITSWEEP_INLINE void depthwise(const K& k) {
       BITSWEEP_UNROLL
       for (int p = 0; p < kPixels; ++p) {
         const Pixel at = Win::tap({own.pixel.image, own.pixel.y, own.pixel.x + p}, row, column);
-        const auto x = K::Src::load(k.source, own.channel, at);
+        const auto x = *K::Src::quad(k.source, own.channel, at);
         BITSWEEP_UNROLL
         for (int i = 0; i < 4; ++i) {
           if constexpr (is<Sum<K>, int>) {
