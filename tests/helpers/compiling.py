@@ -83,14 +83,14 @@ def chosen_context(module, machine, passes, choose):
     return context
 
 
-def imported(model, batch=1):
-    return import_onnx(with_batch(copy.deepcopy(model), batch))
+def imported(model, batch=1, loops=True):
+    return import_onnx(with_batch(copy.deepcopy(model), batch), loops)
 
 
 class Compiled:
     def __init__(self, model, machine=HOST, passes="tuned", choose=None, batch=1):
         use_threads(THREADS)
-        module = imported(model, batch)
+        module = imported(model, batch, not machine.cuda)
         self.context = context = chosen_context(module, machine, passes, choose)
         self.executable = build(module, context)
         self.operators = context.implementations

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION
+from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION, WEIGHT_FUNCTION
 from bitsweep.results.compilation import Work
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.remote.qemu import Emulated
@@ -17,7 +17,7 @@ from bitsweep.support.watchdog import time_limit
 
 Workloads = Counter[tuple[str, int, int, int, int]]
 """Calls, by kernel, batch, M, N and K."""
-_PROCEED, _BUILTIN = 0, "vm.builtin."
+_PROCEED, _BUILTIN = 0, ("vm.builtin.", WEIGHT_FUNCTION)
 _FEWEST_RUNS = 5
 
 

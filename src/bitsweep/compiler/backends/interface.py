@@ -14,7 +14,9 @@ from bitsweep.compiler.backends.patterns import Pattern
 from bitsweep.compiler.ir.epilogue import Program, Step, fold
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.recurrence import Recurrence
 from bitsweep.results.decoder import Decoder
+from bitsweep.support.errors import BitsweepError
 
 Constants = dict[str, np.ndarray]
 Ranked = tuple[float, Choice]
@@ -126,6 +128,10 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         """The check of the tokens and their positions, and attention over the cache."""
+
+    def recurrence(self, loop: Recurrence, weights: np.ndarray) -> tuple[tirx.PrimFunc, np.ndarray]:
+        """Its kernel, and the weights as that reads them."""
+        raise BitsweepError(f"There is no {self.kernel_noun} for the steps of an {loop.kind}.")
 
     def prelude(self) -> str:
         """What must stand before its kernels, if they are source."""

@@ -1,6 +1,7 @@
 """The compile step: an ONNX file to a library that needs only the TVM runtime."""
 
 import shutil
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import tvm
 from bitsweep.compiler.backends.table import backend_for, tvm_target
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.vm import TWIN, build
+from bitsweep.compiler.emit.weights import MappedWeights
 from bitsweep.compiler.frontend.importer import import_onnx
 from bitsweep.compiler.frontend.segments import cut_out_attention
 from bitsweep.compiler.ir.dumps import dump_code
@@ -39,7 +41,7 @@ def open_model(
     model = onnx.load(onnx_path)
     if context:
         context.segments = cut_out_attention(model)
-    return import_onnx(with_batch(model, batch))
+    return import_onnx(with_batch(model, batch), loops=not (context and context.is_gpu))
 
 
 def context_for(probed: ProbedTarget, passes: Sequence[str] | PassPlan) -> Context:
@@ -75,8 +77,9 @@ def compile_model(
         tuned = Choices.read(choices_path)
         context.tuned = {key: stored_choice(fields) for key, fields in tuned.choices.items()}
         context.schedules = tuned.schedules
+    mapped = MappedWeights()
     try:
-        executable = build(open_model(onnx_path, info_path, batch, context), context)
+        executable = build(open_model(onnx_path, info_path, batch, context), context, mapped)
     finally:
         for entry in context.implementations:
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
@@ -84,8 +87,9 @@ def compile_model(
         write_text(library_path.with_suffix(".ptx"), context.ptx or "")
         if dump_ir:
             dump_code(by_cuda_kernel(program.source), dumps, ".cu")
-    with atomically(library_path) as partial:
-        executable.export_library(str(partial), cc=probed.linker)
+    with atomically(library_path) as partial, tempfile.TemporaryDirectory() as scratch:
+        weights = mapped.object_file(Path(scratch), probed.linker)
+        executable.export_library(str(partial), cc=probed.linker, addons=[str(weights)])
         info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)

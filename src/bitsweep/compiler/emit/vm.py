@@ -9,14 +9,20 @@ from tvm.target import Target
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.library import build_library
+from bitsweep.compiler.emit.weights import MappedWeights
 from bitsweep.compiler.pipeline import lower, settings_of
 
 TWIN = "main_in_bytecode"
 
 
-def build(module: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
+def build(
+    module: tvm.IRModule, context: Context, mapped: MappedWeights | None = None
+) -> tvm.runtime.Executable:
+    """With `mapped`, a CPU's executable runs only once it is linked with that one's object file."""
     lowered, started = lower(module, context), time.perf_counter()
     with settings_of(context):
+        if mapped and not context.is_gpu:
+            lowered = mapped.taken_from(lowered)
         if context.is_gpu:
             executable = build_library(lowered, context)
         elif context.plan.vm == "compiled":

@@ -12,6 +12,7 @@ from tvm import relax
 from tvm.ir import Call, Expr, GenericConst
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from bitsweep.compiler.frontend import recurrent
 from bitsweep.compiler.frontend.converters import converted
 from bitsweep.compiler.frontend.open_sizes import converter_of, with_common_sizes, with_named_sizes
 from bitsweep.compiler.frontend.refusals import refuse_unsupported
@@ -20,6 +21,7 @@ from bitsweep.compiler.frontend.rewrites.unusual_forms import rewrite_unusual_fo
 from bitsweep.compiler.ir import graph
 from bitsweep.compiler.ir.constants import HALVES
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
+from bitsweep.compiler.ir.recurrence import GATES
 from bitsweep.graph.onnx_file import default_opset
 from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.support.errors import BitsweepError
@@ -30,10 +32,13 @@ class ImporterError(BitsweepError):
     """TVM's importer failed on a node that was expected to work, unlike one that is refused."""
 
 
-def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
-    """The model's shapes must be fixed. It may be edited."""
+def import_onnx(model: onnx.ModelProto, loops: bool = True) -> tvm.IRModule:
+    """The model's shapes must be fixed. It may be edited.
+
+    Without `loops`, every recurrent layer is unrolled.
+    """
     _inline_constants(model.graph)
-    refuse_unsupported(model := widen_qdq(unroll(model)))
+    refuse_unsupported(model := widen_qdq(unroll(model, recurrent.can_loop if loops else None)))
     model = rewrite_unusual_forms(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Renaming name")
@@ -47,6 +52,10 @@ def import_onnx(model: onnx.ModelProto) -> tvm.IRModule:
 
 
 class _Importer(ONNXGraphImporter):
+    def _check_for_unsupported_ops(self, whole: onnx.GraphProto) -> None:
+        others = [node for node in whole.node if node.op_type not in GATES]
+        super()._check_for_unsupported_ops(SimpleNamespace(node=others))
+
     def _construct_nodes(self, whole: onnx.GraphProto) -> None:
         for node in whole.node:
             super()._construct_nodes(SimpleNamespace(node=[node]))
@@ -66,6 +75,8 @@ class _Importer(ONNXGraphImporter):
         if op_name == "Cast" and attrs["to"] == onnx.TensorProto.FLOAT and _is_half(inputs[0]):
             # TVM would fold the cast of a constant, and with it the weights' width.
             return self.bb.normalize(relax.op.astype(inputs[0], "float32"))
+        if op_name in GATES:
+            return self.bb.normalize(recurrent.convert(self.bb, op_name, inputs, attrs))
         if op_name in ("Conv", "MaxPool", "AveragePool"):
             _make_padding_explicit(inputs, attrs)
         node = attrs["tvm_custom"]["name"]

@@ -20,9 +20,14 @@ _State = list[Value]
 """The hidden state, and an LSTM's cell, each as [1, batch, hidden]."""
 
 
-def unroll(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The number of steps must be known."""
-    return rewrite(model, dict.fromkeys(_ACTIVATIONS, lambda op: _Unrolled(op).emit()))
+def unroll(model: onnx.ModelProto, but: Callable[[Match], bool] | None = None) -> onnx.ModelProto:
+    """The number of steps must be known. Those that `but` picks are only checked."""
+
+    def rule(op: Match) -> list[Value | None] | None:
+        unrolled = _Unrolled(op)
+        return None if but and but(op) else unrolled.emit()
+
+    return rewrite(model, dict.fromkeys(_ACTIVATIONS, rule))
 
 
 class _Unrolled:
@@ -43,9 +48,7 @@ class _Unrolled:
             return "it has activations of its own"
         if self._given[7] or op.attribute("clip") or op.attribute("input_forget"):
             return "it has peepholes, clipping or coupled gates"
-        if not 0 < self._steps <= _MOST_STEPS:
-            return f"its number of steps must be fixed, and at most {_MOST_STEPS}"
-        return None
+        return None if self._steps > 0 else "its number of steps must be fixed"
 
     def _number(self, value: float) -> np.ndarray:
         return np.array(value, self._recurrent.dtype)
@@ -57,6 +60,11 @@ class _Unrolled:
         return self._op("Transpose", value, perm=[1, 0, 2]) if self._is_batch_first else value
 
     def emit(self) -> list[Value | None]:
+        if self._steps > _MOST_STEPS:
+            raise BitsweepError(
+                f"{self._op.label} has {self._steps} steps, and at most {_MOST_STEPS} can be "
+                "unrolled. Give it fewer, or compile it in fp32 for a CPU."
+            )
         source = self._steps_first(self._given[0])
         is_reversed = self._op.attribute("direction") == "reverse"
         directions = range(len(self._recurrent))

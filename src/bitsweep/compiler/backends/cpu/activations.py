@@ -54,6 +54,12 @@ class ActivationFunctions:
     def sigmoid(self, x: Expr) -> Expr:
         return self._of(1) / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
 
+    def tanh(self, x: Expr) -> Expr:
+        # Near zero, the difference from one would lose the digits of a small value.
+        near_zero = x * self._polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
+        elsewhere = self._of(1) - self._of(2) / (self.exp2(x * self._of(2 * LOG2_E)) + self._of(1))
+        return tirx.Select(tirx.abs(x) < self._of(0.2), near_zero, elsewhere)
+
     def silu(self, x: Expr) -> Expr:
         return x / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
 

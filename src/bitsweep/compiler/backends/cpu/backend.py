@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from bitsweep.compiler.backends import interface
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu import attention, peaks, repack
+from bitsweep.compiler.backends.cpu import attention, peaks, recurrence, repack
 from bitsweep.compiler.backends.cpu.costs import varied
 from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
@@ -30,7 +30,8 @@ from bitsweep.compiler.backends.cpu.ops import (
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import Choice, Kernel
-from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.layout import USUAL_BLOCK, Layout
+from bitsweep.compiler.ir.recurrence import Recurrence
 from bitsweep.results.decoder import Decoder
 
 ALGORITHMS = {
@@ -70,6 +71,10 @@ class Cpu(interface.Backend):
 
     def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         return attention.checked_positions(decoder), attention.cached_attention(decoder, self.block)
+
+    def recurrence(self, loop: Recurrence, weights: np.ndarray) -> tuple[tirx.PrimFunc, np.ndarray]:
+        lanes = min(self.machine.lanes, USUAL_BLOCK)
+        return recurrence.function(loop, lanes, self.threads), recurrence.arranged(weights, lanes)
 
     def arithmetic_trials(self) -> dict[str, interface.PeakTrial]:
         return peaks.arithmetic_trials(self.machine, self.threads)

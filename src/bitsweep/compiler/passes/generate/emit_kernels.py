@@ -22,6 +22,7 @@ from bitsweep.compiler.ir.graph import (
 )
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.recurrence import Recurrence
 from bitsweep.results.compilation import Implementation, Work
 
 
@@ -57,6 +58,14 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             function = context.backend.unpack(shape, dtype_of(value), unpack.layout)
             work = _copying(context, function, "unpack", shape, "a result is needed in plain form")
             return call_tir("unpack", function, [unpack.source], work)
+        if found := Recurrence.match(value):
+            loop, (terms, states, weights, bias) = found
+            function, arranged = context.backend.recurrence(loop, evaluate(graph, weights))
+            described, work = _looping(context, loop, function, arranged.nbytes)
+            arguments = [terms, states, relax.const(arranged), bias]
+            result = call_tir(work.operators[0], function, arguments, work)
+            context.implementations.append(replace(described, function=result.args[0].name_hint))
+            return result
         if not (call := KernelCall.match(value)) or not (choice := call.choice):
             return None
         signature, constants = context.backend.prepare(call.kernel, choice, data_of(graph, call))
@@ -101,6 +110,24 @@ def _copying(
     context.implementations.append(Implementation(f"{name} {shape}", how, reason))
     moved = argument_bytes(function)
     return Work(how, activation_bytes=moved, kind="layout", operators=(name,), algorithm=how)
+
+
+def _looping(
+    context: Context, loop: Recurrence, function: tirx.PrimFunc, weight_bytes: int
+) -> tuple[Implementation, Work]:
+    name, count = f"{loop.kind.lower()}_{loop.hidden}_{loop.steps}x{loop.rows}", loop.multiply_adds
+    how = f"a loop over {loop.steps} steps; float32 multiply-add for {context.backend.machine.name}"
+    reason = "a recurrent layer in float32"
+    return Implementation(name, how, reason, count, arithmetic="fp32"), Work(
+        how,
+        2 * count,
+        2 * count,
+        activation_bytes=argument_bytes(function) - weight_bytes,
+        weight_bytes=weight_bytes,
+        operators=(name,),
+        algorithm="recurrence",
+        reason=reason,
+    )
 
 
 def describe(

@@ -1,0 +1,61 @@
+"""The loop of an LSTM, GRU or RNN over its steps, as a call until its kernel is generated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+from tvm import relax
+from tvm.ir import Call, Expr, StringImm
+
+from bitsweep.compiler.ir.graph import op_name
+
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+_NAME = "bitsweep.recurrence"
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One direction. It takes every step's terms from the inputs as [step][row][gate][hidden], the
+    first states as [hidden or cell][row][hidden], the weights as [gate][hidden][hidden], and a
+    bias that a GRU's reset gate multiplies. The gates are in ONNX's order.
+
+    Its result has the hidden state of each step, then the first one, and then two cells that take
+    turns.
+    """
+
+    kind: Literal["LSTM", "GRU", "RNN"]
+    steps: int
+    rows: int
+    hidden: int
+    backwards: bool
+
+    @property
+    def gates(self) -> int:
+        return GATES[self.kind]
+
+    @property
+    def result_shape(self) -> tuple[int, int, int]:
+        return self.steps + 3, self.rows, self.hidden
+
+    @property
+    def last_cell(self) -> int:
+        return self.steps + 1 + self.steps % 2
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.steps * self.rows * self.gates * self.hidden**2
+
+    def call(self, terms: Expr, states: Expr, weights: Expr, bias: Expr) -> Call:
+        header = StringImm(_JSON.dump_json(self).decode())
+        result = relax.TensorType(self.result_shape, "float32")
+        return relax.call_pure_packed(_NAME, terms, states, weights, bias, header, ty_args=result)
+
+    @staticmethod
+    def match(value: Expr) -> "tuple[Recurrence, list[Expr]] | None":
+        if op_name(value) != "call_pure_packed" or value.args[0].global_symbol != _NAME:
+            return None
+        _, *arguments, header = value.args
+        return _JSON.validate_json(header.value), arguments
+
+
+_JSON = TypeAdapter(Recurrence)
