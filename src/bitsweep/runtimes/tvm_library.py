@@ -1,5 +1,6 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import time_limit
+
+_WORTH_SHARING = 2**16
 
 
 def _program_in(path: Path) -> CudaProgram:
@@ -47,7 +50,14 @@ class TvmLibrary:
                 tensor.copyfrom(array)
             result = self._run_there() if self.device.probed.rpc else self._main(*self._tensors)
             outputs = [result] if isinstance(result, tvm.runtime.Tensor) else result
-            return [output.numpy() for output in outputs]
+            return list(map(self._as_array, outputs))
+
+    def _as_array(self, output: tvm.runtime.Tensor) -> np.ndarray:
+        """A large result is not copied: the machine allocates the next one elsewhere."""
+        if self.device.probed.rpc or prod(output.shape) < _WORTH_SHARING:
+            return output.numpy()
+        is_input = any(output.data_ptr() == each.data_ptr() for each in self._tensors)
+        return output.numpy() if is_input else np.from_dlpack(output)
 
     def _run_there(self) -> Any:
         """RPC cannot return a tuple, so the outputs are fetched one by one."""

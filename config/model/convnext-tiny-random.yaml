@@ -1,0 +1,3 @@
+# Seeded random weights: for timing, not for accuracy.
+source: timm:convnext_tiny
+pretrained: false
