@@ -111,7 +111,8 @@ def compared(times: dict[str, np.ndarray]) -> str:
 
 def line_of(row: Row, passes: str, times: dict[str, np.ndarray], gpu: Document) -> Document:
     ours = times["ours"]
-    low, median, high = np.percentile(ours, [25, 50, 75]).tolist()
+    # Of 15 rounds, the fourth from each end bound the median with 95% confidence.
+    low, median, high = np.sort(ours)[[3, ROUNDS // 2, -4]].tolist()
     error = row.error()
     remark = f"seeded weights; error {error:.2g} against ONNX Runtime; {compared(dict(times))}"
     print(f"{row.folder.name} {passes}: {remark}", flush=True)

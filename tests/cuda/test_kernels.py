@@ -13,6 +13,7 @@ from helpers.compiling import bundled_plan
 from helpers.cuda import Emulated, without_nvcc  # noqa: F401
 from helpers.graphs import Builder, exact_convolution, reference, residual_network
 from helpers.integers import exact_case
+from helpers.norms import spelled_norm
 from helpers.precisions import quantized
 from helpers.shapes import draw_convolution
 
@@ -119,6 +120,7 @@ def test_pooling_norms_products_and_every_activation(passes):
         *(g(name, x) for name in ("Sigmoid", "HardSwish", "Mish", "Gelu", "LeakyRelu")),
         *(g("Gelu", x, approximate="tanh"), g("Mul", x, g("Sigmoid", x))),
         *(g("Softmax", rows), g("LayerNormalization", rows, *rng.normal(size=(2, 300)))),
+        spelled_norm(g, rows, [2, 3, 70, 300], 3, centres=False),
         g("MatMul", rows, g("Transpose", rows, perm=[0, 1, 3, 2])),
         g("MatMul", g("Transpose", rows, perm=[0, 1, 3, 2]), rows),
     ]
@@ -139,6 +141,19 @@ def test_tvms_own_kernels_with_their_loops_on_the_host():
     model = g.model(sums, "top", "at", g("Pow", source, 3), g("ReduceMax", source), halves)
     for got, want in zip(Emulated(model, batch=3)(x), reference(model, x), strict=True):
         np.testing.assert_allclose(got, want, 1e-4, 1e-4)
+
+
+def test_the_emulator_rounds_to_half_as_numpy_does():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(all="ignore"):
+        ties = (halves[1:] + halves[:-1]) / 2
+        x = np.concatenate([halves, ties, np.nextafter(ties, 0), [65519, 65520, 1e9]], dtype="f4")
+        expected = x.astype(np.float16)[None]
+    g = Builder()
+    narrow = g("Cast", g.input(expected.shape), to=TensorProto.FLOAT16)
+    wide = g("Cast", g.input(expected.shape, "float16"), to=TensorProto.FLOAT)
+    for got in Emulated(g.model(narrow, wide))(x[None], expected):
+        np.testing.assert_array_equal(got, expected)
 
 
 def test_a_size_that_depends_on_the_data_is_refused():

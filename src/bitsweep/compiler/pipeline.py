@@ -34,6 +34,7 @@ from bitsweep.compiler.passes.select.fuse_epilogues import fuse_epilogues
 from bitsweep.compiler.passes.select.lower_embeddings import lower_embeddings
 from bitsweep.compiler.passes.select.lower_integers import lower_integers
 from bitsweep.compiler.passes.select.lower_narrow_floats import lower_narrow_floats
+from bitsweep.compiler.passes.select.recognize_norms import recognize_norms
 from bitsweep.compiler.passes.select.restate_convolutions import restate_convolutions
 from bitsweep.compiler.passes.select.select_kernels import select_kernels
 from bitsweep.compiler.passes.select.sink_transposes import sink_transposes
@@ -55,6 +56,7 @@ def _graph_stages(context: Context) -> _Stages:
         "select_kernels": [
             transform.DecomposeOpsForInference(),
             transform.CanonicalizeBindings(),
+            recognize_norms(),
             sink_transposes(),
             restate_convolutions(),
             select_kernels(backend),

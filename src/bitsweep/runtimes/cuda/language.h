@@ -77,7 +77,24 @@ T __shfl_down_sync(unsigned mask, T value, int steps, int width = 32) {
 }
 
 // cuda_fp16.h, as far as TVM's casts and its prelude need it.
-using half = _Float16;
+struct half {
+  uint16_t bits;
+  half() = default;
+  half(float value) {
+    const float size = fabsf(value);
+    const uint32_t wide = __float_as_uint(size);
+    // Below the normal halves, adding 0.5 rounds to their step.
+    if (size < 0x1p-14f) bits = __float_as_uint(size + 0.5f) - __float_as_uint(0.5f);
+    else if (size < 65520) bits = (wide - (112 << 23) + 0xFFF + (wide >> 13 & 1)) >> 13;
+    else bits = value == value ? 0x7C00 : 0x7E00;
+    bits |= __float_as_uint(value) >> 16 & 0x8000;
+  }
+  operator float() const {
+    const uint32_t own = bits & 0x7FFF, bias = own < 0x7C00 ? 112 : 224;
+    const float size = own < 0x400 ? own * 0x1p-24f : __uint_as_float((own << 13) + (bias << 23));
+    return bits & 0x8000 ? -size : size;
+  }
+};
 using __half = half;
 struct __align__(4) half2 { half x, y; };
 using __half2 = half2;

@@ -1,4 +1,4 @@
-"""Softmax and layer normalization."""
+"""Softmax, layer norm and RMS norm."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ from bitsweep.compiler.ir.kernel import Kernel, Operator
 
 @dataclass(frozen=True)
 class Normalize(Operator):
-    function: Literal["softmax", "layer_norm"]
+    function: Literal["softmax", "layer_norm", "rms_norm"]
     epsilon: float = 0.0
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
@@ -36,6 +36,9 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
         op = Normalize("layer_norm", float(call.attrs.epsilon))
         gain, shift = (evaluate(graph, weights) for weights in call.args[1:])
         steps = [Step.of("affine", gain, shift)]
+    elif op_name(call) == "nn.rms_norm":
+        op = Normalize("rms_norm", float(call.attrs.epsilon))
+        steps = [Step.of("affine", evaluate(graph, call.args[1]), 0)]
     return KernelCall(Kernel(op, layout, layout), (call.args[0],), None, tuple(steps), axis)
 
 
@@ -45,4 +48,4 @@ def _refusal(graph: Graph, call: Call) -> str | None:
     return patterns.computed_weights(graph, call)
 
 
-PATTERN = patterns.Pattern(("nn.softmax", "nn.layer_norm"), _build, _refusal)
+PATTERN = patterns.Pattern(("nn.softmax", "nn.layer_norm", "nn.rms_norm"), _build, _refusal)

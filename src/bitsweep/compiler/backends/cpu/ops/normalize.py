@@ -1,4 +1,4 @@
-"""Softmax and layer normalization, over the channels of each pixel."""
+"""Softmax, layer norm and RMS norm, over the channels of each pixel."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -44,14 +44,15 @@ class _Channels:
         return V.held(total / V.splat(self.layout.channels, "float32", self.layout.block))
 
 
-def _layer_norm(channels: _Channels, read: _Blocks, epsilon: float) -> _Blocks:
-    mean = channels.mean(read)
+def _layer_norm(channels: _Channels, read: _Blocks, op: Normalize) -> _Blocks:
+    is_centred = op.function == "layer_norm"
+    mean = channels.mean(read) if is_centred else V.splat(0, "float32", channels.layout.block)
 
     def square(block: V.Index) -> Expr:
         centred = V.held(read(block) - mean)
         return centred * centred
 
-    gain = V.held(V.like(mean, 1) / tirx.sqrt(channels.mean(square) + V.like(mean, epsilon)))
+    gain = V.held(V.like(mean, 1) / tirx.sqrt(channels.mean(square) + V.like(mean, op.epsilon)))
     return lambda block: (read(block) - mean) * gain
 
 
@@ -83,7 +84,7 @@ def _emit(writer: Writer, kernel: Kernel[Normalize], choice: Choice, isa: Instru
             if op.function == "softmax":
                 result = _softmax(channels, read)
             else:
-                result = _layer_norm(channels, read, op.epsilon)
+                result = _layer_norm(channels, read, op)
             with T.serial(src.blocks) as block:
                 writer.writer(block)(result(block), pixel)
         with T.serial(src.blocks) as block:

@@ -41,7 +41,7 @@ _WGMMA_TYPES = {
     "uint8": ("k32.s32.u8.s8", "1"),
 }
 
-# The cost model, in clocks of one multiprocessor. They are fitted to an H100.
+# The cost model, in clocks of one multiprocessor. They are estimates for an H100, and not measured.
 _FRAGMENT_CLOCKS = {"gemm": 20.0, "mma": 3.5, "wgmma": 2.0}
 """For one step of a fragment."""
 _COPIED_BYTES = 40.0

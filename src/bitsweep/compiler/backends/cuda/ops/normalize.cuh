@@ -1,7 +1,9 @@
-// Softmax and layer norm over a pixel's channels, and group norm.
+// Softmax, layer norm and RMS norm over a pixel's channels, and group norm.
 namespace bs {
+enum Normalization { kSoftmax, kLayerNorm, kRmsNorm };
+
 // kLanes threads take a pixel: one warp, or a whole block.
-template <class K, bool kSoftmax, int kLanes>
+template <class K, Normalization kKind, int kLanes>
 BITSWEEP_INLINE void normalize(const K& k, float epsilon) {
   using Src = typename K::Src;
   const unsigned index = (blockIdx.x * blockDim.x + threadIdx.x) / kLanes;
@@ -24,11 +26,11 @@ BITSWEEP_INLINE void normalize(const K& k, float epsilon) {
   };
   auto itself = [](float x) { return x; };
   float centre, gain;
-  if constexpr (kSoftmax) {
+  if constexpr (kKind == kSoftmax) {
     centre = reduce(minus_infinity(), Larger{}, itself);
     gain = 1 / reduce(0, Plus{}, [&](float x) { return expf(x - centre); });
   } else {
-    centre = reduce(0, Plus{}, itself) / Src::channels;
+    centre = kKind == kRmsNorm ? 0 : reduce(0, Plus{}, itself) / Src::channels;
     const float squares = reduce(0, Plus{}, [&](float x) { return (x - centre) * (x - centre); });
     gain = 1 / sqrtf(squares / Src::channels + epsilon);
   }
@@ -36,7 +38,7 @@ BITSWEEP_INLINE void normalize(const K& k, float epsilon) {
     const Quad x = Src::read(k.source, channel, at);
     const Quad normal = each([&](int i) {
       const float centred = x.at[i] - centre;
-      return channel + i < Src::channels ? (kSoftmax ? expf(centred) : centred) * gain : 0.0f;
+      return channel + i < Src::channels ? (kKind == kSoftmax ? expf(centred) : centred) * gain : 0.0f;
     });
     write(k, normal, channel, at);
   }

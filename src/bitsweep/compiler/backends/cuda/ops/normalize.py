@@ -1,4 +1,4 @@
-"""Softmax, layer norm and group norm."""
+"""Softmax, and layer, RMS and group norm."""
 
 from collections.abc import Iterator
 from math import lcm
@@ -11,6 +11,7 @@ from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.launch import CudaKernel
 
 TEMPLATE = "normalize.cuh"
+_FUNCTIONS = {"softmax": "bs::kSoftmax", "layer_norm": "bs::kLayerNorm", "rms_norm": "bs::kRmsNorm"}
 _WARPS, _GROUP_THREADS = 8, 512
 
 
@@ -26,7 +27,7 @@ def _choices(kernel: Kernel, gpu: Gpu, _threads: int) -> Iterator[Ranked]:
 def _emit(
     writer: CudaWriter, kernel: Kernel[normalize.Normalize], choice: Choice, _gpu: Gpu
 ) -> None:
-    arguments = listed("K", kernel.op.function == "softmax", 32 * choice.chunks)
+    arguments = listed("K", _FUNCTIONS[kernel.op.function], 32 * choice.chunks)
     body = f"bs::normalize<{arguments}>(k, {kernel.op.epsilon}f);"
     writer.launch(
         CudaKernel((), body, -(-kernel.src.pixels * choice.chunks // _WARPS), 32 * _WARPS)
