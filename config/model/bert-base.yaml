@@ -1,1 +1,0 @@
-source: hf:google-bert/bert-base-uncased

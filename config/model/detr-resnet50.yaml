@@ -1,1 +1,0 @@
-source: hf:facebook/detr-resnet-50
