@@ -14,6 +14,7 @@ from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.results.compilation import Implementation, Work
 from bitsweep.results.cuda import CudaProgram
+from bitsweep.results.decoder import Decoder
 
 
 class Fallback(NamedTuple):
@@ -57,6 +58,11 @@ class Context:
     @property
     def is_gpu(self) -> bool:
         return bool(self.target.kind.name == "cuda")
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """Once prefill and decode have been added."""
+        return self.segments.decoder if self.segments and self.open_kernels else None
 
     @property
     def threads(self) -> int:

@@ -21,7 +21,7 @@ _WORTH_SHARING = 2**16
 def _program_in(path: Path) -> CudaProgram:
     if not (program := read_info(path).cuda):
         raise BitsweepError(
-            f"{path} is an earlier release's, whose CUDA code was never right. Compile it again."
+            f"{path} is an earlier release's, whose CUDA code cannot be run here. Compile it again."
         )
     return program
 

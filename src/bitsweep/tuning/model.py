@@ -93,12 +93,8 @@ class TunedModel:
             return partial(session.seconds, session.main)
         machine.set_input("main", *map(self._device.tensor, self._inputs))
         main = self._device.timer(machine.module, "invoke_stateful")
-        generates = context.segments and context.open_kernels and self._device.is_this_cpu
-        generation = (
-            Generation(machine, context.segments.decoder)
-            if context.segments and generates
-            else None
-        )
+        decoder = context.decoder if self._device.is_this_cpu else None
+        generation = Generation(machine, decoder) if decoder else None
 
         def run() -> float:
             started = time.perf_counter()

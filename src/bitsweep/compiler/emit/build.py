@@ -111,13 +111,13 @@ def _library_info(
     batch: int,
     context: Context,
 ) -> library.LibraryInfo:
-    exported, segments = Export.read(info_path), context.segments if context.open_kernels else None
+    exported = Export.read(info_path)
     used = DrawnInputs.read(inputs_path).inputs if inputs_path else None
     return library.LibraryInfo(
         model=used.model if used and task_from_inputs else exported.model,
         tokenizer=exported.tokenizer,
-        decoder=segments.decoder if segments else None,
-        why_no_generation=None if segments else context.why_no_generation,
+        decoder=context.decoder,
+        why_no_generation=None if context.decoder else context.why_no_generation,
         preprocessing=(used or exported.model).preprocessing,
         batch=batch,
         passes=context.passes,

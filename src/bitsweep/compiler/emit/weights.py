@@ -10,14 +10,13 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 from tvm.ir import Call, Expr, GenericConst, GlobalVar, Var
-from tvm_ffi import libinfo
 
+from bitsweep.compiler.emit.objects import compile_object
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.markers import WEIGHT_FUNCTION
-from bitsweep.targets.toolchain import run_tool
 
 _FEWEST_BYTES = 2**14
-"""Looking one up takes the machine a tenth of a microsecond at every call."""
+"""Smaller ones stay with the machine, as looking one up is a call at every run."""
 _ALIGNMENT = 64
 
 
@@ -79,7 +78,4 @@ extern "C" int __tvm_ffi_{WEIGHT_FUNCTION}(void*, const TVMFFIAny* number, int, 
 }}
 """
         )
-        includes = [f"-I{each}" for each in libinfo.include_paths()]
-        options = ["-std=c++17", "-O1", "-fPIC", *includes, f"-Wa,-I{folder}", "-c", str(source)]
-        run_tool([compiler, *options, "-o", result := folder / "weights.o"])
-        return result
+        return compile_object(compiler, source, folder)

@@ -1,4 +1,4 @@
-"""The order in which direct convolutions read their weights, on every backend."""
+"""The order in which a CPU's direct convolutions read their weights."""
 
 from dataclasses import dataclass
 from typing import Any

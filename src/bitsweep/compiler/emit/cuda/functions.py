@@ -50,18 +50,15 @@ class Functions:
     def launches(self, name: str, tensors: Sequence[Placed], allocate: Allocate) -> list[Launch]:
         if not (own := self._ours.get(name)):
             return list(_HostCode(self._hosts[name], tensors, allocate).run())
-        return [launch_of(own, f"{name}_kernel", tensors, self._overlaps)]
-
-
-def launch_of(kernel: CudaKernel, name: str, tensors: Sequence[Placed], overlaps: bool) -> Launch:
-    return Launch(
-        kernel=name,
-        grid=(kernel.blocks, 1, 1),
-        block=(kernel.threads, 1, 1),
-        shared_bytes=kernel.shared_bytes,
-        overlaps=overlaps,
-        arguments=[(each.space, each.offset) for each in tensors],
-    )
+        launch = Launch(
+            kernel=f"{name}_kernel",
+            grid=(own.blocks, 1, 1),
+            block=(own.threads, 1, 1),
+            shared_bytes=own.shared_bytes,
+            overlaps=self._overlaps,
+            arguments=[(each.space, each.offset) for each in tensors],
+        )
+        return [launch]
 
 
 def _split(

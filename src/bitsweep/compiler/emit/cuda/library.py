@@ -7,15 +7,14 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
-from tvm_ffi import libinfo
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.program import program_of
 from bitsweep.compiler.emit.cuda.tables import IMAGE, SESSION, WEIGHTS, tables
+from bitsweep.compiler.emit.objects import compile_object
 from bitsweep.results.cuda import CudaProgram, Placed
 from bitsweep.results.decoder import Decoder
 from bitsweep.targets import nvcc
-from bitsweep.targets.toolchain import run_tool
 
 _ENTRY = Path(__file__).with_name("tvm_entry.cc")
 _TOOLS = {"use_driver": 1, "run_launches": 3, "read_memory": 3, "write_memory": 3}
@@ -27,18 +26,15 @@ def build_library(lowered: tvm.IRModule, context: Context) -> tvm.runtime.Execut
     program, weights = program_of(lowered, context)
     image = nvcc.build_image(program.source, program.arch)
     context.program, context.ptx = program, image.ptx
-    decoder = context.segments.decoder if context.segments and context.open_kernels else None
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / IMAGE).write_bytes(image.fatbin)
         (folder / WEIGHTS).write_bytes(weights)
-        (folder / "program.h").write_text(tables(program, decoder))
+        (folder / "program.h").write_text(tables(program, context.decoder))
         shutil.copy(SESSION, folder)
-        includes = [f"-I{each}" for each in (folder, *libinfo.include_paths())]
-        options = ["-std=c++17", "-fPIC", *includes, f"-Wa,-I{folder}", "-c", str(_ENTRY)]
-        run_tool([context.linker, *options, "-o", folder / "entry.o"])
-        entries = tvm.runtime.load_static_library(str(folder / "entry.o"), [])
-    wrappers = _wrappers(program, decoder).with_attr("external_mods", [entries])
+        compiled = compile_object(context.linker, _ENTRY, folder)
+        entries = tvm.runtime.load_static_library(str(compiled), [])
+    wrappers = _wrappers(program, context.decoder).with_attr("external_mods", [entries])
     with context.target.host:
         return relax.build(wrappers, context.target.host)
 
