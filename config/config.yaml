@@ -6,7 +6,8 @@ defaults:
 models: [resnet18]
 targets: [host]
 precisions: [fp32, int8]
-passes: [tuned]
+# Null means [O3], or [tuned] once a key under `tuning` is set.
+passes: null
 batches: [1]
 baselines: [onnxruntime]
 

@@ -12,6 +12,7 @@ passes:
   - round-trip
   - fixed-point
   - block-8
+  - bytecode-vm
   - compiled-vm
 dataset:
   limit: 200

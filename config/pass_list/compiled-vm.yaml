@@ -1,3 +1,3 @@
-# The virtual machine's program is compiled, not interpreted.
+# TVM's virtual machine calls the kernels, from a program that is compiled.
 base: O3
 vm: compiled

@@ -124,8 +124,13 @@ def _final_stages(context: Context) -> _Stages:
         ],
         "plan_memory": [transform.StaticPlanBlockMemory()],
         "record_workloads": [record_workloads(context)],
+        "to_storage": [transform.LowerAllocTensor()],
+    }
+
+
+def _machine_stages() -> _Stages:
+    return {
         "to_machine": [
-            transform.LowerAllocTensor(),
             transform.KillAfterLastUse(),
             transform.LowerRuntimeBuiltin(),
             transform.ComputePrimValue(),
@@ -181,6 +186,15 @@ def lower_operators(planned: tvm.IRModule, context: Context) -> tvm.IRModule:
     return _run(planned, context, _lowering_stages(context, planned))
 
 
-def lower(module: tvm.IRModule, context: Context) -> tvm.IRModule:
+def lower_to_calls(module: tvm.IRModule, context: Context) -> tvm.IRModule:
+    """Each Relax function then only allocates tensors and calls scheduled functions."""
     functions = lower_operators(plan_kernels(module, context), context)
     return _run(functions, context, _final_stages(context))
+
+
+def lower_to_machine(calls: tvm.IRModule, context: Context) -> tvm.IRModule:
+    return _run(calls, context, _machine_stages())
+
+
+def lower(module: tvm.IRModule, context: Context) -> tvm.IRModule:
+    return lower_to_machine(lower_to_calls(module, context), context)

@@ -30,6 +30,7 @@ PLACES = {
 FIXED_PLACES = ("start", "wrap_layouts", "choose_kernels", "emit_kernels", "legalize", "allocate")
 OPTIONAL_PASSES = tuple(name for name in PLACES if name not in FIXED_PLACES)
 Level = Literal["graph", "tir", "kernel"]
+Machine = Literal["native", "bytecode", "compiled"]
 
 
 class SelectArguments(Settings):
@@ -71,7 +72,7 @@ class PassPlan(Settings):
     opt_level: int = 2
     required: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
-    vm: Literal["bytecode", "compiled"] = "bytecode"
+    vm: Machine = "native"
     code: str = ""
 
 
@@ -113,7 +114,7 @@ class PassList(Settings):
     opt_level: Annotated[Whole, Field(le=3)] = 2
     required: Several[str] = ()
     disabled: Several[str] = ()
-    vm: Literal["bytecode", "compiled"] = "bytecode"
+    vm: Machine = "native"
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

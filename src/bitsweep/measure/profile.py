@@ -10,10 +10,11 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.measure.generation import decoder_of, generation_of, last_logits
 from bitsweep.measure.peaks import measure_arithmetic
 from bitsweep.results.compilation import Compilation, Work
+from bitsweep.results.library import read_info
 from bitsweep.results.measurements import KernelTime, Profile
 from bitsweep.results.target import Peaks, ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
-from bitsweep.runtimes.instrument import Workloads, listen, time_apart, time_calls, write_workloads
+from bitsweep.runtimes.instrument import Workloads, listen, time_apart, time_calls, time_native_calls, write_workloads
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.steplog import log
@@ -47,8 +48,10 @@ def profile_artifact(
             )
         if library.cuda:
             return library.cuda.time_calls(inputs)
+        if names := read_info(library_path).calls:
+            times = time_native_calls(library, names, inputs, _SECONDS)
         # A compiled virtual machine calls its kernels directly, where no watcher sees them.
-        if probed.is_this_cpu and compiled.settings.get("vm") != "compiled":
+        elif probed.is_this_cpu and compiled.settings.get("vm") != "compiled":
             times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)
         else:
             times = time_apart(library.module, functions, device)

@@ -37,7 +37,10 @@ class Requirements(Fields):
 
 
 class LibraryInfo(Record):
-    """`watched` names the function that shows its `kernels` as it runs."""
+    """`watched` names the function that shows its `kernels` as it runs.
+
+    A native `main` makes these `calls`.
+    """
 
     model: ModelInfo
     tokenizer: str | None
@@ -49,6 +52,7 @@ class LibraryInfo(Record):
     target: Requirements
     watched: str = "main"
     kernels: dict[str, KernelFacts] | None = None
+    calls: list[str] | None = None
     code_digest: str | None = None
     cuda: CudaProgram | None = None
 

@@ -2,13 +2,13 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION, WEIGHT_FUNCTION
+from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION, TIMED, WEIGHT_FUNCTION
 from bitsweep.results.compilation import Work
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.remote.qemu import Emulated
@@ -98,6 +98,21 @@ def time_calls(machine: Any, run: Callable[[], object], seconds: float) -> dict[
         with time_limit():
             run()
     return {name: np.median([each[name] for each in runs], axis=0).tolist() for name in runs[0]}
+
+
+def time_native_calls(
+    library: Any, names: Sequence[str], inputs: list[np.ndarray], seconds: float
+) -> dict[str, list[float]]:
+    """As `time_calls` gives them, by a native program's own clock."""
+    tensors, runs = list(map(library.device.tensor, inputs)), list[np.ndarray]()
+    deadline = time.monotonic() + seconds
+    while len(runs) <= _FEWEST_RUNS or time.monotonic() < deadline:
+        with time_limit():
+            runs.append(library.machine[TIMED](*tensors).numpy())
+    times = defaultdict(list)
+    for name, median in zip(names, np.median(runs[1:], axis=0).tolist(), strict=True):
+        times[name].append(median)
+    return dict(times)
 
 
 def time_apart(

@@ -22,13 +22,21 @@ def write(path, text):
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
+def test_setting_a_key_of_the_tuner_makes_tuned_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "config/experiment/longer.yaml", "tuning: {seconds: 300}")
+    for overrides in (["tuning.seconds=60"], ["experiment=longer"]):
+        assert resolve_sweep(overrides).axes.passes == ("tuned",)
+        assert resolve_sweep([*overrides, "passes=[O2]"]).axes.passes == ("O2",)
+
+
 def test_the_default_experiment():
     assert [
         (r.model, r.target, r.precision, r.passes, r.runtime) for r in resolve_sweep([]).rows()
     ] == [
-        ("resnet18", "host", "fp32", "tuned", "tvm"),
+        ("resnet18", "host", "fp32", "O3", "tvm"),
         ("resnet18", "host", "fp32", "", "onnxruntime"),
-        ("resnet18", "host", "int8", "tuned", "tvm"),
+        ("resnet18", "host", "int8", "O3", "tvm"),
         ("resnet18", "host", "int8", "", "onnxruntime"),
     ]
 

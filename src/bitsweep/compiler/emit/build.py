@@ -13,12 +13,12 @@ import tvm
 
 from bitsweep.compiler.backends.table import backend_for, tvm_target
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.emit.vm import TWIN, build
-from bitsweep.compiler.emit.weights import MappedWeights
+from bitsweep.compiler.emit.vm import Linked, build
 from bitsweep.compiler.frontend.importer import import_onnx
 from bitsweep.compiler.frontend.segments import cut_out_attention
 from bitsweep.compiler.ir.dumps import dump_code
 from bitsweep.compiler.ir.kernel import stored_choice
+from bitsweep.compiler.ir.markers import TWIN
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.graph.normal_form import with_batch
 from bitsweep.results import library
@@ -77,9 +77,9 @@ def compile_model(
         tuned = Choices.read(choices_path)
         context.tuned = {key: stored_choice(fields) for key, fields in tuned.choices.items()}
         context.schedules = tuned.schedules
-    mapped = MappedWeights()
+    linked = Linked()
     try:
-        executable = build(open_model(onnx_path, info_path, batch, context), context, mapped)
+        executable = build(open_model(onnx_path, info_path, batch, context), context, linked)
     finally:
         for entry in context.implementations:
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
@@ -88,9 +88,11 @@ def compile_model(
         if dump_ir:
             dump_code(by_cuda_kernel(program.source), dumps, ".cu")
     with atomically(library_path) as partial, tempfile.TemporaryDirectory() as scratch:
-        weights = mapped.object_file(Path(scratch), probed.linker)
-        executable.export_library(str(partial), cc=probed.linker, addons=[str(weights)])
+        addons = linked.object_files(Path(scratch), probed.linker)
+        executable.export_library(str(partial), cc=probed.linker, addons=addons)
         info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
+        if linked.program:
+            info.watched, info.calls = TWIN, linked.program.calls
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
         if dump_ir and not program:

@@ -1,6 +1,8 @@
 """Builds a module for TVM's virtual machine."""
 
 import time
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import tvm
 from tvm import relax
@@ -9,20 +11,44 @@ from tvm.target import Target
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.library import build_library
+from bitsweep.compiler.emit.native.library import NativeProgram
 from bitsweep.compiler.emit.weights import MappedWeights
-from bitsweep.compiler.pipeline import lower, settings_of
+from bitsweep.compiler.ir.markers import TWIN
+from bitsweep.compiler.pipeline import lower_to_calls, lower_to_machine, settings_of
+from bitsweep.support.steplog import log
 
-TWIN = "main_in_bytecode"
+
+@dataclass
+class Linked:
+    """What a CPU's library holds beside TVM's own code."""
+
+    weights: MappedWeights = field(default_factory=MappedWeights)
+    program: NativeProgram | None = None
+
+    def object_files(self, folder: Path, compiler: str) -> list[str]:
+        parts = filter(None, (self.weights, self.program))
+        return [str(each.object_file(folder, compiler)) for each in parts]
+
+    def taken_from(self, calls: tvm.IRModule, context: Context) -> tvm.IRModule:
+        # Whoever listens to the workloads' markers needs the virtual machine to meet them.
+        if context.plan.vm == "native" and "record_workloads" not in context.passes:
+            self.program = NativeProgram.of(calls, self.weights)
+            if self.program:
+                calls = self.program.wrapped(calls)
+            else:
+                log.info("TVM's virtual machine calls the kernels, as a step depends on the data")
+        return self.weights.taken_from(calls)
 
 
 def build(
-    module: tvm.IRModule, context: Context, mapped: MappedWeights | None = None
+    module: tvm.IRModule, context: Context, linked: Linked | None = None
 ) -> tvm.runtime.Executable:
-    """With `mapped`, a CPU's executable runs only once it is linked with that one's object file."""
-    lowered, started = lower(module, context), time.perf_counter()
+    """With `linked`, a CPU's executable runs only once it is linked with that one's objects."""
+    calls = lower_to_calls(module, context)
+    if linked and not context.is_gpu:
+        calls = linked.taken_from(calls, context)
+    lowered, started = lower_to_machine(calls, context), time.perf_counter()
     with settings_of(context):
-        if mapped and not context.is_gpu:
-            lowered = mapped.taken_from(lowered)
         if context.is_gpu:
             executable = build_library(lowered, context)
         elif context.plan.vm == "compiled":

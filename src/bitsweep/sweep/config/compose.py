@@ -26,7 +26,7 @@ from bitsweep.models.settings import Model
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import ConfigError, nearest, require_known
 from bitsweep.support.settings import Settings
-from bitsweep.sweep.config.config_files import MOST_BYTES, bounded, config_files, read_config_file
+from bitsweep.sweep.config.config_files import MOST_BYTES, bounded, bundle_root, config_files, read_config_file
 from bitsweep.sweep.config.float_layers import KEY as FLOAT_LAYERS
 from bitsweep.sweep.config.overrides import quote_paths
 from bitsweep.sweep.config.schema import Config
@@ -65,7 +65,8 @@ def compose_config(folders: Sequence[Path], overrides: Sequence[str]) -> Compose
         with initialize_config_dir(merged, version_base="1.3"):
             with bounded("An override"):
                 checked = [_check_override(quote_paths(each), root) for each in overrides]
-            config = validated(Config, _compose("config", checked, errors), "")
+            values = _with_passes(_compose("config", checked, errors), checked)
+            config = validated(Config, values, "")
 
             def group(name: str, schema: type[_Schema]) -> dict[str, _Schema]:
                 entries = {}
@@ -79,6 +80,15 @@ def compose_config(folders: Sequence[Path], overrides: Sequence[str]) -> Compose
             models, targets = group("model", Model), group("target", Target)
             precisions, lists = group("precision", Precision), group("pass_list", PassList)
             return Composed(config, models, targets, precisions, lists, errors)
+
+
+def _with_passes(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Tuning seldom pays, so it is the default only for those who set one of its keys."""
+    if values.get("passes", ()) is not None:
+        return values
+    bundled = OmegaConf.to_container(OmegaConf.load(bundle_root() / "config/config.yaml").tuning)
+    is_named = any(each.lstrip("+").startswith("tuning") for each in overrides)
+    return values | {"passes": ["tuned" if is_named or values.get("tuning") != bundled else "O3"]}
 
 
 def _copy_files(folders: Sequence[Path], root: Path) -> _Errors:

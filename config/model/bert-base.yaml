@@ -1,0 +1,1 @@
+source: hf:google-bert/bert-base-uncased

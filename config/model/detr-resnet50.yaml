@@ -1,0 +1,1 @@
+source: hf:facebook/detr-resnet-50

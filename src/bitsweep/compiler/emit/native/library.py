@@ -1,0 +1,86 @@
+"""Lets a library's functions run as a native program, behind TVM's virtual machine."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import tvm
+from tvm import relax, tirx
+
+from bitsweep.compiler.emit.native.program import Entry, NotStraightError, entry_of
+from bitsweep.compiler.emit.native.tables import HEADERS, tables
+from bitsweep.compiler.emit.objects import compile_object
+from bitsweep.compiler.emit.weights import MappedWeights
+from bitsweep.compiler.ir.markers import TIMED, TWIN
+
+_ENTRY = Path(__file__).with_name("tvm_entry.c")
+_COPY = "copy"
+
+
+@dataclass(frozen=True)
+class NativeProgram:
+    entries: dict[str, Entry]
+    source: str
+
+    @classmethod
+    def of(cls, module: tvm.IRModule, weights: MappedWeights) -> Self | None:
+        """None unless every function is a straight list of calls."""
+        functions = module.functions_items()
+        names = sorted(var.name_hint for var, f in functions if isinstance(f, relax.Function))
+        try:
+            entries = {name: entry_of(module, name, weights) for name in names}
+            return cls(entries, tables(list(entries.values()), weights.size))
+        except NotStraightError:
+            return None
+
+    @property
+    def calls(self) -> list[str]:
+        """The names of those of `main`, in their order."""
+        return [step.kernel or _COPY for step in self.entries["main"].steps]
+
+    def wrapped(self, module: tvm.IRModule) -> tvm.IRModule:
+        """The machine only checks the arguments and allocates the results.
+
+        `main` is also kept in bytecode, where its kernels can be watched.
+        """
+        builder, result = relax.BlockBuilder(), module.clone()
+        for number, (name, entry) in enumerate(self.entries.items()):
+            _write(builder, name, module[name], number, entry)
+            if name == "main":
+                _write(builder, TIMED, module[name], number, entry)
+        wrappers = tvm.transform.Sequential(
+            [relax.transform.RemovePurityChecking(), relax.transform.CallTIRRewrite()]
+        )(builder.get())
+        result[TWIN] = module["main"].with_attr("global_symbol", TWIN)
+        for var, function in relax.transform.LowerAllocTensor()(wrappers).functions_items():
+            result[var.name_hint] = relax.utils.copy_with_new_vars(function)
+        return result
+
+    def object_file(self, folder: Path, compiler: str) -> Path:
+        (folder / "program.h").write_text(self.source)
+        for header in HEADERS:
+            shutil.copy(header, folder)
+        return compile_object(compiler, _ENTRY, folder)
+
+
+def _write(
+    builder: relax.BlockBuilder, name: str, function: relax.Function, number: int, entry: Entry
+) -> None:
+    types = [relax.TensorType(each.shape, each.dtype) for each in entry.outputs]
+    if name == TIMED:
+        types.append(relax.TensorType([len(entry.steps)], "float64"))
+    given = list(function.params)
+    with builder.function(name, list(function.params)):
+        arguments = relax.Tuple([tirx.const(number, "int64"), *entry.open_sizes, *given])
+        called = "bitsweep_time" if name == TIMED else "bitsweep_run"
+        if types:
+            both = builder.emit(
+                relax.call_dps_packed(called, arguments, types if types[1:] else types[0])
+            )
+            given += [builder.emit(both[i]) for i in range(len(types))] if types[1:] else [both]
+        results = [given[index] for index in entry.results]
+        is_tuple = isinstance(function.ret_ty, tvm.ir.TupleType)
+        builder.emit_func_output(
+            given[-1] if name == TIMED else relax.Tuple(results) if is_tuple else results[0]
+        )

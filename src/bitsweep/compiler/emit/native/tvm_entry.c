@@ -1,0 +1,96 @@
+/* What the functions of a library's virtual machine call. Each calling thread borrows a session. */
+#define _GNU_SOURCE
+#include <tvm/ffi/c_api.h>
+#include <unistd.h>
+
+#include "program.h"
+
+typedef struct Idle { Session *session; pid_t process; struct Idle *next; } Idle;
+static Idle *idle;
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static int fail(const char *kind, const char *message) {
+  return TVMFFIErrorSetRaisedFromCStr(kind, message), -1;
+}
+
+/* As many as TVM's own pool has, so that TVM_NUM_THREADS holds. */
+static int wanted_threads(void) {
+  static _Thread_local TVMFFIObjectHandle ask;
+  static const TVMFFIByteArray name = {"runtime.NumThreads", sizeof "runtime.NumThreads" - 1};
+  TVMFFIAny count = {0};
+  if (!ask && TVMFFIFunctionGetGlobal(&name, &ask)) return 0;
+  return ask && !TVMFFIFunctionCall(ask, NULL, 0, &count) ? (int)count.v_int64 : 0;
+}
+
+/* A child process has its parent's sessions, but not their threads. */
+static void discard(Idle *own) {
+  own->process == getpid() ? session_close(own->session) : session_free(own->session);
+  free(own);
+}
+
+static Idle *borrow(void) {
+  const int threads = wanted_threads();
+  pthread_mutex_lock(&turn);
+  Idle *own = idle;
+  if (own) idle = own->next;
+  pthread_mutex_unlock(&turn);
+  if (own && own->session->pool.threads == threads && own->process == getpid()) return own;
+  if (own) discard(own);
+  if ((own = malloc(sizeof(Idle))) && (own->session = session_open(&PROGRAM, threads)))
+    return own->process = getpid(), own;
+  free(own);
+  fail("MemoryError", "the system gives the model no memory or no threads");
+  return NULL;
+}
+
+static int give_back(Idle *own, int status) {
+  pthread_mutex_lock(&turn);
+  own->next = idle, idle = own;
+  pthread_mutex_unlock(&turn);
+  return status;
+}
+
+/* Its threads must not outlive its code. */
+__attribute__((destructor)) static void unload(void) {
+  pthread_mutex_lock(&turn);
+  for (Idle *own; (own = idle); discard(own)) idle = own->next;
+  pthread_mutex_unlock(&turn);
+}
+
+static int launch(Task task, void *data, int count) {
+  if (running) return session_launch(running, task, data);
+  Idle *own = borrow();
+  return own ? give_back(own, session_launch(own->session, task, data)) : -1;
+}
+
+/* Hidden, or TVM's loader would put its own pool here. */
+__attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
+
+static void *data_of(const TVMFFIAny *value) {
+  const DLTensor *tensor = value->v_ptr;
+  if (value->type_index == kTVMFFITensor) tensor = (const DLTensor *)((const char *)value->v_obj + sizeof(TVMFFIObject));
+  return (char *)tensor->data + tensor->byte_offset;
+}
+
+/* The entry's number and its open sizes come before its tensors. */
+static int run(const TVMFFIAny *arguments, int count, double *seconds) {
+  int64_t numbers[count];
+  void *given[count];
+  int first = 0;
+  for (; first < count && arguments[first].type_index == kTVMFFIInt; ++first) numbers[first] = arguments[first].v_int64;
+  for (int i = first; i < count; ++i) {
+    given[i - first] = data_of(arguments + i);
+    if ((uintptr_t)given[i - first] % ALIGNMENT) return fail("ValueError", "a tensor is not aligned to 64 bytes");
+  }
+  Idle *own = borrow();
+  return own ? give_back(own, session_run(own->session, (int)numbers[0], numbers + 1, given, seconds)) : -1;
+}
+
+int __tvm_ffi_bitsweep_run(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
+  return run(arguments, count, NULL);
+}
+
+/* Its last tensor gets the seconds of each call. */
+int __tvm_ffi_bitsweep_time(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
+  return run(arguments, count - 1, data_of(arguments + count - 1));
+}
