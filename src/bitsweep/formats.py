@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE = 32, 127, 2.0**-100
+"""Activations that are rounded at run time: so many share a scale, by which the largest takes so
+many steps. The smallest scale is for a block of zeros."""
+
 
 @dataclass(frozen=True)
 class NumberFormat:

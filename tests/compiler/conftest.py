@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from bitsweep.compiler.backends.cpu.isa import arithmetic
+from bitsweep.compiler.backends.cpu.isa import arithmetic, signed_bytes
 from bitsweep.compiler.backends.cpu.isa.table import INSTRUCTION_SETS, PORTABLE
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import why_not_runnable
@@ -23,5 +23,6 @@ def machine(request, monkeypatch):
     isa = request.param
     if _is_native(isa):
         return Machine(CPUS[isa.name])
-    monkeypatch.setattr(arithmetic, "_intrinsic", emulated_intrinsic)
+    for module in (arithmetic, signed_bytes):
+        monkeypatch.setattr(module, "_intrinsic", emulated_intrinsic)
     return Machine("host", replace(isa, name=f"{isa.name}-emulated"))

@@ -88,9 +88,12 @@ def imported(model, batch=1, loops=True):
 
 
 class Compiled:
-    def __init__(self, model, machine=HOST, passes="tuned", choose=None, batch=1):
+    def __init__(self, model, machine=HOST, passes="tuned", choose=None, batch=1, ranges=None):
         use_threads(THREADS)
-        module = imported(model, batch, not machine.cuda)
+        if ranges:
+            module = import_onnx(copy.deepcopy(model), ranges=ranges)
+        else:
+            module = imported(model, batch, not machine.cuda)
         self.context = context = chosen_context(module, machine, passes, choose)
         self.executable = build(module, context)
         self.operators = context.implementations

@@ -13,9 +13,11 @@ from helpers.stored import read_result, write_result
 
 
 class Row:
+    """`model` is a graph, or the two files of one that is exported."""
+
     def __init__(self, model, folder, precision=None, batch=1, target=None):
         self.folder, self.batch, self.library = folder, batch, folder / "model.so"
-        self.float, self.info = export(model, folder)
+        self.float, self.info = model if isinstance(model, tuple) else export(model, folder)
         self.source, self.target = self.float, folder / "target.json"
         if precision:
             calibration = inputs_for(self.info, "calibration", count=8, pooled=True)
@@ -38,7 +40,7 @@ class Row:
         return self
 
     def verify(self):
-        files = self.float, self.source, self.folder / "check.json", self.target
+        files = self.float, self.source, self.info.with_name("check.json"), self.target
         result = self.folder / "verify.json"
         verify(Artifact("tvm", self.library, self.batch), *files, THREADS, result)
         return read_result(result)

@@ -131,6 +131,10 @@ def precision_settings(wildcards):
     return SWEEP.precision(wildcards.precision, wildcards.model).model_dump()
 
 
+def gguf_format(wildcards):
+    return list(SWEEP.precision(wildcards.precision, wildcards.model).gguf_format)
+
+
 def rows_of_earlier_sweeps(wildcards):
     return [row.model_dump(mode="json") for row in earlier_rows(SWEEP, ROW_KEY)]
 

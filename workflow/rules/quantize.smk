@@ -64,3 +64,24 @@ rule quantize_for_onnxruntime:
         code=code_key("quantize.onnx_runtime_baseline"),
     script:
         "../scripts/quantize_for_onnxruntime.py"
+
+
+rule convert_for_llamacpp:
+    input:
+        # The export comes first, so that two jobs never download the same weights.
+        info=paths.MODEL_INFO,
+    output:
+        result=paths.GGUF.output,
+    log:
+        paths.GGUF.log,
+    conda:
+        CONDA
+    threads: machine_share
+    resources:
+        **needs("export"),
+    params:
+        source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
+        format=gguf_format,
+        code=code_key("runtimes.llamacpp.convert"),
+    script:
+        "../scripts/convert_for_llamacpp.py"

@@ -23,6 +23,7 @@ examples:
   bitsweep predict segmenter.so street.jpg --masks masks/
   bitsweep predict entailment.so "A man plays." "Someone is playing." --pairs
   bitsweep predict gpt2.so "The first stone bridge" --tokens 40
+  bitsweep predict smollm2.so "Why is the sky blue?" --chat --tokens 200
 """
 LISTED = ("models", "targets", "precisions", "passes", "experiments", "datasets")
 
@@ -58,6 +59,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--masks", "write each image's mask to this folder, as a PNG", Path, metavar="DIR")
     add("--pairs", "take every two texts as one input", action="store_true")
     add("--tokens", "the most tokens to generate (default: %(default)s)", _positive, default=32)
+    add("--chat", "send the text as a message, in the model's chat template", action="store_true")
     add("--workloads", "write the sizes of the matrix products that ran", Path, metavar="CSV")
 
     add = command("export", "write a CUDA run as source for nvcc, behind a C header")

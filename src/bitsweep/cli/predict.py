@@ -17,11 +17,13 @@ from bitsweep.data.arrays import read_arrays
 from bitsweep.data.images.image_set import Entry
 from bitsweep.data.images.readers import kind_of, read_unlabelled
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.sentences.tokenizer import token_count
 from bitsweep.data.stated import with_task
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import LibraryInfo, read_info
-from bitsweep.results.model import ModelInfo
+from bitsweep.results.model import Chat, ModelInfo
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.instrument import listen, write_workloads
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
@@ -55,6 +57,8 @@ def main(options: Namespace) -> int:
     generates = is_text and model.text == "causal"
     if options.pairs and (generates or not is_text or len(options.inputs) % 2):
         raise BitsweepError("--pairs needs a text encoder, and an even number of texts.")
+    if options.chat and not (generates and model.chat):
+        raise BitsweepError("--chat needs a language model that has a chat template. Leave it out.")
     if options.masks and options.output:
         raise BitsweepError("--output saves the raw outputs, and no masks. Give one of the two.")
     task = None if options.output else decoding_task(info)
@@ -72,7 +76,7 @@ def main(options: Namespace) -> int:
     library = _open(options.library, probed, batch)
     seen = listen(library.machine) if options.workloads else None
     if generates and info.decoder:
-        _generate(library, info, info.decoder, " ".join(options.inputs), options.tokens)
+        _generate(library, info, info.decoder, options)
     else:
         results = ((library.run(arrays), count) for arrays, count in batches)
         if options.output:
@@ -148,25 +152,37 @@ def _require_generation(model: ModelInfo, info: LibraryInfo, options: Namespace)
         raise BitsweepError(f"The text after a prompt is printed, not saved. For logits, {arrays}")
 
 
-def _generate(
-    library: TvmLibrary, info: LibraryInfo, decoder: Decoder, prompt: str, count: int
-) -> None:
-    from bitsweep.runtimes.generation import Generation
+def _generate(library: TvmLibrary, info: LibraryInfo, decoder: Decoder, options: Namespace) -> None:
+    """Prints each piece of text as soon as it is whole."""
+    from tokenizers.decoders import DecodeStream
 
-    tokenizer = _tokenizer(info)
-    tokens = tokenizer.encode(prompt).ids
-    for token in Generation(library.machine, decoder, bool(library.cuda)).greedy(
-        list(tokens), count
-    ):
-        if token == decoder.end_token:
+    tokenizer, prompt = _tokenizer(info), " ".join(options.inputs)
+    chat = info.model.chat if options.chat else None
+    tokens = tokenizer.encode(
+        _as_message(chat, prompt) if chat else prompt, add_special_tokens=not chat
+    ).ids
+    generation = Generation(library.extender(decoder), decoder.positions)
+    stream = DecodeStream(ids=tokens, skip_special_tokens=True)
+    for index, token in enumerate(generation.greedy(tokens, options.tokens)):
+        print(end="" if index or chat else tokenizer.decode(tokens))
+        if token in (decoder.end_token, *decoder.other_end_tokens):
             break
-        tokens.append(token)
-    print(tokenizer.decode(tokens))
+        print(end=stream.step(tokenizer, token) or "", flush=True)
+    print()
+
+
+def _as_message(chat: Chat, text: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    conversation: Any = [{"role": "user", "content": text}]
+    options: dict[str, Any] = {"chat_template": chat.template, "add_generation_prompt": True}
+    return str(render_jinja_template([conversation], **options, **chat.tokens)[0][0])
 
 
 def _texts(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
-    tokenizer, length = _tokenizer(info), model.inputs[0].shape[1]
-    tokenizer.enable_padding(length=length)
+    tokenizer, length = _tokenizer(info), token_count(model)
+    name = model.inputs[0].open_axes.get(1)
+    tokenizer.enable_padding(length=model.ranges[name].low if name else length)
     tokenizer.no_truncation()
     batches, step = [], 2 if options.pairs else 1
     samples = [options.inputs[at : at + step] for at in range(0, len(options.inputs), step)]

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, Self
 from tvm.target import Target
 
 from bitsweep.compiler.backends.interface import Backend
-from bitsweep.compiler.frontend.segments import Segments
 from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.results.compilation import Implementation, Work
 from bitsweep.results.cuda import CudaProgram
-from bitsweep.results.decoder import Decoder
+from bitsweep.results.decoder import Decoder, DecoderGraph
 
 
 class Fallback(NamedTuple):
@@ -29,8 +28,8 @@ class Context:
 
     `tuned` maps a kernel's key to its choice, and `schedules` the key of a function that TVM
     lowered to a MetaSchedule trace. `work` is filled in by function name, and so are the `keys`
-    of the kernels that call each function, the `layouts` that it writes, and a language model's
-    `open_kernels`. `why_no_generation` is for a library that gets no prefill and decode.
+    of the kernels that call each function, and the `layouts` that it writes. With a `decoder`, the
+    module holds a language model's body. `why_no_generation` is for a library without one.
     `fallbacks` are the operators behind each variable, and then each function, that TVM lowers.
     A build for a GPU leaves its `program` and its `ptx`. `linker` is the target's C++ compiler.
     """
@@ -44,13 +43,12 @@ class Context:
     keys: dict[str, list[str]] = field(default_factory=dict)
     implementations: list[Implementation] = field(default_factory=list)
     plan: PassPlan = field(default_factory=lambda: PassPlan(passes=()))
-    segments: Segments | None = None
-    open_kernels: dict[str, Any] = field(default_factory=dict)
+    decoder: Decoder | None = None
     pass_seconds: list[tuple[str, str, float]] = field(default_factory=list)
     dump_folder: Path | None = None
     fallbacks: dict[Any, list[Fallback]] = field(default_factory=dict)
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
-    why_no_generation: str = "bitsweep has them only for GPT-2's architecture"
+    why_no_generation: str = DecoderGraph().why_not
     linker: str = "g++"
     program: CudaProgram | None = None
     ptx: str | None = None
@@ -60,16 +58,11 @@ class Context:
         return bool(self.target.kind.name == "cuda")
 
     @property
-    def decoder(self) -> Decoder | None:
-        """Once prefill and decode have been added."""
-        return self.segments.decoder if self.segments and self.open_kernels else None
-
-    @property
     def threads(self) -> int:
         return self.backend.threads
 
     def fresh(self) -> Self:
         """The same settings, without what a compilation recorded."""
-        recorded = ("work", "keys", "layouts", "fallbacks", "open_kernels")
+        recorded = ("work", "keys", "layouts", "fallbacks")
         empty: dict[str, Any] = {name: {} for name in recorded}
         return replace(self, implementations=[], pass_seconds=[], **empty)

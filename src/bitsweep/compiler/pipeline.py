@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import tvm
 from tvm import relax
@@ -12,7 +11,6 @@ from tvm.relax import transform
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.dumps import dump_module
-from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.passes.added import added_pass
 from bitsweep.compiler.passes.generate.add_generation import add_generation
 from bitsweep.compiler.passes.generate.choose_kernels import choose_by_rule, use_tuned_kernels
@@ -27,10 +25,13 @@ from bitsweep.compiler.passes.legalize.lower_cumulative_sums import lower_cumula
 from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
 from bitsweep.compiler.passes.legalize.record_fallbacks import record_fallbacks, trace_fallbacks
 from bitsweep.compiler.passes.legalize.record_work import record_work
+from bitsweep.compiler.passes.schedule.check_sizes import check_sizes
 from bitsweep.compiler.passes.schedule.record_workloads import record_workloads
 from bitsweep.compiler.passes.schedule.schedule_generic import schedule_for_gpu, schedule_generic
 from bitsweep.compiler.passes.schedule.use_tuned_schedules import use_tuned_schedules
+from bitsweep.compiler.passes.select.fuse_attention import fuse_attention
 from bitsweep.compiler.passes.select.fuse_epilogues import fuse_epilogues
+from bitsweep.compiler.passes.select.lower_blocks import lower_blocks
 from bitsweep.compiler.passes.select.lower_embeddings import lower_embeddings
 from bitsweep.compiler.passes.select.lower_integers import lower_integers
 from bitsweep.compiler.passes.select.lower_narrow_floats import lower_narrow_floats
@@ -57,12 +58,14 @@ def _graph_stages(context: Context) -> _Stages:
             transform.DecomposeOpsForInference(),
             transform.CanonicalizeBindings(),
             recognize_norms(),
+            fuse_attention(backend),
             sink_transposes(),
             restate_convolutions(),
             select_kernels(backend),
         ],
         "lower_integers": [
-            lower_integers(backend.packs_integers, args.lower_integers.requantization == "fixed")
+            lower_integers(backend.packs_integers, args.lower_integers.requantization == "fixed"),
+            *[lower_blocks()] * backend.packs_integers,
         ],
         "lower_narrow_floats": [lower_narrow_floats(), lower_embeddings(backend.block)],
         "fuse_epilogues": [fuse_epilogues(args.fuse_epilogues.requantize)],
@@ -79,13 +82,10 @@ def _graph_stages(context: Context) -> _Stages:
     }
 
 
-def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
-    def plan(segments: tvm.IRModule) -> tvm.IRModule:
-        return plan_kernels(segments, replace(context.fresh(), dump_folder=None))
-
+def _lowering_stages(context: Context) -> _Stages:
     return {
         # 4. Generate our kernels and pack their weights.
-        "emit_kernels": [emit_kernels(context), add_generation(context, plan, Graph(planned))],
+        "emit_kernels": [emit_kernels(context)],
         # 5. Give every other operator TVM's lowering.
         "legalize": [
             keep_bfloat_rounding(),
@@ -107,6 +107,7 @@ def _lowering_stages(context: Context, planned: tvm.IRModule) -> _Stages:
         "tidy": [
             transform.RewriteDataflowReshape(),
             transform.DeadCodeElimination(),
+            add_generation(context),
             record_work(context),
         ],
     }
@@ -121,6 +122,7 @@ def _final_stages(context: Context) -> _Stages:
             transform.ToNonDataflow(),
             transform.RemovePurityChecking(),
             transform.CallTIRRewrite(),
+            check_sizes(context),
         ],
         "plan_memory": [transform.StaticPlanBlockMemory()],
         "record_workloads": [record_workloads(context)],
@@ -183,7 +185,7 @@ def plan_kernels(module: tvm.IRModule, context: Context) -> tvm.IRModule:
 
 def lower_operators(planned: tvm.IRModule, context: Context) -> tvm.IRModule:
     """Go on to the point where every operator is a function, and only ours are scheduled."""
-    return _run(planned, context, _lowering_stages(context, planned))
+    return _run(planned, context, _lowering_stages(context))
 
 
 def lower_to_calls(module: tvm.IRModule, context: Context) -> tvm.IRModule:

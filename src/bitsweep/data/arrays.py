@@ -117,6 +117,11 @@ def _is_additive_mask(array: np.ndarray) -> bool:
 
 
 def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    # An axis with a range may have any one size. The library checks it.
+    given = (0,) * len(tensor.shape) + array.shape
+    axes = enumerate(zip(tensor.shape, given[len(given) - len(tensor.shape) :], strict=True))
+    shape = tuple(theirs or ours if i in tensor.open_axes else ours for i, (ours, theirs) in axes)
+    tensor = tensor.model_copy(update={"shape": shape})
     own = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
     where = f"{path}: input {tensor.name!r}"
     if array.shape[1:] not in (own, tensor.shape) and array.shape not in (own, tensor.shape):

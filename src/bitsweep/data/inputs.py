@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from bitsweep.data.arrays import read_arrays
 from bitsweep.data.images.decoding import load_input
@@ -26,6 +27,7 @@ _SAMPLES = ("images", "seeds", "rows", "tokens", "sentences")
 class Inputs(InputList):
     images: tuple[Entry, ...] = ()
     sentences: tuple[Sentence, ...] = ()
+    is_resized: bool = Field(default=False, exclude=True)
 
     @staticmethod
     def read(path: Path) -> Inputs:
@@ -70,34 +72,59 @@ class Inputs(InputList):
             return None
         return np.array(labels) + self.model.first_class(self.preprocessing)
 
-    def sample(self, index: int, image_bytes: bytes | None = None) -> list[np.ndarray]:
+    @property
+    def has_own_lengths(self) -> bool:
+        """Whether its texts are padded only to the longest in their batch."""
+        return bool(self.sentences) and 1 in self.model.inputs[0].open_axes and not self.is_resized
+
+    def at_usual_sizes(self) -> Inputs:
+        return self.model_copy(update={"is_resized": True})
+
+    def _length(self, indices: Iterable[int]) -> int | None:
+        if not self.has_own_lengths:
+            return None
+        shortest = self.model.ranges[self.model.inputs[0].open_axes[1]].low
+        return max(shortest, *(len(self.sentences[index].ids) for index in indices))
+
+    def sample(
+        self, index: int, image_bytes: bytes | None = None, length: int | None = None
+    ) -> list[np.ndarray]:
         tensors = self.model.inputs
         if self.preprocessing:
             return [load_input(self.images[index], tensors[0], self.preprocessing, image_bytes)]
         if self.arrays:
-            return [np.array(each[self.rows[index]]) for each in read_arrays(self.arrays, tensors)]
+            arrays = [np.array(x[self.rows[index]]) for x in read_arrays(self.arrays, tensors)]
+            pairs = zip(arrays, tensors, strict=True)
+            return (
+                [np.resize(x, tensor.shape) for x, tensor in pairs] if self.is_resized else arrays
+            )
         if self.tokens:
             return token_arrays(tensors, self.tokens[index])
         if self.sentences:
             sentence = self.sentences[index]
-            return token_arrays(tensors, sentence.ids, sentence.types, self.pad_id)
+            return token_arrays(
+                tensors, sentence.ids, sentence.types, self.pad_id, length or self._length([index])
+            )
         return random_sample(tensors, self.seeds[index])
 
     def batch_of(self, indices: Iterable[int]) -> list[np.ndarray]:
-        return stack([self.sample(index) for index in indices])
+        length = self._length(indices := list(indices))
+        return stack([self.sample(index, None, length) for index in indices])
 
     def batches(self, batch: int | None = None) -> Iterator[tuple[list[np.ndarray], int]]:
         """Yield whole batches and how many of their rows count; a short one repeats its last row.
 
         The next batch is decoded while the caller works. `batch` defaults to the smallest.
         """
-        size = batch or self.model.fixed_batch or 1
+        size = batch or self.model.batch_near(1)
         self.model.require_batch(size)
         fetched = self._out_of_order()
 
         def decode(start: int) -> list[np.ndarray]:
             indices = range(start, min(start + size, len(self)))
-            samples = [self.sample(index, fetched.get(index)) for index in indices]
+            samples = [
+                self.sample(index, fetched.get(index), self._length(indices)) for index in indices
+            ]
             return stack(samples + samples[-1:] * (size - len(samples)))
 
         with ThreadPoolExecutor(1) as pool:

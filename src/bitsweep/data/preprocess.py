@@ -55,6 +55,9 @@ def draw_inputs(
 ) -> Inputs:
     """The split `check` needs no `model.outputs`, so export can draw it, without the `task`."""
     model, kind = with_task(model, task), kind_of(split.path)
+    if split.name == "calibration" and kind != "arrays":
+        # Its statistics are summed position by position.
+        model = model.at_usual_sizes()
     if kind == "arrays" and split.path:
         inputs = _arrays(model, split, split.path)
     elif (tokenizer := tokenizer_of(model, tokenizer)) and (split.path or split.name != "check"):
@@ -111,7 +114,7 @@ def _texts(model: ModelInfo, split: Split, tokenizer: str, kind: str) -> Inputs:
 
 def _windows(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
     path = split.path if kind_of(split.path) == "text" else None
-    tokens = tuple(draw_windows(path, tokenizer, token_count(model), split))
+    tokens = tuple(draw_windows(path, tokenizer, token_count(model.at_usual_sizes()), split))
     is_ignored = split.path and not path
     notes = ("takes text, so the images of the data set are not used",) if is_ignored else ()
     name = Path(path).name if path else "bundled text"

@@ -29,13 +29,18 @@ def is_ids(tensor: TensorInfo) -> bool:
 
 
 def token_arrays(
-    tensors: Sequence[TensorInfo], ids: Sequence[int], types: Sequence[int] = (), pad_id: int = 0
+    tensors: Sequence[TensorInfo],
+    ids: Sequence[int],
+    types: Sequence[int] = (),
+    pad_id: int = 0,
+    length: int | None = None,
 ) -> list[np.ndarray]:
-    """Padded on the right. An input's name tells which of the three it is."""
+    """Cut or padded to the `length`, or the inputs' own. An input's name tells which it is."""
     arrays = []
     for tensor in tensors:
         values = ids if is_ids(tensor) else [1] * len(ids) if is_mask(tensor) else types
-        array = np.full(tensor.shape, pad_id if is_ids(tensor) else 0, tensor.dtype)
-        array[0, : len(values)] = values
+        shape = (1, length) if length else tensor.shape
+        array = np.full(shape, pad_id if is_ids(tensor) else 0, tensor.dtype)
+        array[0, : len(values)] = values[: shape[1]]
         arrays.append(array)
     return arrays

@@ -1,9 +1,12 @@
-"""One opset, fixed shapes but for the batch, and constants and batch norm folded."""
+"""One opset, fixed shapes but for the batch and any ranges, and constants and batch norm folded."""
+
+from collections.abc import Mapping
 
 import onnx
 
 from bitsweep.graph import onnx_file
 from bitsweep.graph.branches import BranchFolder
+from bitsweep.graph.external import as_inputs
 from bitsweep.graph.fp16 import compute_in_float32, computes_in_halves
 from bitsweep.graph.opsets import convert_opset, inline_functions
 from bitsweep.graph.reading import copy_of, label, nested_nodes, subgraphs
@@ -51,11 +54,27 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
     return _fold_fully(model) if _unfolded(model) else model
 
 
+def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
+    """The same for open sizes by their names."""
+    for value in model.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in sizes:
+                dim.dim_value = sizes[dim.dim_param]
+    _forget_inferred_shapes(model)
+    return _fold_fully(model) if _unfolded(model) else model
+
+
 def _unfolded(model: onnx.ModelProto) -> int:
     return sum(node.op_type in ("Shape", "Size", "If") for node in nested_nodes(model.graph))
 
 
 def _fold_fully(model: onnx.ModelProto) -> onnx.ModelProto:
+    with as_inputs(model) as result:
+        result[0] = _folded(model)
+    return result[0]
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
     """The optimizer resolves sequences and infers through subgraphs, which may free more."""
     BranchFolder(model).fold()
     while True:
@@ -111,7 +130,7 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: onnx_file.Shapes, has_one_sam
                 f"as {[size or 'open' for size in declared]}. Only open sizes can be set."
             )
         for dim, size in zip(tensor.shape.dim[first:], given[first:], strict=True):
-            dim.dim_value = size
+            setattr(dim, "dim_param" if isinstance(size, str) else "dim_value", size)
     if first and declared and declared[0] is None:
         tensor.shape.dim[0].dim_param = BATCH_AXIS
 

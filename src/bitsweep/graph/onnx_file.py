@@ -7,10 +7,12 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from bitsweep.graph.external import attach_weights
 from bitsweep.graph.reading import attribute, nested_nodes, origin
 from bitsweep.support.errors import BitsweepError
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | str]]
+"""A size that stays open is its name."""
 
 TensorTypes = dict[str, tuple[int, list[int | None]]]
 MICROSOFT = "com.microsoft"
@@ -40,17 +42,10 @@ def read_whole(path: Path) -> onnx.ModelProto:
         if not weights.exists():
             raise BitsweepError(f"{path} keeps its weights in {weights}, which is missing.")
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))
+        attach_weights(model, path.parent)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
         raise BitsweepError(f"The weights beside {path} cannot be read: {error}") from error
-    require_one_file(model)
     return model
-
-
-def require_one_file(model: onnx.ModelProto) -> None:
-    weight_bytes = sum(tensor.ByteSize() for tensor in model.graph.initializer)
-    if weight_bytes >= onnx.checker.MAXIMUM_PROTOBUF:
-        raise BitsweepError("The weights pass 2 GB, the most that one ONNX file holds. Split it.")
 
 
 def default_opset(model: onnx.ModelProto) -> int:

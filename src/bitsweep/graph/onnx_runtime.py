@@ -1,7 +1,10 @@
 """ONNX Runtime on the CPU."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -10,6 +13,10 @@ from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line
 
+if TYPE_CHECKING:
+    import onnx
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 onnxruntime.disable_telemetry_events()
 
 
@@ -21,7 +28,7 @@ class OnnxRuntime:
 
     def __init__(
         self,
-        path: Path | bytes,
+        path: Path | bytes | onnx.ModelProto,
         threads: int,
         batch: int | None = None,
         optimize: bool = True,
@@ -33,6 +40,16 @@ class OnnxRuntime:
             options.add_free_dimension_override_by_name(BATCH_AXIS, batch)
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
+        folder = path.parent if isinstance(path, Path) and Path(f"{path}.data").exists() else None
+        if not isinstance(path, Path | bytes):
+            from bitsweep.graph.external import serialized
+
+            path, folder = serialized(path)
+            if folder:
+                options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        if folder and not (optimize and spins):
+            # Unless it is timed, it reads a large model's weights where they are mapped.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if not spins:
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
+
+from bitsweep.graph.external import array_in
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
@@ -112,4 +114,4 @@ class GraphIndex:
         return readers[0] if len(readers) == 1 else None
 
     def array(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.constants[name])
+        return array_in(self.constants[name])

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Value
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.onnx_file import TensorTypes, default_opset, tensor_types
 from bitsweep.graph.reading import FreshNames, nested_nodes
 
@@ -87,7 +88,11 @@ Rule = Callable[[Match], Replacement]
 
 def array_of(value: Value | None) -> Any:
     """None unless it is a constant."""
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    if value is None or (tensor := value.const_value) is None:
+        return None
+    if isinstance(tensor, ir.ExternalTensor):
+        return array_in(ir.serde.serialize_tensor(tensor))
+    return tensor.numpy()
 
 
 def everywhere(model: onnx.ModelProto, rule: Rule) -> dict[str, Rule]:

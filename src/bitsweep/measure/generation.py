@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bitsweep.measure.settings import Latency
+from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import has_info, read_info
 from bitsweep.results.measurements import Times
+from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.runner import Artifact
-
-if TYPE_CHECKING:
-    from bitsweep.results.decoder import Decoder
-    from bitsweep.runtimes.generation import Generation
-
-from bitsweep.results.decoder import Decoder
 
 _DECODED = 32
 _CHECKED_STEPS = 3
@@ -27,10 +23,14 @@ def decoder_of(artifact: Artifact) -> Decoder | None:
     return read_info(artifact.path).decoder if is_ours else None
 
 
-def generation_of(library: Any, decoder: Decoder) -> Generation:
-    from bitsweep.runtimes.generation import Generation
+def generates(artifact: Artifact) -> bool:
+    return artifact.runtime == "llamacpp" or bool(decoder_of(artifact))
 
-    return Generation(library.machine, decoder, bool(library.cuda))
+
+def generation_of(library: Any, decoder: Decoder | None) -> Generation:
+    return Generation(
+        library.extender(decoder), decoder.positions if decoder else library.positions
+    )
 
 
 def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
@@ -42,15 +42,15 @@ def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
 
 def time_generation(
     library: Any,
-    decoder: Decoder,
+    artifact: Artifact,
     tokens: np.ndarray,
     least: Latency,
     result: Times,
 ) -> None:
     """Each round reads a prompt of the model's length, and then decodes after it."""
-    generation = generation_of(library, decoder)
-    steps = min(_DECODED, decoder.positions // 2)
-    prompt = tokens[: decoder.positions - steps].tolist()
+    generation = generation_of(library, decoder_of(artifact))
+    steps = min(_DECODED, generation.positions // 2)
+    prompt = tokens[: generation.positions - steps].tolist()
     rounds = []
     for _ in range(1 + least.rounds):
         times = [time.perf_counter()]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.measure.generation import decoder_of, time_generation
+from bitsweep.measure.generation import generates, time_generation
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, median_interval, time_in_turns, time_undisturbed
 from bitsweep.results.measurements import Times
@@ -41,11 +41,13 @@ def measure_latency(
     size = artifact.path.stat().st_size / _MEGABYTE
     if untimed := artifact.not_run_on(probed) or probed.not_timed():
         return Times(settings=settings, size_mb=size, **untimed).write(result_path)
-    inputs, _ = next(Inputs.read(inputs_path).batches(batch))
+    drawn = Inputs.read(inputs_path)
+    batches = (arrays for arrays, _ in drawn.batches(batch))
+    inputs, *others = batches if drawn.has_own_lengths else [next(batches)]
     result = Times(settings=settings, size_mb=size, notes=notes)
     if probed.is_this_cpu:
         artifacts = list(dict.fromkeys([artifact, Artifact("onnxruntime", float_path, batch)]))
-        timings = time_in_turns(artifacts, inputs, probed.threads, least)
+        timings = time_in_turns(artifacts, inputs, probed.threads, least, others)
         own, yardstick = timings[0], timings[-1]
         result.speedup, result.yardstick_rounds_ms = own.speedup_over(yardstick), yardstick.rounds
         result.speedup_low, result.speedup_high = median_interval(own.ratios_over(yardstick))
@@ -54,9 +56,10 @@ def measure_latency(
         import bitsweep.runtimes.lean_tvm  # noqa: F401
         from bitsweep.runtimes.device import on_device
 
-        own = on_device(probed, partial(_time_there, artifact, inputs, least))
-    if (decoder := decoder_of(artifact)) and not probed.rpc:
-        timing = partial(time_generation, decoder=decoder, tokens=inputs[0][0], least=least)
+        middle = sorted([inputs, *others], key=lambda arrays: arrays[0].size)[len(others) // 2]
+        own = on_device(probed, partial(_time_there, artifact, middle, least))
+    if not probed.rpc and generates(artifact):
+        timing = partial(time_generation, artifact=artifact, tokens=inputs[0][0], least=least)
         artifact.use(probed, probed.threads, partial(timing, result=result))
     result = result.model_copy(update=(statistics := own.statistics()))
     result.throughput = 1000 * batch / statistics["median_ms"]

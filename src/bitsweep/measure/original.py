@@ -1,16 +1,15 @@
 """The step that gives a baseline the user's own ONNX file, which our rewriting could slow down."""
 
-import shutil
 from pathlib import Path
 
 import onnx
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.external import load_model, save_model
 from bitsweep.graph.onnx_file import read_structure, read_whole, real_inputs
 from bitsweep.results.model import Original
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.files import atomically
 from bitsweep.support.steplog import terminal
 
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
@@ -28,14 +27,13 @@ def export_original(
     inputs, notes = Inputs.read(inputs_path), []
     batch = inputs.model.fixed_batch or 1
     samples, _ = next(inputs.batches(batch))
-    with atomically(onnx_path) as partial:
-        onnx.save(_with_inputs_of(read_structure(normal_path), read_whole(source_path)), partial)
-        try:
-            Artifact(runtime, partial, batch).open(threads=1).run(samples)
-        except (BitsweepError, RuntimeError) as error:
-            terminal.warning("%s", error)
-            notes.append(f"{runtime} cannot run {source_path.name}, so it ran bitsweep's rewriting")
-            shutil.copyfile(normal_path, partial)
+    save_model(_with_inputs_of(read_structure(normal_path), read_whole(source_path)), onnx_path)
+    try:
+        Artifact(runtime, onnx_path, batch).open(threads=1).run(samples)
+    except (BitsweepError, RuntimeError) as error:
+        terminal.warning("%s", error)
+        notes.append(f"{runtime} cannot run {source_path.name}, so it ran bitsweep's rewriting")
+        save_model(load_model(normal_path), onnx_path)
     Original(settings={"source": str(source_path), "runtime": runtime}, notes=notes).write(
         result_path
     )

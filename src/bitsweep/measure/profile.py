@@ -14,7 +14,14 @@ from bitsweep.results.library import read_info
 from bitsweep.results.measurements import KernelTime, Profile
 from bitsweep.results.target import Peaks, ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
-from bitsweep.runtimes.instrument import Workloads, listen, time_apart, time_calls, time_native_calls, write_workloads
+from bitsweep.runtimes.instrument import (
+    Workloads,
+    listen,
+    time_apart,
+    time_calls,
+    time_native_calls,
+    write_workloads,
+)
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.steplog import log
@@ -35,7 +42,7 @@ def profile_artifact(
     result_path.with_name(_WORKLOADS).unlink(missing_ok=True)
     if untimed := probed.not_timed():
         return Profile(settings=settings, **untimed).write(result_path)
-    inputs, _ = next(Inputs.read(inputs_path).batches(batch))
+    inputs, _ = next(Inputs.read(inputs_path).at_usual_sizes().batches(batch))
     artifact = Artifact("tvm", library_path, batch)
     peaks = probed.peaks
     functions = compiled.functions

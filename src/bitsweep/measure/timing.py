@@ -80,10 +80,16 @@ class Timing:
 
 
 def time_in_turns(
-    artifacts: Sequence[Artifact], inputs: list[np.ndarray], threads: int, least: Latency
+    artifacts: Sequence[Artifact],
+    inputs: list[np.ndarray],
+    threads: int,
+    least: Latency,
+    others: Sequence[list[np.ndarray]] = (),
 ) -> list[Timing]:
     with ExitStack() as stack:
-        workers = [stack.enter_context(closing(Worker(a, threads, inputs))) for a in artifacts]
+        workers = [
+            stack.enter_context(closing(Worker(a, threads, inputs, *others))) for a in artifacts
+        ]
         timings = time_undisturbed([worker.time for worker in workers], least, threads)
         for worker, timing in zip(workers, timings, strict=True):
             timing.peak_memory_bytes = worker.peak_memory_bytes()

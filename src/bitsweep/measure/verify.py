@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.external import load_model
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
 from bitsweep.measure.checking.stretches import Stretches
@@ -20,6 +21,8 @@ from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import is_silent
 from bitsweep.support.steplog import log
+
+_LENGTHS = 4
 
 
 def verify(
@@ -35,8 +38,8 @@ def verify(
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
     if unrun := artifact.not_run_on(probed := ProbedTarget.read(target_path)):
         return Verification(settings=settings, **unrun).write(result_path)
-    batches = [arrays for arrays, _ in Inputs.read(inputs_path).batches(artifact.batch)]
-    model = onnx.load(source_path)
+    batches = _to_check(Inputs.read(inputs_path), artifact.batch)
+    model = load_model(source_path)
     info = read_info(artifact.path) if has_info(artifact.path) else None
     has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
     result = Verification(settings=settings, float64_norms=has_norms)
@@ -50,7 +53,7 @@ def verify(
             got = _check_kernels(library, info, Stretches(model, threads), batches, result)
         if info and info.cuda and result.method == "kernels" and not probed.emulates_gpu:
             _require_same_as_graph(library, batches, got)
-        if info and info.decoder and not (probed.rpc or probed.qemu):
+        if info and info.decoder:
             generation = generation_of(library, info.decoder)
             rows = [last_logits(generation, each[0][0]) for each in batches]
             subject = "the logits of its prefill and decode, as one array,"
@@ -63,6 +66,15 @@ def verify(
         _require_finite(got, float_path, batches, threads)
     log.info("checked by its %s; used %.2g of the tolerance", result.method, result.error)
     result.write(result_path)
+
+
+def _to_check(inputs: Inputs, batch: int) -> Batches:
+    """Of texts at their own lengths, a few from the shortest to the longest."""
+    batches = [arrays for arrays, _ in inputs.batches(batch)]
+    if not inputs.has_own_lengths:
+        return batches
+    batches.sort(key=lambda arrays: arrays[0].size)
+    return [batches[i] for i in np.unique(np.linspace(0, len(batches) - 1, _LENGTHS).astype(int))]
 
 
 def _check_kernels(

@@ -22,7 +22,9 @@ from bitsweep.support.watchdog import die_with_parent, time_limit
 
 
 class Worker:
-    def __init__(self, artifact: Artifact, threads: int, inputs: list[np.ndarray]) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, inputs: list[np.ndarray], *others: list[np.ndarray]
+    ) -> None:
         self._artifact = artifact
         self._connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
@@ -30,13 +32,16 @@ class Worker:
         self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
         try:
-            self._ask((artifact, threads, inputs))
+            self._ask((artifact, threads, [inputs, *others]))
         except BaseException:
             self.close()
             raise
 
     def time(self, seconds: float) -> list[float]:
-        """Milliseconds of each call, NumPy in and NumPy out, over at least this long."""
+        """Milliseconds of each call, NumPy in and NumPy out, over at least this long.
+
+        With several inputs, each is the mean of a call on every one.
+        """
         samples: list[float] = self._ask(seconds)
         return samples
 
@@ -74,11 +79,11 @@ def _serve(connection: Connection) -> None:
     die_with_parent()
     without_compiler()
     faulthandler.enable()
-    artifact, threads, inputs = connection.recv()
+    artifact, threads, batches = connection.recv()
     artifact.runner_class()
     before = _memory_bytes("VmRSS")
     runner = artifact.open(threads)
-    runner.run(inputs)
+    runner.run(batches[0])
     connection.send(None)
     while True:
         seconds = connection.recv()
@@ -89,8 +94,9 @@ def _serve(connection: Connection) -> None:
         deadline = time.perf_counter() + seconds
         while not samples or time.perf_counter() < deadline:
             started = time.perf_counter()
-            runner.run(inputs)
-            samples.append(1000 * (time.perf_counter() - started))
+            for inputs in batches:
+                runner.run(inputs)
+            samples.append(1000 * (time.perf_counter() - started) / len(batches))
         connection.send(samples)
 
 

@@ -1,5 +1,6 @@
 """The export step: a model source to model.onnx and model.json, checked against the source."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,17 +11,26 @@ import numpy as np
 import onnx
 
 from bitsweep.graph import onnx_file
+from bitsweep.graph.external import save_model
 from bitsweep.graph.fp16 import computes_in_halves
 from bitsweep.graph.normal_form import normalize
 from bitsweep.graph.rewrites.qoperators import to_qdq
 from bitsweep.models import export_check
 from bitsweep.models.index_spans import index_spans
 from bitsweep.models.outputs import class_facts, label_outputs
+from bitsweep.models.ranges import GivenShapes, OpenShapes, largest
 from bitsweep.models.settings import Model
-from bitsweep.results.model import Export, ModelInfo, TensorInfo, require_size
+from bitsweep.results.decoder import GRAPH_KEY, LENGTH_AXIS, DecoderGraph
+from bitsweep.results.model import (
+    BATCH_AXIS,
+    Export,
+    ModelInfo,
+    SizeRange,
+    TensorInfo,
+    require_size,
+)
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.files import atomically
 from bitsweep.support.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE
 from bitsweep.support.steplog import last_line, log
 
@@ -32,6 +42,8 @@ class Samples(Protocol):
     seeds: tuple[int, ...]
 
     def __len__(self) -> int: ...
+
+    def at_usual_sizes(self) -> "Samples": ...
 
     def batch_of(self, indices: Iterable[int]) -> export_check.Batch: ...
 
@@ -56,28 +68,43 @@ class _Exported:
     tokenizer: str | None = None
     fixed_batch: int | None = None
     original: onnx.ModelProto | None = None
+    sizes: OpenShapes = field(default_factory=lambda: OpenShapes({}, {}))
 
 
 def export_model(
-    model: Model, shapes: onnx_file.Shapes, draw: Draw, onnx_path: Path, info_path: Path
+    model: Model, shapes: GivenShapes, draw: Draw, onnx_path: Path, info_path: Path
 ) -> None:
     """The model is traced and checked on the inputs that `draw` gives."""
-    exported = _from_file(model, shapes) if model.is_file else _from_torch(model, shapes, draw)
-    normal = exported.normal
+    onnx_path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".weights", onnx_path.parent) as scratch:
+        if model.is_file:
+            exported = _from_file(model, shapes)
+        else:
+            exported = _from_torch(model, shapes, draw, Path(scratch).resolve())
+        result = _described(exported, draw)
+        save_model(exported.normal, onnx_path)
+    settings = {**model.model_dump(exclude={"preprocessing", "data", "task"}), "shapes": shapes}
+    result.model_copy(update={"settings": settings}).write(info_path)
+
+
+def _described(exported: _Exported, draw: Draw) -> Export:
+    normal, sizes = exported.normal, exported.sizes
     fixed_batch = exported.fixed_batch or onnx_file.declared_batch(normal)
     batch, spans = fixed_batch or 1, index_spans(normal)
     info = ModelInfo(
         inputs=tuple(
-            _input_info(value, batch, spans.get(value.name)) for value in normal.graph.input
+            _input_info(value, batch, spans.get(value.name), sizes) for value in normal.graph.input
         ),
         outputs=(),
         fixed_batch=fixed_batch,
         is_quantized=onnx_file.is_quantized(normal),
+        ranges=sizes.ranges,
         **exported.facts,
     )
-    info.require_batch(batch)
+    _require_ranges(info)
+    info.require_batch(batch := info.batch_near(1))
     run, inputs = export_check.exact_runner(normal), draw(info, exported.tokenizer)
-    arrays = _first_outputs(run, inputs, batch)
+    arrays = _first_outputs(run, inputs.at_usual_sizes(), batch)
     verdict, notes = _checked(exported, run, inputs)
     log.info("relative error against the source model: %.2e", verdict.error)
     export_check.require_right(verdict, inputs.dataset)
@@ -92,24 +119,69 @@ def export_model(
             dtype=array.dtype.name,
             shape=_sample(array.shape, batch),
             holds_labels=holds_labels,
+            open_axes=open_axes,
         )
-        for value, array, holds_labels in zip(
-            normal.graph.output, arrays, label_outputs(normal, arrays), strict=True
+        for value, array, holds_labels, open_axes in zip(
+            normal.graph.output,
+            arrays,
+            label_outputs(normal, arrays),
+            _open_axes(run, info, inputs, arrays),
+            strict=True,
         )
     )
     facts = {"outputs": outputs, "notes": (*info.notes, *notes), **class_facts(normal, outputs)}
-    if fixed_batch is None and not _runs_in_batches(run, inputs, arrays):
+    if (
+        fixed_batch is None
+        and batch == 1
+        and not _runs_in_batches(run, inputs.at_usual_sizes(), arrays)
+    ):
         facts["fixed_batch"] = 1
-    with atomically(onnx_path) as partial_path:
-        onnx.save(normal, partial_path)
-    settings = {**model.model_dump(exclude={"preprocessing", "data", "task"}), "shapes": shapes}
-    Export(
-        settings=settings,
-        model=info.model_copy(update=facts),
+    _require_ranges(info := info.model_copy(update=facts))
+    return Export(
+        settings={},
+        model=info,
         error=verdict.error if np.isfinite(verdict.error) else None,
         checked_on=inputs.dataset,
         tokenizer=exported.tokenizer,
-    ).write(info_path)
+    )
+
+
+def _require_ranges(info: ModelInfo) -> None:
+    if info.fixed_batch and BATCH_AXIS in info.ranges:
+        raise BitsweepError(
+            f"The graph fixes its batch size at {info.fixed_batch}, so shapes cannot give it a "
+            "range. Export it with an open batch."
+        )
+    if image := next((each for each in info.inputs if each.open_axes and each.image_layouts), None):
+        raise BitsweepError(
+            f"Input {image.name!r} is an image, whose kernels need one size. Only its batch can "
+            "have a range."
+        )
+
+
+def _open_axes(
+    run: export_check.Forward, info: ModelInfo, inputs: Samples, usual: export_check.Batch
+) -> list[dict[int, str]]:
+    """Of each output, as a run at another size of each range shows them."""
+    found: list[dict[int, str]] = [{} for _ in usual]
+    samples = _batch_of(inputs.at_usual_sizes(), info.batch_near(1))
+    for name, own in info.ranges.items():
+        if name == BATCH_AXIS:
+            continue
+        size, resized = own.low if own.low < own.usual else own.high, []
+        for tensor, array in zip(info.inputs, samples, strict=True):
+            for axis in (axis for axis, each in tensor.open_axes.items() if each == name):
+                array = array.take(range(size), axis, mode="wrap")
+            resized.append(array)
+        try:
+            outputs = run(resized)
+        except BitsweepError as error:
+            raise BitsweepError(
+                f"{str(error).rstrip('.')}. That was at size {size}: narrow the range in shapes."
+            ) from error
+        for axes, first, second in zip(found, usual, outputs, strict=True):
+            axes |= {i: name for i, n in enumerate(first.shape) if (n,) != second.shape[i : i + 1]}
+    return found
 
 
 def _first_outputs(run: export_check.Forward, inputs: Samples, batch: int) -> export_check.Batch:
@@ -155,29 +227,54 @@ def _checked(
     return against(exported.forward), [note]
 
 
-def _from_file(model: Model, shapes: onnx_file.Shapes) -> _Exported:
+def _from_file(model: Model, shapes: GivenShapes) -> _Exported:
     source, original = onnx_file.read_whole(Path(model.source)), None
     declared = {
         value.name: onnx_file.declared_shape(value) for value in onnx_file.real_inputs(source)
     }
     shapes = {**_sized(*next(iter(declared.items())), model.preprocessing), **shapes}
-    require_size({**declared, **shapes})
+    require_size({**declared, **largest(shapes)})
+    inputs = onnx_file.real_inputs(source)
+    sizes = OpenShapes.of(_shared(inputs, shapes), not any(map(onnx_file.is_batch_inside, inputs)))
     if onnx_file.is_quantized(source):
         original, source = source, to_qdq(source)
-    normal = normalize(source, shapes)
+    normal = normalize(source, sizes.named)
     tolerance = HALF_TOLERANCE if computes_in_halves(source) else FLOAT_TOLERANCE
     batch = onnx_file.declared_batch(source)
     return _Exported(
-        normal, export_check.exact_runner(source), tolerance, fixed_batch=batch, original=original
+        normal,
+        export_check.exact_runner(source),
+        tolerance,
+        fixed_batch=batch,
+        original=original,
+        sizes=sizes,
     )
 
 
-def _from_torch(model: Model, shapes: onnx_file.Shapes, draw: Draw) -> _Exported:
+def _shared(inputs: list[onnx.ValueInfoProto], shapes: GivenShapes) -> GivenShapes:
+    """A range also holds for the other inputs that the file gives the same size."""
+    dims = {value.name: value.type.tensor_type.shape.dim for value in inputs}
+    ranges = {
+        dim.dim_param: size
+        for name, shape in shapes.items()
+        for dim, size in zip(dims.get(name, ()), shape, strict=False)
+        if dim.dim_param and isinstance(size, str)
+    }
+    others: dict[str, Any] = {
+        name: [ranges.get(dim.dim_param, dim.dim_value or int(not i)) for i, dim in enumerate(own)]
+        for name, own in dims.items()
+        if ranges.keys() & {dim.dim_param for dim in own}
+    }
+    return {name: shape for name, shape in others.items() if 0 not in shape} | dict(shapes)
+
+
+def _from_torch(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) -> _Exported:
     # Creating a model with random weights already runs it.
     stated = {name: each.shape for name, each in (model.inputs or {}).items()}
-    require_size({**stated, **shapes} | ({"input": (1, *model.layer.input)} if model.layer else {}))
+    require_size(
+        {**stated, **largest(shapes)} | ({"input": (1, *model.layer.input)} if model.layer else {})
+    )
 
-    from bitsweep.models.gpt2 import gpt2_graph
     from bitsweep.models.sources.create import create
     from bitsweep.models.torch_export import export_module, run_module
 
@@ -190,8 +287,9 @@ def _from_torch(model: Model, shapes: onnx_file.Shapes, draw: Draw) -> _Exported
     shapes = {**_sized(name, list(first.shape), model.preprocessing), **shapes}
     if source.text and shapes:
         shapes = dict.fromkeys(source.inputs, next(iter(shapes.values())))
+    sizes = OpenShapes.of(shapes)
     inputs = {
-        name: each.model_copy(update={"shape": tuple(shapes.get(name, each.shape))})
+        name: each.model_copy(update={"shape": sizes.usual(sizes.named.get(name, each.shape))})
         for name, each in source.inputs.items()
     }
     require_size({name: each.shape for name, each in inputs.items()})
@@ -204,10 +302,33 @@ def _from_torch(model: Model, shapes: onnx_file.Shapes, draw: Draw) -> _Exported
     )
     data = draw(ModelInfo(inputs=tensors, outputs=(), fixed_batch=None, **facts), source.tokenizer)
     examples = None if data.seeds else partial(_batch_of, data)
-    graph = gpt2_graph(source.module, inputs) or export_module(source.module, inputs, examples)
-    onnx_file.require_one_file(graph)
+    is_causal = source.text == "causal"
+    normal = _decoder(source, inputs[name].shape[1], sizes, scratch) if is_causal else ""
+    if isinstance(normal, str):
+        marks, ranged = DecoderGraph(why_not=normal), {name: sizes.axes(name) for name in inputs}
+        graph = export_module(source.module, inputs, examples, ranged, scratch)
+        normal = normalize(graph, {name: sizes.named[name] for name in inputs if ranged[name]})
+        if is_causal:
+            normal.metadata_props.add(key=GRAPH_KEY, value=marks.model_dump_json())
     forward = partial(run_module, source.module)
-    return _Exported(normalize(graph, {}), forward, facts=facts, tokenizer=source.tokenizer)
+    return _Exported(normal, forward, facts=facts, tokenizer=source.tokenizer, sizes=sizes)
+
+
+def _decoder(source: Any, length: int, sizes: OpenShapes, scratch: Path) -> onnx.ModelProto | str:
+    """The graph for any number of tokens, which `sizes` then says; or why there is none."""
+    from bitsweep.models.decoder import NoCacheError, export_decoder
+
+    given = sizes.ranges.get(LENGTH_AXIS)
+    try:
+        normal, decoder = export_decoder(
+            source.module.network, length, given.high if given else None, scratch
+        )
+    except NoCacheError as reason:
+        log.info("the model gets no prefill or decode, because %s", reason)
+        return str(reason)
+    sizes.ranges[LENGTH_AXIS] = given or SizeRange(low=1, high=decoder.positions, usual=length)
+    sizes.named["input_ids"] = [1, LENGTH_AXIS]
+    return normal
 
 
 def _sized(name: str, declared: list[int | None], how: Preprocessing) -> onnx_file.Shapes:
@@ -224,10 +345,15 @@ def _sample(shape: tuple[int, ...], batch: int) -> tuple[int, ...]:
     return (1, *shape[1:]) if shape[:1] == (batch,) else shape
 
 
-def _input_info(value: onnx.ValueInfoProto, batch: int, span: int | None) -> TensorInfo:
+def _input_info(
+    value: onnx.ValueInfoProto, batch: int, span: int | None, sizes: OpenShapes
+) -> TensorInfo:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-    shape = tuple(size or 1 for size in onnx_file.declared_shape(value))
-    return TensorInfo(name=value.name, dtype=dtype.name, shape=_sample(shape, batch), span=span)
+    axes = sizes.axes(value.name)
+    shape = sizes.usual([axes.get(i, n) for i, n in enumerate(onnx_file.declared_shape(value))])
+    return TensorInfo(
+        name=value.name, dtype=dtype.name, shape=_sample(shape, batch), span=span, open_axes=axes
+    )
 
 
 def _runs_in_batches(run: export_check.Forward, inputs: Samples, one: export_check.Batch) -> bool:

@@ -43,7 +43,7 @@ class ExportVerdict:
 
 
 def exact_runner(model: onnx.ModelProto) -> Forward:
-    return OnnxRuntime(model.SerializeToString(), threads=1, optimize=False).run
+    return OnnxRuntime(model, threads=1, optimize=False).run
 
 
 def check_export(

@@ -105,12 +105,12 @@ def calibrate(
     masks = {name for name, histogram in histograms.items() if histogram.low == -np.inf}
     for layer in layers:
         if layer.source in masks or (layer.has_patches and not moments[layer.name].is_finite):
-            raise _not_finite(layer.source)
+            raise not_finite(layer.source)
     _cover_tables(model.graph, histograms)
     return Calibration(histograms, moments, masks)
 
 
-def _not_finite(tensor: str) -> BitsweepError:
+def not_finite(tensor: str) -> BitsweepError:
     return BitsweepError(
         f"Tensor {tensor!r} holds NaN or infinity during calibration. "
         "Check the model's preprocessing."
@@ -139,7 +139,7 @@ def observe(
         for name, value in values.items():
             # Minus infinity is how a mask is written.
             if not value.max(initial=0) < np.inf:
-                raise _not_finite(name)
+                raise not_finite(name)
         yield values
         done += count
         progress.update(done)

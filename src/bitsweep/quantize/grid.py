@@ -29,6 +29,12 @@ def place_grid(
 def _place(
     cells: np.ndarray, importance: np.ndarray, floor: np.ndarray, how: Weights
 ) -> tuple[np.ndarray, np.ndarray]:
+    if how.signed_scales:
+        # The grid has one more step below zero, which then goes to the largest weight.
+        signs = np.where(cells.max(axis=1) > -cells.min(axis=1), -1, 1).astype(np.float32)[:, None]
+        unsigned = how.model_copy(update={"signed_scales": False})
+        scale, zero = _place(cells * signs, importance, floor, unsigned)
+        return scale * signs, zero
     grid = Grid.of(how.bits, how.symmetric)
     low, high = _limits(cells, how)
 

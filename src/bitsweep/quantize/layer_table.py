@@ -1,7 +1,7 @@
 """layers.csv: the width and the noise of every layer and of every other rounded tensor."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import log10, prod
 from pathlib import Path
 
@@ -62,6 +62,11 @@ def write_layer_table(
             ]
         )
     write_table(path, _COLUMNS, rows)
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
+    """The columns that they lack stay empty."""
+    write_table(path, _COLUMNS, ([row.get(name) for name in _COLUMNS] for row in rows))
 
 
 def _decibels(ratio: float) -> float | None:

@@ -27,7 +27,7 @@ def pinned_widths(plan: Plan) -> dict[str, Width]:
     for pattern, own in plan.precision.layers.items():
         keys = [key for key in sources if any(fnmatchcase(name, pattern) for name in names[key])]
         if not keys:
-            raise _no_match(pattern, [label for _, label in names.values()])
+            raise no_match(pattern, [label for _, label in names.values()])
         pinned |= {key: _width(sources[key], own, pattern) for key in keys}
     return pinned
 
@@ -38,7 +38,7 @@ def _width(source: NoiseSource, own: Precision, pattern: str) -> Width:
     return Width(own.weights.bits, own.activations.bits if own.activations else None, pattern)
 
 
-def _no_match(pattern: str, names: list[str]) -> BitsweepError:
+def no_match(pattern: str, names: list[str]) -> BitsweepError:
     nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
     return BitsweepError(
         f"layers: {pattern!r} matches no layer of this model. A pattern is a shell wildcard for a "

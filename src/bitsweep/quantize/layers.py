@@ -9,9 +9,13 @@ import onnx
 from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.support.errors import BitsweepError
 
+NO_LAYERS = (
+    "The model has no convolution or matrix product with constant weights to quantize. "
+    "Sweep it with precisions=[fp32]."
+)
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
-_WRAPPERS = re.compile(r"^module\.(network\.)?")
+_WRAPPERS = re.compile(r"^(module\.)?(network\.)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +42,7 @@ class Layer:
 
     @property
     def known_as(self) -> str:
-        """What the model's author calls it. An exporter numbers its outputs instead."""
-        scopes = next((e.value for e in self.node.metadata_props if e.key == _TORCH_SCOPES), "")
-        modules = re.findall(r"'([^']+)', ", scopes)
-        if (weights := self.node.input[1]).endswith(".weight"):
-            modules = [weights.removesuffix(".weight")]
-        return _WRAPPERS.sub("", modules[-1]) if modules else self.node.name or self.name
+        return layer_title(self.node)
 
     @property
     def output_axis(self) -> int:
@@ -116,12 +115,26 @@ class Layer:
         return np.moveaxis(view, rank + 1, -1)[tuple(steps)]
 
 
+def layer_title(node: onnx.NodeProto) -> str:
+    """What the model's author calls it. An exporter numbers its outputs instead."""
+    scopes = next((e.value for e in node.metadata_props if e.key == _TORCH_SCOPES), "")
+    modules = re.findall(r"'([^']+)', ", scopes)
+    if (weights := node.input[1]).endswith(".weight"):
+        modules = [weights.removesuffix(".weight")]
+    return _WRAPPERS.sub("", modules[-1]) if modules else str(node.name or node.output[0])
+
+
 def _output_axis(node: onnx.NodeProto) -> int:
     is_first = node.op_type == "Conv" or (node.op_type == "Gemm" and attribute(node, "transB", 0))
     return 0 if is_first else 1
 
 
 def find_layers(graph: onnx.GraphProto) -> list[Layer]:
+    index = GraphIndex(graph)
+    return [layer_at(index, node) for node in layer_nodes(graph)]
+
+
+def layer_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that multiply an activation by constant float32 weights, in their order."""
     index = GraphIndex(graph)
 
@@ -133,10 +146,10 @@ def find_layers(graph: onnx.GraphProto) -> list[Layer]:
             return False
         return node.op_type != "MatMul" or len(weights.dims) == 2
 
-    return [_layer(index, node) for node in graph.node if qualifies(node)]
+    return list(filter(qualifies, graph.node))
 
 
-def _layer(index: GraphIndex, node: onnx.NodeProto) -> Layer:
+def layer_at(index: GraphIndex, node: onnx.NodeProto) -> Layer:
     weights = index.array(node.input[1])
     arranged = np.moveaxis(np.moveaxis(weights, _output_axis(node), 0), 1, -1)
     rows = np.ascontiguousarray(arranged).reshape(len(arranged), -1, arranged.shape[-1])

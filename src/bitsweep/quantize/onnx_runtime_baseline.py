@@ -16,6 +16,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.registry import IntegerOpsRegistry
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.external import load_model, require_small
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
 from bitsweep.graph.rewrites.recurrent import unroll
@@ -69,7 +70,7 @@ def quantize_for_onnx_runtime(
     threads: int = 1,
     result_path: Path | None = None,
 ) -> None:
-    model, inputs = onnx.load(float_path), Inputs.read(calibration_path)
+    model, inputs = require_small(load_model(float_path)), Inputs.read(calibration_path)
     judging = inputs.only(lambda index: index < _JUDGED_INPUTS)
     expected = [outputs for outputs, _ in _outputs(model, judging, threads)]
     trials, failures = [], {}

@@ -1,7 +1,7 @@
 """Which tensors of a float graph become integers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -13,9 +13,9 @@ _COMBINE_VALUES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 _FUSED_AFTER_CONCAT = ("BatchNormalization", "Relu", "Clip")
 
 
-def first_and_last(graph: onnx.GraphProto, layers: Sequence[Layer]) -> set[str]:
-    """The layers that have no other before them, or none after."""
-    names = {layer.name for layer in layers}
+def first_and_last(graph: onnx.GraphProto, sources: Mapping[str, str]) -> set[str]:
+    """The layers that have no other before them, or none after. Each comes with its source."""
+    names = set(sources)
     after_a_layer: set[str] = set()
     before_a_layer: set[str] = set()
     for node in graph.node:
@@ -24,7 +24,7 @@ def first_and_last(graph: onnx.GraphProto, layers: Sequence[Layer]) -> set[str]:
     for node in reversed(graph.node):
         if node.output[0] in names or before_a_layer.intersection(node.output):
             before_a_layer.update(node.input)
-    inner = {a.name for a in layers if a.source in after_a_layer and a.name in before_a_layer}
+    inner = {name for name in names & before_a_layer if sources[name] in after_a_layer}
     return names - inner
 
 

@@ -10,11 +10,12 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.formats import format_of
+from bitsweep.graph.external import require_small
 from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.calibration import calibrate
 from bitsweep.quantize.channel_scales import ChannelScales, choose_channel_scales
 from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table
-from bitsweep.quantize.layers import Layer, find_layers
+from bitsweep.quantize.layers import NO_LAYERS, Layer, find_layers
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.placement import Placement, first_and_last, place_tensors
@@ -61,7 +62,7 @@ class Plan:
     ) -> None:
         if precision.weights is None:
             raise ValueError("a float precision has nothing to quantize")
-        model = unroll(model)
+        model = unroll(require_small(model))
         if precision.equalize:
             model = equalize(model)
         if precision.smoothing is not None:
@@ -69,10 +70,7 @@ class Plan:
         self.model, self.precision, self._weights = model, precision, precision.weights
         self.layers = find_layers(model.graph)
         if not self.layers:
-            raise BitsweepError(
-                "The model has no convolution or matrix product with constant weights to quantize. "
-                "Sweep it with precisions=[fp32]."
-            )
+            raise BitsweepError(NO_LAYERS)
         used = [precision, *precision.layers.values()]
         self.placement = Placement()
         if any(each.has_integer_activations for each in used):
@@ -89,7 +87,7 @@ class Plan:
         self._calibration = calibrate(
             model, counted, self.layers, covariance, inputs, threads, self._gains
         )
-        self._edges = first_and_last(model.graph, self.layers)
+        self._edges = first_and_last(model.graph, {x.name: x.source for x in self.layers})
         self.quantized_layer = cache(self._quantized_layer)
         self.quantization = cache(self._quantization)
         self.quantized_table = cache(self._quantized_table)
@@ -196,6 +194,7 @@ class Plan:
             "pair_limit": how.pair_limit and is_paired,
             "group_size": how.group_size if can_group and inputs > _FEW_CHANNELS else None,
         }
+        changes["signed_scales"] = how.signed_scales and bool(changes["group_size"])
         return how.model_copy(update=changes)
 
     def _method_for(self, layer: Layer, how: Weights) -> Nearest:

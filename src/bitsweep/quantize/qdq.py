@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper
 from onnx_ir import Value
 
-from bitsweep.formats import format_of
+from bitsweep.formats import ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE, format_of
 from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.placement import KEEP_VALUES
@@ -27,7 +27,8 @@ _MOVING = (*KEEP_VALUES, "Resize", "Slice", "Split", "Gather", "Expand", "Tile")
 class QuantizedLayer:
     """`half` is the type that the layer's source is cast to and back from.
 
-    `gain` is what its weights expect the source to be divided by.
+    `gain` is what its weights expect the source to be divided by. With a `block_rank`, the source
+    has so many axes, and is rounded in blocks of its last.
     """
 
     layer: Layer
@@ -35,6 +36,7 @@ class QuantizedLayer:
     bias: np.ndarray | None
     half: type | None = None
     gain: np.ndarray | None = None
+    block_rank: int = 0
 
 
 def insert_qdq(
@@ -70,6 +72,9 @@ def insert_qdq(
         if layer := layers.get(op.name):
             if not read[0]:
                 inputs[0] = _divided(op, inputs[0], layer.gain, op.name)
+            if layer.block_rank and (key := f"{names[0]} in blocks") not in rounded:
+                rounded[key] = _in_blocks(op, inputs[0], layer)
+            inputs[0] = rounded[key] if layer.block_rank else inputs[0]
             _quantize_operands(op, inputs, layer, read[0])
             gains = [None, *gains[1:], None][: len(inputs)]
         elif (layer := added.get(op.name)) and layer.bias is not None:
@@ -100,6 +105,24 @@ def _round_trip(op: Match, name: str, value: Value, how: Quantization, is_moved:
         value = op("Clip", value, *bounds, name=f"{name}_clipped")
     stored = op("QuantizeLinear", value, scale, zero, name=f"{name}_quantized")
     return op("DequantizeLinear", stored, scale, zero, name=f"{name}_dequantized")
+
+
+def _in_blocks(op: Match, value: Value, how: QuantizedLayer) -> Value:
+    name, blocks = value.name, how.layer.rows.shape[2] // ACTIVATION_BLOCK
+    parted = op("Reshape", value, [*[0] * (how.block_rank - 1), blocks, ACTIVATION_BLOCK])
+    largest = op("ReduceMax", op("Abs", parted), [-1], keepdims=0)
+    step = op("Div", largest, np.float32(LARGEST_STEP))
+    scale = op("Max", step, np.float32(SMALLEST_BLOCK_SCALE), name=f"{name}_scale")
+    axes: dict[str, Any] = {"axis": how.block_rank - 1, "block_size": ACTIVATION_BLOCK}
+    stored = op(
+        "QuantizeLinear",
+        value,
+        scale,
+        name=f"{name}_quantized",
+        output_dtype=TensorProto.INT8,
+        **axes,
+    )
+    return op("DequantizeLinear", stored, scale, name=f"{name}_dequantized", **axes)
 
 
 def dequantized(op: Match, name: str, arrays: Sequence[np.ndarray], **axes: Any) -> Value:

@@ -49,6 +49,7 @@ class Weights(Numbers):
     symmetric: bool = True
     per_channel: bool = True
     group_size: Annotated[Count, Field(multiple_of=16)] | None = None
+    signed_scales: bool = False
     rounding: Annotated[str, one_of(METHODS)] = "nearest"
     pair_limit: bool = True
     bias_correction: bool = True
@@ -59,6 +60,8 @@ class Weights(Numbers):
             self.group_size or self.rounding != "nearest" or not self.symmetric
         ):
             raise ValueError("group_size, rounding and symmetric are for integer weights")
+        if self.signed_scales and not (self.group_size and self.symmetric):
+            raise ValueError("signed_scales is for symmetric weights with a group_size")
         if self.group_size and (self.bits > 8 or not self.per_channel or self.range == "entropy"):
             raise ValueError(
                 "groups need at most 8 bits, per_channel, and a range other than entropy"
@@ -67,11 +70,18 @@ class Weights(Numbers):
 
 
 class Activations(Numbers):
+    """With a `group_size` they are rounded as the model runs, and no range is calibrated."""
+
+    group_size: Literal[32] | None = None
     symmetric: bool = False
     per_channel: bool = False
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
+        if self.group_size and (
+            (self.format, self.bits, self.range) != ("integer", 8, "mse") or self.per_channel
+        ):
+            raise ValueError("group_size is for 8-bit integers, without range or per_channel")
         if self.per_channel and (self.format != "integer" or self.range == "fixed"):
             raise ValueError("per_channel is for integers whose range is not fixed")
         if self.format != "integer" and not self.number_format.activations:
@@ -128,7 +138,20 @@ class Precision(Settings):
                 )
         is_integer = self.weights.format == "integer"
         if self.has_integer_activations and (not is_integer or self.weights.group_size):
-            raise ValueError("integer activations need integer weights without a group_size")
+            raise ValueError(
+                "integer activations need integer weights without a group_size, "
+                "or a group_size of their own"
+            )
+        if self.rounds_blocks and not (
+            self.weights.group_size and self.weights.group_size % 32 == 0 and self.is_layerwise
+        ):
+            raise ValueError(
+                "activations with a group_size need weights with a multiple of it, and go with "
+                "no smoothing, "
+                "equalize, float_below_db, or `layers` whose activations are rounded otherwise"
+            )
+        if any(own.rounds_blocks for own in self.layers.values()) and not self.rounds_blocks:
+            raise ValueError("layers: activations with a group_size need a precision with such")
         if self.first_and_last_bits and not is_integer:
             raise ValueError("first_and_last_bits is for integer weights")
         if self.embeddings and not (is_integer and self.weights.bits <= 8):
@@ -147,7 +170,30 @@ class Precision(Settings):
 
     @property
     def has_integer_activations(self) -> bool:
-        return self.activations is not None and self.activations.format == "integer"
+        """With calibrated ranges."""
+        own = self.activations
+        return own is not None and own.format == "integer" and not own.group_size
+
+    @property
+    def rounds_blocks(self) -> bool:
+        return bool(self.activations and self.activations.group_size)
+
+    @property
+    def is_layerwise(self) -> bool:
+        """Whether it can be applied a layer at a time."""
+        needs_whole = self.equalize or self.smoothing is not None or self.float_below_db is not None
+        used = (self, *self.layers.values())
+        return not needs_whole and all(x.rounds_blocks or not x.activations for x in used)
+
+    @property
+    def gguf_format(self) -> tuple[str, bool]:
+        """llama.cpp's type that is nearest in bytes, and whether its embedding and head are wider."""
+        if not (own := self.weights):
+            return "F32", False
+        if own.bits > 8:
+            return "BF16" if own.format == "bfloat" else "F16", False
+        kind = "Q4_0" if own.bits <= 4 else "Q8_0"
+        return kind, bool(self.first_and_last_bits)
 
     @property
     def family(self) -> Family:

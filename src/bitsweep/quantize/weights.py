@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -30,7 +32,7 @@ class QuantizedWeights:
 
     def spread(self, parameter: np.ndarray | None, default: float) -> np.ndarray:
         if parameter is not None and self.group_size:
-            return parameter[..., np.arange(self.values.shape[2]) // self.group_size]
+            return parameter.repeat(self.group_size, axis=-1)[..., : self.values.shape[2]]
         return np.broadcast_to(
             np.float32(default) if parameter is None else parameter, self.values.shape
         )
@@ -39,6 +41,13 @@ class QuantizedWeights:
         """Of rows that each have a scale of their own."""
         scale, zero = (None if each is None else each[outputs] for each in (self.scale, self.zero))
         return QuantizedWeights(self.values[outputs], scale, zero, self.group_size)
+
+    @staticmethod
+    def joined(parts: Sequence[QuantizedWeights]) -> QuantizedWeights:
+        """Of neighbouring outputs."""
+        columns: Any = zip(*((x.values, x.scale, x.zero) for x in parts), strict=True)
+        values, scale, zero = (None if x[0] is None else np.concatenate(x) for x in columns)
+        return QuantizedWeights(np.asarray(values), scale, zero, parts[0].group_size)
 
     def real(self) -> np.ndarray:
         return (self.values.astype(np.float32) - self.spread(self.zero, 0)) * self.spread(

@@ -27,6 +27,8 @@ _FIGURES = {
     "agreement": ("agree %", "{:.1f}"),
     "snr_db": ("SNR dB", "{:.1f}"),
     "perplexity": ("perplexity", "{:.2f}"),
+    "kl_divergence": ("KL", "{:.4f}"),
+    "top_token_agreement": ("top token %", "{:.1f}"),
     "prefill_tokens_per_second": ("prefill tok/s", "{:.0f}"),
     "decode_tokens_per_second": ("decode tok/s", "{:.0f}"),
     "images": ("inputs", "{}"),

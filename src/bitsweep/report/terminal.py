@@ -14,7 +14,12 @@ from bitsweep.tasks.table import all_metrics
 
 _NAMES = ("model", "target", "precision", "variant", "batch", "status")
 _HEADINGS = {"latency_median_ms": "ms", "top1": "top-1", "agreement": "agree", "size_mb": "MB"}
-_SPEEDS = ("prefill_tokens_per_second", "decode_tokens_per_second")
+_LANGUAGE = (
+    "kl_divergence",
+    "top_token_agreement",
+    "prefill_tokens_per_second",
+    "decode_tokens_per_second",
+)
 _METRICS_FIRST = ("top1", "agreement", "snr_db")
 _UNLIMITED = 10_000
 
@@ -22,7 +27,7 @@ _UNLIMITED = 10_000
 def print_table(lines: Sequence[Line]) -> None:
     others = (*_METRICS_FIRST, *all_metrics())
     further = [name for name in others if not repeats_the_score(name, lines)]
-    scores = ("metric", *SCORE_COLUMNS, *further, *_SPEEDS)
+    scores = ("metric", *SCORE_COLUMNS, *further, *_LANGUAGE)
     wanted = ("latency_median_ms", "speedup", *scores, "size_mb", "arithmetic")
     present = (name for name in wanted if any(line.get(name) is not None for line in lines))
     columns = {name: _HEADINGS.get(name, heading(name)) for name in (*_NAMES, *present)}

@@ -53,6 +53,8 @@ class Scores(Fields):
     snr_db: float | None = None
     perplexity: float | None = None
     reference_perplexity: float | None = None
+    kl_divergence: float | None = None
+    top_token_agreement: float | None = None
     hits: _Hits | None = None
     agreement_hits: _Hits | None = None
     doubt: str | None = None

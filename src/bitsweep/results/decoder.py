@@ -9,42 +9,74 @@ from bitsweep.support.settings import Settings
 if TYPE_CHECKING:
     import onnx
 
-DECODER_KEY = "bitsweep.decoder"
-POSITIONS = "places"
+DECODER_KEY, GRAPH_KEY = "bitsweep.decoder", "bitsweep.decoder.graph"
+POSITIONS = "positions"
 """The tensor of each token's position."""
+LENGTH_AXIS = "length"
 _POSITIONS_TOGETHER = 32
 
 
+def _metadata(model: onnx.ModelProto, key: str) -> str | None:
+    return next((each.value for each in model.metadata_props if each.key == key), None)
+
+
 class Decoder(Settings):
+    """The cache has room for `positions` tokens, in `layers` of `key_heads` heads of `key_size`.
+
+    Without those two, it has them for all the `heads`, which divide the `width` among them.
+    """
+
     layers: int
     heads: int
     width: int
     positions: int
     vocabulary: int
     end_token: int | None = None
+    key_heads: int | None = None
+    key_size: int | None = None
+    other_end_tokens: tuple[int, ...] = ()
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.key_size or self.width // self.heads
 
     @property
     def cache_shape(self) -> tuple[int, int, int, int, int]:
         capacity = self.positions + -self.positions % _POSITIONS_TOGETHER
-        return self.layers, 2, self.heads, capacity, self.head_size
-
-    def projected(self, layer: int) -> str:
-        """The tensor of queries, keys and values that a layer's attention reads."""
-        return f"h.{layer}.attn.c_attn"
-
-    def mixed(self, layer: int) -> str:
-        """The tensor that it gives."""
-        return f"h.{layer}.attn.mixed"
-
-    @property
-    def final(self) -> str:
-        return f"h.{self.layers - 1}.output"
+        return self.layers, 2, self.key_heads or self.heads, capacity, self.head_size
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Decoder | None:
-        described = (each.value for each in model.metadata_props if each.key == DECODER_KEY)
-        return next(map(Decoder.model_validate_json, described), None)
+        text = _metadata(model, DECODER_KEY)
+        return Decoder.model_validate_json(text) if text else None
+
+
+class AttentionNodes(Settings):
+    """The tensors around one layer's attention, which is causal.
+
+    Its `sources` are the queries, keys and values, as [batch][head][token][size]. `mixed` is its
+    result, as [batch][token][head][size].
+    """
+
+    sources: tuple[str, str, str]
+    mixed: str
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+
+
+class DecoderGraph(Settings):
+    """All else in the graph treats each token alone. Without `attentions`, it says `why_not`."""
+
+    attentions: tuple[AttentionNodes, ...] = ()
+    why_not: str = "it is no causal language model from transformers"
+
+    @staticmethod
+    def of(model: onnx.ModelProto) -> DecoderGraph:
+        text = _metadata(model, GRAPH_KEY)
+        marks = DecoderGraph.model_validate_json(text) if text else DecoderGraph()
+        made = {name for node in model.graph.node for name in node.output}
+        needed = {name for each in marks.attentions for name in (*each.sources, each.mixed)}
+        if (needed or Decoder.of(model)) and not made >= {POSITIONS, *(needed or [""])}:
+            return DecoderGraph(why_not="its file was edited, or is an earlier release's")
+        return marks

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal
 
+from pydantic import Field
+
 from bitsweep.results.preprocessing import ImageLayout, Preprocessing
 from bitsweep.results.record import Result
 from bitsweep.results.task import StatedTask
@@ -19,11 +21,24 @@ _MOST_INPUT_VALUES = 2**28
 _SMALLEST_GREY_SIDE = 16
 
 
+class SizeRange(Settings):
+    """A size that a library leaves open. Its kernels are chosen and profiled at the `usual` one."""
+
+    low: int
+    high: int
+    usual: int
+
+    def requirement(self, subject: str) -> str:
+        sizes = f"from {self.low} to {self.high}" if self.low < self.high else str(self.low)
+        return f"{subject} must have a size of {sizes}, as the library was compiled for that"
+
+
 class TensorInfo(Settings):
     """`shape` is that of one sample: its batch axis, if it has one, is 1.
 
     An input with a `span` is valid from 0 up to it, as an index is in its table. An output that
     `holds_labels`, such as class numbers or a mask, is right or wrong in each place, never near.
+    `open_axes` name the entries of the model's `ranges`, and have the usual size in `shape`.
     """
 
     name: str
@@ -31,6 +46,16 @@ class TensorInfo(Settings):
     shape: tuple[int, ...]
     span: int | None = None
     holds_labels: bool = False
+    open_axes: dict[int, str] = Field(default_factory=dict, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether a batch of it may have this shape."""
+        sizes = list(enumerate(zip(shape, self.shape, strict=False)))[1:]
+        is_alike = all(ours == theirs or axis in self.open_axes for axis, (ours, theirs) in sizes)
+        return is_alike and len(shape) == len(self.shape)
 
     @property
     def image_layouts(self) -> list[ImageLayout]:
@@ -65,6 +90,13 @@ class TensorInfo(Settings):
         return max(shape) if is_scores else None
 
 
+class Chat(Settings):
+    """A language model's Jinja template for a conversation, and the special tokens in it."""
+
+    template: str
+    tokens: dict[str, str]
+
+
 class ModelInfo(Settings):
     """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
 
@@ -88,6 +120,8 @@ class ModelInfo(Settings):
     class_output: int | None = None
     task: StatedTask | None = None
     notes: tuple[str, ...] = ()
+    chat: Chat | None = None
+    ranges: dict[str, SizeRange] = Field(default_factory=dict)
 
     @property
     def takes_images(self) -> bool:
@@ -123,9 +157,26 @@ class ModelInfo(Settings):
             )
         return first
 
+    def batch_near(self, wanted: int) -> int:
+        """The nearest size that it runs at."""
+        own = self.ranges.get(BATCH_AXIS)
+        return self.fixed_batch or (min(max(wanted, own.low), own.high) if own else wanted)
+
+    def at_usual_sizes(self) -> "ModelInfo":
+        inputs, outputs = (
+            tuple(each.model_copy(update={"open_axes": {}}) for each in tensors)
+            for tensors in (self.inputs, self.outputs)
+        )
+        return self.model_copy(update={"inputs": inputs, "outputs": outputs})
+
     def require_batch(self, batch: int) -> None:
         if self.fixed_batch not in (None, batch):
             raise BitsweepError(fixed_batch_reason(self.fixed_batch))
+        if (own := self.ranges.get(BATCH_AXIS)) and batch != self.batch_near(batch):
+            raise BitsweepError(
+                f"The batch size {batch} is outside the range {own.low}..{own.high} in shapes. "
+                "Change `batches`, or the range."
+            )
         require_size({each.name: each.shape for each in self.inputs}, batch)
 
 

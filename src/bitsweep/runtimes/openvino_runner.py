@@ -23,8 +23,12 @@ class OpenVino:
         try:
             model = core.read_model(path)
             shapes = {port: port.partial_shape for port in model.inputs}
+            # Other open sizes are ranges, and stay open.
             sizes = {
-                k: [n.get_length() if n.is_static else batch for n in v] for k, v in shapes.items()
+                port: [
+                    n.get_length() if n.is_static else -1 if i else batch for i, n in enumerate(own)
+                ]
+                for port, own in shapes.items()
             }
             model.reshape(sizes)
             if not any(op.get_type_name() == "FakeQuantize" for op in model.get_ops()):

@@ -18,6 +18,7 @@ _RUNNERS = {
     "onnxruntime": "bitsweep.graph.onnx_runtime:OnnxRuntime",
     "openvino": "bitsweep.runtimes.openvino_runner:OpenVino",
     "openvino-bf16": "bitsweep.runtimes.openvino_runner:OpenVinoBfloat",
+    "llamacpp": "bitsweep.runtimes.llamacpp.runner:LlamaCpp",
     "torch": "bitsweep.runtimes.torch_runner:Eager",
     "inductor": "bitsweep.runtimes.torch_runner:Inductor",
 }

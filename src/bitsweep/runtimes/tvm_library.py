@@ -9,9 +9,11 @@ import tvm
 from tvm.runtime.vm import VirtualMachine
 
 from bitsweep.results.cuda import CudaProgram
+from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import read_info, require_whole
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
+from bitsweep.runtimes.generation import Extend
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import time_limit
 
@@ -24,6 +26,30 @@ def _program_in(path: Path) -> CudaProgram:
             f"{path} is an earlier release's, whose CUDA code cannot be run here. Compile it again."
         )
     return program
+
+
+def machine_extender(
+    machine: VirtualMachine, decoder: Decoder, device: Device | None = None, on_gpu: bool = False
+) -> Extend:
+    """`on_gpu`, the library keeps the cache."""
+    device = device or Device()
+    functions = {name: machine["extend" if on_gpu else name] for name in ("prefill", "decode")}
+    # The first release's libraries have no new_cache.
+    cache = [] if on_gpu else [tvm.runtime.empty(decoder.cache_shape, "float32", device.handle)]
+
+    def extend(name: str, *arrays: np.ndarray) -> np.ndarray:
+        arguments = [*(tvm.runtime.tensor(each, device.handle) for each in arrays), *cache]
+        if on_gpu:
+            return np.asarray(functions[name](*arguments).numpy())
+        if device.probed.rpc:
+            machine.set_input(name, *arguments)
+            machine.invoke_stateful(name)
+        logits, cache[0] = (
+            machine.get_outputs(name) if device.probed.rpc else functions[name](*arguments)
+        )
+        return np.asarray(logits.numpy())
+
+    return extend
 
 
 class TvmLibrary:
@@ -43,7 +69,7 @@ class TvmLibrary:
         self._tensors: list[tvm.runtime.Tensor] = []
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        if not self._tensors:
+        if [tuple(each.shape) for each in self._tensors] != [each.shape for each in inputs]:
             self._tensors = [self.device.tensor(array) for array in inputs]
         with time_limit():
             for tensor, array in zip(self._tensors, inputs, strict=True):
@@ -51,6 +77,9 @@ class TvmLibrary:
             result = self._run_there() if self.device.probed.rpc else self._main(*self._tensors)
             outputs = [result] if isinstance(result, tvm.runtime.Tensor) else result
             return list(map(self._as_array, outputs))
+
+    def extender(self, decoder: Decoder) -> Extend:
+        return machine_extender(self.machine, decoder, self.device, bool(self.cuda))
 
     def _as_array(self, output: tvm.runtime.Tensor) -> np.ndarray:
         """A large result is not copied: the machine allocates the next one elsewhere."""

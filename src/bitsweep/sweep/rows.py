@@ -8,6 +8,7 @@ from bitsweep.sweep.workflow import paths
 
 OWN_RUNTIME = "tvm"
 TORCH_RUNTIMES = ("torch", "inductor")
+LLAMACPP = "llamacpp"
 _YARDSTICK = "onnxruntime"
 _FURTHER_OUTPUTS = {
     **{
@@ -47,7 +48,7 @@ class Row(RowName):
         return "openvino-bf16" if is_bfloat else self.runtime
 
     def _quantizing(self) -> paths.Step | None:
-        if not self.is_quantized or self.runner != self.runtime:
+        if not self.is_quantized or self.runner != self.runtime or self.runtime == LLAMACPP:
             return None
         if (self.runtime, self.family) == ("onnxruntime", "int8"):
             return paths.QUANTIZE_BASELINE
@@ -68,6 +69,8 @@ class Row(RowName):
             steps += [*[paths.TUNE] * self.is_tuned, paths.COMPILE, paths.VERIFY, paths.PROFILE]
         elif self.runtime in TORCH_RUNTIMES:
             steps.append(paths.EXPORT_TORCH)
+        elif self.runtime == LLAMACPP:
+            steps.append(paths.GGUF)
         steps += self._originals()
         return [*steps, paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
 
@@ -79,7 +82,7 @@ class Row(RowName):
         return self.path((self._quantizing() or paths.EXPORT).output)
 
     def artifact_file(self) -> str:
-        built = self.files(paths.COMPILE) + self.files(paths.EXPORT_TORCH)
+        built = self.files(paths.COMPILE) + self.files(paths.EXPORT_TORCH) + self.files(paths.GGUF)
         if not built and self.is_file and not self._quantizing():
             return self.path(self._originals()[-1].output)
         return built[0] if built else self.source_onnx()

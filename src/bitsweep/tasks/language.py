@@ -1,4 +1,4 @@
-"""A causal language model: its perplexity on windows of a text."""
+"""A causal language model: its perplexity on a text, and its distance from the float model."""
 
 import math
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ class Language(Signal):
             )
         self._surprises: list[list[float]] = []
         """For each window, the row's mean and the float model's."""
+        self._divergences: list[float] = []
+        self._agreements: list[float] = []
 
     @staticmethod
     def fits(model: ModelInfo) -> bool:
@@ -40,12 +42,22 @@ class Language(Signal):
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
-        both = [surprise(outputs[0], given[0][: len(indices)]) for outputs in (got, expected)]
-        if both[0].size:
-            self._surprises += np.reshape(both, (2, len(indices), -1)).mean(axis=2).T.tolist()
+        for tokens, *both in zip(given[0], got[0], expected[0], strict=False):
+            ours, theirs = map(log_probabilities, both)
+            with np.errstate(invalid="ignore"):
+                terms = np.where(np.isneginf(theirs), 0, np.exp(theirs) * (theirs - ours))
+            self._divergences.append(float(terms.sum(axis=-1, dtype=np.float64).mean()))
+            self._agreements.append(float(np.mean(ours.argmax(axis=-1) == theirs.argmax(axis=-1))))
+            if len(tokens) > 1:
+                following = np.arange(len(tokens) - 1), tokens[1:]
+                self._surprises.append([-float(x[following].mean()) for x in (ours, theirs)])
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
+        if self._divergences and not result.is_broken:
+            # Rounding can take a float row's just below zero.
+            result.kl_divergence = max(float(np.mean(self._divergences)), 0)
+            result.top_token_agreement = 100 * float(np.mean(self._agreements))
         if not self._surprises:
             return
         ours, floats = np.exp(np.mean(self._surprises, axis=0)).tolist()
@@ -66,8 +78,7 @@ class Language(Signal):
             )
 
 
-def surprise(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """The negative log-likelihood of every token after each row's first."""
-    shifted = logits[:, :-1] - logits[:, :-1].max(axis=-1, keepdims=True)
-    chosen = np.take_along_axis(shifted, tokens[:, 1:, None], axis=-1)[..., 0]
-    return np.ravel(np.log(np.exp(shifted).sum(axis=-1, dtype=np.float64)) - chosen)
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    totals = np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64)
+    return np.asarray(shifted - np.log(totals).astype(shifted.dtype))

@@ -22,7 +22,7 @@ def one_input(tensors: Sequence[TensorInfo], arrays: Arrays, row: int) -> list[n
     """Its part of a batch, with a batch axis of 1. An array without such an axis stays whole."""
     return [
         array[row : row + 1]
-        if tensor.shape[:1] == (1,) and array.shape[1:] == tensor.shape[1:] and len(array) > row
+        if tensor.shape[:1] == (1,) and tensor.fits(array.shape) and len(array) > row
         else array
         for tensor, array in zip(tensors, arrays, strict=True)
     ]

@@ -6,13 +6,11 @@ from dataclasses import astuple, replace
 import numpy as np
 from tvm import tirx
 
-from bitsweep.compiler.backends.interface import OPEN
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.layout import Layout
-from bitsweep.compiler.passes.generate.add_generation import open_key
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.tuning.bench import Program, compare
 from bitsweep.tuning.gpu_bench import GpuProgram
@@ -24,8 +22,6 @@ _UNWRITTEN = 77
 
 class GeneratorTask(TuningTask):
     """Proposes in turn the cost model's next choice, and the one nearest to the best so far."""
-
-    _signature_rows: int | None = None
 
     def __init__(self, graph: Graph, call: KernelCall, context: Context, model_bytes: int) -> None:
         self._graph, self._call, self._context = graph, call, context
@@ -58,6 +54,11 @@ class GeneratorTask(TuningTask):
     def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Seeded inputs, and the outputs as the kernel finds them."""
         kernel, rng = self._call.kernel, np.random.default_rng(0)
+        if kernel.is_open:
+            one, images = kernel.with_batch(1), range(kernel.dst.batch)
+            layouts = one.src, *one.operands
+            rows = [np.stack([_random_tensor(each, rng) for _ in images]) for each in layouts]
+            return rows, [np.full((len(images), one.dst.count), _UNWRITTEN, one.dst.dtype)]
         inputs = [_random_tensor(layout, rng) for layout in (kernel.src, *kernel.operands)]
         return inputs, [np.full(kernel.dst.count, _UNWRITTEN, kernel.dst.dtype)]
 
@@ -69,43 +70,10 @@ class GeneratorTask(TuningTask):
         signature, constants = backend.prepare(
             self._call.kernel, choice, data_of(self._graph, self._call)
         )
-        return backend.function(replace(signature, rows=self._signature_rows), choice), [
-            *constants.values()
-        ]
+        return backend.function(signature, choice), [*constants.values()]
 
     def _choice(self, candidate: Candidate) -> Choice:
         return self.choices[self.choices.index(candidate)]
-
-
-class OpenRowsTask(GeneratorTask):
-    """A language model's kernel for any number of rows, at the number that it was seen to get.
-
-    Only the tile's height is free, as its width decides how the shared weights are stored.
-    """
-
-    _signature_rows = OPEN
-
-    def __init__(
-        self, graph: Graph, call: KernelCall, context: Context, model_bytes: int, rows: int
-    ) -> None:
-        super().__init__(graph, call, context, model_bytes)
-        self.key, self._rows = open_key(call), rows
-        self.label = f"{call.kernel.op.names(call.kernel)[0]}_rows at M={rows}"
-        self.rule = rule = call.choice or self.choices[0]
-        heights = {each.pixels for each in self.choices if each.blocks == rule.blocks} | {
-            rule.pixels
-        }
-        self.choices = tuple(
-            replace(rule, pixels=pixels) for pixels in sorted(heights, reverse=True)
-        )
-
-    def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        rows, batch = self._rows, self._call.kernel.dst.batch
-        inputs, outputs = (
-            [np.resize(x, (rows, x.size // batch)) for x in arrays]
-            for arrays in super().arguments()
-        )
-        return inputs, outputs
 
 
 def _distance(first: Choice, second: Choice) -> int:

@@ -36,7 +36,7 @@ class GpuProgram:
                 output = builder.emit_output(relax.call_tir(kernel, arguments, result))
             builder.emit_func_output(output)
         self.device, own = device, context.fresh()
-        own.segments = None
+        own.decoder = None
         self._session = open_session(device.install(build(builder.get(), own)), own, device)
         self._has_run = False
 

@@ -19,10 +19,9 @@ from bitsweep.compiler.pipeline import lower_operators, plan_kernels
 from bitsweep.results.tuning import WholeModel
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
-from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.instrument import listen, time_apart, time_calls
+from bitsweep.runtimes.instrument import time_apart, time_calls
 from bitsweep.support.watchdog import time_limit
-from bitsweep.tuning.generator_task import GeneratorTask, OpenRowsTask
+from bitsweep.tuning.generator_task import GeneratorTask
 from bitsweep.tuning.gpu_bench import open_session
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import TuningTask
@@ -55,8 +54,6 @@ class TunedModel:
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
             self._add_kernels(Graph(planned))
-            if context.segments and self._device.is_this_cpu and not self._device.probed.absent:
-                self._add_recorded()
         if "metaschedule" in searches and not context.is_gpu:
             self._add_functions(lower_operators(planned, context.fresh()))
         self.tasks = list(dict.fromkeys(self._task_of.values()))
@@ -71,37 +68,18 @@ class TunedModel:
             if len(task.choices) > 1:
                 self._task_of[key] = task
 
-    def _add_recorded(self) -> None:
-        """A kernel with open sizes is tuned at those that a prompt really gave it."""
-        executable, context = self._untuned
-        if not context.open_kernels:
-            return
-        machine = relax.VirtualMachine(executable, tvm.cpu())
-        seen = listen(machine)
-        self._runner(machine, context)()
-        model_bytes = sum(work.weight_bytes * work.calls for work in context.work.values())
-        for name, _, rows, _, _ in seen:
-            if name in context.open_kernels:
-                graph, call = context.open_kernels[name]
-                self._task_of[name] = OpenRowsTask(graph, call, self._context, model_bytes, rows)
-
     def _runner(self, machine: Any, context: Context) -> Callable[[], float]:
-        """Runs the whole model, and a language model's prefill too, and gives the seconds."""
+        """Runs the whole model, and gives the seconds."""
         if context.program:
             session = Session(machine, context.program, self._device)
             session.write(session.main.inputs, self._inputs)
             return partial(session.seconds, session.main)
         machine.set_input("main", *map(self._device.tensor, self._inputs))
         main = self._device.timer(machine.module, "invoke_stateful")
-        decoder = context.decoder if self._device.is_this_cpu else None
-        generation = Generation(machine, decoder) if decoder else None
 
         def run() -> float:
-            started = time.perf_counter()
-            if generation:
-                generation.prefill(self._inputs[0][0].tolist())
             with time_limit():
-                return time.perf_counter() - started + main("main")
+                return main("main")
 
         return run
 
@@ -121,8 +99,6 @@ class TunedModel:
     @cached_property
     def _untuned(self) -> tuple[Any, Context]:
         context = self._context.fresh()
-        if context.segments:
-            context.passes = (*context.passes, "record_workloads")
         return self._built(context), context
 
     def _built(self, context: Context) -> Any:
@@ -154,7 +130,6 @@ class TunedModel:
         context = self._context.fresh()
         choices, context.schedules = split_by_search(chosen)
         context.tuned = {**context.tuned, **choices}
-        context.passes = self._untuned[1].passes
         runs = [
             self._runner(relax.VirtualMachine(each, self._device.handle), own)
             for each, own in (self._untuned, (self._built(context), context))

@@ -58,7 +58,7 @@ def tune_model(
     # What cannot run here is built for the machine that its records come from.
     must_match = ["target", "threads"] + ["cpu"] * (not untimed)
     notes = store.consult([Path(each) for each in budget.records], must_match)
-    inputs, _ = next(Inputs.read(inputs_path).batches(batch))
+    inputs, _ = next(Inputs.read(inputs_path).at_usual_sizes().batches(batch))
     module = open_model(onnx_path, info_path, batch, context)
 
     def tune(device: Device) -> _Outcome:

@@ -1,23 +1,24 @@
 """A small GPT-2 with random weights, against transformers."""
 
+import subprocess
+from functools import partialmethod
+
 import numpy as np
-import onnx
 import pytest
 import torch
 import transformers
 import tvm
-from tvm import relax
 
-from bitsweep.compiler.emit.build import open_model
-from bitsweep.compiler.emit.vm import build
 from bitsweep.models.settings import Model
-from bitsweep.runtimes.device import use_threads
 from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.instrument import listen
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
-from helpers.compiling import THREADS, context_of, pass_list
+from bitsweep.targets.cpu_features import resolve
+from helpers.arm import require_programs
+from helpers.compiling import THREADS, pass_list
 from helpers.data import export_model, inputs_for
+from helpers.decoders import compiled
 from helpers.graphs import reference
 from helpers.language import LENGTH, POSITIONS, VOCABULARY, save_small_gpt2
 from helpers.precisions import bundled, quantize
@@ -35,17 +36,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def compiled(folder, passes, name="model.onnx"):
-    use_threads(THREADS)
-    context = context_of(passes=passes)
-    executable = build(open_model(folder / name, folder / "model.json", 1, context), context)
-    machine = relax.VirtualMachine(executable, tvm.cpu())
-    return Generation(machine, context.segments.decoder), machine, executable
-
-
 @pytest.fixture(scope="module")
 def recording(folder):
-    return compiled(folder, (*pass_list("O3"), "record_workloads"))
+    return compiled(folder, (*pass_list("O3"), "record_workloads"), batch=2)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +55,7 @@ def test_any_prompt_and_the_steps_after_it_give_transformers_logits(recording, n
 
 
 def test_one_library_records_each_prompts_length_and_one_row_for_decoding(recording):
-    generation, machine, _ = recording
+    generation, machine = recording[0], recording[1].machine
     for prompt in (7, 19):
         seen = listen(machine)
         generation.prefill(TOKENS[:prompt].tolist())
@@ -74,40 +67,82 @@ def test_one_library_records_each_prompts_length_and_one_row_for_decoding(record
     assert {rows for _, _, rows, _, _ in seen} == {1} and seen.total() == 9
 
 
+def test_main_takes_its_batch_at_any_length_and_a_cache_can_be_asked_for(recording, network):
+    _, main, context = recording
+    for tokens in (TOKENS.reshape(2, 20), TOKENS[:6].reshape(2, 3)):
+        assert relative_error([main(tokens)], [network(torch.tensor(tokens)).logits.numpy()]) < 1e-4
+    with pytest.raises(ValueError, match="axis 0 of input_ids must have a size of 2"):
+        main(TOKENS[None])
+    cache, first = main.machine["new_cache"](), tvm.runtime.tensor(np.array([0]))
+    assert cache.shape == context.decoder.cache_shape == (2, 2, 2, 64, 32)
+    logits, same = main.machine["prefill"](tvm.runtime.tensor(TOKENS[None]), first, cache)
+    assert logits.shape == (1, 1, VOCABULARY) and same.data_ptr() == cache.data_ptr()
+
+
 def test_tokens_and_places_out_of_range_are_stopped(recording):
     with pytest.raises(ValueError, match="token must be below"):
         recording[0].prefill([VOCABULARY])
-    with pytest.raises(ValueError, match=f"from 1 to {POSITIONS} tokens"):
+    with pytest.raises(ValueError, match=f"from 1 to {POSITIONS}"):
         recording[0].prefill([0] * (POSITIONS + 1))
+    recording[0].prefill([0] * POSITIONS)
+    with pytest.raises(ValueError, match=f"from 1 to {POSITIONS} tokens"):
+        recording[0].decode(0)
 
 
 @pytest.mark.parametrize(
     ("precision", "passes", "tolerance"),
-    [("w4g32", "O3", 1e-4), ("int8", "O3", 0.03), ("w4g32", ("select_kernels",), 1e-4)],
+    [
+        ("w4g32", "O3", 1e-4),
+        ("int8", "O3", 0.03),
+        ("w4g32", ("select_kernels",), 1e-4),
+        ("bf16", "O3", 0.03),
+    ],
 )
 def test_quantized_generation_follows_its_file(folder, precision, passes, tolerance):
     inputs = inputs_for(folder / "model.json", "calibration", count=8, pooled=True)
     model = quantize(folder / "model.onnx", inputs, bundled(precision))
     (folder / "narrow.onnx").write_bytes(model.SerializeToString())
-    generation, machine, executable = compiled(folder, passes, "narrow.onnx")
+    generation, main, _ = compiled(folder, passes, "narrow.onnx")
     (tokens,) = inputs.sample(0)
     (expected,) = reference(model, tokens)
     got = [generation.prefill(tokens[0, :9].tolist()), *map(generation.decode, tokens[0, 9:])]
     assert relative_error([np.array(got)], [expected[0, 8:]]) < tolerance
-    assert (
-        relative_error([machine["main"](tvm.runtime.tensor(tokens)).numpy()], [expected])
-        < tolerance
-    )
-    assert "bitsweep.workload" not in executable.as_text()
+    assert relative_error([main(tokens)], [expected]) < tolerance
+    assert "bitsweep.workload" not in main.executable.as_text()
 
 
-@pytest.mark.parametrize("precision", [None, "int8"])
+def mapped_bytes(library):
+    sections = subprocess.check_output(["size", "-A", library], text=True)
+    return max(int(line.split()[1]) for line in sections.splitlines() if "rodata" in line)
+
+
+@pytest.mark.parametrize("precision", [None, "w4g32a8"])
 def test_a_wrong_decode_fails_the_check_though_main_is_right(
     folder, tmp_path, monkeypatch, precision
 ):
-    row = Row(onnx.load(folder / "model.onnx"), tmp_path, precision and bundled(precision))
+    row = Row(
+        (folder / "model.onnx", folder / "model.json"), tmp_path, precision and bundled(precision)
+    )
     assert row.compile().verify()["status"] == "ok"
+    # The table and the head are stored once.
+    weights = VOCABULARY * 64 * (4.5 / 8 if precision else 4)
+    assert mapped_bytes(row.library) < 2.2 * weights
     right = Generation.decode
     monkeypatch.setattr(Generation, "decode", lambda self, token: right(self, token // 2))
     with pytest.raises(BitsweepError, match="the logits of its prefill and decode"):
         row.verify()
+
+
+def test_prefill_and_decode_are_checked_under_emulation(folder, tmp_path, monkeypatch):
+    require_programs("aarch64-linux-gnu-g++", "qemu-aarch64")
+    arm = {"llvm": resolve("neoverse-n1", "aarch64-linux-gnu"), "threads": THREADS, "qemu": "max"}
+    files = folder / "model.onnx", folder / "model.json"
+    row = Row(files, tmp_path, bundled("w8g32a8"), target=arm | {"linker": "aarch64-linux-gnu-g++"})
+    steps = []
+    monkeypatch.setattr(Generation, "decode", partialmethod(_counted, Generation.decode, steps))
+    assert row.compile().verify()["status"] == "ok" and len(steps) == 12
+
+
+def _counted(generation, decode, steps, token):
+    steps.append(token)
+    return decode(generation, token)

@@ -50,11 +50,10 @@ def tile_start(tile: V.Index, size: int, total: int) -> V.Index:
     return T.Bind(tirx.min(tile * size, total - size)) if total % size else tile * size
 
 
-def share(total: int, part: V.Index, parts: int) -> tuple[V.Index, V.Index]:
+def share(total: V.Index, part: V.Index, parts: V.Index) -> tuple[V.Index, V.Index]:
     """The range that one of `parts` near-equal parts takes."""
-    each, extra = divmod(total, parts)
-    if extra == 0:
-        return part * each, (part + 1) * each
+    if isinstance(total, int) and isinstance(parts, int) and total % parts == 0:
+        return part * (total // parts), (part + 1) * (total // parts)
     start, stop = (T.Cast("int64", index) * total // parts for index in (part, part + 1))
     return T.Bind(T.Cast("int32", start)), T.Bind(T.Cast("int32", stop))
 

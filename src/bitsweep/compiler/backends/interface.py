@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from bitsweep.compiler.backends.patterns import Pattern
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.epilogue import Program, Step, fold
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
@@ -23,21 +24,17 @@ Ranked = tuple[float, Choice]
 """A choice, after its time by the backend's cost model."""
 Quantizing = tuple[float, int] | None
 """The scale and zero point that turn a float32 tensor into integers."""
-OPEN = -1
+Forms = tuple[tuple[int, ...], ...]
+"""Shapes, in which each open size is a negative number."""
 
 
 @dataclass(frozen=True)
 class Signature:
-    """A kernel with its epilogue, and the name, length and type of each constant argument.
-
-    With `rows`, a kernel over rows takes matrices of that many in place of its batch, or any
-    number if it is OPEN.
-    """
+    """A kernel with its epilogue, and the name, length and type of each constant argument."""
 
     kernel: Kernel
     program: Program
     constants: tuple[tuple[str, int, str], ...]
-    rows: int | None = None
 
 
 class KernelData(NamedTuple):
@@ -54,11 +51,12 @@ class Multiplier:
     name: str
     kind: str = field(default="int16", kw_only=True)
     lowered_by: int = field(default=0, kw_only=True)
+    own_peak: str = field(default="", kw_only=True)
 
     @property
     def peak(self) -> str:
         """The measured rate that bounds it."""
-        return "int16" if self.kind == "int32" else self.kind
+        return self.own_peak or ("int16" if self.kind == "int32" else self.kind)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,8 @@ class Algorithm:
     `choices` gives nothing for a kernel that it cannot compute. If it `is_exclusive`, no other
     algorithm is offered where it gives some. `constants` lays out the weights, and `tables`
     gives any other arrays. `emit` writes the code, and `multiply_adds` counts those that it cannot
-    do without.
+    do without. For a dense layer, `weight` reads one back from the constants, by its output and its
+    input.
     """
 
     choices: Callable[[Kernel, Any, int], Iterable[Ranked]]
@@ -80,6 +79,7 @@ class Algorithm:
     is_exclusive: bool = False
     needs_pass: str | None = None
     tables: Callable[[Kernel], Constants] = lambda _: {}
+    weight: Callable[..., Any] | None = None
 
 
 class PeakTrial(NamedTuple):
@@ -96,7 +96,8 @@ class Backend(ABC):
 
     Unless it `packs_integers`, weights of fewer bits than a byte fill one in integer kernels.
     If it `stores_halves`, its kernels read and write tensors of half precision. With
-    `prefill_rows`, no size is left open, and a prompt is read so many tokens at a time.
+    `prefill_rows`, no size is left open, and a prompt is read so many tokens at a time. Unless it
+    `fuses_attention`, it has that operator only with a cache, on one tensor of all three inputs.
     """
 
     machine: Any
@@ -107,6 +108,7 @@ class Backend(ABC):
     kernel_noun: ClassVar[str] = "kernel"
     packs_integers: ClassVar[bool] = True
     stores_halves: ClassVar[bool] = False
+    fuses_attention: ClassVar[bool] = True
     prefill_rows: ClassVar[int | None] = None
 
     @abstractmethod
@@ -116,7 +118,8 @@ class Backend(ABC):
     @abstractmethod
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
-    ) -> tirx.PrimFunc: ...
+    ) -> tirx.PrimFunc:
+        """A `shape` that starts with a negative number has any number of images, one a row."""
 
     @abstractmethod
     def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc: ...
@@ -126,8 +129,15 @@ class Backend(ABC):
         """The suffix and the text of what people can read of a function's code."""
 
     @abstractmethod
-    def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-        """The check of the tokens and their positions, and attention over the cache."""
+    def attention(self, op: Attention, forms: Forms, decoder: Decoder | None) -> tirx.PrimFunc:
+        """With a `decoder`, the positions, the layer and the cache follow its tensors."""
+
+    @abstractmethod
+    def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
+        """From the tokens and the first one's position to the tokens and all their positions."""
+
+    def why_no_cache(self, op: Attention) -> str | None:
+        return None
 
     def recurrence(self, loop: Recurrence, weights: np.ndarray) -> tuple[tirx.PrimFunc, np.ndarray]:
         """Its kernel, and the weights as that reads them."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from tvm import relax
 from tvm.ir import Call, Expr
@@ -13,6 +13,7 @@ from bitsweep.compiler.ir.constants import is_constant
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of, sizes_of
 from bitsweep.compiler.ir.kernel import Conv, Kernel, Pool, Window
 from bitsweep.compiler.ir.layout import NARROW_CHANNELS, NO_MARGINS, Layout, Margins
+from bitsweep.compiler.ir.ranges import form_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Pattern:
     """Takes calls of its `operators`, `when` that holds, unless `refusal` gives a reason.
 
     `build` is given the size of a channel block. `sources` are the inputs that are not weights.
-    Whatever the pattern, those must be float32 tensors of fixed sizes.
+    Whatever the pattern, those must be float32 tensors. Their sizes must be fixed, but for those
+    that it `opens`: an image's batch, or the axes before a row's last.
     """
 
     operators: tuple[str, ...]
@@ -28,6 +30,7 @@ class Pattern:
     refusal: Callable[[Graph, Call], str | None] = lambda graph, call: None
     when: Callable[[Graph, Call], bool] = lambda graph, call: True
     sources: Callable[[Graph, Call], Sequence[Expr]] = lambda graph, call: call.args[:1]
+    opens: Callable[[Call], Literal["images", "rows"] | None] = lambda call: None
 
 
 _POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2))
@@ -39,15 +42,20 @@ def axes_of(axes: Any, rank: int) -> list[int]:
     return sorted(int(axis) % rank for axis in listed)
 
 
+def _sizes(value: Expr) -> list[int]:
+    """1 stands in for an open size."""
+    return [abs(max(size, -1)) for size in form_of(value) or ()]
+
+
 def as_image(value: Expr, block: int, halo: Margins = NO_MARGINS) -> Layout:
-    batch, channels, *space = sizes_of(value)
+    batch, channels, *space = _sizes(value)
     height, width = (1, 1, *space)[-2:]
     return Layout(batch, channels, height, width, block=block, halo=halo)
 
 
 def as_rows(value: Expr, block: int) -> tuple[Layout, int]:
     """The layout whose channels are the last axis, and that axis."""
-    *leading, channels = sizes_of(value)
+    *leading, channels = _sizes(value)
     return Layout(prod(leading), channels, 1, 1, block=block), len(leading)
 
 
@@ -100,7 +108,7 @@ def computed_weights(graph: Graph, call: Call) -> str | None:
 
 
 def _other_mean(_graph: Graph, call: Call) -> str | None:
-    rank = len(sizes_of(call.args[0]))
+    rank = call.args[0].ty.ndim
     if op_name(call) == "mean" and (
         rank not in (3, 4) or axes_of(call.attrs.axis, rank) != [*range(2, rank)]
     ):
@@ -109,11 +117,14 @@ def _other_mean(_graph: Graph, call: Call) -> str | None:
 
 
 NO_MATRIX = "it multiplies by a vector or by a batch of constant matrices"
-CONVOLUTION = Pattern(("nn.conv1d", "nn.conv2d"), _convolution, computed_weights)
+CONVOLUTION = Pattern(
+    ("nn.conv1d", "nn.conv2d"), _convolution, computed_weights, opens=lambda _: "images"
+)
 DENSE = Pattern(
     ("matmul",),
     _dense,
     lambda _, call: None if len(shape_of(call.args[1]) or ()) == 2 else NO_MATRIX,
     when=lambda graph, call: is_constant(graph, call.args[1]),
+    opens=lambda _: "rows",
 )
-POOLING = Pattern((*_POOLS, "mean"), _pool, _other_mean)
+POOLING = Pattern((*_POOLS, "mean"), _pool, _other_mean, opens=lambda _: "images")

@@ -19,7 +19,7 @@ from bitsweep.compiler.ir.graph import OPAQUE_PATTERN
 Index: TypeAlias = Expr | int
 
 _RAISED_ZERO = 0x4B400000
-_WORTH_THREADS = 16_384
+WORTH_THREADS = 16_384
 
 
 @contextmanager
@@ -39,18 +39,47 @@ def argument(name: str, count: int, dtype: str) -> Buffer:
     return T.arg(name, T.Buffer((count,), dtype))
 
 
-def tasks(count: int, work: int) -> AbstractContextManager[Expr]:
+def tasks(count: Index, work: int) -> AbstractContextManager[Expr]:
     """A loop that is shared among threads if `work`, in operations, repays waking them.
 
-    The runtime gives each thread one contiguous range.
+    Each thread starts on one contiguous range.
     """
-    return T.parallel(count) if count > 1 and work >= _WORTH_THREADS else T.serial(count)
+    is_several = not isinstance(count, int) or count > 1
+    return T.parallel(count) if is_several and work >= WORTH_THREADS else T.serial(count)
 
 
 @contextmanager
 def when(condition: Expr) -> Iterator[None]:
     with T.If(condition), T.Then():
         yield
+
+
+def at_least_one(count: Expr) -> Expr:
+    """TVM's analysis fails on a divisor that it cannot tell from zero."""
+    return tirx.max(count, 1)
+
+
+def scratch(count: Index, dtype: str) -> Buffer:
+    """Seen through a second buffer, or TVM would try to shrink it, and overflow on open sizes."""
+    whole = T.alloc_buffer((count,), dtype)
+    return whole if isinstance(count, int) else T.decl_buffer((count,), dtype, data=whole.data)
+
+
+def require(condition: Expr, message: str) -> None:
+    with T.Assert(condition, message, "ValueError"):
+        pass
+
+
+class Part:
+    """Stands for a flat buffer from one of its elements on."""
+
+    def __init__(self, whole: Buffer, start: Index) -> None:
+        self.whole, self.start, self.dtype = whole, start, whole.dtype
+
+    def __getitem__(self, at: Index) -> Expr:
+        if isinstance(at, tirx.Ramp):
+            return self.whole[tirx.Ramp(self.start + at.base, at.stride, at.lanes)]
+        return self.whole[self.start + at]
 
 
 def splat(value: float, dtype: str, lanes: int) -> Expr:
@@ -72,6 +101,8 @@ def load(buffer: Buffer, offset: Index, lanes: int) -> Expr:
 
 
 def store(buffer: Buffer, offset: Index, value: Expr) -> None:
+    if isinstance(buffer, Part):
+        buffer, offset = buffer.whole, buffer.start + offset
     T.buffer_store(buffer, value, [_indices(offset, lanes_of(value))])
 
 

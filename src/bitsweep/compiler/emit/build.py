@@ -8,19 +8,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import onnx
 import tvm
 
 from bitsweep.compiler.backends.table import backend_for, tvm_target
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.entries import import_entries
 from bitsweep.compiler.emit.vm import Linked, build
-from bitsweep.compiler.frontend.importer import import_onnx
-from bitsweep.compiler.frontend.segments import cut_out_attention
 from bitsweep.compiler.ir.dumps import dump_code
 from bitsweep.compiler.ir.kernel import stored_choice
 from bitsweep.compiler.ir.markers import TWIN
 from bitsweep.compiler.settings import PassPlan
-from bitsweep.graph.normal_form import with_batch
+from bitsweep.graph.external import load_model
 from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
@@ -36,12 +34,9 @@ from bitsweep.targets.machine_code import assembly, by_cuda_kernel
 def open_model(
     onnx_path: Path, info_path: Path, batch: int, context: Context | None = None
 ) -> tvm.IRModule:
-    """A `context` is given the segments of a language model, for its prefill and decode."""
-    Export.read(info_path).model.require_batch(batch)
-    model = onnx.load(onnx_path)
-    if context:
-        context.segments = cut_out_attention(model)
-    return import_onnx(with_batch(model, batch), loops=not (context and context.is_gpu))
+    """With a `context`, a language model is opened for prefill and decode too."""
+    (info := Export.read(info_path).model).require_batch(batch)
+    return import_entries(load_model(onnx_path), info.ranges, batch, context)
 
 
 def context_for(probed: ProbedTarget, passes: Sequence[str] | PassPlan) -> Context:

@@ -26,8 +26,7 @@ class Linked:
     program: NativeProgram | None = None
 
     def object_files(self, folder: Path, compiler: str) -> list[str]:
-        parts = filter(None, (self.weights, self.program))
-        return [str(each.object_file(folder, compiler)) for each in parts]
+        return [str(x.object_file(folder, compiler)) for x in (self.weights, self.program) if x]
 
     def taken_from(self, calls: tvm.IRModule, context: Context) -> tvm.IRModule:
         # Whoever listens to the workloads' markers needs the virtual machine to meet them.

@@ -45,7 +45,9 @@ class MappedWeights:
 
         def look_up(graph: Graph, _var: Var, call: Call) -> Expr | None:
             def argument(value: Expr) -> Expr:
-                if not isinstance(value, GenericConst) or not isinstance(value.ty, relax.TensorType):
+                if not isinstance(value, GenericConst) or not isinstance(
+                    value.ty, relax.TensorType
+                ):
                     return value
                 if value.value not in self._seen and value.value.numpy().nbytes < _FEWEST_BYTES:
                     return value

@@ -1,7 +1,8 @@
 """TVM's ONNX importer, adjusted where its output would hide an operator from our passes."""
 
 import warnings
-from types import SimpleNamespace
+from collections.abc import Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,21 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from bitsweep.compiler.frontend import recurrent
 from bitsweep.compiler.frontend.converters import converted
+from bitsweep.compiler.frontend.decoder import Body
 from bitsweep.compiler.frontend.open_sizes import converter_of, with_common_sizes, with_named_sizes
+from bitsweep.compiler.frontend.ranges import SizeFollower
 from bitsweep.compiler.frontend.refusals import refuse_unsupported
 from bitsweep.compiler.frontend.rewrites.dequantize import widen_qdq
 from bitsweep.compiler.frontend.rewrites.unusual_forms import rewrite_unusual_forms
 from bitsweep.compiler.ir import graph
 from bitsweep.compiler.ir.constants import HALVES
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
+from bitsweep.compiler.ir.ranges import Ranges, form_of, variables_of, with_ranges
 from bitsweep.compiler.ir.recurrence import GATES
+from bitsweep.graph.external import array_in
 from bitsweep.graph.onnx_file import default_opset
 from bitsweep.graph.rewrites.recurrent import unroll
+from bitsweep.results.model import SizeRange
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line
 
@@ -32,26 +38,49 @@ class ImporterError(BitsweepError):
     """TVM's importer failed on a node that was expected to work, unlike one that is refused."""
 
 
-def import_onnx(model: onnx.ModelProto, loops: bool = True) -> tvm.IRModule:
-    """The model's shapes must be fixed. It may be edited.
+def import_onnx(
+    model: onnx.ModelProto,
+    loops: bool = True,
+    ranges: Mapping[str, SizeRange] = MappingProxyType({}),
+    body: Body | None = None,
+) -> tvm.IRModule:
+    """The model's shapes must be fixed, but for the sizes that have `ranges`. It may be edited.
 
-    Without `loops`, every recurrent layer is unrolled.
+    Without `loops`, every recurrent layer is unrolled. A `body` gives a language model its ends.
     """
     _inline_constants(model.graph)
     refuse_unsupported(model := widen_qdq(unroll(model, recurrent.can_loop if loops else None)))
     model = rewrite_unusual_forms(model)
+    if body:
+        body.add_ends(model.graph)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Renaming name")
         try:
-            return _Importer({}, "float32").from_onnx(model.graph, default_opset(model))
+            module = _Importer(ranges, body).from_onnx(model.graph, default_opset(model))
         except tvm.error.OpNotImplemented as error:
             operators = str(error).rpartition(": ")[2]
             raise BitsweepError(
                 f"TVM cannot import these operators: {operators}. Export the model without them."
             ) from error
+    module["main"] = with_ranges(module["main"], ranges)
+    return module
 
 
 class _Importer(ONNXGraphImporter):
+    def __init__(self, ranges: Mapping[str, SizeRange], body: Body | None) -> None:
+        super().__init__({}, "float32")
+        self._ranges, self._body = ranges, body
+        self._follower: SizeFollower | None = None
+
+    def _parse_array(self, tensor: onnx.TensorProto) -> tvm.runtime.Tensor:
+        return tvm.runtime.tensor(array_in(tensor))
+
+    def _parse_graph_input(self, whole: onnx.GraphProto) -> None:
+        super()._parse_graph_input(whole)
+        if self._ranges or self._body:
+            variables = variables_of(list(self._inputs.values()))
+            self._follower = SizeFollower(self.bb, Ranges(variables, self._ranges))
+
     def _check_for_unsupported_ops(self, whole: onnx.GraphProto) -> None:
         others = [node for node in whole.node if node.op_type not in GATES]
         super()._check_for_unsupported_ops(SimpleNamespace(node=others))
@@ -62,6 +91,8 @@ class _Importer(ONNXGraphImporter):
             # An If does not pass through `_convert_operator`.
             for name in node.output if node.op_type == "If" else ():
                 self._nodes[name] = with_named_sizes(self.bb, self._nodes[name])
+            if self._body:
+                self._body.after(node.output[0], self._nodes, self.bb)
 
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
@@ -70,11 +101,21 @@ class _Importer(ONNXGraphImporter):
             return self.bb.normalize(relax.op.clip(inputs[0], *bounds))
         if op_name == "Clip" and (narrowed := self._clip_before_quantizing(inputs)) is not None:
             return narrowed
+        if (
+            self._follower
+            and (known := self._follower.converted(op_name, inputs, attrs)) is not None
+        ):
+            return self.bb.normalize(known)
         if op_name == "Min" and len(inputs) == 2 and isinstance(inputs[1], GenericConst):
             return self.bb.normalize(relax.op.minimum(*inputs))
+        if op_name == "Max" and _is_floor(inputs):
+            return self.bb.normalize(relax.op.maximum(*inputs))
         if op_name == "Cast" and attrs["to"] == onnx.TensorProto.FLOAT and _is_half(inputs[0]):
             # TVM would fold the cast of a constant, and with it the weights' width.
             return self.bb.normalize(relax.op.astype(inputs[0], "float32"))
+        if op_name == "Cast" and attrs["to"] == TensorProto.INT8 and _fits_a_byte(inputs[0]):
+            # TVM would add a dozen operators for values that overflow.
+            return self.bb.normalize(relax.op.astype(inputs[0], "int8"))
         if op_name in GATES:
             return self.bb.normalize(recurrent.convert(self.bb, op_name, inputs, attrs))
         if op_name in ("Conv", "MaxPool", "AveragePool"):
@@ -111,6 +152,21 @@ class _Importer(ONNXGraphImporter):
         return self.bb.normalize(Call(source.op, [clipped, *parameters], source.attrs))
 
 
+def _is_floor(inputs: list[Expr]) -> bool:
+    """Whether a tensor is only kept above a positive number, as a scale is."""
+    bounds = [each for each in inputs if isinstance(each, GenericConst) and shape_of(each) == ()]
+    return (
+        len(inputs) == 2
+        and len(bounds) == 1
+        and bounds[0] is inputs[1]
+        and bool(inputs[1].value.numpy() > 0)
+    )
+
+
+def _fits_a_byte(value: Expr) -> bool:
+    return graph.op_name(value) == "clip" and [x.value for x in value.args[1:]] == [-128, 127]
+
+
 def _is_half(value: Expr) -> bool:
     return isinstance(value.ty, relax.TensorType) and dtype_of(value) in HALVES
 
@@ -129,8 +185,8 @@ def _constant_bounds(inputs: list[Expr]) -> list[float] | None:
 
 
 def _make_padding_explicit(inputs: list[Expr], attrs: dict[str, Any]) -> None:
-    mode, shape = attrs.get("auto_pad"), shape_of(inputs[0])
-    if mode not in (b"SAME_UPPER", b"SAME_LOWER") or shape is None:
+    mode, shape = attrs.get("auto_pad"), form_of(inputs[0])
+    if mode not in (b"SAME_UPPER", b"SAME_LOWER") or not shape or min(shape[2:]) < 0:
         return
     size = np.array(attrs.get("kernel_shape") or inputs[1].ty.shape.values[2:], np.int64)
     stride, dilation = (np.array(attrs.get(name, 1)) for name in ("strides", "dilations"))

@@ -9,6 +9,7 @@ from tvm.ir import Call, Expr
 from bitsweep.compiler.ir.constants import ARITHMETIC, evaluate, is_constant, scalar
 from bitsweep.compiler.ir.epilogue import Step, StepKind
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of
+from bitsweep.compiler.ir.ranges import form_of
 
 _Function = Callable[..., np.ndarray]
 
@@ -54,7 +55,7 @@ def match_activation(graph: Graph, call: Call) -> tuple[Expr, Step] | None:
     value: Expr = call
     # The input lies on every path back from the result, so following one path finds it.
     for _ in range(_LONGEST_SPELLING):
-        tensors = [part for part in value.args if shape_of(part) == shape_of(call)]
+        tensors = [part for part in value.args if form_of(part) == form_of(call)]
         if not tensors:
             return None
         with np.errstate(all="ignore"):

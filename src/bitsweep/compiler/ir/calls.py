@@ -16,9 +16,10 @@ from tvm import relax
 from tvm.ir import Call, Expr, StringImm, Type
 
 from bitsweep.compiler.ir.epilogue import Step, StepKind
-from bitsweep.compiler.ir.graph import Graph, op_name
+from bitsweep.compiler.ir.graph import Graph, op_name, shape_of
 from bitsweep.compiler.ir.kernel import OPERATORS, AnyOperator, Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.ranges import items_in
 
 
 def _call(name: str, arguments: list[Expr], header: bytes, result: Type) -> Call:
@@ -31,8 +32,12 @@ def _is_call(value: Expr, name: str) -> bool:
     return is_packed and value.args[0].global_symbol == f"bitsweep.{name}"
 
 
-def blocked_type(layout: Layout) -> relax.TensorType:
-    return relax.TensorType([layout.count], layout.dtype)
+def blocked_type(layout: Layout, plain: Expr) -> relax.TensorType:
+    """For a tensor with as many elements as `plain` has."""
+    if shape_of(plain) is not None:
+        return relax.TensorType([layout.count], layout.dtype)
+    images = items_in(plain, layout.channels * layout.height * layout.width)
+    return relax.TensorType([images, layout.image_count], layout.dtype)
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ class KernelCall:
         src, dst, *operands = (
             replace(x, fill=0) for x in (kernel.src, kernel.dst, *kernel.operands)
         )
-        plain = Kernel(kernel.op, src, dst, tuple(operands))
+        plain = Kernel(kernel.op, src, dst, tuple(operands), kernel.is_open)
         # Without defaults, a field that a later release adds leaves stored keys valid.
         text = (
             _adapter(Kernel, kernel.op.__class__).dump_json(plain, exclude_defaults=True).decode()
@@ -141,7 +146,7 @@ class Pack:
 
     def build(self) -> Call:
         header = _REPACK.dump_json((self.layout, self.quantization))
-        return _call("pack", [self.source], header, blocked_type(self.layout))
+        return _call("pack", [self.source], header, blocked_type(self.layout, self.source))
 
 
 @dataclass(frozen=True, eq=False)

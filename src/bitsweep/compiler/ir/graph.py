@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from math import prod
 
 import tvm
 from tvm import relax, tirx
 from tvm.ir import Call, Expr, GlobalVar, Op, Var
 
+from bitsweep.compiler.ir.ranges import Ranges
+
+ENTRIES = ("main", "prefill", "decode")
 OPAQUE_PATTERN = 8
 """As a function's `op_pattern`, it keeps TVM from fusing the function."""
 
@@ -87,6 +91,14 @@ class Graph:
         for returned in relax.analysis.free_vars(self.function.body.body):
             self._readers[returned].append(None)
 
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges.of(self.function)
+
+    @property
+    def is_main(self) -> bool:
+        return getattr(self._name, "name_hint", self._name) == "main"
+
     def value(self, expr: Expr) -> Expr:
         """What a variable is bound to. Inputs and constants are their own value."""
         while isinstance(expr, Var) and expr in self._values:
@@ -139,11 +151,17 @@ Rule = Callable[[Graph, Var, Call], Expr | None]
 """Given a binding, returns a new value of the same type for it, or None to keep it."""
 
 
+def entries_of(module: tvm.IRModule) -> list[str]:
+    return [name for name in ENTRIES if name in module]
+
+
 def rewriting_pass(name: str, rule: Rule) -> tvm.transform.Pass:
-    """A pass that applies a rule to every call of `main` in order, then drops what is unused."""
+    """A pass that applies a rule to every call in order, then drops what is unused."""
 
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        module = relax.transform.CanonicalizeBindings()(Graph(module).rewritten(rule))
+        for own in entries_of(module):
+            module = Graph(module, own).rewritten(rule)
+        module = relax.transform.CanonicalizeBindings()(module)
         return relax.transform.DeadCodeElimination()(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name=name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Generic, Literal, TypeVar
 
@@ -82,6 +82,14 @@ class Operator(ABC):
         """The source of each channel, if it can read integers and dequantize its result."""
         return None
 
+    def writes_planes(self, kernel: Kernel) -> bool:
+        """Whether its result can be planar, if it has no epilogue."""
+        return False
+
+    def takes_rows(self, kernel: Kernel) -> bool:
+        """Whether its code takes any number of rows. Any other is run image by image."""
+        return False
+
     def multiply_adds(self, kernel: Kernel) -> int:
         return kernel.weight_count * kernel.dst.pixels
 
@@ -117,7 +125,8 @@ class Conv(Operator):
     pair of products can overflow 16 bits, and `sum_bits`, the signed width that holds every sum.
     A source of 16 bits has sums of 64. A kernel is bit-serial if it has `source_bits`, which hold
     each stored value less `source_low`. A float source is first rounded to `rounding`.
-    With `fixed_point`, it requantizes in integers where its epilogue allows.
+    With `fixed_point`, it requantizes in integers where its epilogue allows. One that
+    `rounds_blocks` rounds its float source to bytes, with a scale for each block of inputs.
     """
 
     window: Window
@@ -130,6 +139,10 @@ class Conv(Operator):
     source_bits: int = 0
     source_low: int = 0
     fixed_point: bool = False
+    rounds_blocks: bool = False
+
+    def takes_rows(self, kernel: Kernel) -> bool:
+        return self.window == Window() and self.groups == 1 and not self.source_bits
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
         is_dense = bool(self.matrix_product(kernel))
@@ -171,6 +184,9 @@ class Pool(Operator):
     def only_picks(self) -> bool:
         return self.reduction == "max"
 
+    def takes_rows(self, kernel: Kernel) -> bool:
+        return self == ELEMENTWISE
+
 
 ELEMENTWISE = Pool(Window(), "max")
 
@@ -205,13 +221,27 @@ class Kernel(Generic[AnyOperator]):
     """Everything about a kernel but its numbers.
 
     `operands` are its further sources, and then the epilogue's tensors. One of those with a
-    single pixel in each image is used at every pixel.
+    single pixel in each image is used at every pixel. If it `is_open`, the batch of its layouts is
+    only the usual one, and its tensors have a row for each image.
     """
 
     op: AnyOperator
     src: Layout
     dst: Layout
     operands: tuple[Layout, ...] = ()
+    is_open: bool = False
+
+    def with_batch(self, batch: int, is_open: bool = False) -> Kernel[AnyOperator]:
+        src, dst, *operands = (
+            replace(x, batch=batch) for x in (self.src, self.dst, *self.operands)
+        )
+        return Kernel(self.op, src, dst, tuple(operands), is_open)
+
+    @property
+    def has_open_rows(self) -> bool:
+        layouts = self.src, self.dst, *self.operands
+        are_rows = all(each.block_stride == self.block for each in layouts)
+        return self.is_open and are_rows and self.op.takes_rows(self)
 
     @property
     def sources(self) -> tuple[Layout, ...]:
@@ -273,21 +303,24 @@ class Kernel(Generic[AnyOperator]):
         others = (*self.operands[len(self.sources) - 1 :], self.dst)
         return self.op.source_bytes(self) + sum(layout.nbytes for layout in others)
 
-    def tensors(self, batch: str = "") -> str:
+    def tensors(self) -> str:
         """Its sources' and result's types and shapes, for people to read."""
 
         def spelled(layout: Layout) -> str:
             space = (
                 "" if layout.height == layout.width == 1 else f", {layout.height}, {layout.width}"
             )
-            return f"{layout.dtype}[{batch or layout.batch}, {layout.channels}{space}]"
+            return (
+                f"{layout.dtype}[{'n' if self.is_open else layout.batch}, {layout.channels}{space}]"
+            )
 
         *sources, result = map(spelled, (self.src, *self.operands, self.dst))
         return f"{', '.join(sources)} -> {result}"
 
     @property
     def label(self) -> str:
-        return "_".join(self.op.names(self))
+        kind, size = self.op.names(self)
+        return f"{kind}_{'rows' if self.has_open_rows else size}"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class Layout:
 
     `halo` is padding that is stored around each image and holds `fill`. Integers are always
     stored unsigned: signed ones, and their zero points, are raised by half their range.
-    With a `mirror`, the floats are followed by a copy that is rounded to that type.
+    With a `mirror`, the floats are followed by a copy that is rounded to that type. A result that
+    no kernel reads may be `planar`: it is computed in blocks, and stored as a row-major tensor.
     """
 
     batch: int
@@ -36,6 +37,7 @@ class Layout:
     halo: Margins = NO_MARGINS
     fill: int = 0
     mirror: str | None = None
+    planar: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -64,9 +66,16 @@ class Layout:
     @property
     def count(self) -> int:
         """Stored elements. A dot product may read a little past the last pixel of narrow blocks."""
+        if self.planar:
+            return self.pixels * self.channels
         spare = _OVERREAD if self.block <= NARROW_CHANNELS else 0
         own = self.batch * self.blocks * self.block_stride
         return own + spare + (own // 2 if self.mirror else 0)
+
+    @property
+    def image_count(self) -> int:
+        """Where the batch is open, each image is stored as a batch of one."""
+        return replace(self, batch=1).count
 
     @property
     def nbytes(self) -> int:
@@ -80,7 +89,7 @@ class Layout:
     def is_plain(self) -> bool:
         """Whether the elements lie just as in a row-major tensor."""
         is_rows = self.block_stride == self.block > NARROW_CHANNELS
-        return is_rows and self.channels % self.block == 0 and not self.mirror
+        return self.planar or (is_rows and self.channels % self.block == 0 and not self.mirror)
 
     def shared_with(self, other: Self) -> Self | None:
         """One layout that serves the readers of both, if there is one."""

@@ -1,5 +1,7 @@
 """Operators that only choose and reorder elements, followed with NumPy."""
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import tirx
 from tvm.ir import Call, Expr
@@ -9,8 +11,11 @@ from bitsweep.compiler.ir.constants import MOVES, evaluate, is_constant
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of
 from bitsweep.compiler.ir.kernel import ELEMENTWISE
 
+_ShapeOf = Callable[[Expr], tuple[int, ...] | None]
+"""By default only fixed shapes are followed."""
 
-def is_move(graph: Graph, call: Expr) -> bool:
+
+def is_move(graph: Graph, call: Expr, shape_of: _ShapeOf = shape_of) -> bool:
     """Whether `moved` can follow it."""
     name = op_name(call)
     if name not in (*MOVES, "strided_slice", "take") or not shape_of(call):
@@ -19,10 +24,10 @@ def is_move(graph: Graph, call: Expr) -> bool:
         return False
     if name == "take":
         return call.attrs.axis is not None and is_constant(graph, call.args[1])
-    return name in MOVES or slices_of(graph, call) is not None
+    return name in MOVES or slices_of(graph, call, shape_of) is not None
 
 
-def slices_of(graph: Graph, call: Call) -> tuple[slice, ...] | None:
+def slices_of(graph: Graph, call: Call, shape_of: _ShapeOf = shape_of) -> tuple[slice, ...] | None:
     """Of a strided slice, one for each axis."""
     fields = [list(graph.value(argument).fields) for argument in call.args[1:]]
     if not all(isinstance(value, tirx.IntImm) for field in fields for value in field):
@@ -34,13 +39,15 @@ def slices_of(graph: Graph, call: Call) -> tuple[slice, ...] | None:
     return tuple(slices) if sizes == shape_of(call) else None
 
 
-def moved(graph: Graph, call: Call, values: np.ndarray) -> np.ndarray:
+def moved(
+    graph: Graph, call: Call, values: np.ndarray, shape_of: _ShapeOf = shape_of
+) -> np.ndarray:
     """A view of the values, where strides can describe the move."""
     name = op_name(call)
     if name == "permute_dims":
         return values.transpose(call.attrs.axes and [int(axis) for axis in call.attrs.axes])
     if name == "strided_slice":
-        return values[slices_of(graph, call)]
+        return values[slices_of(graph, call, shape_of)]
     if name == "take":
         indices, before = evaluate(graph, call.args[1]), int(call.attrs.axis) % values.ndim
         return values[(*[slice(None)] * before, indices if indices.ndim else int(indices))]

@@ -12,6 +12,11 @@ BUNDLE = 8
 """Rows of weights that are packed together, so that any width fills whole bytes."""
 
 
+def holds(dtype: type, values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((values.astype(dtype).astype(values.dtype) == values).all())
+
+
 def _by_group(values: np.ndarray, group: int) -> np.ndarray:
     """OIHW to [output][group][member][tap]. Without groups a whole channel is one."""
     outputs, inputs = values.shape[:2]

@@ -99,7 +99,7 @@ def _use_generator(
         marks = {"tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN}
         marked = function.without_attr("global_symbol").with_attr(marks)
         added = graph.builder.add_func(marked, f"user_{op_name(call).rpartition('.')[2]}_")
-        count, how = multiply_adds_of(call), f"the user's {name}"
+        count, how = multiply_adds_of(call, graph), f"the user's {name}"
         *batch, rows, columns = (1, 1, *output[0])
         product = (
             (prod(batch), rows, columns, inputs[0][0][-1]) if op_name(call) == "matmul" else None
@@ -111,7 +111,7 @@ def _use_generator(
         facts: dict[str, Any] = {"operators": (described.operator,), "reason": described.reason}
         context.work[added.name_hint] = replace(work, product=product, algorithm=how, **facts)
         context.implementations.append(
-            with_arithmetic(replace(described, function=added.name_hint), call)
+            with_arithmetic(replace(described, function=added.name_hint), call, graph)
         )
         return relax.call_tir(added, tensors, call.ty)
 

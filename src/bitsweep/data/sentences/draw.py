@@ -22,6 +22,8 @@ from bitsweep.results.task import CUSTOM
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.text import read_typed_text
 
+_TIMED_TEXTS = 32
+"""Where each has its own length, it takes this many to show the usual time."""
 _NO_LABELS = "no accuracy, as no column is called `label`: rename it, or set task.label"
 
 
@@ -49,6 +51,8 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
             notes.append(f"the labels are not used: {error}".rstrip("."))
     elif task in CLASSIFYING and not is_own_calibration:
         notes.append(_NO_LABELS)
+    if split.name == "check" and model.inputs[0].open_axes:
+        split = split.model_copy(update={"count": max(split.count or 0, _TIMED_TEXTS)})
     indices = draw_indices(len(texts), split)
     _require_count(len(indices), token_count(model), split)
     drawn = [texts[i] for i in (sorted(indices) if split.name == "evaluation" else indices)]

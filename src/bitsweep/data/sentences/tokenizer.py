@@ -51,7 +51,7 @@ def tokenizer_of(model: ModelInfo, brought: str | None) -> str | None:
 
 
 def token_count(model: ModelInfo) -> int:
-    """How many it takes, in each of its inputs."""
+    """The most that it takes, in each of its inputs."""
     shapes = {each.shape for each in model.inputs}
     if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or sum(map(is_ids, model.inputs)) != 1:
         given = ", ".join(f"{each.name} {list(each.shape)}" for each in model.inputs)
@@ -60,7 +60,8 @@ def token_count(model: ModelInfo) -> int:
             "besides them only a mask and token types of that shape. Set its `shapes`, or give its "
             "inputs in an .npz."
         )
-    return shape[1]
+    name = model.inputs[0].open_axes.get(1)
+    return model.ranges[name].high if name else shape[1]
 
 
 def encode(model: ModelInfo, tokenizer_json: str, texts: Mapping[str, tuple[str, ...]]) -> Encoded:

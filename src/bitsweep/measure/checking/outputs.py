@@ -64,8 +64,7 @@ class WholeOutputs:
         return [self._run(dithered(self._model, _NUDGE, each)) for each in frequencies]
 
     def _run(self, model: onnx.ModelProto) -> Batches:
-        source = with_exact_norms(model).SerializeToString()
-        runner = OnnxRuntime(source, self._threads, optimize=False)
+        runner = OnnxRuntime(with_exact_norms(model), self._threads, optimize=False)
         return list(map(runner.run, self._batches))
 
     def check_all(self, got: Batches) -> None:

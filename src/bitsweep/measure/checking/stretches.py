@@ -13,8 +13,8 @@ from math import prod
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import numpy_helper
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute, captured
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
@@ -25,6 +25,7 @@ _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
 _DECISIONS = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
 _MOST_NAMED = 8
+_KEPT_BYTES = 2**30
 _SPELLED_OUT = "DynamicQuantizeLinear"
 
 
@@ -35,6 +36,8 @@ class _Seen:
     shape: tuple[int, ...]
     depth: int = 0
     result: KernelResult | None = None
+    is_scores: bool = False
+    """Whether the last layer was a product of two activations, as attention's first is."""
 
 
 @dataclass
@@ -64,13 +67,13 @@ class Stretches:
             )
         graph, self._runner = model.graph, NodeRunner(model, threads)
         self._constants = {
-            each.name: Tensor(numpy_helper.to_array(each), is_constant=True)
-            for each in graph.initializer
+            each.name: Tensor(array_in(each), is_constant=True) for each in graph.initializer
         }
         self._inputs = [each.name for each in graph.input if each.name not in self._constants]
         self.outputs = [each.name for each in graph.output]
         self._nodes = [(node, [*node.input, *captured(node)]) for node in graph.node]
         self._makers = {name: i for i, node in enumerate(graph.node) for name in node.output}
+        self._computed, self._room = set[str](), _KEPT_BYTES
         self.findings = Findings()
 
     def check(self, inputs: list[np.ndarray], trace: Trace, outputs: list[np.ndarray]) -> None:
@@ -116,16 +119,29 @@ class Stretches:
                 inputs = [each and replace(each, slack=None) for each in inputs]
             # The importer moves Gemm's factor into the kernel before it.
             depth = depth + 1 if attribute(node, "alpha", 1) == 1 else 1
+        is_scores = any(seen[name].is_scores for name in read if name)
+        if node.op_type in LAYERS:
+            is_scores = node.op_type == "MatMul" and not any(x and x.is_constant for x in inputs)
+        elif node.op_type == "Softmax" and is_scores and depth == 1:
+            # One kernel may compute all of attention, so the slack goes on to its second product.
+            depth, is_scores = 0, False
         results = evaluate(node, inputs, self._runner)
         for name, tensor in zip(filter(None, node.output), results, strict=True):
-            tensors[name], seen[name] = tensor, _Seen(tensor.values.shape, depth)
+            tensors[name], seen[name] = tensor, _Seen(tensor.values.shape, depth, None, is_scores)
             if tensor.is_constant:
-                self._constants[name], seen[name].depth = tensor, 0
+                self._keep(name, tensor)
+                seen[name].depth = 0
             elif matches := list(trace.find(tensor)):
                 found.update(result.call for result, _, _ in matches)
                 first = min((result for result, _, _ in matches), key=lambda each: each.call)
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
                 tensors[name] = self._adopt(name, tensor, matches, depth)
+
+    def _keep(self, name: str, constant: Tensor) -> None:
+        """A large model's dequantized weights are computed again for each input."""
+        self._computed.add(name)
+        if constant.values.nbytes <= self._room:
+            self._constants[name], self._room = constant, self._room - constant.values.nbytes
 
     def _adopt(
         self,
@@ -212,7 +228,7 @@ class Stretches:
         waiting = [name] if seen[name].depth or not seen[name].result else []
         while waiting:
             tensor = waiting.pop()
-            index = None if tensor in self._constants else self._makers.get(tensor)
+            index = None if tensor in self._computed else self._makers.get(tensor)
             if index is not None and index not in nodes:
                 nodes.add(index)
                 waiting += [

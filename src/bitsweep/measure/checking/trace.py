@@ -6,7 +6,7 @@ after any pass, a user's too.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from math import prod
 from typing import IO
@@ -59,7 +59,13 @@ class Trace:
         self._file.write(stored.tobytes())
         self.calls += 1
         layouts = [Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.layouts]
-        fitting: list[Layout | None] = [each for each in layouts if each.count == stored.size]
+        if stored.ndim == 2:
+            # An open batch has a row for each image.
+            each_one = (x for x in layouts if x.image_count == stored.shape[1])
+            layouts = [replace(each, batch=len(stored)) for each in each_one]
+        else:
+            layouts = [each for each in layouts if each.count == stored.size]
+        fitting: list[Layout | None] = [*layouts]
         for layout in fitting or [None]:
             result = KernelResult(
                 self.calls, kernel, described.computes, layout, stored.shape, stored.dtype, offset
@@ -137,8 +143,11 @@ def _logical(stored: np.ndarray, layout: Layout | None) -> np.ndarray:
     """As batch, channels, height and width, without the halo and the spare channels."""
     if layout is None:
         return stored
+    if layout.planar:
+        return stored.reshape(layout.shape)
     sizes = layout.batch, layout.blocks, layout.rows, layout.pitch, layout.block
-    blocked, (top, left) = stored.ravel()[: prod(sizes)].reshape(sizes), layout.halo[:2]
+    own = stored[:, : prod(sizes[1:])] if stored.ndim == 2 else stored.ravel()[: prod(sizes)]
+    blocked, (top, left) = own.reshape(sizes), layout.halo[:2]
     inside = blocked[:, :, top : top + layout.height, left : left + layout.width]
     planes = np.moveaxis(inside, -1, 2).reshape(layout.batch, -1, layout.height, layout.width)
     return planes[:, : layout.channels]

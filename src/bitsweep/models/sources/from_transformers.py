@@ -20,6 +20,7 @@ from bitsweep.models.sources.source import (
     not_loaded,
     one_input,
 )
+from bitsweep.results.model import Chat
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, missing_extra
@@ -94,6 +95,9 @@ def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
         facts["task"] = StatedTask(name="language" if is_causal else "text-classification")
     elif kind is transformers.MODEL_MAPPING.get(type(config), None):
         facts["task"], facts["notes"] = sentence_task(name)
+    if is_causal and tokenizer.chat_template:
+        special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+        facts["chat"] = Chat(template=tokenizer.get_chat_template(), tokens=special)
     if not is_causal and tokenizer.pad_token is not None:
         # The saved tokenizer then says which token pads.
         padding = {"pad_id": tokenizer.pad_token_id, "pad_token": tokenizer.pad_token}

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from bitsweep.models.settings import Input
+from bitsweep.results.model import Chat
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, nearest
@@ -37,6 +38,7 @@ class Source:
     is_classifier: bool = False
     notes: tuple[str, ...] = ()
     task: StatedTask | None = None
+    chat: Chat | None = None
 
 
 class Loading(NamedTuple):

@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-import onnx
-
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.external import load_model
 from bitsweep.quantize.layer_table import write_layer_table
 from bitsweep.quantize.layer_widths import pinned_widths
 from bitsweep.quantize.mixed.judge import Judge, judge_for
@@ -56,7 +55,7 @@ def quantize_mixed(
         raise ValueError("the precision is not mixed")
     probed, inputs = ProbedTarget.read(target_path), Inputs.read(calibration_path)
     _require_searchable(mixed, inputs, probed)
-    model, threads = onnx.load(float_path), probed.threads
+    model, threads = load_model(float_path), probed.threads
     # Rounding fits the inputs that it has seen, and the widths those that chose them.
     held_out = inputs.only(lambda index: index % _SHARES == 0)
     fitting = choosing = seen = inputs.only(lambda index: index % _SHARES > 0)

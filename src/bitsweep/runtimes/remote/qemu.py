@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from bitsweep.results.decoder import Decoder
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.generation import Extend
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import atomically, cache_folder, installed_version
 from bitsweep.support.watchdog import die_with_parent, time_limit
@@ -70,6 +72,9 @@ class Emulated:
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return self.watch("main", inputs, None)
+
+    def extender(self, _decoder: Decoder) -> Extend:
+        return lambda name, *arrays: self.watch(name, list(arrays), None)[0]
 
     def watch(
         self, function: str, inputs: list[np.ndarray], see: Callable[[str, np.ndarray], None] | None

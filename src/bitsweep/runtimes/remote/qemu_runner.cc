@@ -2,7 +2,7 @@
 // Tensors come on standard input and leave on standard output: a line with their count, and for
 // each a line with its type, rank and sizes, followed by its bytes. A request starts with the
 // function's name and whether to watch it. A watched run first writes each kernel's name with each
-// of its results, and then an empty line.
+// of its results, and then an empty line. The cache of prefill and decode stays here.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
@@ -72,17 +72,22 @@ int main(int, char** arguments) {
   machine->GetFunction("set_instrument").value()(ffi::Function::FromPacked(
       [&](ffi::PackedArgs call, ffi::Any*) { watcher.See(call); }));
   std::string function;
+  ffi::Any cache;
   for (size_t count; std::cin >> function >> watcher.is_on >> count;) {
     ffi::Function run = machine->GetFunction(function).value();
     watcher.unwritten.clear();
     std::vector<ffi::Tensor> inputs;
     while (inputs.size() < count) inputs.push_back(Read());
     std::vector<ffi::AnyView> views(inputs.begin(), inputs.end());
+    const bool is_cached = function == "prefill" || function == "decode";
+    if (is_cached && cache == nullptr) cache = machine->GetFunction("new_cache").value()();
+    if (is_cached) views.push_back(cache);
     ffi::Any result;
     run.CallPacked(views.data(), views.size(), &result);
     if (watcher.is_on) std::cout << '\n';
     auto only = result.as<ffi::Tensor>();
     auto outputs = only ? ffi::Array<ffi::Tensor>{*only} : result.cast<ffi::Array<ffi::Tensor>>();
+    if (is_cached) outputs.pop_back();
     std::cout << outputs.size() << '\n';
     for (const ffi::Tensor& output : outputs) Write(output);
     std::cout.flush();

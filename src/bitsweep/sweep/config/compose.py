@@ -26,7 +26,13 @@ from bitsweep.models.settings import Model
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import ConfigError, nearest, require_known
 from bitsweep.support.settings import Settings
-from bitsweep.sweep.config.config_files import MOST_BYTES, bounded, bundle_root, config_files, read_config_file
+from bitsweep.sweep.config.config_files import (
+    MOST_BYTES,
+    bounded,
+    bundle_root,
+    config_files,
+    read_config_file,
+)
 from bitsweep.sweep.config.float_layers import KEY as FLOAT_LAYERS
 from bitsweep.sweep.config.overrides import quote_paths
 from bitsweep.sweep.config.schema import Config

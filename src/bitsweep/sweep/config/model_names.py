@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from bitsweep.models.ranges import largest
 from bitsweep.models.settings import Model, library_of
 from bitsweep.results.model import require_size
 from bitsweep.support.errors import BitsweepError, ConfigError, nearest, require_known
@@ -16,7 +17,7 @@ from bitsweep.sweep.config.stated_task import resolve_task
 
 _HUGGING_FACE_INPUTS = ("input", "input_ids", "attention_mask", "token_type_ids")
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-_Shapes = Mapping[str, dict[str, tuple[int, ...]]]
+_Shapes = Mapping[str, dict[str, tuple[int | str, ...]]]
 
 
 def absolute(path: str) -> str:
@@ -50,7 +51,7 @@ def require_input_size(name: str, model: ResolvedModel, batches: Sequence[int]) 
         # It has at least one channel.
         shapes[next(iter(shapes), "input")] = (1, 1, *size)
     try:
-        require_size(shapes | model.shapes, model.fixed_batch or max(batches))
+        require_size(shapes | largest(model.shapes), model.fixed_batch or max(batches))
     except BitsweepError as error:
         raise ConfigError(f"{name}: {error}") from error
 
@@ -92,7 +93,7 @@ def _names(sources: list[str], taken: list[str]) -> dict[str, str]:
 
 
 def _resolve(
-    name: str, model: Model, shapes: dict[str, tuple[int, ...]], is_chosen: bool
+    name: str, model: Model, shapes: dict[str, tuple[int | str, ...]], is_chosen: bool
 ) -> ResolvedModel:
     resolved = ResolvedModel(
         **{key: getattr(model, key) for key in ("pretrained", "layer", "module", "inputs")},

@@ -139,6 +139,8 @@ def _require_size(config: Config) -> None:
 def _require_extras(sweep: Sweep) -> None:
     if "openvino" in sweep.axes.baselines and not installed_version("openvino"):
         raise ConfigError(str(missing_extra("openvino", "OpenVINO baselines")))
+    if "llamacpp" in sweep.axes.baselines and not installed_version("sentencepiece"):
+        raise ConfigError(str(missing_extra("llamacpp", "llama.cpp baselines")))
     is_needed = any(library_of(sweep.model(name).source) == "hf" for name in sweep.axes.models)
     if is_needed and not installed_version("transformers"):
         raise ConfigError(str(missing_extra("transformers", "hf: models")))

@@ -9,6 +9,7 @@ from pydantic import Field
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.settings import Calibration, Dataset, Split
 from bitsweep.measure.settings import Latency
+from bitsweep.models.ranges import Size
 from bitsweep.models.settings import Input, Layer
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.model import fixed_batch_reason
@@ -17,13 +18,13 @@ from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import ConfigError, require_known
 from bitsweep.support.settings import Count, Seconds, Settings, Several
 from bitsweep.sweep.config.float_layers import with_float_layers
-from bitsweep.sweep.rows import OWN_RUNTIME, TORCH_RUNTIMES, Row
+from bitsweep.sweep.rows import LLAMACPP, OWN_RUNTIME, TORCH_RUNTIMES, Row
 from bitsweep.targets.hardware import cpu_flags
 from bitsweep.targets.settings import Target
 from bitsweep.tasks.settings import Limits
 from bitsweep.tuning.settings import Tuning
 
-BASELINES = ("onnxruntime", "openvino", *TORCH_RUNTIMES)
+BASELINES = ("onnxruntime", "openvino", *TORCH_RUNTIMES, LLAMACPP)
 
 
 class Axes(Settings):
@@ -39,7 +40,7 @@ class Config(Axes):
     """What Hydra composes."""
 
     threads: Count | None
-    shapes: dict[str, dict[str, tuple[Count, ...]]]
+    shapes: dict[str, dict[str, tuple[Size, ...]]]
     float_layers: Several[FloatLayers] = ()
     dataset: Dataset
     calibration: Calibration
@@ -72,7 +73,7 @@ class ResolvedModel(Settings):
     task_code: str = ""
     splits: dict[str, Split] = Field(default_factory=dict)
     is_file: bool = False
-    shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    shapes: dict[str, tuple[int | str, ...]] = Field(default_factory=dict)
     declared_shapes: dict[str, tuple[int | None, ...]] = Field(default_factory=dict)
     files: tuple[str, ...] = ()
     fixed_batch: int | None = None
@@ -210,7 +211,7 @@ class Sweep(Settings):
 
 
 def _has_cuda_kernels(precision: Precision) -> bool:
-    if precision.has_integer_activations:
+    if precision.has_integer_activations or precision.rounds_blocks:
         return precision.family == "int8"
     return all(
         each.number_format.on_cuda for each in (precision.weights, precision.activations) if each
@@ -234,6 +235,10 @@ def _why_unsupported(
         return f"{runtime} runs torch modules, and this model is an ONNX file."
     if runtime in TORCH_RUNTIMES and precision.is_quantized:
         return f"The {runtime} baseline runs only the float model."
+    if runtime == LLAMACPP and not model.source.startswith("hf:"):
+        return "llama.cpp converts language models from transformers. Name one as hf:NAME."
+    if runtime == LLAMACPP and precision.mixed:
+        return "llama.cpp has no format for a mixed precision."
     if (runtime, precision.family) == ("openvino", "bf16") and "avx512_bf16" not in cpu_flags():
         return "OpenVINO would not compute in bf16, as this CPU has no such instructions."
     return None

@@ -50,6 +50,7 @@ MIXED_LAYER_TABLE = _MODEL + "/{precision}/{target}/layers.csv"
 MIXED_SEARCH = _MODEL + "/{precision}/{target}/search.json"
 QUANTIZE_BASELINE = _step("quantize_for_onnxruntime", _MODEL + "/{precision}", "onnxruntime.onnx")
 BASELINE_TRIALS = _MODEL + "/{precision}/onnxruntime.json"
+GGUF = _step("convert_for_llamacpp", _MODEL + "/{precision}", "llamacpp.gguf")
 TUNE = _step("tune", _RUN, "choices.json")
 SEARCH_LOG = f"{_RUN}/search"
 COMPILE = _step("compile", _RUN, "model.so")

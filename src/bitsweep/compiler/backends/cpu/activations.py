@@ -16,9 +16,9 @@ _ROUGH_POWER = (1.0, 0.69328293, 0.24221097, 0.05500893)
 """2**f for f within a half of zero, lowest power first: to 1e-7, and to 1e-4."""
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds to a whole number, and leaves that as a biased exponent in the low bits."""
-_ERFC_GAIN = 0.3275911
-_ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-"""Abramowitz and Stegun, 7.1.26."""
+_TAIL = (-0.9999937, -1.1511985, -0.458773, -0.05341747, 0.008088283, -7.72499e-4, 3.355512e-5)
+_ROUGH_TAIL = (-1.0000532, -1.1504096, -0.46112777, -0.05068269, 0.006625529, -4.103224e-4)
+"""log2 of the normal distribution's tail beyond a size, fitted for GELU's own error."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class ActivationFunctions:
 
     def exp2(self, x: Expr) -> Expr:
         """Zero and infinity at the ends of the range, and NaN for NaN."""
-        x = V.held(V.clamp(x, self._of(-127), self._of(128)))
+        return self._bounded_exp2(V.clamp(x, self._of(-127), self._of(128)))
+
+    def _bounded_exp2(self, x: Expr) -> Expr:
+        x = V.held(x)
         rounded = V.held(x + self._of(_ROUNDER))
         fraction = V.held(x - V.held(rounded - self._of(_ROUNDER)))
         bits = tirx.reinterpret(f"uint32x{self.lanes}", rounded) << V.splat(
@@ -75,9 +78,7 @@ class ActivationFunctions:
     def gelu(self, x: Expr) -> Expr:
         # Further out the tail is nothing, and computing it would meet slow denormal numbers.
         size, zero = V.held(V.cap(tirx.abs(x), self._of(8))), self._of(0)
-        t = V.held(self._of(1) / self._polynomial(size, (1, _ERFC_GAIN / math.sqrt(2))))
-        bell = self.exp2(size * size * self._of(-LOG2_E / 2))
-        tail = t * self._polynomial(t, [c / 2 for c in _ERFC]) * bell
+        tail = self._bounded_exp2(self._polynomial(size, _ROUGH_TAIL if self.rough else _TAIL))
         return tirx.Select(x < zero, zero, x) - size * tail
 
     def gelu_tanh(self, x: Expr) -> Expr:

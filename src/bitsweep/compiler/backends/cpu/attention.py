@@ -1,10 +1,15 @@
-"""Causal attention over a key-value cache, for any number of new tokens.
+"""Attention in tiles of a few queries, whose scores never leave the cache.
 
-A head's values are cached as [position][channel] and its keys as [block][channel][position], so
-that one vector holds a channel of neighbouring positions.
+The keys and values are first copied to a key-value cache, or to scratch memory of the same form.
+There a head's values are [position][channel] and its keys [block][channel][position], so that one
+vector holds a channel of neighbouring positions. The queries of all the heads that share keys are
+tiled together.
 """
 
-from math import prod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from math import gcd
 
 import numpy as np
 from tvm import tirx
@@ -13,107 +18,298 @@ from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
+from bitsweep.compiler.backends.addressing import flat
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
+from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
+from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet, by_lanes
+from bitsweep.compiler.backends.interface import Forms
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.results.decoder import Decoder
 
-_CHAINS = 4
-"""Independent sums, which hide the latency of a multiply-add."""
+_BLOCK = 16
+_MOST_ROWS = 12
 
 
 def checked_positions(decoder: Decoder) -> tirx.PrimFunc:
     """Gives the tokens and their positions, or stops before anything is read out of bounds."""
-    rows = tirx.Var("rows", "int64")
+    batch, rows = tirx.Var("batch", "int64"), tirx.Var("rows", "int64")
     with V.prim_func() as builder:
-        tokens = T.arg("tokens", T.Buffer((1, rows), "int64"))
+        tokens = T.arg("tokens", T.Buffer((batch, rows), "int64"))
         first = T.arg("first", T.Buffer((1,), "int64"))
-        checked, positions = (
-            T.arg(name, T.Buffer((1, rows), "int64")) for name in ("checked", "positions")
-        )
+        checked = T.arg("checked", T.Buffer((batch, rows), "int64"))
+        positions = T.arg("positions", T.Buffer((1, rows), "int64"))
         with V.body():
             fits = tirx.all(rows > 0, first[0] >= 0, first[0] <= decoder.positions - rows)
-            _require(fits, f"the model takes from 1 to {decoder.positions} tokens in all")
-            with T.serial(rows) as row:
-                is_known = tirx.all(tokens[0, row] >= 0, tokens[0, row] < decoder.vocabulary)
-                _require(is_known, f"a token must be below {decoder.vocabulary}")
-                T.buffer_store(checked, tokens[0, row], [0, row])
+            V.require(fits, f"the model takes from 1 to {decoder.positions} tokens in all")
+            with T.serial(batch) as text, T.serial(rows) as row:
+                is_known = tirx.all(tokens[text, row] >= 0, tokens[text, row] < decoder.vocabulary)
+                V.require(is_known, f"a token must be below {decoder.vocabulary}")
+                T.buffer_store(checked, tokens[text, row], [text, row])
                 T.buffer_store(positions, first[0] + row, [0, row])
     return builder.get()
 
 
-def _require(condition: Expr, message: str) -> None:
-    with T.Assert(condition, message, "ValueError"):
-        pass
-
-
-def cached_attention(decoder: Decoder, lanes: int) -> tirx.PrimFunc:
-    rows, width = tirx.Var("rows", "int64"), decoder.width
-    _, _, heads, capacity, size = decoder.cache_shape
+@cache
+def function(
+    op: Attention, forms: Forms, decoder: Decoder | None, isa: InstructionSet
+) -> tirx.PrimFunc:
+    open_sizes = {size: tirx.Var("size", "int64") for each in forms for size in each if size < 0}
+    shapes = [[open_sizes.get(size, size) for size in each] for each in forms]
     with V.prim_func() as builder:
-        projected = T.arg("projected", T.Buffer((1, rows, 3 * width), "float32"))
-        positions = T.arg("positions", T.Buffer((1, rows), "int64"))
-        layer = T.arg("layer", T.Buffer((1,), "int32"))
-        whole_cache = T.arg("cache", T.Buffer(decoder.cache_shape, "float32"))
-        mixed = T.arg("mixed", T.Buffer((1, rows, width), "float32"))
+        tensors = [T.arg("tensor", T.Buffer(shape, "float32")) for shape in shapes]
+        cached = []
+        if decoder:
+            kinds = ((1, shapes[0][1]), "int64"), ((1,), "int32"), (decoder.cache_shape, "float32")
+            cached = [T.arg("cached", T.Buffer(*each)) for each in kinds]
+        out = T.arg("mixed", T.Buffer((*shapes[0][:2], op.heads * op.value_size), "float32"))
         with V.body():
-            source = T.decl_buffer((rows * 3 * width,), "float32", data=projected.data)
-            cache = T.decl_buffer((prod(decoder.cache_shape),), "float32", data=whole_cache.data)
-            out = T.decl_buffer((rows * width,), "float32", data=mixed.data)
-            with T.parallel(heads) as head, T.serial(tirx.Cast("int32", rows)) as row:
-                keys = T.Bind((layer[0] * 2 * heads + head) * capacity * size)
-                values, own = keys + heads * capacity * size, T.Bind(row * 3 * width + head * size)
-                position = T.Bind(tirx.Cast("int32", positions[0, row]))
-                with T.serial(size) as channel:
-                    at = keys + (position // lanes * size + channel) * lanes + position % lanes
-                    V.store(cache, at, source[own + width + channel])
-                for at in range(0, size, lanes):
-                    value = V.load(source, own + 2 * width + at, lanes)
-                    V.store(cache, values + position * size + at, value)
-                shares = T.alloc_buffer((capacity,), "float32")
-                total = _shares(shares, source, own, cache, keys, position, size, lanes)
-                sums = [V.Register(V.splat(0, "float32", lanes)) for _ in range(size // lanes)]
-                with T.serial(position + 1) as other:
-                    for index, each in enumerate(sums):
-                        value = V.load(cache, values + other * size + index * lanes, lanes)
-                        each.set(each.get() + tirx.Broadcast(shares[other], lanes) * value)
-                for index, each in enumerate(sums):
-                    V.store(out, row * width + head * size + index * lanes, each.get() / total)
+            _Writer(op, isa, tensors, cached, out).write()
     return builder.get()
 
 
-def _shares(
-    shares: Buffer,
-    source: Buffer,
-    query: V.Index,
-    cache: Buffer,
-    keys: V.Index,
-    position: Expr,
-    size: int,
-    lanes: int,
-) -> Expr:
-    """Stores the softmax's numerators for the positions up to this one, and returns their sum."""
-    nothing = V.splat(-np.inf, "float32", lanes)
-    blocks = position // lanes + 1
-    largest = V.Register(nothing)
-    total = V.Register(V.splat(0, "float32", lanes))
-    with T.serial(blocks) as block:
-        chains = [V.Register(V.splat(0, "float32", lanes)) for _ in range(_CHAINS)]
-        with T.serial(size // _CHAINS) as step:
-            for index, chain in enumerate(chains):
-                channel = step * _CHAINS + index
-                key = V.load(cache, keys + (block * size + channel) * lanes, lanes)
-                chain.set(chain.get() + tirx.Broadcast(source[query + channel], lanes) * key)
-        score = sum((chain.get() for chain in chains[1:]), chains[0].get())
-        is_seen = tirx.Ramp(block * lanes, 1, lanes) <= tirx.Broadcast(position, lanes)
-        score = V.held(
-            tirx.Select(is_seen, score * V.splat(LOG2_E * size**-0.5, "float32", lanes), nothing)
+def _narrow(size: Expr | int) -> V.Index:
+    return int(size) if isinstance(size, int | tirx.IntImm) else tirx.Cast("int32", size)
+
+
+def _flat(buffer: Buffer) -> Buffer:
+    return flat(buffer, buffer.shape, str(buffer.dtype))
+
+
+def _blocks(count: V.Index, size: int = _BLOCK) -> V.Index:
+    return (count + size - 1) // size
+
+
+@contextmanager
+def _span(first: V.Index, end: V.Index) -> Iterator[Expr]:
+    """A loop that is empty unless `end` is the larger."""
+    with T.serial(tirx.max(end - first, 0)) as step:
+        yield first + step
+
+
+class _Writer:
+    def __init__(
+        self,
+        op: Attention,
+        isa: InstructionSet,
+        tensors: list[Buffer],
+        cached: list[Buffer],
+        out: Buffer,
+    ) -> None:
+        self._op, self._isa, self._out = op, isa, _flat(out)
+        self._shapes = [list(map(_narrow, each.shape)) for each in tensors]
+        self._tensors = list(map(_flat, tensors))
+        (self._batch, self._queries, _), self._new = self._shapes[0], self._shapes[1][1]
+        self._first: V.Index = 0
+        self._start: V.Index = 0
+        self._capacity: V.Index
+        if cached:
+            positions, layer, stored = cached
+            _, _, heads, self._capacity, size = map(int, stored.shape)
+            self._first = T.Bind(tirx.Cast("int32", positions[0, 0]))
+            self._head, self._cache = self._capacity * size, _flat(stored)
+            self._values = heads * self._head
+            self._start = T.Bind(layer[0] * 2 * self._values)
+        else:
+            self._capacity = _blocks(self._new) * _BLOCK
+            self._head = self._capacity * max(op.size, op.value_size)
+            self._values = self._batch * op.key_heads * self._head
+            self._cache = V.scratch(2 * self._values, "float32")
+
+    def write(self) -> None:
+        op, isa = self._op, self._isa
+        with (
+            V.tasks(self._batch * op.key_heads, V.WORTH_THREADS) as head,
+            T.serial(self._new) as token,
+        ):
+            self._remember(head, token)
+        most = min((isa.registers - 4) // max(_BLOCK // isa.lanes, 2), _MOST_ROWS)
+        group = op.heads // op.key_heads
+        if isinstance(self._queries, int) or group >= most:
+            return self._attend(min(most, self._queries * group) if group < most else most)
+        with T.If(self._queries == 1):
+            with T.Then():
+                self._attend(group)
+            with T.Else():
+                self._attend(most)
+
+    def _vectors(
+        self, source: int, image: V.Index, token: V.Index, head: V.Index
+    ) -> Iterator[tuple[V.Index, Expr]]:
+        """Inside a loop, one head's channels and their values, rotated where they have to be."""
+        op, tensor, (_, tokens, pitch) = self._op, self._tensors[source], self._shapes[source]
+        size = op.value_size if source == 2 else op.size
+        start = T.Bind(
+            T.int32(0) + (image * tokens + token) * pitch + op.columns[source] + head * size
         )
-        V.store(shares, block * lanes, score)
-        largest.set(tirx.Max(largest.get(), score))
-    highest = V.across_lanes(largest, tirx.Max)
-    with T.serial(blocks) as block:
-        share = V.held(
-            ActivationFunctions(lanes).exp2(V.load(shares, block * lanes, lanes) - highest)
+        rotates = op.rotates and source < 2
+        count = size // 2 if rotates else size
+        lanes = gcd(count, self._isa.lanes)
+        with T.serial(count // lanes) as step:
+            at = step * lanes
+            low = V.held(V.load(tensor, start + at, lanes))
+            if not rotates:
+                yield at, low
+                return
+            high = V.held(V.load(tensor, start + count + at, lanes))
+            for own, x, other in ((at, low, V.like(high, -1) * high), (at + count, high, low)):
+                cos, sin = (V.load(each, token * size + own, lanes) for each in self._tensors[-2:])
+                yield own, V.held(x * cos + other * sin)
+
+    def _remember(self, head: V.Index, token: V.Index) -> None:
+        op, position = self._op, T.Bind(self._first + token)
+        image, own, keys = head // op.key_heads, head % op.key_heads, self._keys(head)
+        column = T.Bind(keys + position // _BLOCK * op.size * _BLOCK + position % _BLOCK)
+        for channel, value in self._vectors(1, image, token, own):
+            for lane in range(lanes := V.lanes_of(value)):
+                scalar = tirx.Shuffle([value], [lane]) if lanes > 1 else value
+                V.store(self._cache, column + (channel + lane) * _BLOCK, scalar)
+        for channel, value in self._vectors(2, image, token, own):
+            V.store(self._cache, keys + self._values + position * op.value_size + channel, value)
+
+    def _keys(self, head: V.Index) -> V.Index:
+        return T.Bind(self._start + head * self._head)
+
+    def _seen(self, token: V.Index) -> tuple[V.Index, V.Index]:
+        """The first key that a query sees, and the one after the last."""
+        if not self._op.is_causal:
+            return 0, self._new
+        end = self._first + token + 1
+        return tirx.max(end - self._op.window, 0) if self._op.window else 0, end
+
+    def _attend(self, count: int) -> None:
+        op, group = self._op, self._op.heads // self._op.key_heads
+        total = self._queries * group
+        tiles = (
+            _blocks(total, count)
+            if isinstance(total, int)
+            else V.at_least_one(_blocks(total, count))
         )
-        V.store(shares, block * lanes, share)
-        total.set(total.get() + share)
-    return V.across_lanes(total, tirx.Add)
+        with V.tasks(self._batch * op.key_heads * tiles, V.WORTH_THREADS) as task:
+            head = T.Bind(task // tiles)
+            image, keys = T.Bind(head // op.key_heads), self._keys(head)
+
+            def query(row: V.Index) -> tuple[V.Index, V.Index]:
+                """Its token and head. The last tile repeats the last query."""
+                index = T.Bind(tirx.min(task % tiles * count + row, total - 1))
+                return index // group, head % op.key_heads * group + index % group
+
+            low = T.Bind(T.int32(0) + self._seen(query(0)[0])[0] // _BLOCK * _BLOCK)
+            width = T.Bind(self._seen(query(count - 1)[0])[1] - low)
+            # The scores are [block][row][position], so a row's needs no register for its address.
+            size = self._capacity * count
+            scores, gains = (V.scratch(n, "float32") for n in (size, count))
+            queries = T.alloc_buffer((count * op.size,), "float32")
+            with T.serial(count) as row:
+                for channel, value in self._vectors(0, image, *query(row)):
+                    V.store(queries, row * op.size + channel, value * V.like(value, op.scale))
+            self._score(scores, queries, keys + low * op.size, _blocks(width), count)
+            with T.serial(count) as row:
+                shares = _Row(scores, row, count, width)
+                V.store(gains, row, self._softmax(shares, low, image, *query(row)))
+            pairs = (query(row) for row in range(count))
+            starts = [
+                ((image * self._queries + token) * op.heads + own) * op.value_size
+                for token, own in pairs
+            ]
+            self._mix(scores, gains, keys + self._values + low * op.value_size, width, starts)
+
+    def _score(
+        self, scores: Buffer, queries: Buffer, keys: V.Index, blocks: V.Index, count: int
+    ) -> None:
+        math, size = floats(self._isa), self._op.size
+        with T.serial(blocks) as block:
+            zero = V.splat(0, "float32", math.lanes)
+            tile = [[V.Register(zero) for _ in range(_BLOCK // math.lanes)] for _ in range(count)]
+            with T.serial(size) as channel:
+                rows = [row * size + channel for row in range(count)]
+                math.step(
+                    tile, queries, rows, self._cache, keys + (block * size + channel) * _BLOCK
+                )
+            for row, vector in np.ndindex(count, len(tile[0])):
+                at = (block * count + row) * _BLOCK + vector * math.lanes
+                V.store(scores, at, tile[row][vector].get())
+
+    def _softmax(
+        self, row: "_Row", low: V.Index, image: V.Index, token: V.Index, head: V.Index
+    ) -> Expr:
+        """Leaves the numerators in the row, and returns what they must be multiplied by."""
+        op, curves = self._op, ActivationFunctions(_BLOCK)
+        nothing = V.splat(-np.inf, "float32", _BLOCK)
+        first, end = (T.Bind(T.int32(0) + each - low) for each in self._seen(token))
+        if op.softcap:
+            with row.blocks() as block:
+                tamed = curves.tanh(V.held(row[block] * V.like(nothing, 1 / op.softcap)))
+                row[block] = tamed * V.like(nothing, op.softcap)
+        if op.has_mask:
+            self._add_mask(row, (image, head, token))
+        for span in ((0, first), (end, _blocks(row.width) * _BLOCK)):
+            with _span(*span) as key:
+                V.store(row.scores, row.position(key), V.splat(-np.inf, "float32", 1))
+        largest, total = V.Register(nothing), V.Register(V.like(nothing, 0))
+        with row.blocks() as block:
+            largest.set(tirx.Max(largest.get(), row[block]))
+        highest = V.across_lanes(largest, tirx.Max)
+        if op.is_safe:
+            highest = V.held(tirx.Max(highest, V.like(nothing, float(np.finfo(np.float32).min))))
+        with row.blocks() as block:
+            share = V.held(curves.exp2((row[block] - highest) * V.like(nothing, LOG2_E)))
+            row[block] = share
+            total.set(total.get() + share)
+        whole = V.held(tirx.Shuffle([V.across_lanes(total, tirx.Add)], [0]))
+        gain = V.like(whole, 1) / whole
+        return tirx.Select(whole == V.like(whole, 0), whole, gain) if op.is_safe else gain
+
+    def _add_mask(self, row: "_Row", position: Sequence[V.Index]) -> None:
+        mask, (*sizes, keys), start = self._tensors[3], self._shapes[3], T.int32(0)
+        for index, size in zip(position, sizes, strict=True):
+            start = start * size + tirx.min(index, size - 1)
+        start = T.Bind(start * keys)
+        with T.serial(keys // _BLOCK) as block:
+            row[block] = row[block] + V.load(mask, start + block * _BLOCK, _BLOCK)
+        with _span(keys // _BLOCK * _BLOCK, keys) as key:
+            at = T.Bind(row.position(key))
+            V.store(row.scores, at, row.scores[at] + mask[start + key])
+
+    def _mix(
+        self, shares: Buffer, gains: Buffer, values: V.Index, width: V.Index, starts: list[V.Index]
+    ) -> None:
+        size, count = self._op.value_size, len(starts)
+        lanes = gcd(size, self._isa.lanes)
+        math = by_lanes("", lanes, "float32", lambda total, x, w: total + x * w)
+        fitting = range(1, (self._isa.registers - 2) // (count + 1) + 1)
+        vectors = max(n for n in fitting if size // lanes % n == 0)
+        with T.serial(size // (vectors * lanes)) as panel:
+            zero, column = V.splat(0, "float32", lanes), panel * vectors * lanes
+            tile = [[V.Register(zero) for _ in range(vectors)] for _ in starts]
+            with (
+                T.serial(_blocks(width)) as block,
+                T.serial(tirx.min(width - block * _BLOCK, _BLOCK)) as key,
+            ):
+                rows = [(block * count + row) * _BLOCK + key for row in range(count)]
+                at = values + (block * _BLOCK + key) * size + column
+                math.step(tile, shares, rows, self._cache, at)
+            for row, vector in np.ndindex(count, vectors):
+                gain = tirx.Broadcast(gains[row], lanes) if lanes > 1 else gains[row]
+                at = starts[row] + column + vector * lanes
+                V.store(self._out, at, tile[row][vector].get() * gain)
+
+
+class _Row:
+    """One query's scores, by blocks of keys."""
+
+    def __init__(self, scores: Buffer, row: V.Index, rows: int, width: V.Index) -> None:
+        self.scores, self.width, self._row, self._rows = scores, width, row, rows
+
+    def position(self, key: V.Index) -> V.Index:
+        return (key // _BLOCK * self._rows + self._row) * _BLOCK + key % _BLOCK
+
+    @contextmanager
+    def blocks(self) -> Iterator[Expr]:
+        with T.serial(_blocks(self.width)) as block:
+            yield block
+
+    def __getitem__(self, block: V.Index) -> Expr:
+        return V.load(self.scores, (block * self._rows + self._row) * _BLOCK, _BLOCK)
+
+    def __setitem__(self, block: V.Index, value: Expr) -> None:
+        V.store(self.scores, (block * self._rows + self._row) * _BLOCK, value)

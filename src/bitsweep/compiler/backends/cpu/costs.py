@@ -81,6 +81,11 @@ def register_tiles(
                 yield pixels, blocks
 
 
+def work(kernel: Kernel, math: Arithmetic) -> int:
+    """What threads would share. With few pixels, that is the reading of the weights."""
+    return max(kernel.multiply_adds // math.lanes, kernel.weight_bytes // 3)
+
+
 def imbalance(tasks: int, threads: int) -> float:
     return -(-tasks // threads) * threads / tasks
 
@@ -112,6 +117,6 @@ def walks(kernel: Kernel, pixels: int) -> Iterator[bool]:
     dst = kernel.dst
     if pixels <= dst.width:
         yield False
-    is_addressable = pixels <= ADDRESS_REGISTERS or is_linear(kernel)
+    is_addressable = pixels <= ADDRESS_REGISTERS or (is_linear(kernel) and not kernel.is_open)
     if pixels <= dst.pixels and dst.width % pixels and is_addressable:
         yield True

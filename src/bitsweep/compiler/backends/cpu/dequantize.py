@@ -30,6 +30,18 @@ def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool
     if not half:
         return writer.source
     element, used = "uint16" if as_bits else "float32", src.batch * src.blocks * src.block_stride
+
+    def convert(at: V.Index, lanes: int) -> None:
+        value = rounded(V.load(writer.source, at, lanes), half)
+        if as_bits:
+            value = V.cast(element, V.reinterpret("uint32", value) >> V.splat(16, "uint32", lanes))
+        V.store(copy, at, value)
+
+    if writer.rows is not None:
+        copy = T.alloc_buffer((writer.rows * src.image_count,), element)
+        with V.tasks(writer.rows, used) as row, T.serial(writer.hidden(src.blocks)) as block:
+            convert((row * src.blocks + block) * src.block, src.block)
+        return copy
     copy = T.alloc_buffer((src.count,), element)
     # Each thread copies the rows that it goes on to read.
     planes = src.blocks if src.batch == 1 and choice.chunks > 1 else 1
@@ -40,13 +52,7 @@ def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool
     with V.tasks(parts, used) as part:
         first, last = share(vectors, part, parts)
         with T.serial(planes) as plane, T.serial(first, last + writer.hidden(0)) as vector:
-            at = plane * size + tile_start(vector, lanes, size)
-            value = rounded(V.load(writer.source, at, lanes), half)
-            if as_bits:
-                value = V.cast(
-                    element, V.reinterpret("uint32", value) >> V.splat(16, "uint32", lanes)
-                )
-            V.store(copy, at, value)
+            convert(plane * size + tile_start(vector, lanes, size), lanes)
     for spare in range(used, src.count):
         V.store(copy, spare, V.splat(0, element, 1))
     return copy

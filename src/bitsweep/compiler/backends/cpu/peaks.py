@@ -14,6 +14,7 @@ from bitsweep.compiler.backends.cpu.isa.arithmetic import (
     words,
 )
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
+from bitsweep.compiler.backends.cpu.isa.signed_bytes import code_arithmetic
 from bitsweep.compiler.backends.interface import PeakTrial
 from bitsweep.compiler.ir.kernel import Conv, Storage, Window
 
@@ -32,6 +33,8 @@ def arithmetic_trials(isa: InstructionSet, threads: int) -> dict[str, PeakTrial]
     }
     types["int16"] = (words(isa), "int16", "int16") if isa.word_pairs else types["int8"]
     types["bit-serial"] = (population_counts(isa), "int32", "int32")
+    if (codes := code_arithmetic(4, isa)).own_peak:
+        types[codes.own_peak] = (codes, "int8", "int8")
     if isa.bfloat_dot:
         both = Conv(Window(), storage=Storage("bfloat16", 16), rounding="bfloat16")
         types["bf16"] = (direct_arithmetic(both, isa), "uint16", "uint16")
@@ -44,6 +47,7 @@ def _multiplying(
     """A register tile whose operands stay in the first cache."""
     pixels, vectors = (isa.registers - 3 - math.scratch) // 2, 2
     pixels, width = min(pixels, 12), vectors * math.lanes
+    lanes = math.lanes * 4 // np.dtype(math.accumulator).itemsize
     arrays = [
         np.ones(pixels * _STEPS * math.depth, x_type),
         np.ones(width * _STEPS * math.depth, w_type),
@@ -57,10 +61,10 @@ def _multiplying(
             if isa.bfloat_dot and math.kind == "bf16":
                 bfloat.define_dot(isa.bfloat_dot, isa.lanes)
             offsets = [
-                [thread * _SLOT + p * width + v * math.lanes for v in range(vectors)]
+                [thread * _SLOT + (p * vectors + v) * lanes for v in range(vectors)]
                 for p in range(pixels)
             ]
-            tile = [[V.Register(V.load(out, at, math.lanes)) for at in row] for row in offsets]
+            tile = [[V.Register(V.load(out, at, lanes)) for at in row] for row in offsets]
             with T.serial(steps) as step:
                 rows = [(step * pixels + p) * math.depth for p in range(pixels)]
                 math.step(tile, x, rows, w, step * width * math.depth)

@@ -20,15 +20,42 @@ from bitsweep.compiler.backends.addressing import (
     load_block,
     offset,
     plain_offset,
-    tile_start,
+)
+from bitsweep.compiler.backends.cpu.planes import (
+    SQUARE,
+    has_squares,
+    squares,
+    transposed,
+    write_planes,
 )
 from bitsweep.compiler.backends.cpu.writer import to_stored
 from bitsweep.compiler.backends.interface import Quantizing
 from bitsweep.compiler.ir.layout import Layout
 
-_SQUARE = 8
-"""So many channels of so many pixels are transposed in registers."""
 _Write = Callable[[V.Index, Expr], None]
+
+
+@contextmanager
+def _tensors(
+    shape: tuple[int, ...], dtype: str, layout: Layout, is_packing: bool
+) -> Iterator[tuple[Buffer, Buffer]]:
+    """The plain and the blocked one, flat. Of an open batch, those of each image in turn."""
+    open_sizes = [tirx.Var("images", "int64")] if shape[0] < 0 else []
+    types = [
+        ("plain", T.Buffer((*open_sizes, *shape[len(open_sizes) :]), dtype)),
+        ("blocked", T.Buffer((*open_sizes, layout.count), layout.dtype)),
+    ]
+    order = slice(None, None, 1 if is_packing else -1)
+    declared = [T.arg(*each) for each in types[order]][order]
+    with V.body():
+        plain, blocked = (flat(each, each.shape, each.dtype) for each in declared)
+        if not open_sizes:
+            yield plain, blocked
+            return
+        # Parallel loops cannot nest, so the threads share either the images or each one.
+        loop = T.parallel if layout.count < V.WORTH_THREADS else T.serial
+        with loop(tirx.Cast("int32", open_sizes[0])) as image:
+            yield V.Part(plain, image * shape[1]), V.Part(blocked, image * layout.count)
 
 
 @cache
@@ -50,37 +77,36 @@ def pack(
         return to_stored(layout.dtype, rounds, capped, V.like(value, zero))
 
     def run_of(at: V.Index) -> Expr:
-        return convert(V.load(source, at, _SQUARE))
+        return convert(V.load(source, at, SQUARE))
 
     layout = _with_long_rows(layout)
     rows = layout.batch * layout.height
-    with V.prim_func() as builder:
-        plain = T.arg("plain", T.Buffer(shape, dtype))
-        out = V.argument("out", layout.count, layout.dtype)
-        with V.body():
-            source = flat(plain, shape, dtype)
-            with V.tasks(rows * layout.blocks, layout.count) as task:
-                row, block = T.Bind(task // layout.blocks), T.Bind(task % layout.blocks)
-                image, y = T.Bind(row // layout.height), T.Bind(row % layout.height)
-                if layout.block < lanes <= layout.width:
-                    # Few channels: interleave a run of pixels from each.
-                    with T.serial(-(-layout.width // lanes)) as run:
-                        first = T.Bind(tirx.min(run * lanes, layout.width - lanes))
-                        pixel = Pixel(image, y, first)
-                        starts = (plain_offset(layout, c, pixel) for c in range(layout.block))
-                        planes = [V.held(convert(V.load(source, at, lanes))) for at in starts]
-                        order = [c * lanes + x for x in range(lanes) for c in range(layout.block)]
-                        V.store(out, offset(layout, 0, pixel), tirx.Shuffle(planes, order))
-                elif _has_squares(layout):
-                    _pack_squares(out, layout, block, Pixel(image, y, 0), run_of)
-                else:
-                    with T.serial(layout.width) as x:
-                        pixel = Pixel(image, y, x)
-                        value = V.held(convert(_gather(source, layout, block, pixel, lanes)))
-                        if layout.block < lanes:
-                            value = tirx.Shuffle([value], list(range(layout.block)))
-                        V.store(out, offset(layout, block, pixel), value)
-                fill_halo(out, layout, block, row, rows)
+    with (
+        V.prim_func() as builder,
+        _tensors(shape, dtype, layout, is_packing=True) as (source, out),
+        V.tasks(rows * layout.blocks, layout.count) as task,
+    ):
+        row, block = T.Bind(task // layout.blocks), T.Bind(task % layout.blocks)
+        image, y = T.Bind(row // layout.height), T.Bind(row % layout.height)
+        if layout.block < lanes <= layout.width:
+            # Few channels: interleave a run of pixels from each.
+            with T.serial(-(-layout.width // lanes)) as run:
+                first = T.Bind(tirx.min(run * lanes, layout.width - lanes))
+                pixel = Pixel(image, y, first)
+                starts = (plain_offset(layout, c, pixel) for c in range(layout.block))
+                planes = [V.held(convert(V.load(source, at, lanes))) for at in starts]
+                order = [c * lanes + x for x in range(lanes) for c in range(layout.block)]
+                V.store(out, offset(layout, 0, pixel), tirx.Shuffle(planes, order))
+        elif has_squares(layout):
+            _pack_squares(out, layout, block, Pixel(image, y, 0), run_of)
+        else:
+            with T.serial(layout.width) as x:
+                pixel = Pixel(image, y, x)
+                value = V.held(convert(_gather(source, layout, block, pixel, lanes)))
+                if layout.block < lanes:
+                    value = tirx.Shuffle([value], list(range(layout.block)))
+                V.store(out, offset(layout, block, pixel), value)
+        fill_halo(out, layout, block, row, rows)
     return builder.get()
 
 
@@ -94,34 +120,14 @@ def _gather(source: Buffer, layout: Layout, block: V.Index, pixel: Pixel, lanes:
     return V.join([source[plain_offset(layout, channel, pixel)] for channel in channels])
 
 
-def _transposed(rows: list[Expr]) -> list[Expr]:
-    """A square of vectors. Each round swaps one bit of the row's number with one of the lane's."""
-    size = len(rows)
-    rows = list(map(V.held, rows))
-    for bit in (2**power for power in range(size.bit_length() - 1)):
-        for first in (row for row in range(size) if not row & bit):
-            pair = [rows[first], rows[first + bit]]
-            low = [lane - bit + size if lane & bit else lane for lane in range(size)]
-            rows[first] = V.held(tirx.Shuffle(pair, low))
-            rows[first + bit] = V.held(tirx.Shuffle(pair, [lane + bit for lane in low]))
-    return rows
-
-
-@contextmanager
-def _squares(layout: Layout) -> Iterator[tuple[V.Index, V.Index]]:
-    """Loops over a row of a block, and gives the first lane and the first x of each square."""
-    with T.serial(layout.block // _SQUARE) as part, T.serial(-(-layout.width // _SQUARE)) as run:
-        yield part * _SQUARE, tile_start(run, _SQUARE, layout.width)
-
-
 def _pack_squares(
     out: Buffer, layout: Layout, block: V.Index, row: Pixel, read: Callable[[V.Index], Expr]
 ) -> None:
     """Lanes past the last channel repeat it."""
-    with _squares(layout) as (lane, x):
+    with squares(layout) as (lane, x):
         pixel, first = Pixel(row.image, row.y, x), block * layout.block + lane
-        channels = (tirx.min(first + i, layout.channels - 1) for i in range(_SQUARE))
-        square = _transposed([read(plain_offset(layout, each, pixel)) for each in channels])
+        channels = (tirx.min(first + i, layout.channels - 1) for i in range(SQUARE))
+        square = transposed([read(plain_offset(layout, each, pixel)) for each in channels])
         for i, value in enumerate(square):
             V.store(out, offset(layout, block, pixel) + i * layout.block + lane, value)
 
@@ -129,14 +135,10 @@ def _pack_squares(
 def _unpack_squares(
     source: Buffer, layout: Layout, block: V.Index, row: Pixel, write: _Write
 ) -> None:
-    with _squares(layout) as (lane, x):
-        pixel, first = Pixel(row.image, row.y, x), T.Bind(block * layout.block + lane)
-        with V.when(first < layout.channels):
-            start = offset(layout, block, pixel) + lane
-            loads = [V.load(source, start + i * layout.block, _SQUARE) for i in range(_SQUARE)]
-            for i, value in enumerate(_transposed(loads)):
-                with V.when(first + i < layout.channels):
-                    write(plain_offset(layout, first + i, pixel), value)
+    def read(x: V.Index, lane: V.Index) -> Expr:
+        return V.load(source, offset(layout, block, Pixel(row.image, row.y, x)) + lane, SQUARE)
+
+    write_planes(layout, block, row, read, write)
 
 
 def _unpack_scalars(
@@ -161,31 +163,26 @@ def _unpack_row(source: Buffer, layout: Layout, block: V.Index, row: Pixel, writ
 
 def _with_long_rows(layout: Layout) -> Layout:
     """Without a halo, an image's short rows can be taken as one."""
-    is_short = layout.width < 2 * _SQUARE and not layout.has_halo
+    is_short = layout.width < 2 * SQUARE and not layout.has_halo
     return replace(layout, height=1, width=layout.height * layout.width) if is_short else layout
-
-
-def _has_squares(layout: Layout) -> bool:
-    return min(layout.width, layout.block) >= _SQUARE
 
 
 @cache
 def unpack(shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
     layout = _with_long_rows(layout)
-    copy = _unpack_squares if _has_squares(layout) else _unpack_scalars
+    copy = _unpack_squares if has_squares(layout) else _unpack_scalars
     if layout.height == layout.width == 1:
         copy = _unpack_row
-    with V.prim_func() as builder:
-        source = V.argument("source", layout.count, layout.dtype)
-        plain = T.arg("plain", T.Buffer(shape, dtype))
-        with V.body():
-            out = flat(plain, shape, dtype)
+    with (
+        V.prim_func() as builder,
+        _tensors(shape, dtype, layout, is_packing=False) as (out, source),
+    ):
 
-            def write(at: V.Index, value: Expr) -> None:
-                V.store(out, at, as_type(value, dtype))
+        def write(at: V.Index, value: Expr) -> None:
+            V.store(out, at, as_type(value, dtype))
 
-            with V.tasks(layout.batch * layout.height * layout.blocks, layout.count) as task:
-                row, block = T.Bind(task // layout.blocks), T.Bind(task % layout.blocks)
-                image, y = T.Bind(row // layout.height), T.Bind(row % layout.height)
-                copy(source, layout, block, Pixel(image, y, 0), write)
+        with V.tasks(layout.batch * layout.height * layout.blocks, layout.count) as task:
+            row, block = T.Bind(task // layout.blocks), T.Bind(task % layout.blocks)
+            image, y = T.Bind(row // layout.height), T.Bind(row % layout.height)
+            copy(source, layout, block, Pixel(image, y, 0), write)
     return builder.get()

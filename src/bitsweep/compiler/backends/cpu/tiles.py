@@ -15,6 +15,15 @@ def tile_count(dst: Layout, pixels: int, wraps: bool) -> int:
     return dst.batch * dst.height * -(-dst.width // pixels)
 
 
+def row_chunks(kernel: Kernel, choice: Choice, rows: V.Index | None) -> tuple[V.Index, V.Index]:
+    """How many tiles it has, in how many chunks. More `rows` than usual make more chunks."""
+    usual = tile_count(kernel.dst, choice.pixels, choice.wraps)
+    if rows is None:
+        return usual, choice.chunks
+    tiles, each = (rows + choice.pixels - 1) // choice.pixels, -(-usual // choice.chunks)
+    return tiles, V.at_least_one((tiles + each - 1) // each)
+
+
 def tile_pixels(
     dst: Layout, choice: Choice, tile: V.Index, rows: V.Index | None = None
 ) -> list[Pixel]:

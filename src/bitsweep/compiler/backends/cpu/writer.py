@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 from tvm import tirx
@@ -23,9 +24,10 @@ from bitsweep.compiler.backends.addressing import (
 from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Tile
-from bitsweep.compiler.backends.interface import OPEN, Signature
+from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
+from bitsweep.compiler.backends.interface import Signature
 from bitsweep.compiler.ir.epilogue import Activation, Parameter
-from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
 
 _CURVED_TOGETHER = 2
@@ -64,13 +66,13 @@ class Writer:
         self._program = signature.program
         has_curve = any(operation.kind in get_args(Activation) for operation in self._program)
         self._group = _CURVED_TOGETHER if has_curve else 1
-        rows = tirx.Var("rows", "int64") if signature.rows == OPEN else signature.rows
-        self.rows: V.Index | None = tirx.Cast("int32", rows) if signature.rows == OPEN else rows
+        rows = tirx.Var("rows", "int64") if kernel.is_open else None
+        self.rows: Expr | None = None if rows is None else tirx.Cast("int32", rows)
 
         def tensor(name: str, layout: Layout) -> Buffer:
             if rows is None:
                 return V.argument(name, layout.count, layout.dtype)
-            return T.arg(name, T.Buffer((rows, layout.count // layout.batch), layout.dtype))
+            return T.arg(name, T.Buffer((rows, layout.image_count), layout.dtype))
 
         self._declared = [tensor("source", kernel.src)]
         self._declared += [tensor("operand", each) for each in kernel.operands]
@@ -80,15 +82,29 @@ class Writer:
     @contextmanager
     def body(self) -> Iterator[None]:
         """Inside it, every tensor is flat."""
-        kernel, tensors = self._kernel, self._declared
         with V.body():
             if self.rows is not None:
-                tensors = [flat(each, each.shape, each.dtype) for each in tensors]
-            *inputs, self._out = tensors
-            count, self.source = len(kernel.sources), inputs[0]
-            self.sources = inputs[:count]
-            self._operands = list(zip(inputs[1:], kernel.operands, strict=True))[count - 1 :]
+                self._declared = [flat(each, each.shape, each.dtype) for each in self._declared]
+            self._use(self._kernel, self._declared)
             yield
+
+    def _use(self, kernel: Kernel, tensors: list[Buffer]) -> None:
+        self._kernel, (*inputs, self._out) = kernel, tensors
+        count, self.source = len(kernel.sources), inputs[0]
+        self.sources = inputs[:count]
+        self._operands = list(zip(inputs[1:], kernel.operands, strict=True))[count - 1 :]
+
+    @contextmanager
+    def each_image(self) -> Iterator[Kernel]:
+        """A loop over an open batch, in which this writes the kernel for a batch of one."""
+        whole, rows, one = self._kernel, self.rows, self._kernel.with_batch(1)
+        with T.serial(rows) as image:
+            pairs = zip(self._declared, (one.src, *one.operands, one.dst), strict=True)
+            self._use(one, [V.Part(tensor, image * layout.count) for tensor, layout in pairs])
+            self.rows = None
+            yield one
+        self._use(whole, self._declared)
+        self.rows = rows
 
     def fill_halo(self, block: V.Index, part: V.Index, parts: int) -> None:
         fill_halo(self._out, self._kernel.dst, block, part, parts, self.hidden(0))
@@ -123,7 +139,18 @@ class Writer:
         self, task: RowTask, image: V.Index, y: V.Index, read: Callable[[V.Index], Expr]
     ) -> None:
         """`read` gives the value at each x."""
-        width = self._kernel.dst.width
+        width = (dst := self._kernel.dst).width
+        if dst.planar:
+            row = T.alloc_buffer((width * dst.block,), dst.dtype)
+            with T.serial(self.hidden(width)) as x:
+                V.store(row, x * dst.block, V.cast(dst.dtype, read(x)))
+            return write_planes(
+                dst,
+                task.block,
+                Pixel(image, y, 0),
+                lambda x, lane: V.load(row, x * dst.block + lane, SQUARE),
+                partial(V.store, self._out),
+            )
         write, count = self._group_writer(task.block), min(self._group, width)
         with T.serial(self.hidden(-(-width // count))) as group:
             first = tile_start(group, count, width)

@@ -19,7 +19,8 @@ from bitsweep.compiler.backends.cuda.ops import (
     window,
 )
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, aligned_parameters
-from bitsweep.compiler.backends.interface import Backend, Constants, Quantizing, Signature
+from bitsweep.compiler.backends.interface import Backend, Constants, Forms, Quantizing, Signature
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.launch import CudaKernel
@@ -43,7 +44,7 @@ _HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{each.TEMPLATE}" for each
 class Cuda(Backend):
     machine: Gpu
     algorithms, kernel_noun, packs_integers = ALGORITHMS, "CUDA kernel", False
-    stores_halves, prefill_rows = True, 128
+    stores_halves, fuses_attention, prefill_rows = True, False, 128
 
     def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
         return _function(signature, choice, self.machine)
@@ -63,8 +64,23 @@ class Cuda(Backend):
     def prelude(self) -> str:
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
 
-    def attention(self, decoder: Decoder, rows: int | None) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-        return attention.positions(rows or 1), attention.cached_attention(decoder, rows or 1)
+    def attention(self, op: Attention, forms: Forms, decoder: Decoder | None) -> tirx.PrimFunc:
+        assert decoder
+        return attention.cached_attention(decoder, forms[0][1])
+
+    def checked_positions(self, decoder: Decoder, rows: int) -> tirx.PrimFunc:
+        return attention.positions(int(rows))
+
+    def why_no_cache(self, op: Attention) -> str | None:
+        is_plain = (
+            op.heads == op.key_heads and op.size == op.value_size and not op.size % self.block
+        )
+        if is_plain and not (op.window or op.softcap) and np.isclose(op.scale, op.size**-0.5):
+            return None
+        return (
+            "CUDA's attention has no grouped queries, window, cap or scale of its own, and needs "
+            f"heads whose size is a multiple of {self.block}"
+        )
 
     def epilogue_constants(
         self, kernel: Kernel, program: Program, parameters: np.ndarray

@@ -21,6 +21,9 @@ class Normalize(Operator):
     def names(self, kernel: Kernel) -> tuple[str, str]:
         return f"{self.function}_{kernel.dst.channels}", str(kernel.dst.pixels)
 
+    def takes_rows(self, kernel: Kernel) -> bool:
+        return True
+
 
 def _axes(call: Call) -> list[int]:
     return patterns.axes_of(
@@ -48,4 +51,9 @@ def _refusal(graph: Graph, call: Call) -> str | None:
     return patterns.computed_weights(graph, call)
 
 
-PATTERN = patterns.Pattern(("nn.softmax", "nn.layer_norm", "nn.rms_norm"), _build, _refusal)
+PATTERN = patterns.Pattern(
+    ("nn.softmax", "nn.layer_norm", "nn.rms_norm"),
+    _build,
+    _refusal,
+    opens=lambda call: "rows" if _axes(call) == [call.ty.ndim - 1] else "images",
+)

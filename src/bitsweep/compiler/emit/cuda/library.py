@@ -12,6 +12,7 @@ from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.program import program_of
 from bitsweep.compiler.emit.cuda.tables import IMAGE, SESSION, WEIGHTS, tables
 from bitsweep.compiler.emit.objects import compile_object
+from bitsweep.compiler.passes.generate.add_generation import new_cache
 from bitsweep.results.cuda import CudaProgram, Placed
 from bitsweep.results.decoder import Decoder
 from bitsweep.targets import nvcc
@@ -64,6 +65,7 @@ def _wrappers(program: CudaProgram, decoder: Decoder | None) -> tvm.IRModule:
             write(name, "extend_cache", [tokens, first, cache], logits, 2)
         tokens = relax.TensorType([1, tirx.Var("n", "int64")], "int64")
         write("extend", "extend_own_cache", [tokens, first], logits)
+        builder.add_func(new_cache(decoder), "new_cache")
     for name, count in _TOOLS.items():
         arguments = [relax.Var(f"input{index}", relax.AnyType()) for index in range(count)]
         with builder.function(name, arguments, pure=False):

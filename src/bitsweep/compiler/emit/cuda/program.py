@@ -11,12 +11,11 @@ from tvm.ir import Expr, GenericConst, GlobalVar
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.functions import Functions
-from bitsweep.compiler.ir.graph import dtype_of, op_name, shape_of
+from bitsweep.compiler.ir.graph import dtype_of, entries_of, op_name, shape_of
 from bitsweep.results.cuda import Call, CudaProgram, Entry, Launch, Placed, Space
 from bitsweep.support.errors import BitsweepError
 
 _ALIGNMENT = 256
-_ENTRIES = ("main", "prefill", "decode")
 _WITHOUT_EFFECT = (
     *("null_value", "vm.kill_object", "vm.builtin.check_tensor_info", "vm.builtin.match_shape"),
     *("vm.builtin.check_tuple_info", "vm.builtin.make_tuple"),
@@ -26,8 +25,7 @@ _WITHOUT_EFFECT = (
 def program_of(module: tvm.IRModule, context: Context) -> tuple[CudaProgram, bytes]:
     """And its weights."""
     planner = _Planner(Functions(module, context))
-    names = {var.name_hint for var in module.get_global_vars()}
-    entries = {name: planner.entry(name, module[name]) for name in _ENTRIES if name in names}
+    entries = {name: planner.entry(name, module[name]) for name in entries_of(module)}
     digest = hashlib.sha256(planner.weights).hexdigest()
     planner.weights[: len(digest)] = digest.encode()
     program = CudaProgram(

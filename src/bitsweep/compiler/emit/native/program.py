@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -13,7 +13,7 @@ from tvm_ffi import structural_map, structural_walk
 from bitsweep.compiler.emit.weights import ALIGNMENT, MappedWeights
 from bitsweep.compiler.ir.graph import dtype_of, op_name
 
-Size = Expr
+Size: TypeAlias = Expr
 """A whole number, which may depend on the function's open sizes."""
 
 
@@ -168,7 +168,8 @@ class _Planner:
         if not (storage := value.storage).place:
             storage.place, size = ("arena", self._used), self._largest(storage.size)
             self._used += size + -size % ALIGNMENT
-        return Operand(*storage.place, value.shape, value.dtype)
+        space, offset = storage.place
+        return Operand(space, offset, value.shape, value.dtype)
 
     def _largest(self, size: Size) -> int:
         analyzer, bounds = Analyzer(), self._function.attrs.get("tir_var_upper_bound", {})
@@ -195,7 +196,9 @@ def _loops(function: tirx.PrimFunc, operands: list[Operand]) -> list[Size]:
     known = {
         own: size
         for parameter, operand in zip(function.params, operands, strict=True)
-        for own, size in zip(getattr(parameter.ty, "shape", [parameter]), operand.shape, strict=True)
+        for own, size in zip(
+            getattr(parameter.ty, "shape", [parameter]), operand.shape, strict=True
+        )
         if isinstance(own, Var)
     }
     lengths: list[Size] = []

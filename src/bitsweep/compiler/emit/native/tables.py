@@ -6,6 +6,7 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 from tvm.ir import Var
+from tvm.sym import Analyzer
 
 from bitsweep.compiler.emit.native.program import Entry, NotStraightError, Operand, Size
 from bitsweep.compiler.emit.weights import WEIGHTS_SYMBOL
@@ -36,7 +37,9 @@ def tables(entries: Sequence[Entry], weights_bytes: int) -> str:
 
 extern const char {WEIGHTS_SYMBOL}[] __attribute__((visibility("hidden")));
 {kernels}
-static inline int64_t floor_divide(int64_t a, int64_t b) {{ return a / b - (a % b && (a < 0) != (b < 0)); }}
+static inline int64_t floor_divide(int64_t a, int64_t b) {{
+  return a / b - (a % b && (a < 0) != (b < 0));
+}}
 {"".join(written.resizes)}
 static const int64_t SIZES[] = {_rows([*written.sizes, 0])};
 static const Operand OPERANDS[] = {_rows([*written.operands, "{0}"])};
@@ -80,9 +83,10 @@ class _Tables:
     def add(self, entry: Entry) -> None:
         runs: dict[tuple[str, ...], int] = {}
         assignments: list[str] = []
+        analyzer = Analyzer()
 
         def position(sizes: Sequence[Size]) -> int:
-            texts = tuple(_in_c(size, entry.open_sizes) for size in sizes)
+            texts = tuple(_in_c(analyzer.simplify(size), entry.open_sizes) for size in sizes)
             if texts not in runs:
                 runs[texts] = len(self.sizes)
                 for text in texts:

@@ -24,13 +24,40 @@ _FLOAT8 = (
 def widen_qdq(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model may be edited too."""
     model = rewrite(
-        model, {"QuantizeLinear": _quantize_and_clip, "DequantizeLinear": _dequantize_constant}
+        model,
+        {
+            "QuantizeLinear": lambda op: _in_blocks(op) or _quantize_and_clip(op),
+            "DequantizeLinear": lambda op: _in_blocks(op) or _dequantize_constant(op),
+        },
     )
     for tensor in model.graph.initializer:
         if tensor.data_type in _FOUR_BITS:
             wide: np.ndarray = numpy_helper.to_array(tensor).astype(_FOUR_BITS[tensor.data_type][0])
             tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
     return model
+
+
+def _in_blocks(op: Match) -> Value | None:
+    """An activation that is rounded to int8 in whole blocks of its last axis, or back."""
+    (source, scale, zero), block = op.inputs[:3], op.attribute("block_size")
+    if not block or source.const_value is not None or zero is not None:
+        return None
+    (kind, shape), axis = op.type_of(source), op.attribute("axis", 1)
+    is_rounding = op.node.op_type == "QuantizeLinear"
+    types = (kind, op.attribute("output_dtype")) if is_rounding else (op.type_of(scale)[0], kind)
+    if types != (TensorProto.FLOAT, TensorProto.INT8) or axis not in (-1, len(shape) - 1):
+        return None
+    if not shape or (shape[-1] or 0) % block:
+        return None
+    kept = [0] * (len(shape) - 1)
+    blocks, steps = (
+        op("Reshape", source, [*kept, -1, block]),
+        op("Unsqueeze", scale, [-1]),
+    )
+    if is_rounding:
+        whole = op("Clip", op("Round", op("Div", blocks, steps)), np.float32(-128), np.float32(127))
+        return op("Reshape", op("Cast", whole, to=TensorProto.INT8), [*kept, -1])
+    return op("Reshape", op("Mul", op("Cast", blocks, to=TensorProto.FLOAT), steps), [*kept, -1])
 
 
 def _quantize_and_clip(op: Match) -> Value | None:
@@ -52,9 +79,15 @@ def _dequantize_constant(op: Match) -> Value | None:
     if not block and stored not in _FLOAT8 and real == TensorProto.FLOAT:
         return None
     data, scale, zero = map(array_of, op.inputs[:3])
-    axis = op.attribute("axis", 1) % max(data.ndim, 1)
+    axis, shape = op.attribute("axis", 1) % max(data.ndim, 1), list(data.shape)
+    is_parted = block and data.shape[axis] % block == 0
+    if is_parted:
+        # A scale for every weight would take eight times the memory of the weights.
+        data = data.reshape(*shape[:axis], -1, block, *shape[axis + 1 :])
 
     def spread(values: np.ndarray) -> np.ndarray:
+        if is_parted:
+            return np.expand_dims(values, axis + 1)
         if block:
             return values.take(np.arange(data.shape[axis]) // block, axis)
         return values.reshape([-1 if i == axis else 1 for i in range(data.ndim)])
@@ -62,9 +95,13 @@ def _dequantize_constant(op: Match) -> Value | None:
     if stored in _FLOAT8:
         numbers = op("Cast", data.astype(np.float16), to=TensorProto.FLOAT)
     else:
-        integers = data.astype(np.int32) - (0 if zero is None else spread(zero.astype(np.int32)))
-        if ml_dtypes.iinfo(data.dtype).bits <= 8:
-            integers = integers.astype(np.int16)
+        bits, has_zero = ml_dtypes.iinfo(data.dtype).bits, zero is not None and zero.any()
+        fits = bits < 8 or (data.dtype == np.int8 and not has_zero)
+        dtype = np.int8 if fits else np.int16 if bits == 8 else np.int32
+        integers = data.astype(dtype)
+        if has_zero:
+            integers -= spread(zero.astype(dtype))
         numbers = op("DequantizeLinear", integers, np.float32(1), axis=0)
     product = op("Mul", numbers, spread(scale).astype(np.float32))
+    product = op("Reshape", product, shape) if is_parted else product
     return product if real == TensorProto.FLOAT else op("Cast", product, to=int(real))

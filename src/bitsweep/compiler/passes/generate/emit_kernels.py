@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
+import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.ir import Call, Expr, Var
 
-from bitsweep.compiler.backends.interface import Constants, KernelData
+from bitsweep.compiler.backends.interface import Constants, KernelData, Signature
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
 from bitsweep.compiler.ir.constants import RESHAPES, evaluate
 from bitsweep.compiler.ir.graph import (
@@ -18,15 +21,43 @@ from bitsweep.compiler.ir.graph import (
     op_name,
     rewriting_pass,
     shape_of,
-    sizes_of,
 )
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.ranges import items_in
 from bitsweep.compiler.ir.recurrence import Recurrence
+from bitsweep.compiler.ir.ties import tied_kernel
+from bitsweep.compiler.passes.generate.emit_attention import attention_call
 from bitsweep.results.compilation import Implementation, Work
 
 
 def emit_kernels(context: Context) -> tvm.transform.Pass:
+    prepared: dict[Expr | None, tuple[Signature, list[Expr]]] = {}
+
+    def prepare(graph: Graph, call: KernelCall, choice: Choice) -> tuple[Signature, list[Expr]]:
+        """A tied table's are kept, for the layer that shares them."""
+        if call.weights in prepared and prepared[call.weights][0].kernel == call.kernel:
+            return prepared.pop(call.weights)
+        signature, constants = context.backend.prepare(call.kernel, choice, data_of(graph, call))
+        return signature, as_constants(constants)
+
+    def look_up(graph: Graph, indices: Expr, call: KernelCall) -> Expr | None:
+        backend, choice = context.backend, call.choice
+        if not choice or not (weight := backend.algorithms[choice.algorithm].weight):
+            return None
+        signature, constants = prepared[call.weights] = prepare(graph, call, choice)
+
+        def rows(tokens: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
+            named = {each[0]: x for each, x in zip(signature.constants, tensors, strict=True)}
+
+            def element(*at: Expr) -> Expr:
+                row = tirx.Cast("int64", tokens[at[:-1]])
+                return weight(call.kernel, choice, backend.machine, named, row, at[-1])
+
+            return te.compute((*tokens.shape, call.kernel.src.channels), element, "tied_rows")
+
+        return graph.builder.call_te(rows, indices, *constants, primfunc_name_hint="tied_rows")
+
     def emit(graph: Graph, _var: Var, value: Call) -> Expr | None:
         def call_tir(
             name: str,
@@ -34,30 +65,39 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             arguments: Sequence[Expr],
             work: Work,
             written: Layout | None = None,
+            result: relax.TensorType | None = None,
         ) -> Expr:
             # add_func shares kernels that are structurally equal.
             kernel = graph.builder.add_func(function.without_attr("global_symbol"), f"{name}_")
             context.work[kernel.name_hint] = work
             if written and written not in context.layouts.setdefault(kernel.name_hint, []):
                 context.layouts[kernel.name_hint].append(written)
-            return relax.call_tir(kernel, list(arguments), value.ty)
+            return relax.call_tir(kernel, list(arguments), value.ty if result is None else result)
 
         if (source := _already_in_place(value)) is not None:
             while op_name(graph.value(source)) in RESHAPES:
                 source = graph.value(source).args[0]
-            return relax.op.reshape(source, shape_of(value))
+            return relax.op.reshape(source, value.ty.shape)
         if pack := Pack.match(value):
-            shape, dtype = tuple(sizes_of(pack.source)), dtype_of(pack.source)
+            (shape, layout, plain), dtype = _plain(pack.source, pack.layout), dtype_of(pack.source)
+            source = pack.source
+            if shape[0] < 0:
+                source = graph.emit(relax.op.reshape(source, plain.shape))
             name = "quantize_and_pack" if pack.quantization else "pack"
-            function = context.backend.pack(shape, dtype, pack.layout, pack.quantization)
+            function = context.backend.pack(shape, dtype, layout, pack.quantization)
             work = _copying(context, function, name, shape, "a kernel reads a plain tensor")
             work = replace(work, converts=bool(pack.quantization))
-            return call_tir(name, function, [pack.source], work, pack.layout)
+            return call_tir(name, function, [source], work, pack.layout)
         if unpack := Unpack.match(value):
-            shape = tuple(sizes_of(value))
-            function = context.backend.unpack(shape, dtype_of(value), unpack.layout)
+            shape, layout, plain = _plain(value, unpack.layout)
+            function = context.backend.unpack(shape, dtype_of(value), layout)
             work = _copying(context, function, "unpack", shape, "a result is needed in plain form")
-            return call_tir("unpack", function, [unpack.source], work)
+            result = call_tir("unpack", function, [unpack.source], work, result=plain)
+            return relax.op.reshape(graph.emit(result), value.ty.shape) if shape[0] < 0 else result
+        if (attention := Attention.match(value)) and attention[0].layer is None:
+            return attention_call(graph.builder, context, graph, *attention)
+        if tied := tied_kernel(graph, value):
+            return look_up(graph, value.args[1], tied)
         if found := Recurrence.match(value):
             loop, (terms, states, weights, bias) = found
             function, arranged = context.backend.recurrence(loop, evaluate(graph, weights))
@@ -68,13 +108,16 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             return result
         if not (call := KernelCall.match(value)) or not (choice := call.choice):
             return None
-        signature, constants = context.backend.prepare(call.kernel, choice, data_of(graph, call))
+        signature, constants = prepare(graph, call, choice)
         function = context.backend.function(signature, choice)
-        if "fixed" in constants:
+        sizes = {name: size * np.dtype(dtype).itemsize for name, size, dtype in signature.constants}
+        if "fixed" in sizes:
             call = replace(call, reasons=(*call.reasons, "requantizes in fixed point"))
         described, work = describe(context, call, choice, call.key, call.kernel.label)
-        work = replace(work, weight_bytes=sum(array.nbytes for array in constants.values()))
-        arguments = [*call.inputs, *as_constants(constants)]
+        work = replace(work, weight_bytes=sum(sizes.values()))
+        if not graph.is_main:
+            described = replace(described, multiply_adds=0)
+        arguments = [*call.inputs, *constants]
         result = call_tir(call.kernel.label, function, arguments, work, call.kernel.dst)
         context.implementations.append(
             replace(described, function=(name := result.args[0].name_hint))
@@ -94,6 +137,15 @@ def data_of(graph: Graph, call: KernelCall) -> KernelData:
 
 def as_constants(constants: Constants) -> list[Expr]:
     return [relax.const(array, array.dtype.name) for array in constants.values()]
+
+
+def _plain(tensor: Expr, layout: Layout) -> tuple[tuple[int, ...], Layout, relax.TensorType]:
+    """The shape and layout that a backend's pack or unpack is for, and the type that it takes."""
+    if (shape := shape_of(tensor)) is not None:
+        return shape, layout, tensor.ty
+    each = prod(layout.shape[1:])
+    rows = relax.TensorType([items_in(tensor, each), each], dtype_of(tensor))
+    return (-1, each), replace(layout, batch=1), rows
 
 
 def _already_in_place(value: Call) -> Expr | None:
@@ -143,7 +195,7 @@ def describe(
         f"{choice}; {arithmetic} for {backend.machine.name}{_narrow_weights(kernel)}",
         "; ".join(["chosen by " + ("measurement" if was_measured else "rule"), *call.reasons]),
         kernel.multiply_adds,
-        kernel.is_integer,
+        kernel.is_integer or bool(math and math.kind.startswith("int")),
         math.kind if math else "",
     )
     return described, Work(

@@ -41,7 +41,9 @@ def store_halves() -> tvm.transform.Pass:
                     [(renamed.get(x, x), changed(x, y)) for x, y in read]
                 )
                 dst = changed(var, call.kernel.dst)
-                built = replace(call, kernel=replace(call.kernel, dst=dst)).build(blocked_type(dst))
+                built = replace(call, kernel=replace(call.kernel, dst=dst)).build(
+                    blocked_type(dst, value)
+                )
             else:
                 return None
             if var not in changes:

@@ -27,5 +27,5 @@ def _wrap(graph: Graph, _var: Var, call: Call) -> Expr | None:
     kernel = plain.kernel
     layouts = zip(plain.inputs, (kernel.src, *kernel.operands), strict=True)
     blocked = replace(plain, inputs=tuple(_pack(graph, *pair) for pair in layouts))
-    result = graph.emit(blocked.build(blocked_type(kernel.dst)))
+    result = graph.emit(blocked.build(blocked_type(kernel.dst, call)))
     return Unpack(result, kernel.dst).build(call.ty)

@@ -8,8 +8,9 @@ from tvm import relax
 from tvm.ir import Call
 
 from bitsweep.compiler.context import Context, Fallback
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.constants import is_constant
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name
 from bitsweep.compiler.passes.select.select_kernels import pattern_for
 from bitsweep.formats import label_of
 from bitsweep.results.compilation import Implementation
@@ -23,6 +24,8 @@ def record_fallbacks(context: Context) -> tvm.transform.Pass:
         graph = Graph(module)
         for var, call in graph.calls():
             name = op_name(call)
+            if Attention.match(call):
+                continue
             if name == "call_tir":
                 if module[call.args[0]].attrs.get("tirx.is_scheduled"):
                     continue
@@ -33,11 +36,11 @@ def record_fallbacks(context: Context) -> tvm.transform.Pass:
             found = pattern_for(graph, call, context.backend)
             reason = found if isinstance(found, str) else "select_kernels is not in the pass list"
             described = Implementation(
-                f"{name} {shape_of(call)}", f"TVM's lowering, {schedule}", reason
+                f"{name} {graph.ranges.shape(call)}", f"TVM's lowering, {schedule}", reason
             )
-            context.implementations.append(with_arithmetic(described, call))
+            context.implementations.append(with_arithmetic(described, call, graph))
             context.fallbacks[var] = [
-                Fallback(name.rpartition(".")[2], reason, multiply_adds_of(call) > 0)
+                Fallback(name.rpartition(".")[2], reason, multiply_adds_of(call, graph) > 0)
             ]
         return module
 
@@ -67,8 +70,8 @@ def trace_fallbacks(context: Context) -> tvm.transform.Pass:
     return tvm.transform.module_pass(trace, opt_level=0, name="TraceFallbacks")
 
 
-def with_arithmetic(described: Implementation, call: Call) -> Implementation:
-    if not (count := multiply_adds_of(call)):
+def with_arithmetic(described: Implementation, call: Call, graph: Graph) -> Implementation:
+    if not (count := multiply_adds_of(call, graph)):
         return described
     dtype = dtype_of(call)
     return replace(
@@ -76,11 +79,11 @@ def with_arithmetic(described: Implementation, call: Call) -> Implementation:
     )
 
 
-def multiply_adds_of(call: Call) -> int:
+def multiply_adds_of(call: Call, graph: Graph) -> int:
     name = op_name(call)
     if name != "matmul" and not name.startswith("nn.conv"):
         return 0
-    source, weights, result = (shape_of(value) or (0,) for value in (*call.args, call))
+    source, weights, result = (graph.ranges.shape(value) or (0,) for value in (*call.args, call))
     if name == "matmul":
         return prod(result) * source[-1]
     return prod(source if name.endswith("transpose") else result) * prod(weights[1:])

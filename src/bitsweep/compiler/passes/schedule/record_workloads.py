@@ -18,8 +18,9 @@ def record_workloads(context: Context) -> tvm.transform.Pass:
         work = context.work.get(call.op.name_hint) if isinstance(call.op, GlobalVar) else None
         if work and work.product:
             batch, rows, columns, depth = work.product
+            is_open = work.kind == "kernel" and (result := call.args[-1]).ty.ndim == 2
             sizes = relax.ShapeExpr(
-                [batch, rows or graph.function.params[0].ty.shape[1], columns, depth]
+                [batch, result.ty.shape[0] if is_open else rows, columns, depth]
             )
             arguments = [StringImm(MARKER), StringImm(call.op.name_hint), sizes]
             graph.emit(

@@ -4,6 +4,7 @@ from math import prod
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir import Expr
 from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu, try_inline
 from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
 from tvm.s_tir.schedule import SBlockRV
@@ -14,6 +15,7 @@ from bitsweep.compiler.ir.graph import generic_functions
 _WORTH_THREADS = 4096
 _TASKS_PER_THREAD = 16
 _FEWEST_LANES = 4
+_USUAL_OPEN_SIZE = 128
 
 
 def schedule_generic(context: Context) -> tvm.transform.Pass:
@@ -47,25 +49,28 @@ def generic_schedule(function: tirx.PrimFunc, context: Context) -> tirx.PrimFunc
     return scheduled.with_attr("tirx.is_scheduled", True)
 
 
+def _length(extent: Expr, if_open: int) -> int:
+    return int(extent) if isinstance(extent, tirx.IntImm) else if_open
+
+
 def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Context) -> None:
     loops, kinds = schedule.get_loops(block.block_rv), block.dom_kind()
     extents = [schedule.get(loop).extent for loop in loops]
-    is_static = all(isinstance(extent, tirx.IntImm) for extent in extents)
-    if not is_static or len(loops) != len(kinds) or "O" in kinds or "S" not in kinds:
+    if len(loops) != len(kinds) or "O" in kinds or "S" not in kinds:
         return
     spatial = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "S"]
     reducing = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
-    width = int(schedule.get(spatial[-1]).extent)
+    width = _length(schedule.get(spatial[-1]).extent, 1)
     lanes = max(n for n in range(1, 2 * context.backend.machine.lanes + 1) if width % n == 0)
     is_awkward = lanes < _FEWEST_LANES
     spatial[-1], row = schedule.split(spatial[-1], [None, width if is_awkward else lanes])
     schedule.reorder(*spatial, row, *reducing)
-    if prod(map(int, extents)) >= _WORTH_THREADS:
+    if prod(_length(each, _USUAL_OPEN_SIZE) for each in extents) >= _WORTH_THREADS:
         outer, count = [], 1
         for loop in spatial:
             if count < _TASKS_PER_THREAD * context.threads:
                 outer.append(loop)
-                count *= int(schedule.get(loop).extent)
+                count *= _length(schedule.get(loop).extent, 1)
         schedule.parallel(schedule.fuse(*outer))
     if not is_awkward or width < _FEWEST_LANES:
         _finish(schedule, block.block_rv, len(reducing), None if is_awkward else lanes)

@@ -12,8 +12,9 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import conversion, evaluate, is_constant
 from bitsweep.compiler.ir.epilogue import QUANTIZED_TYPES, Step, followed_by
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
 from bitsweep.compiler.ir.kernel import ELEMENTWISE, Kernel
+from bitsweep.compiler.ir.ranges import form_of
 
 _BINARY = ("add", "subtract", "multiply", "divide", "minimum")
 
@@ -59,7 +60,7 @@ def _host(graph: Graph, value: Expr) -> _Host | None:
     if is_shared:
         # Others need the result as it is, so the steps start a kernel of their own.
         layout = call.kernel.dst
-        kernel = Kernel(ELEMENTWISE, layout, layout)
+        kernel = Kernel(ELEMENTWISE, layout, layout, is_open=call.kernel.is_open)
         call = KernelCall(kernel, (stored.tensor,), channel_axis=call.channel_axis)
     is_quantized = stored.dtype != "float32"
     if is_quantized:
@@ -133,13 +134,13 @@ def _unary_step(graph: Graph, var: Var, call: Call) -> Step | None:
 
 
 def _binary(graph: Graph, call: Call) -> KernelCall | None:
-    name, shape = op_name(call), shape_of(call)
+    name, shape = op_name(call), form_of(call)
     if shape is None or dtype_of(call) != "float32":
         return None
     orders = [tuple(call.args)]
     if name in ("add", "multiply"):
         orders.append(orders[0][::-1])
-    hosts = [(_host(graph, own), other) for own, other in orders if shape_of(own) == shape]
+    hosts = [(_host(graph, own), other) for own, other in orders if form_of(own) == shape]
     options = sorted(((h, o) for h, o in hosts if h), key=lambda option: option[0].cost)
     if not options:
         return None
@@ -147,8 +148,8 @@ def _binary(graph: Graph, call: Call) -> KernelCall | None:
     if is_constant(graph, other):
         step = _constant_step(name, evaluate(graph, other), len(shape) - host.channel_axis)
         return _extended(host, step) if step else None
-    is_gate = host.channel_axis == 1 and shape_of(other) == (*shape[:2], *[1] * len(shape[2:]))
-    if not (is_gate or shape_of(other) == shape) or name in ("divide", "minimum"):
+    is_gate = host.channel_axis == 1 and form_of(other) == (*shape[:2], *[1] * len(shape[2:]))
+    if not (is_gate or form_of(other) == shape) or name in ("divide", "minimum"):
         return None
     operand, sign = _Stored.of(graph, other), -1 if name == "subtract" else 1
     layout = replace(host.kernel.dst, dtype=operand.dtype)

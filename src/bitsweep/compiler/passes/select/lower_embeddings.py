@@ -10,6 +10,7 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.ir.constants import is_constant, narrow_and_scales
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
 from bitsweep.compiler.ir.packing import scale_group
+from bitsweep.compiler.ir.ties import tied_kernel
 
 
 def lower_embeddings(block: int) -> tvm.transform.Pass:
@@ -21,7 +22,7 @@ def _lower(block: int, graph: Graph, _var: Var, call: Call) -> Expr | None:
         return None
     table, indices = call.args
     is_table = len(shape_of(table) or ()) == 2 and is_constant(graph, table)
-    narrow = narrow_and_scales(graph, table) if is_table else None
+    narrow = narrow_and_scales(graph, table) if is_table and not tied_kernel(graph, call) else None
     if not narrow or narrow[0].dtype.kind != "i":
         return None
     (integers, scales), width, last = narrow, narrow[0].shape[1], call.ty.ndim - 1

@@ -12,11 +12,12 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.ir import constants
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.epilogue import Step
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
 from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Conv, Pool
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.compiler.ir.packing import integer_storage, scale_group
 from bitsweep.compiler.ir.panels import pairs_fit
+from bitsweep.compiler.ir.ranges import form_of
 
 _SUM_BITS = (26, 30, 32)
 """The widths that matter: those that Winograd F(4,3), F(2,3) and a direct sum can hold."""
@@ -47,7 +48,7 @@ def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -
 
 def _move_integers(graph: Graph, call: Call) -> Expr | None:
     """Reshape before dequantizing, so that the next kernel sees the integers."""
-    if not (read := constants.conversion(graph, call.args[0], "dequantize")) or not shape_of(call):
+    if not (read := constants.conversion(graph, call.args[0], "dequantize")) or not form_of(call):
         return None
     moved = graph.emit(Call(call.op, [read.source, *call.args[1:]], call.attrs))
     parameters = [
@@ -135,7 +136,8 @@ def _of_bytes(
     if not packs or kernel.is_depthwise or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
         return call
     source_bits = max((high - low).bit_length(), 1)
-    if source_bits <= _SERIAL_BITS and kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK:
+    is_plain = kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK
+    if source_bits <= _SERIAL_BITS and is_plain and not kernel.has_open_rows:
         storage = integer_storage(weights, needs_zero=False)
         if storage and storage.bits <= _SERIAL_BITS:
             call = call.with_conv(storage=storage, source_bits=source_bits, source_low=low)

@@ -12,7 +12,7 @@ from bitsweep.compiler.ir.constants import half_rounding, narrow_and_scales
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, rewriting_pass
 from bitsweep.compiler.ir.kernel import Conv, Storage
-from bitsweep.compiler.ir.packing import integer_storage, scale_group
+from bitsweep.compiler.ir.packing import holds, integer_storage, scale_group
 from bitsweep.formats import FORMATS
 
 
@@ -24,6 +24,8 @@ def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
     call = KernelCall.match(value)
     if not call or not isinstance(call.kernel.op, Conv) or call.kernel.is_integer:
         return None
+    if call.kernel.op.rounds_blocks:
+        return None
     source, half = half_rounding(graph, call.inputs[0])
     call = replace(call.with_conv(rounding=half), inputs=(source,))
     if narrow := narrow_and_scales(graph, call.weights):
@@ -34,11 +36,6 @@ def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
             )
         call = lowered
     return call.build(value.ty)
-
-
-def _holds(dtype: type, values: np.ndarray) -> bool:
-    with np.errstate(over="ignore"):
-        return bool((values.astype(dtype).astype(values.dtype) == values).all())
 
 
 def _with_narrow_weights(
@@ -56,7 +53,7 @@ def _with_narrow_weights(
         # TVM imports no narrower float, so those come as float16, and are told by their values.
         is_widened = own.name == "float16" and not kernel.conv.rounding
         narrower = (each for each in FORMATS.values() if is_widened and each.is_scaled)
-        found = next((each for each in narrower if _holds(each.weights, weights)), own)
+        found = next((each for each in narrower if holds(each.weights, weights)), own)
         storage = Storage(found.name, found.bits)
         weights = weights.astype(np.float32)
     elif packed := integer_storage(weights, kernel.pads_weights, group):
@@ -65,7 +62,7 @@ def _with_narrow_weights(
         return "they span more than 8 bits"
     call = replace(call, weights=relax.const(weights))
     if group:
-        storage = replace(storage, scales="float16" if _holds(np.float16, scales) else "float32")
+        storage = replace(storage, scales="float16" if holds(np.float16, scales) else "float32")
         return replace(call.with_conv(storage=storage), scales=relax.const(scales, "float32"))
     return replace(
         call.with_conv(storage=storage), steps=(Step.of("affine", scales[:, 0, 0, 0], 0),)

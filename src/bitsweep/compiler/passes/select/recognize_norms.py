@@ -10,7 +10,8 @@ from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.patterns import axes_of
 from bitsweep.compiler.ir.constants import is_constant, scalar
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
+from bitsweep.compiler.ir.ranges import form_of
 
 
 def recognize_norms() -> tvm.transform.Pass:
@@ -18,14 +19,14 @@ def recognize_norms() -> tvm.transform.Pass:
 
 
 def _recognize(graph: Graph, _var: Var, call: Call) -> Expr | None:
-    if op_name(call) not in ("divide", "multiply") or not (shape := shape_of(call)):
+    if op_name(call) not in ("divide", "multiply") or not (shape := form_of(call)):
         return None
     orders = [tuple(call.args)] + [tuple(call.args)[::-1]] * (op_name(call) == "multiply")
     for centred, factor in orders if dtype_of(call) == "float32" else ():
         root = factor if op_name(call) == "divide" else _inverted(graph, factor)
-        if root is None or is_constant(graph, centred) or shape_of(centred) != shape:
+        if root is None or is_constant(graph, centred) or form_of(centred) != shape:
             continue
-        if found := _mean_square(graph, root, centred):
+        if (found := _mean_square(graph, root, centred)) and shape[found[0]] > 0:
             axis, epsilon = found
             ones = relax.const(np.ones(shape[axis], np.float32))
             if (source := _uncentred(graph, centred, axis)) is None:

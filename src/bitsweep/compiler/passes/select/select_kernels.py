@@ -1,5 +1,6 @@
 """Replaces the operators that the backend has a pattern for by calls to kernels, still in float."""
 
+from dataclasses import replace
 from math import prod
 
 import tvm
@@ -10,8 +11,9 @@ from bitsweep.compiler.backends.patterns import Pattern, as_image, as_rows
 from bitsweep.compiler.ir.activations import match_activation
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import is_constant
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of, sizes_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
 from bitsweep.compiler.ir.kernel import ELEMENTWISE, Kernel
+from bitsweep.compiler.ir.ranges import form_of
 
 _MOST_ELEMENTS = 2**30
 
@@ -23,7 +25,11 @@ def select_kernels(backend: Backend) -> tvm.transform.Pass:
             pattern is _ACTIVATION and _is_inside_activation(graph, var)
         ):
             return None
-        return pattern.build(graph, call, backend.block).build(call.ty)
+        built = pattern.build(graph, call, backend.block)
+        if shape_of(call) is None:
+            usual = prod(graph.ranges.shape(call) or ()) // prod(built.kernel.dst.shape[1:])
+            built = replace(built, kernel=built.kernel.with_batch(usual, is_open=True))
+        return built.build(call.ty)
 
     return rewriting_pass("SelectKernels", select)
 
@@ -36,9 +42,12 @@ def pattern_for(graph: Graph, call: Call, backend: Backend) -> Pattern | str:
     ):
         return f"bitsweep has no {backend.kernel_noun} for this operator"
     sources = pattern.sources(graph, call)
-    shapes = [shape_of(value) or (0,) for value in (*sources, call)]
+    shapes = [graph.ranges.shape(value, "high") or (0,) for value in (*sources, call)]
     if any(0 in shape for shape in shapes):
         return "its shape is empty or not fixed"
+    first = {"images": 1, "rows": -1, None: 0}[pattern.opens(call)]
+    if any(min((form_of(value) or ())[first:]) < 0 for value in (*sources, call)):
+        return f"its {backend.kernel_noun} needs a size to be fixed that is open"
     if {dtype_of(value) for value in (*sources, call)} != {"float32"}:
         return "its tensors are not float32"
     if any(is_constant(graph, source) for source in sources):
@@ -60,9 +69,13 @@ def _is_inside_activation(graph: Graph, var: Var) -> bool:
     return graph.has_one_reader(var) and any(m and not m[0].same_as(var) for m in matches)
 
 
+def _is_image(call: Call) -> bool:
+    return call.ty.ndim == 4 and min((form_of(call) or ())[1:]) > 0
+
+
 def _activation(graph: Graph, call: Call, block: int) -> KernelCall:
     source, step = match_activation(graph, call) or (call, None)
-    layout, axis = (as_image(call, block), 1) if len(sizes_of(call)) == 4 else as_rows(call, block)
+    layout, axis = (as_image(call, block), 1) if _is_image(call) else as_rows(call, block)
     return KernelCall(
         Kernel(ELEMENTWISE, layout, layout), (source,), None, (step,) if step else (), axis
     )
@@ -71,7 +84,8 @@ def _activation(graph: Graph, call: Call, block: int) -> KernelCall:
 _ACTIVATION = Pattern(
     (),
     _activation,
-    when=lambda graph, call: bool(shape_of(call) and match_activation(graph, call)),
+    when=lambda graph, call: bool(form_of(call) and match_activation(graph, call)),
     sources=lambda graph, call: (match_activation(graph, call) or call.args)[:1],
+    opens=lambda call: "images" if _is_image(call) else "rows",
 )
 """An activation function is known by its values, whichever operator ends it."""

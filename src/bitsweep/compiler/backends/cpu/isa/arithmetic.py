@@ -74,7 +74,7 @@ def _widening(math: Arithmetic, dtype: str) -> Arithmetic:
     )
 
 
-def _portable_integers(isa: InstructionSet) -> Arithmetic:
+def portable_integers(isa: InstructionSet) -> Arithmetic:
     math = by_lanes("int32 multiply-add", isa.lanes, "int32", lambda acc, x, w: acc + x * w)
     return replace(_widening(math, "int32"), scratch=1, cost=2.0, pipeline=4, kind="int32")
 
@@ -86,9 +86,7 @@ def _long_integers(isa: InstructionSet, each_lane: bool) -> Arithmetic:
         values = V.load(x, at, lanes) if each_lane else tirx.Broadcast(x[at], lanes)
         return V.cast("int32", values) - V.splat(WORD_MIDDLE, "int32", lanes)
 
-    math = replace(
-        _portable_integers(isa), name="int32 products in int64 sums", scratch=2, spread=2
-    )
+    math = replace(portable_integers(isa), name="int32 products in int64 sums", scratch=2, spread=2)
     math = replace(math, multiply_add=lambda acc, x, w: acc + V.cast("int64", x * w))
     return replace(math, accumulator="int64", activation=activation)
 
@@ -156,7 +154,7 @@ def direct_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
         return isa.int8(isa)
     if conv.pairs_fit and isa.byte_pairs:
         return _byte_pairs(isa)
-    return _widened(isa) if isa.word_pairs else _portable_integers(isa)
+    return _widened(isa) if isa.word_pairs else portable_integers(isa)
 
 
 def lane_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
@@ -179,7 +177,7 @@ def lane_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
         x, w = (tirx.reinterpret(f"int16x{2 * lanes}", value) for value in (x, w))
         return acc + _intrinsic(f"int32x{lanes}", isa.word_pairs, x, w)
 
-    math = replace(_portable_integers(isa), activation=widened)
+    math = replace(portable_integers(isa), activation=widened)
     if conv.weights == "int8" and isa.byte_dot:
         return replace(math, name="int8 products", multiply_add=by_bytes, scratch=0, kind="int8")
     if isa.word_pairs:

@@ -26,10 +26,12 @@ class InstructionSet:
 
     `byte_dot` adds four uint8 x int8 products to an int32. `byte_pairs` adds two of them into a
     saturating int16. `word_pairs` adds two int16 products into an int32, and `word_dot` adds them
-    to one. `bfloat_dot` adds two bfloat16 products to a float32.
+    to one. `bfloat_dot` adds two bfloat16 products to a float32. `byte_sign` gives bytes the signs
+    of others.
 
     Arm's: `signed_dot` adds four int8 x int8 products. `byte_matrix` multiplies two rows of eight
-    uint8 by two of int8. `widening` multiplies int8 into int16, and then adds pairs into int32.
+    uint8 by two of int8, and `signed_matrix` int8 by int8.
+    `widening` multiplies int8 into int16, and then adds pairs into int32.
     `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
     A set that `rounds` can convert a vector of floats to the nearest integers.
     `int8` makes its own multiply-add of bytes, if it has one that is exact for any weights.
@@ -41,6 +43,8 @@ class InstructionSet:
     registers: int
     byte_dot: str | None = None
     byte_pairs: str | None = None
+    byte_sign: str | None = None
+    signed_matrix: str | None = None
     word_pairs: str | None = None
     word_dot: str | None = None
     bfloat_dot: str | None = None
@@ -110,8 +114,9 @@ class Arithmetic(Multiplier):
 def _fenced(total: Expr) -> Expr:
     """Keeps LLVM from regrouping an unrolled chain of integer sums, which would spill registers."""
     element, lanes = V.element_and_lanes(total)
-    as_floats = tirx.reinterpret(f"float32x{lanes}", total)
-    fenced = tirx.call_llvm_pure_intrin(f"float32x{lanes}", "llvm.arithmetic.fence", as_floats)
+    floats = f"float32x{lanes * np.dtype(element).itemsize // 4}"
+    as_floats = tirx.reinterpret(floats, total)
+    fenced = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", as_floats)
     return tirx.reinterpret(f"{element}x{lanes}", fenced)
 
 
@@ -128,7 +133,7 @@ def by_lanes(
 
     def activation(x: Buffer, at: V.Index) -> Expr:
         if depth == 1:
-            return tirx.Broadcast(x[at], lanes)
+            return tirx.Broadcast(x[at], lanes) if lanes > 1 else x[at]
         word = tirx.reinterpret(
             f"int{8 * np.dtype(element).itemsize * depth}", V.load(x, at, depth)
         )

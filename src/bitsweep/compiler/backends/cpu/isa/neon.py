@@ -22,17 +22,18 @@ _intrinsic = tirx.call_llvm_pure_intrin
 
 def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
     if isa.byte_matrix:
-        return _ByteMatrix(
-            "int8 matrix product",
-            lanes=4,
-            depth=_MATRIX_DEPTH,
-            accumulator="int32",
-            activation=lambda x, at: V.load(x, at, _MATRIX_DEPTH),
-            weight=lambda w, at: V.load(w, at, 2 * _MATRIX_DEPTH),
-            multiply_add=lambda acc, x, w: _intrinsic("int32x4", isa.byte_matrix, acc, x, w),
-            kind="int8",
-            together=2,
-        )
+        return _matrices(isa.byte_matrix)
+    math = signed_arithmetic(isa)
+
+    def signed(x: Buffer, at: V.Index) -> Expr:
+        return math.activation(x, at) ^ V.splat(-_MIDDLE, "int8", 4 * math.depth)
+
+    return replace(math, activation=signed, lowered_by=_MIDDLE)
+
+
+def signed_arithmetic(isa: InstructionSet) -> Arithmetic:
+    if isa.signed_matrix:
+        return _matrices(isa.signed_matrix)
 
     def multiply_add(acc: Expr, x: Expr, w: Expr) -> Expr:
         if isa.signed_dot or not isa.widening:
@@ -41,12 +42,22 @@ def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
         return acc + _intrinsic("int32x4", add_pairs, _intrinsic("int16x8", multiply, x, w))
 
     name, depth = ("int8 dot product", 4) if isa.signed_dot else ("int8 widening products", 2)
-    math = by_lanes(name, 4, "int32", multiply_add, depth, "int8", kind="int8", lowered_by=_MIDDLE)
+    math = by_lanes(name, 4, "int32", multiply_add, depth, "int8", kind="int8")
+    return replace(math, scratch=4 // depth, cost=4 / depth)
 
-    def signed(x: Buffer, at: V.Index) -> Expr:
-        return math.activation(x, at) ^ V.splat(-_MIDDLE, "int8", 4 * depth)
 
-    return replace(math, activation=signed, scratch=4 // depth, cost=4 / depth)
+def _matrices(instruction: str) -> Arithmetic:
+    return _ByteMatrix(
+        "int8 matrix product",
+        lanes=4,
+        depth=_MATRIX_DEPTH,
+        accumulator="int32",
+        activation=lambda x, at: V.load(x, at, _MATRIX_DEPTH),
+        weight=lambda w, at: V.load(w, at, 2 * _MATRIX_DEPTH),
+        multiply_add=lambda acc, x, w: _intrinsic("int32x4", instruction, acc, x, w),
+        kind="int8",
+        together=2,
+    )
 
 
 def _halves(first: Expr, second: Expr, half: int) -> Expr:

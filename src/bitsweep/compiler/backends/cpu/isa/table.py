@@ -16,6 +16,7 @@ _AVX2 = InstructionSet(
     lanes=8,
     registers=16,
     byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
+    byte_sign="llvm.x86.avx2.psign.b",
     word_pairs="llvm.x86.avx2.pmadd.wd",
 )
 _AVX512 = InstructionSet(
@@ -60,7 +61,11 @@ INSTRUCTION_SETS: dict[str, tuple[InstructionSet, ...]] = {
     ),
     "aarch64": (
         replace(
-            _NEON, name="neon-i8mm", features=("i8mm",), byte_matrix="llvm.aarch64.neon.usmmla"
+            _NEON,
+            name="neon-i8mm",
+            features=("i8mm",),
+            byte_matrix="llvm.aarch64.neon.usmmla",
+            signed_matrix="llvm.aarch64.neon.smmla",
         ),
         replace(_NEON, name="neon-dot", features=("dotprod",), signed_dot="llvm.aarch64.neon.sdot"),
         _NEON,

@@ -88,4 +88,8 @@ def _refusal(graph: Graph, call: Call) -> str | None:
     return "its parts are rearranged in the plain layout" if is_rearranged else None
 
 
-ALGORITHM = Algorithm(_choices, _emit, (Pattern(("concat",), _build, _refusal, sources=_parts),))
+ALGORITHM = Algorithm(
+    _choices,
+    _emit,
+    (Pattern(("concat",), _build, _refusal, sources=_parts, opens=lambda _: "images"),),
+)

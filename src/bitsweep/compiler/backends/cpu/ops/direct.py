@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
@@ -15,7 +17,7 @@ from bitsweep.compiler.backends.cpu.dequantize import rounded_source, unpacked
 from bitsweep.compiler.backends.cpu.isa import bfloat
 from bitsweep.compiler.backends.cpu.isa.arithmetic import direct_arithmetic
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
-from bitsweep.compiler.backends.cpu.tiles import is_linear, tile_count, tile_pixels
+from bitsweep.compiler.backends.cpu.tiles import is_linear, row_chunks, tile_count, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE
@@ -68,12 +70,12 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     row_size = _row_size(kernel, width, math.depth)
     panel_size = packing.size if packing else span * height * row_size
     stored_size = packing.stored_bytes if packing else panel_size
-    tiles = tile_count(dst, choice.pixels, choice.wraps or writer.rows is not None)
-    tiles = writer.rows if isinstance(writer.rows, int) else tiles
+    tiles, chunks = row_chunks(kernel, choice, writer.rows)
+    usual_tiles, _ = row_chunks(kernel, choice, None)
     is_scattered = choice.wraps and not is_linear(kernel)
     line = _CACHE_LINE // np.dtype(str(stored.dtype)).itemsize
     row_lines = -(-stored_size // (span * height * line))
-    lines_ahead = -(-row_lines // max(tiles // choice.chunks, 1))
+    lines_ahead = -(-row_lines // max(usual_tiles // choice.chunks, 1))
     if isa.bfloat_dot and math.kind == "bf16":
         bfloat.define_dot(isa.bfloat_dot, isa.lanes)
     source = rounded_source(writer, kernel, choice, as_bits=math.kind == "bf16")
@@ -142,12 +144,10 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     per_part = panels.count // choice.parts
     inside = per_part if choice.panels_inside else 1
     groups = per_part // inside
-    with V.tasks(choice.parts * choice.chunks * groups, kernel.multiply_adds // math.lanes) as task:
-        chunk = T.Bind(task // groups % choice.chunks)
-        first_panel = T.Bind(task // (groups * choice.chunks) * per_part + task % groups)
-        first_tile, last_tile = share(tiles, chunk, choice.chunks)
-        if writer.rows is not None:
-            first_tile, last_tile = 0, (writer.rows + choice.pixels - 1) // choice.pixels
+    with V.tasks(choice.parts * chunks * groups, costs.work(kernel, math)) as task:
+        chunk = T.Bind(task // groups % chunks)
+        first_panel = T.Bind(task // (groups * chunks) * per_part + task % groups)
+        first_tile, last_tile = share(tiles, chunk, chunks)
         weights, start = stored, first_panel * panel_size
         if packing:
             weights, start = unpacked(writer, packing, kernel.conv.weights, first_panel, inside), 0
@@ -161,6 +161,8 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
 
 def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
     if not isinstance(kernel.op, Conv) or kernel.conv.source_bits or kernel.is_depthwise:
+        return
+    if kernel.conv.rounds_blocks:
         return
     src, dst, conv = kernel.src, kernel.dst, kernel.conv
     math = direct_arithmetic(conv, isa)
@@ -191,14 +193,26 @@ def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Rank
                 if chunks > 1 and panels % threads == 0 and threads > 1:
                     yield costs.UNLIKELY_GAIN * time, replace(choice, parts=threads)
                 is_cached = weight_bytes < costs.CACHE_BYTES_PER_LANE * isa.lanes
-                if panels > 1 and is_cached and chunks == min(by_rows, tiles):
+                if (
+                    panels > 1
+                    and is_cached
+                    and not kernel.is_open
+                    and chunks == min(by_rows, tiles)
+                ):
                     yield costs.NEAR_TIE * time, replace(choice, panels_inside=True)
                 if not kernel.is_integer and inputs > 4 * kernel.block and dst.pixels > 1:
                     yield costs.LIKELY_GAIN * time, replace(choice, fetches_source=True)
+
+
+def _weight(kernel: Kernel, choice: Choice, _isa: InstructionSet, *at: Any) -> Expr:
+    """Of float32 weights."""
+    (stored, output, column), width = at, choice.blocks * kernel.block
+    row = output // width * kernel.src.blocks * kernel.src.block + column
+    return stored["weights"][row * width + output % width]
 
 
 def _arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
     return direct_arithmetic(kernel.conv, isa)
 
 
-ALGORITHM = Algorithm(_choices, _emit, (CONVOLUTION, DENSE), constants, _arithmetic)
+ALGORITHM = Algorithm(_choices, _emit, (CONVOLUTION, DENSE), constants, _arithmetic, weight=_weight)

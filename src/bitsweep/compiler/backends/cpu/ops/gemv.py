@@ -30,6 +30,8 @@ def _choices(kernel: Kernel, _isa: InstructionSet, _threads: int) -> Iterator[Ra
     op, src, dst = kernel.op, kernel.src, kernel.dst
     if not isinstance(op, Conv) or kernel.is_integer or op.rounding or not op.storage:
         return
+    if op.rounds_blocks:
+        return
     is_dense = op.window == Window() and op.groups == 1 and src.is_plain
     is_packed = op.storage.format == "integer" and src.channels % (op.storage.group or 1) == 0
     if is_dense and is_packed and dst.pixels == 1 and not dst.has_halo:

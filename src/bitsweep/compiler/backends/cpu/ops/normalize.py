@@ -73,8 +73,9 @@ def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
 
 def _emit(writer: Writer, kernel: Kernel[Normalize], choice: Choice, isa: InstructionSet) -> None:
     src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
-    with V.tasks(choice.chunks, src.count) as chunk:
-        own = share(src.pixels, chunk, choice.chunks) if writer.rows is None else (0, writer.rows)
+    pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
+    with V.tasks(chunks, src.count) as chunk:
+        own = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
         with T.serial(*own) as index:
             pixel = nth_pixel(index, src.batch, src.height, src.width)
 

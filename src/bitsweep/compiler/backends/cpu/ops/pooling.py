@@ -22,7 +22,7 @@ _UNROLLED_TAPS = 25
 def _emit(writer: Writer, kernel: Kernel[Pool], choice: Choice, isa: InstructionSet) -> None:
     dst, op = kernel.dst, kernel.op
     if writer.rows is not None:
-        with T.serial(writer.rows) as row, T.serial(dst.blocks) as block:
+        with V.tasks(writer.rows, dst.count) as row, T.serial(dst.blocks) as block:
             pixel = Pixel(row, 0, 0, 0)
             writer.writer(block)(load_block(writer.source, kernel.src, block, pixel), pixel)
         return

@@ -19,6 +19,7 @@ from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.planes import has_squares
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Constants, Ranked
 from bitsweep.compiler.backends.patterns import Pattern, as_image
@@ -63,6 +64,9 @@ class Resample(Operator):
     @property
     def only_picks(self) -> bool:
         return all(each.only_picks for each in self.taps)
+
+    def writes_planes(self, kernel: Kernel) -> bool:
+        return kernel.dst.dtype == "float32" and has_squares(kernel.dst)
 
     def origins(self, kernel: Kernel) -> Sequence[int] | None:
         sums = np.concatenate([np.sum(each.weights, axis=0) for each in self.taps])

@@ -20,11 +20,11 @@ def positions(rows: int) -> tirx.PrimFunc:
 def cached_attention(decoder: Decoder, rows: int) -> tirx.PrimFunc:
     _, _, heads, capacity, size = decoder.cache_shape
     arguments = [
-        ("projected", [1, rows, 3 * decoder.width], "float32"),
+        ("projected", [1, rows, 3 * heads * size], "float32"),
         ("positions", [1, rows], "int64"),
         ("layer", [1], "int32"),
         ("cache", decoder.cache_shape, "float32"),
-        ("mixed", [1, rows, decoder.width], "float32"),
+        ("mixed", [1, rows, heads * size], "float32"),
     ]
     names = listed(*(name for name, _, _ in arguments))
     body = f"bs::cached_attention<{listed(heads, size, capacity, _THREADS)}>({names});"

@@ -1,0 +1,244 @@
+"""Dense layers whose weights have a scale for each group, on activations rounded in blocks.
+
+With w = s * (offset + code) and x = t * q in a block, the sum of w * x there is
+s * t * (sum(code * q) + offset * sum(q)). So the inner loop multiplies only integers.
+The weights are [channel block][input block][step][channel][depth], and two steps of 4-bit codes
+share their bytes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
+
+from bitsweep.compiler.backends import vectors as V
+from bitsweep.compiler.backends.addressing import share
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.block_rounding import RoundedBlocks, rounded_blocks
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
+from bitsweep.compiler.backends.cpu.isa.signed_bytes import code_arithmetic, lowest_code
+from bitsweep.compiler.backends.cpu.tiles import row_chunks, tile_pixels
+from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.interface import Algorithm, Constants, Ranked
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.packing import own_offsets
+from bitsweep.formats import ACTIVATION_BLOCK
+
+_CACHE_LINE = 64
+_BYTES_AHEAD = 1536
+_MOST_ROWS = 8
+_STEPS_TOGETHER = 2
+
+
+def _arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
+    return code_arithmetic(kernel.conv.stored.bits, isa)
+
+
+def _by_block(values: np.ndarray, size: int) -> np.ndarray:
+    """From [channel][...] to [channel block][...][channel]."""
+    padded = np.pad(values, ((0, -len(values) % size), *[(0, 0)] * (values.ndim - 1)))
+    return np.moveaxis(padded.reshape(-1, size, *values.shape[1:]), 1, -1)
+
+
+def _constants(
+    kernel: Kernel, _choice: Choice, isa: InstructionSet, weights: np.ndarray, scales: np.ndarray
+) -> Constants:
+    storage, depth, outputs = kernel.conv.stored, _arithmetic(kernel, isa).depth, len(weights)
+    tables = {"scales": scales.reshape(outputs, -1).astype(storage.scales)}
+    lowest = lowest_code(storage.bits, isa)
+    if storage.offset is None:
+        offsets = tables["offsets"] = own_offsets(weights, storage.group)[..., 0] - lowest
+        codes = weights.reshape(outputs, -1, storage.group) - offsets[..., None]
+    else:
+        codes = weights - np.array(storage.offset - lowest).astype(weights.dtype)
+    codes = codes.astype(np.uint8).reshape(outputs, -1, 8 // storage.bits, depth)
+    packed = codes[:, :, 0] if storage.bits == 8 else codes[:, :, 0] | codes[:, :, 1] << 4
+    arranged = {"weights": _by_block(packed, kernel.block).swapaxes(2, 3).view(np.int8)}
+    arranged |= {name: _by_block(table, kernel.block) for name, table in tables.items()}
+    return {name: array.ravel() for name, array in arranged.items()}
+
+
+def _weight(kernel: Kernel, _choice: Choice, isa: InstructionSet, *at: Any) -> Expr:
+    (constants, output, column), storage, size = at, kernel.conv.stored, kernel.block
+    depth, together, inputs = _arithmetic(kernel, isa).depth, 8 // storage.bits, kernel.src.channels
+    block, lane, step = output // size, output % size, column // depth
+    row = block * (inputs // depth // together) + step // together
+    code = tirx.Cast("int32", constants["weights"][(row * size + lane) * depth + column % depth])
+    if together > 1 or not lowest_code(storage.bits, isa):
+        code = code >> tirx.Cast("int32", step % together * storage.bits) & 2**storage.bits - 1
+    entry = (block * (inputs // storage.group) + column // storage.group) * size + lane
+    if storage.offset is None:
+        code += tirx.Cast("int32", constants["offsets"][entry])
+    else:
+        code += storage.offset - lowest_code(storage.bits, isa)
+    return tirx.Cast("float32", code) * tirx.Cast("float32", constants["scales"][entry])
+
+
+def _nibble(both: Expr, half: int) -> Expr:
+    return both >> V.like(both, 4 * half) & V.like(both, 15)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The codes under a tile's channels, with so many `bits` each, and a channel block's `size`."""
+
+    codes: Buffer
+    start: V.Index
+    bits: int
+    size: int
+
+
+@dataclass(frozen=True)
+class _Emitter:
+    writer: Writer
+    kernel: Kernel
+    choice: Choice
+    isa: InstructionSet
+    math: Arithmetic
+
+    @property
+    def _offset(self) -> int | None:
+        storage = self.kernel.conv.stored
+        return (
+            None if storage.offset is None else storage.offset - lowest_code(storage.bits, self.isa)
+        )
+
+    @property
+    def _vectors(self) -> int:
+        return self.kernel.block // self.math.lanes
+
+    @property
+    def _step_bytes(self) -> int:
+        return self.kernel.block * self.math.depth
+
+    def emit(self) -> None:
+        writer, kernel, choice, bits = (
+            self.writer,
+            self.kernel,
+            self.choice,
+            self.kernel.conv.stored.bits,
+        )
+        factor = 1 if self._offset is None else self._offset
+        source = rounded_blocks(writer, kernel.src, self.isa, choice.pixels, factor)
+        tiles, chunks = row_chunks(kernel, choice, writer.rows)
+        panels, size = (
+            kernel.dst.blocks // choice.blocks,
+            kernel.src.channels * kernel.block * bits // 8,
+        )
+        rows = kernel.dst.batch if writer.rows is None else writer.rows
+        with V.tasks(chunks * panels, costs.work(kernel, self.math)) as task:
+            first_block = T.Bind(task % panels * choice.blocks)
+            panel = _Panel(writer.constants["weights"], first_block * size, bits, size)
+            if bits == 4 and choice.pixels > 1:
+                panel = self._unpacked(panel)
+            with T.serial(*share(tiles, task // panels, chunks)) as tile:
+                totals = self._totals(source, tile, panel, first_block)
+                writer.write_tile(totals, tile_pixels(kernel.dst, choice, tile, rows), first_block)
+
+    def _unpacked(self, stored: _Panel) -> _Panel:
+        """With a byte for each code, which pays when many rows use it."""
+        size, step = self.choice.blocks * stored.size, self._step_bytes
+        codes = T.alloc_buffer((2 * size,), "int8")
+        with T.serial(self.writer.hidden(size // step)) as pair:
+            both = V.held(V.load(stored.codes, stored.start + pair * step, step))
+            V.prefetch(stored.codes, stored.start + pair * step + _BYTES_AHEAD)
+            for half in (0, 1):
+                V.store(codes, (2 * pair + half) * step, _nibble(both, half))
+        return _Panel(codes, 0, 8, 2 * stored.size)
+
+    def _zeros(self, dtype: str) -> Tile:
+        zero = V.splat(0, dtype, self.math.lanes * 4 // np.dtype(dtype).itemsize)
+        vectors = range(self.choice.blocks * self._vectors)
+        return [[V.Register(zero) for _ in vectors] for _ in range(self.choice.pixels)]
+
+    def _totals(
+        self, source: RoundedBlocks, tile: V.Index, panel: _Panel, first_block: V.Index
+    ) -> Tile:
+        inputs, group = self.kernel.src.channels, self.kernel.conv.stored.group
+        totals, blocks, lanes = self._zeros("float32"), inputs // ACTIVATION_BLOCK, self.math.lanes
+
+        def table(name: str, entry: V.Index, dtype: str) -> Expr:
+            return V.held(V.cast(dtype, V.load(self.writer.constants[name], entry, lanes)))
+
+        with T.serial(self.writer.hidden(blocks)) as block:
+            first = (tile * blocks + block) * self.choice.pixels
+            sums = self._sums(source.steps, first * ACTIVATION_BLOCK, panel, block)
+            for vector in range(len(totals[0])):
+                which, part = divmod(vector, self._vectors)
+                own = (first_block + which) * (inputs // group) + block * ACTIVATION_BLOCK // group
+                entry = own * self.kernel.block + part * lanes
+                if self.choice.pixels == 1 and not part:
+                    V.prefetch(self.writer.constants["scales"], entry + _BYTES_AHEAD // 8)
+                gain = table("scales", entry, "float32")
+                offsets = table("offsets", entry, "int32") if self._offset is None else None
+                for row, total in enumerate(each[vector] for each in totals):
+                    whole = sums[row][vector].get()
+                    whole = self.math.total(whole) if self.math.total else whole
+                    if self._offset != 0:
+                        rest = tirx.Broadcast(source.sums[first + row], lanes)
+                        whole += rest if offsets is None else rest * offsets
+                    scaled = V.cast("float32", whole) * gain
+                    total.set(
+                        total.get() + scaled * tirx.Broadcast(source.scales[first + row], lanes)
+                    )
+        return totals
+
+    def _sums(self, steps: Buffer, first: V.Index, panel: _Panel, block: V.Index) -> Tile:
+        """Of one block's products."""
+        math, tile, halves = self.math, self._zeros(self.math.accumulator), 8 // panel.bits
+        count = ACTIVATION_BLOCK // (halves * math.depth)
+        start = panel.start + block * count * self._step_bytes
+
+        def step(index: V.Index, half: int) -> None:
+            def weight(codes: Buffer, at: int) -> Expr:
+                which, within = divmod(at, self._step_bytes)
+                own = math.weight(
+                    codes, start + index * self._step_bytes + which * panel.size + within
+                )
+                return _nibble(own, half) if halves > 1 else own
+
+            column = first + (index * halves + half) * math.depth
+            positions = [column + row * ACTIVATION_BLOCK for row in range(len(tile))]
+            replace(math, weight=weight).step(tile, steps, positions, panel.codes, 0)
+
+        lines = range(0, count * self._step_bytes, _CACHE_LINE) if len(tile) == 1 else ()
+        for which, line in product(range(self.choice.blocks), lines):
+            V.prefetch(panel.codes, start + which * panel.size + line + _BYTES_AHEAD)
+        # Unrolled, the steps' loads are all moved to the front, and a larger tile spills.
+        together = count if len(tile) == 1 and math.depth > 1 else _STEPS_TOGETHER
+        with T.serial(self.writer.hidden(count // together) if together < count else 1) as run:
+            for index, half in np.ndindex(together, halves):
+                step(run * together + index, half)
+        math.interleave(tile)
+        return tile
+
+
+def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+    _Emitter(writer, kernel, choice, isa, _arithmetic(kernel, isa)).emit()
+
+
+def _choices(kernel: Kernel, isa: InstructionSet, _threads: int) -> Iterator[Ranked]:
+    if not isinstance(kernel.op, Conv) or not kernel.op.rounds_blocks:
+        return
+    math, rows = _arithmetic(kernel, isa), kernel.dst.batch
+    chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * isa.lanes))
+    # Where there are registers enough, the float totals stay in them too.
+    each = 2 if isa.registers > 16 else 1
+    for vectors in (2, 1, 4):
+        blocks = max(vectors * math.lanes // kernel.block, 1)
+        vectors = blocks * kernel.block // math.lanes
+        most = (isa.registers - vectors - 1 - math.scratch) // (each * vectors)
+        most = max(min(most - most % math.together, _MOST_ROWS, rows), 1)
+        for pixels in range(most, max(most - 3, 0), -1) if kernel.dst.blocks % blocks == 0 else ():
+            yield 1, Choice("blockwise", pixels, blocks, chunks, wraps=True)
+
+
+ALGORITHM = Algorithm(
+    _choices, _emit, (), _constants, _arithmetic, is_exclusive=True, weight=_weight
+)

@@ -1,0 +1,98 @@
+"""A language model as one function for all its uses, from which `add_generation` makes them.
+
+This body takes the tokens, their positions, and the rows of the final hidden state that logits are
+wanted for. It gives those logits, and the final hidden state.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+from tvm import relax
+from tvm.ir import Expr
+
+from bitsweep.compiler.ir.attention import Attention
+from bitsweep.graph.reading import operands
+from bitsweep.results.decoder import POSITIONS, Decoder, DecoderGraph
+
+_GIVEN = {POSITIONS: "given_positions", "final": "given_rows"}
+
+
+class Body:
+    """Its `sizes` are the batch, the tokens and the rows: numbers, or the names of open ones."""
+
+    def __init__(self, model: onnx.ModelProto, decoder: Decoder, *sizes: int | str) -> None:
+        graph, marks = model.graph, DecoderGraph.of(model)
+        self._decoder, self._marks, self._sizes = decoder, marks, sizes
+        self.attentions: list[Attention] = []
+        self._layers = {each.mixed: index for index, each in enumerate(marks.attentions)}
+        self.final = _final_state(graph, marks.attentions[-1].mixed)
+        self._kept = f"{self.final} before it is given"
+        self._is_logits = self.final == graph.output[0].name
+
+    def add_ends(self, graph: onnx.GraphProto) -> None:
+        batch, tokens, rows = self._sizes
+        width = self._decoder.vocabulary if self._is_logits else self._decoder.width
+        del graph.input[1:], graph.output[1:]
+        for value, (kind, shape) in zip(
+            (graph.input[0], graph.input.add(), graph.input.add()),
+            (
+                (TensorProto.INT64, [batch, tokens]),
+                (TensorProto.INT64, [1, tokens]),
+                (TensorProto.FLOAT, [batch, rows, width]),
+            ),
+            strict=True,
+        ):
+            value.type.CopyFrom(helper.make_tensor_type_proto(kind, shape))
+        graph.input[1].name, graph.input[2].name = _GIVEN.values()
+        graph.output.add(name=self._kept)
+
+    def after(self, name: str, values: dict[str, Any], builder: relax.BlockBuilder) -> None:
+        """Replaces a tensor that has just been imported."""
+        if name == POSITIONS:
+            values[name] = values[_GIVEN[POSITIONS]]
+        elif name == self.final:
+            values[self._kept], values[name] = values[name], values[_GIVEN["final"]]
+        elif name in self._layers:
+            values[name] = self._attention(self._layers[name], values, builder)
+
+    def _attention(
+        self, layer: int, values: Mapping[str, Expr], builder: relax.BlockBuilder
+    ) -> Expr:
+        own = self._marks.attentions[layer]
+        query, key, value = tensors = [values[name] for name in own.sources]
+        batch, heads, tokens, size = query.ty.shape.values
+        op = Attention(
+            heads=int(heads),
+            key_heads=int(key.ty.shape.values[1]),
+            size=int(size),
+            value_size=int(value.ty.shape.values[3]),
+            scale=own.scale,
+            is_causal=True,
+            window=own.window,
+            softcap=own.softcap,
+            layer=layer,
+            is_arranged=False,
+        )
+        self.attentions.append(op)
+        fused = builder.emit(op.call(*tensors))
+        return builder.emit(relax.op.reshape(fused, [batch, tokens, heads, op.value_size]))
+
+
+def _final_state(graph: onnx.GraphProto, last_mixed: str) -> str:
+    """The earliest tensor after the last attention from which alone the logits are computed."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    varying = {value.name for value in graph.input}
+    for node in graph.node:
+        if varying.intersection(operands(node)):
+            varying.update(node.output)
+    found = graph.output[0].name
+    needed = {found}
+    for node in reversed(graph.node[makers[last_mixed] + 1 :]):
+        if needed.intersection(node.output):
+            needed = needed.difference(node.output) | varying.intersection(operands(node))
+            # A sum is the residual stream, which has the model's width and is never rounded.
+            if len(needed) == 1 and (maker := makers.get(name := next(iter(needed)))):
+                found = name if graph.node[maker].op_type == "Add" else found
+    return str(found)

@@ -1,0 +1,68 @@
+"""Scaled dot-product attention, as a call until its kernel is generated."""
+
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+from tvm import relax
+from tvm.ir import Call, Expr, StringImm
+
+from bitsweep.compiler.ir.graph import op_name
+
+_NAME = "bitsweep.attention"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """It takes queries, keys and values as [batch][token][column], where the heads lie side by
+    side from each one's entry of `columns`, and gives its result in the same form.
+
+    Then come, if it `has_mask`, what is added to the scores as [batch][head][query][key], with 1
+    for an axis that repeats; and, if it `rotates`, rotary embedding's cosines and sines as
+    [token][size]. If it `is_causal`, a query sees the keys up to its own, or the last `window`
+    of those. Scores are held within `softcap`, unless that is 0. With `is_safe`, a query whose
+    keys are all masked gives zeros. A decoder's has the `layer` of the cache.
+
+    Until it `is_arranged`, the first three are [batch][head][token][size].
+    """
+
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    scale: float
+    columns: tuple[int, int, int] = (0, 0, 0)
+    has_mask: bool = False
+    rotates: bool = False
+    is_causal: bool = False
+    window: int = 0
+    softcap: float = 0.0
+    is_safe: bool = False
+    layer: int | None = None
+    is_arranged: bool = True
+
+    @property
+    def label(self) -> str:
+        return f"attention_{self.heads}x{self.size}"
+
+    def multiply_adds(self, batch: int, queries: int, keys: int) -> int:
+        pairs = queries * keys
+        if self.is_causal:
+            pairs = sum(min(seen, self.window or seen) for seen in range(1, queries + 1))
+        return batch * self.heads * pairs * (self.size + self.value_size)
+
+    def call(self, *tensors: Expr) -> Call:
+        sizes, header = tensors[0].ty.shape.values, StringImm(_JSON.dump_json(self).decode())
+        shape = sizes[0], sizes[1 if self.is_arranged else 2], self.heads * self.value_size
+        return relax.call_pure_packed(
+            _NAME, *tensors, header, ty_args=relax.TensorType(shape, "float32")
+        )
+
+    @staticmethod
+    def match(value: Expr) -> "tuple[Attention, list[Expr]] | None":
+        if op_name(value) != "call_pure_packed" or value.args[0].global_symbol != _NAME:
+            return None
+        _, *tensors, header = value.args
+        return _JSON.validate_json(header.value), tensors
+
+
+_JSON = TypeAdapter(Attention)

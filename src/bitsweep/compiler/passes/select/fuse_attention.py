@@ -1,0 +1,189 @@
+"""Makes one operator of attention's products and softmax, which reads its inputs in place."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.ir import Call, Expr, Var
+
+from bitsweep.compiler.backends.interface import Backend
+from bitsweep.compiler.ir.attention import Attention
+from bitsweep.compiler.ir.constants import is_constant, scalar
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
+from bitsweep.compiler.ir.moves import is_move, moved, slices_of
+from bitsweep.compiler.ir.ranges import form_of, items_in
+
+_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+_MOST_ELEMENTS = 2**30
+
+
+def fuse_attention(backend: Backend) -> tvm.transform.Pass:
+    def fuse(graph: Graph, _var: Var, call: Call) -> Expr | None:
+        if found := Attention.match(call):
+            return _arranged(graph, *found, backend.fuses_attention)
+        if op_name(call) == "permute_dims":
+            return _cancelled(graph, call)
+        return _recognized(graph, call) if backend.fuses_attention else None
+
+    return rewriting_pass("FuseAttention", fuse)
+
+
+def _cancelled(graph: Graph, call: Call) -> Expr | None:
+    """A model joins the heads, which the fused operator has never parted."""
+    inner = graph.value(call.args[0])
+    if op_name(inner) != "permute_dims" or not (call.attrs.axes and inner.attrs.axes):
+        return None
+    order = [int(inner.attrs.axes[int(axis)]) for axis in call.attrs.axes]
+    return inner.args[0] if order == sorted(order) else None
+
+
+def _only(graph: Graph, expr: Expr, operator: str) -> Call | None:
+    """The call, if it is of this operator and nothing else needs it."""
+    value = graph.value(expr)
+    return value if op_name(value) == operator and graph.has_one_reader(expr) else None
+
+
+def _unscaled(graph: Graph, expr: Expr) -> tuple[Expr, float]:
+    value = graph.value(expr)
+    if op_name(value) in ("multiply", "divide") and form_of(value.args[0]) == form_of(value):
+        factor = scalar(graph, value.args[1])
+        if factor and np.isfinite(factor):
+            inner, gain = _unscaled(graph, value.args[0])
+            return inner, gain * factor if op_name(value) == "multiply" else gain / factor
+    return expr, 1.0
+
+
+def _softmax_behind(graph: Graph, shares: Expr) -> tuple[Call | None, bool]:
+    """And whether its NaN become zeros, which is how torch writes a row that is all masked."""
+    if (where := _only(graph, shares, "where")) is None:
+        return _only(graph, shares, "nn.softmax"), False
+    condition, zero, inner = where.args
+    test, softmax = _only(graph, condition, "isnan"), graph.value(inner)
+    is_safe = test is not None and test.args[0].same_as(inner) and scalar(graph, zero) == 0
+    is_own = len(graph.readers(inner)) == 2 and op_name(softmax) == "nn.softmax"
+    return softmax if is_safe and is_own else None, True
+
+
+def _recognized(graph: Graph, call: Call) -> Expr | None:
+    if op_name(call) != "matmul" or dtype_of(call) != "float32" or call.ty.ndim not in (3, 4):
+        return None
+    softmax, is_safe = _softmax_behind(graph, call.args[0])
+    if softmax is None or softmax.attrs.axis not in (-1, call.ty.ndim - 1):
+        return None
+    scores, masks = softmax.args[0], list[Expr]()
+    while (added := _only(graph, scores, "add")) is not None:
+        if form_of(added.args[0]) != form_of(added):
+            return None
+        scores, masks = added.args[0], [*masks, added.args[1]]
+    scores, scale = _unscaled(graph, scores)
+    if (first := _only(graph, scores, "matmul")) is None:
+        return None
+    (query, a), (key, b) = (_unscaled(graph, each) for each in first.args)
+    tensors = [query, key, call.args[1]]
+    shapes = [graph.ranges.shape(each, "high") or () for each in (*tensors, *masks, call)]
+    forms = [form_of(each) or () for each in tensors]
+    is_alike = len({(len(each), each[:-2]) for each in forms}) == 1 and all(shapes[:3])
+    if not is_alike or len(forms[0]) != call.ty.ndim or min(forms[0][-1], forms[2][-1]) < 1:
+        return None
+    if any(not 0 < prod(each) <= _MOST_ELEMENTS for each in shapes) or not shapes[-1]:
+        return None
+    if any(is_constant(graph, each) for each in tensors) or (len(forms[0]), forms[0][1] < 0) == (
+        4,
+        1,
+    ):
+        return None
+    # With three axes, the first counts the heads, unless it is open.
+    axis = None if call.ty.ndim == 4 else int(forms[0][0] < 0)
+    if axis is not None:
+        tensors = [graph.emit(relax.op.expand_dims(each, axis)) for each in tensors]
+    tensors[1] = graph.emit(relax.op.permute_dims(tensors[1], [0, 1, 3, 2]))
+    batch, heads, tokens, size = tensors[0].ty.shape.values
+    own = Attention(int(heads), int(heads), int(size), forms[2][-1], scale * a * b, is_safe=is_safe)
+    if masks:
+        tensors.append(_mask(graph, masks, call.ty.ndim, axis, tensors[1].ty.shape.values[2]))
+    fused = graph.emit(_arranged(graph, replace(own, has_mask=bool(masks)), tensors, True))
+    parted = graph.emit(relax.op.reshape(fused, [batch, tokens, heads, own.value_size]))
+    result = relax.op.permute_dims(parted, _SWAP_HEADS_AND_TOKENS)
+    return result if axis is None else relax.op.squeeze(graph.emit(result), axis)
+
+
+def _mask(graph: Graph, masks: list[Expr], rank: int, axis: int | None, keys: Expr) -> Expr:
+    total, *others = reversed(masks)
+    for other in others:
+        total = graph.emit(relax.op.add(total, other))
+    sizes = [*[1] * rank, *total.ty.shape.values][-rank:]
+    if axis is not None:
+        sizes.insert(axis, 1)
+    total = graph.emit(relax.op.reshape(total, sizes))
+    is_repeated = (form_of(total) or ())[-1] == 1
+    return graph.emit(relax.op.broadcast_to(total, [*sizes[:3], keys])) if is_repeated else total
+
+
+def _arranged(graph: Graph, own: Attention, tensors: list[Expr], in_place: bool) -> Expr:
+    """Unless it reads `in_place`, the kernel takes all three as the columns of one tensor."""
+    query, key, value, *others = tensors
+    turned = [_unrotated(graph, each) for each in (query, key)]
+    if in_place and turned[0] and turned[1]:
+        (query, *angles), (key, *theirs) = turned[0], turned[1]
+        if all(a.same_as(b) for a, b in zip(angles, theirs, strict=True)):
+            others += (graph.emit(relax.op.reshape(x, x.ty.shape.values[-2:])) for x in angles)
+            own = replace(own, rotates=True)
+        else:
+            query, key = tensors[:2]
+    sources, (a, b, c) = zip(*(_as_rows(graph, x) for x in (query, key, value)), strict=True)
+    if not in_place:
+        width = own.heads * own.size
+        parts = [
+            graph.emit(relax.op.strided_slice(each, [2], [first], [first + width]))
+            for each, first in zip(sources, (a, b, c), strict=True)
+        ]
+        sources, (a, b, c) = (graph.emit(relax.op.concat(parts, 2)),), (0, width, 2 * width)
+    return replace(own, columns=(a, b, c), is_arranged=True).call(*sources, *others)
+
+
+def _unrotated(graph: Graph, tensor: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """x, cos and sin, if it is x * cos + concat(-x[half:], x[:half]) * sin."""
+
+    def parts(expr: Expr, operator: str) -> list[Expr]:
+        value = graph.value(expr)
+        return list(value.args) if op_name(value) == operator else []
+
+    terms = [parts(each, "multiply") for each in parts(tensor, "add")]
+    if not terms or not all(terms) or not (joined := parts(terms[1][0], "concat")):
+        return None
+    (x, cos), (turned, sin), (*_, tokens, size) = *terms, form_of(tensor) or ()
+    halves, wanted = list(graph.value(joined[0]).fields), (slice(size // 2, size), slice(size // 2))
+    if len(halves) != 2 or size % 2 or not form_of(x) == form_of(turned) == form_of(tensor):
+        return None
+    halves[:1] = parts(halves[0], "negative")
+    for half, columns in zip(map(graph.value, halves), wanted, strict=False):
+        is_slice = op_name(half) == "strided_slice" and half.args[0].same_as(x)
+        picked = slices_of(graph, half, graph.ranges.shape) if is_slice else None
+        if not picked or range(size)[picked[-1]] != range(size)[columns]:
+            return None
+    is_by_token = form_of(cos) == form_of(sin) == (1, 1, tokens, size)
+    return (x, cos, sin) if is_by_token and len(halves) == 2 else None
+
+
+def _as_rows(graph: Graph, tensor: Expr) -> tuple[Expr, int]:
+    """From [batch][head][token][size] to [batch][token][column], and its first column."""
+    batch, heads, tokens, size = tensor.ty.shape.values
+    origin, moves, shape_of = tensor, list[Call](), graph.ranges.shape
+    while is_move(graph, move := graph.value(origin), shape_of):
+        origin, moves = move.args[0], [move, *moves]
+    # One byte for each element, of which only the strides and the address count.
+    positions = whole = np.empty(shape_of(origin) or (), np.uint8)
+    for move in moves:
+        positions = moved(graph, move, positions, shape_of)
+    images, _, rows, _ = positions.shape
+    pitch, first = whole.size // (images * rows), positions.ctypes.data - whole.ctypes.data
+    strides = zip(positions.strides, (rows * pitch, int(size), pitch, 1), strict=True)
+    fits = all(a == b or n == 1 for (a, b), n in zip(strides, positions.shape, strict=True))
+    is_inside = np.may_share_memory(positions, whole) and first + int(heads * size) <= pitch
+    is_whole = graph.ranges.analyzer.can_prove_equal(items_in(origin, pitch), batch * tokens)
+    if fits and is_inside and is_whole and whole.size == images * rows * pitch:
+        return graph.emit(relax.op.reshape(origin, [batch, tokens, pitch])), first
+    joined = graph.emit(relax.op.permute_dims(tensor, _SWAP_HEADS_AND_TOKENS))
+    return graph.emit(relax.op.reshape(joined, [batch, tokens, heads * size])), 0

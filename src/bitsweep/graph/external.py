@@ -1,0 +1,162 @@
+"""Models whose weights pass what one ONNX file holds. Their large tensors stay on disk.
+
+In memory such a tensor names its file by an absolute path.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import atomically
+
+MOST_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - 2**26
+FEWEST_EXTERNAL_VALUES = 2**16
+_PAGE = 2**16
+
+
+def stored_bytes(tensor: onnx.TensorProto) -> int:
+    if not uses_external_data(tensor):
+        return int(tensor.ByteSize())
+    itemsize = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return int(ExternalDataInfo(tensor).length or prod(tensor.dims) * itemsize)
+
+
+def is_large(model: onnx.ModelProto) -> bool:
+    return sum(map(stored_bytes, model.graph.initializer)) > MOST_INLINE_BYTES
+
+
+def require_small(model: onnx.ModelProto) -> onnx.ModelProto:
+    """For a quantizer that needs all of it in memory, several times."""
+    if is_large(model):
+        raise BitsweepError(
+            "The weights pass 2 GB, so they can only be quantized a layer at a time. Use a "
+            "precision whose activations need no calibration, such as w4g32a8, w8g32a8 or w4g32."
+        )
+    return model
+
+
+def on_disk(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return list(filter(uses_external_data, model.graph.initializer))
+
+
+def _locate(tensor: onnx.TensorProto, path: Path | str) -> None:
+    next(entry for entry in tensor.external_data if entry.key == "location").value = str(path)
+
+
+def _bytes_of(tensor: onnx.TensorProto) -> np.ndarray:
+    info = ExternalDataInfo(tensor)
+    return np.memmap(info.location, np.uint8, "r", info.offset or 0, stored_bytes(tensor))
+
+
+def _inline(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    tensor.raw_data = _bytes_of(tensor).tobytes()
+    tensor.ClearField("data_location")
+    del tensor.external_data[:]
+    return tensor
+
+
+def array_in(tensor: onnx.TensorProto) -> np.ndarray:
+    """One on disk is mapped for as long as the array lives."""
+    if not uses_external_data(tensor):
+        return numpy_helper.to_array(tensor)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if stored_bytes(tensor) == prod(tensor.dims) * dtype.itemsize:
+        return np.asarray(_bytes_of(tensor)).view(dtype).reshape(tensor.dims)
+    copy = onnx.TensorProto()
+    copy.CopyFrom(tensor)
+    return numpy_helper.to_array(_inline(copy))
+
+
+def attach_weights(model: onnx.ModelProto, folder: Path) -> None:
+    """Loads those of a model that was read without them, but for a large one's large tensors."""
+    kept = []
+    for tensor in on_disk(model) if is_large(model) else ():
+        if prod(tensor.dims) >= FEWEST_EXTERNAL_VALUES:
+            path = (folder / ExternalDataInfo(tensor).location).resolve()
+            if not path.is_relative_to(folder.resolve()):
+                raise ValueError(f"{path} lies outside the model's folder")
+            _locate(tensor, path)
+            _bytes_of(tensor)
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            kept.append(tensor)
+    onnx.load_external_data_for_model(model, str(folder))
+    for tensor in kept:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    model = onnx.load(path, load_external_data=False)
+    attach_weights(model, path.parent)
+    return model
+
+
+def save_model(model: onnx.ModelProto, path: Path) -> None:
+    """A large one's weights go to a second file, which the model in memory then names too."""
+    data = path.with_name(f"{path.name}.data").resolve()
+    if is_large(model):
+        move_to_disk(model, data)
+    else:
+        list(map(_inline, on_disk(model)))
+        data.unlink(missing_ok=True)
+    with atomically(path) as partial, _relative(model):
+        partial.write_bytes(model.SerializeToString())
+
+
+def move_to_disk(model: onnx.ModelProto, path: Path) -> None:
+    with atomically(path) as partial, partial.open("wb") as file:
+        for tensor in model.graph.initializer:
+            is_outside = uses_external_data(tensor)
+            if is_outside or (tensor.raw_data and prod(tensor.dims) >= FEWEST_EXTERNAL_VALUES):
+                offset = file.seek(file.tell() + -file.tell() % _PAGE)
+                length = file.write(_bytes_of(tensor).data if is_outside else tensor.raw_data)
+                tensor.ClearField("raw_data")
+                del tensor.external_data[:]
+                for key, value in (("location", path), ("offset", offset), ("length", length)):
+                    tensor.external_data.add(key=key, value=str(value))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+
+
+@contextmanager
+def _relative(model: onnx.ModelProto) -> Iterator[Path | None]:
+    """As ONNX wants the paths. It gives the folder that they start from."""
+    tensors = on_disk(model)
+    paths = [Path(ExternalDataInfo(each).location) for each in tensors]
+    folder = Path(os.path.commonpath([each.parent for each in paths])) if paths else None
+    for tensor, path in zip(tensors, paths, strict=True):
+        _locate(tensor, path.relative_to(folder or ""))
+    try:
+        yield folder
+    finally:
+        for tensor, path in zip(tensors, paths, strict=True):
+            _locate(tensor, path)
+
+
+def serialized(model: onnx.ModelProto) -> tuple[bytes, Path | None]:
+    """And the folder of the weights that it leaves on disk."""
+    with _relative(model) as folder:
+        return model.SerializeToString(), folder
+
+
+@contextmanager
+def as_inputs(model: onnx.ModelProto) -> Iterator[list[onnx.ModelProto]]:
+    """Hides the tensors on disk from a rewrite, whose result replaces the model in the list."""
+    hidden = onnx.GraphProto(initializer=on_disk(model)).initializer
+    for index in reversed(range(len(model.graph.initializer))):
+        if uses_external_data(model.graph.initializer[index]):
+            del model.graph.initializer[index]
+    count = len(model.graph.input)
+    model.graph.input.extend(
+        helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in hidden
+    )
+    result = [model]
+    yield result
+    del result[0].graph.input[count:]
+    result[0].graph.initializer.extend(hidden)

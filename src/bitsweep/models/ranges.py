@@ -1,0 +1,87 @@
+"""Sizes in `shapes` that are ranges, such as 1..512."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BeforeValidator, TypeAdapter
+
+from bitsweep.results.decoder import LENGTH_AXIS
+from bitsweep.results.model import BATCH_AXIS, SizeRange
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.settings import Count
+
+_USUAL_LENGTH = 128
+_RANGE = ".."
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
+
+def _ends(text: str) -> tuple[int, int]:
+    low, high = map(int, text.split(_RANGE))
+    return low, high
+
+
+def _size(given: object) -> int | str:
+    if not (isinstance(given, str) and _RANGE in given):
+        return _COUNT.validate_python(given)
+    is_range = re.fullmatch(r" *[0-9]{1,10} *\.\. *[0-9]{1,10} *", given)
+    low, high = _ends(given) if is_range else (0, 0)
+    if not 0 < low <= high:
+        raise ValueError("write a range as LOW..HIGH, from 1 up, such as 1..512")
+    return f"{low}{_RANGE}{high}" if low < high else low
+
+
+Size = Annotated[int | str, BeforeValidator(_size)]
+GivenShapes = Mapping[str, Sequence[int | str]]
+
+
+def largest(shapes: GivenShapes) -> dict[str, tuple[int, ...]]:
+    return {
+        name: tuple(_ends(size)[1] if isinstance(size, str) else size for size in shape)
+        for name, shape in shapes.items()
+    }
+
+
+@dataclass
+class OpenShapes:
+    """In `named`, each range is the name of its entry in `ranges`. Equal ranges are one size."""
+
+    named: dict[str, list[int | str]]
+    ranges: dict[str, SizeRange]
+
+    @staticmethod
+    def of(shapes: GivenShapes, has_batch: bool = True) -> "OpenShapes":
+        lengths: dict[str, str] = {}
+        found = OpenShapes({name: list(shape) for name, shape in shapes.items()}, {})
+        for shape in found.named.values():
+            for axis, size in enumerate(shape):
+                if isinstance(size, int):
+                    continue
+                (low, high), is_batch = _ends(size), has_batch and axis == 0
+                number = str(len(lengths) or "")
+                name = BATCH_AXIS if is_batch else lengths.setdefault(size, LENGTH_AXIS + number)
+                usual = low if is_batch else min(max(_USUAL_LENGTH, low), high)
+                own = SizeRange(low=low, high=high, usual=usual)
+                if found.ranges.setdefault(name, own) != own:
+                    raise BitsweepError(
+                        "shapes gives two ranges for the batch. Make them the same."
+                    )
+                shape[axis] = name
+        return found
+
+    def usual(self, shape: Sequence[int | str | None]) -> tuple[int, ...]:
+        """With a batch of one, where that is open."""
+        return tuple(
+            self.ranges[size].usual
+            if isinstance(size, str) and size != BATCH_AXIS
+            else size
+            if isinstance(size, int)
+            else 1
+            for size in shape
+        )
+
+    def axes(self, name: str) -> dict[int, str]:
+        """Those of an input that are open, other than the batch."""
+        sizes = enumerate(self.named.get(name, ()))
+        return {axis: size for axis, size in sizes if isinstance(size, str) and size != BATCH_AXIS}

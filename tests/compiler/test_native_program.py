@@ -1,0 +1,67 @@
+"""A library's own table of calls and its threads, against TVM's virtual machine."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tvm
+
+from bitsweep.compiler.ir.markers import TWIN
+from bitsweep.results.library import read_info
+from bitsweep.runtimes.tvm_library import TvmLibrary
+from helpers.compiling import THREADS
+from helpers.graphs import Builder, reference, residual_network
+from helpers.verifying import Row
+
+pytestmark = pytest.mark.xdist_group("native")
+IMAGES = np.random.default_rng(0).standard_normal((4, 1, 3, 40, 48), np.float32)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    model = residual_network(size=IMAGES.shape[3:], classes=10)
+    return Row(model, tmp_path_factory.mktemp("native")).compile().library
+
+
+def answers(path, threads=THREADS):
+    library = TvmLibrary(path, threads, 1)
+    return np.array([library.run([image])[0] for image in IMAGES])
+
+
+def test_any_number_of_callers_and_threads_get_the_bits_of_the_bytecode(path):
+    twin = TvmLibrary(path, THREADS, 1).machine[TWIN]
+    expected = np.array([twin(tvm.runtime.tensor(image)).numpy() for image in IMAGES])
+    assert len(np.unique(expected)) == expected.size and read_info(path).calls
+
+    def call(_):
+        main = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]
+        return [[main(tvm.runtime.tensor(x)).numpy() for x in IMAGES] for _ in range(50)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert (np.array(list(pool.map(call, range(4)))) == expected).all()
+    for threads in (1, THREADS):
+        np.testing.assert_array_equal(answers(path, threads), expected)
+
+
+def test_a_forked_process_runs_it_too(path):
+    library, context = TvmLibrary(path, THREADS, 1), multiprocessing.get_context("fork")
+    (expected,), results = library.run([IMAGES[0]]), context.SimpleQueue()
+    main, image = library.machine["main"], tvm.runtime.tensor(IMAGES[0])
+    child = context.Process(target=lambda: results.put(main(image).numpy()))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0 and (results.get() == expected).all()
+
+
+def test_results_that_no_kernel_writes_alone_are_copied(tmp_path):
+    g, x = Builder(), np.arange(6, dtype=np.float32).reshape(1, 6)
+    given = g.input(x.shape)
+    twice = g("Add", given, given)
+    views = (g("Reshape", each, g.constant([1, 2, 3], "int64")) for each in (given, twice))
+    model = g.model(twice, *views, g("Identity", given), g("Identity", [[1.0, 2.0]]))
+    library = TvmLibrary(path := Row(model, tmp_path).compile().library, THREADS, 1)
+    assert "copy" in read_info(path).calls
+    for got, expected in zip(library.run([x]), reference(model, x), strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)

@@ -1,0 +1,60 @@
+"""A model past the size of one ONNX file, with that limit lowered."""
+
+import numpy as np
+import onnx
+import pytest
+
+from bitsweep.graph import external
+from bitsweep.models.settings import Model
+from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.support.errors import BitsweepError
+from helpers.data import export_model, inputs_for
+from helpers.decoders import save_decoder
+from helpers.graphs import Builder, reference
+from helpers.precisions import bundled
+from helpers.verifying import Row
+
+
+@pytest.fixture(autouse=True)
+def low_limit(monkeypatch):
+    monkeypatch.setattr(external, "MOST_INLINE_BYTES", 2**16)
+    monkeypatch.setattr(external, "FEWEST_EXTERNAL_VALUES", 2**11)
+
+
+def test_a_decoder_goes_from_torch_to_a_checked_library(tmp_path):
+    save_decoder(tmp_path / "source", "llama")
+    files = tmp_path / "float/model.onnx", tmp_path / "float/model.json"
+    export_model(Model(source=f"hf:{tmp_path / 'source'}"), {"input_ids": [1, 16]}, *files)
+    assert sorted(x.name for x in files[0].parent.iterdir()) == [
+        "model.json",
+        "model.onnx",
+        "model.onnx.data",
+    ]
+    row = Row(files, tmp_path)
+    inputs_for(files[1], "calibration", count=8, pooled=True)
+    row.source = tmp_path / "narrow/model.onnx"
+    given = files[0], files[1].with_name("calibration.json")
+    quantize_file(*given, bundled("w4g32a8"), 1, row.source, tmp_path / "layers.csv")
+    assert external.on_disk(external.load_model(row.source))
+    assert row.compile().verify()["status"] == "ok"
+    with pytest.raises(BitsweepError, match="only be quantized a layer at a time"):
+        quantize_file(*given, bundled("int8"), 1, row.source, tmp_path / "layers.csv")
+
+
+def test_a_users_file_keeps_its_weights_on_disk(tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    model = g.model(g("Gemm", g.input([1, 256]), rng.normal(size=(128, 256)), transB=1))
+    expected = reference(model, x := rng.standard_normal((1, 256), np.float32))
+    onnx.save(
+        model, source := tmp_path / "big.onnx", save_as_external_data=True, location="weights"
+    )
+    files = tmp_path / "out/model.onnx", tmp_path / "out/model.json"
+    export_model(Model(source=str(source)), {}, *files)
+    assert files[0].stat().st_size < 2000
+    np.testing.assert_allclose(reference(onnx.load(files[0]), x), expected, atol=1e-4)
+
+    escaping = onnx.load(source, load_external_data=False)
+    escaping.graph.initializer[0].external_data[0].value = "../weights"
+    (outside := tmp_path / "out/escaping.onnx").write_bytes(escaping.SerializeToString())
+    with pytest.raises(BitsweepError, match="outside the model's folder"):
+        export_model(Model(source=str(outside)), {}, *files)
