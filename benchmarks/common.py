@@ -13,8 +13,8 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.preprocess import draw_inputs
 from bitsweep.data.settings import Split
-from bitsweep.graph.onnx_file import Shapes
 from bitsweep.models.export import export_model
+from bitsweep.models.ranges import GivenShapes
 from bitsweep.models.settings import Model
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
@@ -36,7 +36,7 @@ def print_row(*cells: object) -> None:
     print(f"| {' | '.join(texts)} |", flush=True)
 
 
-def export_checked(model: Model, shapes: Shapes, onnx_path: Path, info_path: Path) -> None:
+def export_checked(model: Model, shapes: GivenShapes, onnx_path: Path, info_path: Path) -> None:
     export_model(
         model, shapes, partial(draw_inputs, Split(name="check", count=4), {}), onnx_path, info_path
     )

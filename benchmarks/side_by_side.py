@@ -1,9 +1,10 @@
-"""Times our libraries against ONNX Runtime, OpenVINO and torch, in alternating rounds.
+"""Times our libraries against ONNX Runtime and OpenVINO, in alternating rounds.
 
     python benchmarks/side_by_side.py experiment=speed
 
 Takes a sweep's overrides, and first builds what is missing under ./results. Each runtime has a
-process of its own, which is stopped while another runs.
+process of its own, which is stopped while another runs. The libraries are only compiled: a sweep
+with the same overrides verifies them.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from common import build, print_row, sample_inputs
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, time_in_turns
 from bitsweep.measure.worker import Worker
-from bitsweep.results.measurements import Profile
+from bitsweep.results.compilation import Compilation
+from bitsweep.results.library import read_info
+from bitsweep.runtimes.instrument import time_native_calls
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.resolve import resolve_sweep
@@ -68,6 +71,18 @@ def measure(rows: list[Row], threads: int, rounds: int, notes: list[str]) -> dic
     return fastest
 
 
+def generic_share(row: Row, threads: int) -> str:
+    """Of its time, in operators that have no kernel of ours."""
+    path = Path(row.artifact_file())
+    if not (calls := read_info(path).calls):
+        return ""
+    library = Artifact("tvm", path, row.batch).open(threads)
+    times = time_native_calls(library, calls, sample_inputs(row), _SECONDS_PER_ROUND)
+    functions = Compilation.read(Path(row.path(paths.COMPILE_RESULT))).functions
+    generic = (times.get(name, []) for name, work in functions.items() if work.kind == "generic")
+    return f"{100 * sum(map(sum, generic)) / sum(map(sum, times.values())):.1f}%"
+
+
 def report(row: Row, timings: dict[Row, Timing], peers: tuple[str, ...], threads: int) -> float:
     """Print a library's line, and return its ratio to the faster rival."""
     ours = timings[row]
@@ -76,14 +91,13 @@ def report(row: Row, timings: dict[Row, Timing], peers: tuple[str, ...], threads
     }
     ratio = min(ours.speedup_over(same[name]) for name in _RIVALS if name in same)
     floats = [t for r, t in timings.items() if r.passes == row.passes and not r.is_quantized]
-    share = Profile.read(Path(row.path(paths.PROFILE.output))).roofline_share
     print_row(
         *(row.model, row.batch, threads, row.precision, row.passes),
         ours.statistics()["median_ms"],
         *(same[name].statistics()["median_ms"] if name in same else "" for name in peers),
         ratio,
         ours.speedup_over(floats[0]) if floats and row.is_quantized else "",
-        f"{share:.0f}%",
+        generic_share(row, threads),
     )
     return ratio
 
@@ -92,19 +106,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--torch", action="store_true", help="time torch too")
     parser.add_argument("--inductor", action="store_true", help="time TorchInductor too")
     arguments = parser.parse_intermixed_args()
-    peers = (*_RIVALS, "torch", *["inductor"] * arguments.inductor)
+    peers = (*_RIVALS, *["torch"] * arguments.torch, *["inductor"] * arguments.inductor)
     overrides = [*arguments.overrides, f"baselines=[{','.join(peers)}]"]
     sweep = resolve_sweep(overrides)
     rows = [row for row in sweep.rows() if not row.unsupported]
     if not all(row.is_host for row in rows):
         raise SystemExit("The peers use all of this CPU, so give only targets with `cpu: host`.")
-    build(overrides, (file for row in rows for file in files_of(row) + row.files(paths.PROFILE)))
+    build(overrides, (file for row in rows for file in files_of(row) + row.files(paths.CHECK)))
 
     print(f"{describe_hardware().cpu}; times in ms; ratio is against the faster rival\n")
     headings = ["model", "batch", "threads", "precision", "passes", "bitsweep", *peers]
-    headings += ["ratio", "against our float", "roofline"]
+    headings += ["ratio", "against our float", "without a kernel"]
     print_row(*headings)
     print_row(*["---"] * len(headings))
     ratios, notes = defaultdict(list), []

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import tvm
+import tvm_ffi
 
 from bitsweep.compiler.ir.markers import TWIN
 from bitsweep.results.library import read_info
@@ -42,6 +44,12 @@ def test_any_number_of_callers_and_threads_get_the_bits_of_the_bytecode(path):
         assert (np.array(list(pool.map(call, range(4)))) == expected).all()
     for threads in (1, THREADS):
         np.testing.assert_array_equal(answers(path, threads), expected)
+
+
+def test_a_strided_input_is_refused(path):
+    strided = torch.zeros(1, 40, 48, 3).permute(0, 3, 1, 2)
+    with pytest.raises(ValueError, match="contiguous"):
+        TvmLibrary(path, THREADS, 1).machine["main"](tvm_ffi.from_dlpack(strided))
 
 
 def test_a_forked_process_runs_it_too(path):

@@ -7,13 +7,16 @@ import torch
 import transformers
 
 VOCABULARY, POSITIONS, LENGTH = 2100, 48, 24
+_CHAT = "Q: {{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
 
 
 def small_tokenizer():
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     text = resources.files("bitsweep.data").joinpath("prose.txt").read_text()
     tokenizer.train_from_iterator([text], VOCABULARY, min_frequency=1, show_progress=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer, chat_template=_CHAT
+    )
 
 
 def save_small_gpt2(folder):

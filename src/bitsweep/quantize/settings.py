@@ -187,7 +187,7 @@ class Precision(Settings):
 
     @property
     def gguf_format(self) -> tuple[str, bool]:
-        """llama.cpp's type that is nearest in bytes, and whether its embedding and head are wider."""
+        """llama.cpp's type that is nearest in bytes, and whether its two ends are wider."""
         if not (own := self.weights):
             return "F32", False
         if own.bits > 8:

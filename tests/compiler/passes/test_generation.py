@@ -1,5 +1,6 @@
 """A small GPT-2 with random weights, against transformers."""
 
+import shutil
 import subprocess
 from functools import partialmethod
 
@@ -8,19 +9,27 @@ import pytest
 import torch
 import transformers
 import tvm
+from tvm import rpc
 
+from bitsweep.cli import main as bitsweep
+from bitsweep.measure.generation import generation_of, last_logits
 from bitsweep.models.settings import Model
+from bitsweep.results.library import append_info, read_info
+from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.instrument import listen
+from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import resolve
+from bitsweep.targets.settings import Rpc
 from helpers.arm import require_programs
 from helpers.compiling import THREADS, pass_list
 from helpers.data import export_model, inputs_for
 from helpers.decoders import compiled
 from helpers.graphs import reference
-from helpers.language import LENGTH, POSITIONS, VOCABULARY, save_small_gpt2
+from helpers.language import LENGTH, POSITIONS, VOCABULARY, save_small_gpt2, small_tokenizer
 from helpers.precisions import bundled, quantize
 from helpers.verifying import Row
 
@@ -146,3 +155,43 @@ def test_prefill_and_decode_are_checked_under_emulation(folder, tmp_path, monkey
 def _counted(generation, decode, steps, token):
     steps.append(token)
     return decode(generation, token)
+
+
+@pytest.fixture(scope="module")
+def floats(folder, tmp_path_factory):
+    return Row(
+        (folder / "model.onnx", folder / "model.json"), tmp_path_factory.mktemp("row")
+    ).compile()
+
+
+def test_predict_continues_a_text_or_answers_a_message_until_the_end_token(floats, network, capsys):
+    tokenizer = small_tokenizer()
+
+    def continued(text):
+        tokens = torch.tensor([tokenizer(text).input_ids])
+        return network.generate(tokens, max_new_tokens=9, do_sample=False)[0, tokens.shape[1] :]
+
+    def printed(library, *options):
+        assert bitsweep(["predict", str(library), "The bridge", "--tokens", "9", *options]) == 0
+        return capsys.readouterr().out.removesuffix("\n")
+
+    assert printed(floats.library, "--chat") == tokenizer.decode(continued("Q: The bridge A:"))
+    tokens = continued("The bridge").tolist()
+    assert printed(floats.library) == "The bridge" + tokenizer.decode(tokens)
+    info, ending = read_info(floats.library), floats.library.with_name("ending.so")
+    info.decoder = info.decoder.model_copy(update={"other_end_tokens": (tokens[4],)})
+    append_info(shutil.copy(floats.library, ending), info)
+    assert printed(ending) == "The bridge" + tokenizer.decode(tokens[: tokens.index(tokens[4])])
+
+
+def test_prefill_and_decode_run_over_rpc(floats, network):
+    server = rpc.Server("127.0.0.1", port=9400, port_end=9499)
+    try:
+        probed = ProbedTarget(rpc=Rpc(host="127.0.0.1", port=server.port))
+        device = Device(probed, rpc.connect("127.0.0.1", server.port))
+        library = TvmLibrary(floats.library, device.most_threads(), 1, device)
+        got = last_logits(generation_of(library, read_info(floats.library).decoder), TOKENS)
+    finally:
+        server.terminate()
+    expected = network(torch.tensor(TOKENS[None])).logits[0, -len(got) :].numpy()
+    assert relative_error([got], [expected]) < 1e-4

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -66,6 +67,8 @@ def lock_results() -> None:
 
 def remove_partial_files() -> None:
     """What killed jobs left half written. It is never read, but can be large."""
-    for path in Path(paths.RESULTS).rglob(".*.partial*"):
+    for path in list(Path(paths.RESULTS).rglob(".*.partial*")):
         if path.is_file():
             path.unlink()
+        elif path.is_dir():
+            shutil.rmtree(path)

@@ -66,10 +66,19 @@ static int launch(Task task, void *data, int count) {
 /* Hidden, or TVM's loader would put its own pool here. */
 __attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 
-static void *data_of(const TVMFFIAny *value) {
-  const DLTensor *tensor = value->v_ptr;
-  if (value->type_index == kTVMFFITensor) tensor = (const DLTensor *)((const char *)value->v_obj + sizeof(TVMFFIObject));
-  return (char *)tensor->data + tensor->byte_offset;
+static const DLTensor *tensor_in(const TVMFFIAny *value) {
+  const int is_object = value->type_index == kTVMFFITensor;
+  return is_object ? (const DLTensor *)((const char *)value->v_obj + sizeof(TVMFFIObject)) : value->v_ptr;
+}
+
+static void *data_of(const TVMFFIAny *value) { return (char *)tensor_in(value)->data + tensor_in(value)->byte_offset; }
+
+static int is_readable(const TVMFFIAny *value) {
+  const DLTensor *tensor = tensor_in(value);
+  int64_t stride = 1;
+  for (int axis = tensor->ndim - 1; axis >= 0 && tensor->strides && stride; stride *= tensor->shape[axis--])
+    if (tensor->shape[axis] > 1 && tensor->strides[axis] != stride) return 0;
+  return tensor->device.device_type == kDLCPU && (uintptr_t)data_of(value) % ALIGNMENT == 0;
 }
 
 /* The entry's number and its open sizes come before its tensors. */
@@ -79,8 +88,9 @@ static int run(const TVMFFIAny *arguments, int count, double *seconds) {
   int first = 0;
   for (; first < count && arguments[first].type_index == kTVMFFIInt; ++first) numbers[first] = arguments[first].v_int64;
   for (int i = first; i < count; ++i) {
+    if (!is_readable(arguments + i))
+      return fail("ValueError", "a tensor must be on the CPU, contiguous and aligned, as tvm.runtime.tensor makes it");
     given[i - first] = data_of(arguments + i);
-    if ((uintptr_t)given[i - first] % ALIGNMENT) return fail("ValueError", "a tensor is not aligned to 64 bytes");
   }
   Idle *own = borrow();
   return own ? give_back(own, session_run(own->session, (int)numbers[0], numbers + 1, given, seconds)) : -1;

@@ -35,7 +35,7 @@ def _cancelled(graph: Graph, call: Call) -> Expr | None:
     inner = graph.value(call.args[0])
     if op_name(inner) != "permute_dims" or not (call.attrs.axes and inner.attrs.axes):
         return None
-    order = [int(inner.attrs.axes[int(axis)]) for axis in call.attrs.axes]
+    order = [int(inner.attrs.axes[int(axis)]) % call.ty.ndim for axis in call.attrs.axes]
     return inner.args[0] if order == sorted(order) else None
 
 
