@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pyarrow
 import pytest
+import torch
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -94,6 +95,31 @@ def test_unknown_and_missing_labels_and_long_texts_are_counted(tmp_path, task):
     assert (result.score, result.images) == (100, len(ROWS) + 1)
     for words in ("no class 'mixed'", "have no label", "have no text", "cut to the 12 tokens"):
         assert words in " ".join(result.notes)
+
+
+def test_a_language_model_is_scored_as_torch_scores_it(tmp_path, task):
+    rng, vocabulary = np.random.default_rng(0), len(WORDS)
+    tokens = rng.integers(3, vocabulary, 4 * LENGTH + 1)
+    (path := tmp_path / "text.txt").write_text(" ".join(WORDS[n] for n in tokens))
+    floats, noise = rng.normal(size=(2, vocabulary, vocabulary)).astype(np.float32)
+    info = ModelInfo(
+        inputs=[TensorInfo(name="input_ids", dtype="int64", shape=(1, LENGTH))],
+        outputs=[TensorInfo(name="logits", dtype="float32", shape=(1, LENGTH, vocabulary))],
+        fixed_batch=None,
+        text="causal",
+    )
+    inputs = drawn(info, {"name": "language", "tokenizer": task["tokenizer"]}, path, {})
+    result = score_inputs(inputs, lambda x: [(floats + noise / 2)[x]], lambda x: [floats[x]])
+
+    windows = np.concatenate([arrays[0] for arrays, _ in inputs.batches()])
+    ours, theirs = (torch.tensor(x[windows]).log_softmax(-1) for x in (floats + noise / 2, floats))
+    divergence = torch.kl_div(ours, theirs, log_target=True, reduction=0).sum(-1).mean()
+    surprise = torch.nn.functional.nll_loss(ours[:, :-1].mT, torch.tensor(windows[:, 1:]))
+    agreement = 100 * (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
+    assert len(windows) > 1 and 0 < agreement < 100
+    assert (result.kl_divergence, result.perplexity, result.top_token_agreement) == pytest.approx(
+        (divergence.item(), surprise.exp().item(), agreement.item()), rel=1e-5
+    )
 
 
 def test_of_a_folder_the_validation_split_is_scored(tmp_path, task):

@@ -82,6 +82,16 @@ def test_a_move_is_one_kernel(name, is_integer):
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("name", "width"), [("bilinear", 4), ("nearest", 7), ("crop", 7)])
+def test_a_resampling_that_ends_the_model_writes_its_plain_layout(name, width):
+    g, x = Builder(), normal(2, 21, 5, width)
+    model = g.model(MOVES[name][1](g, blocked(g, g.input(x.shape))))
+    compiled = Compiled(model, passes="O3")
+    # Rows narrower than a vector are unpacked by a kernel of their own.
+    assert compiled.count("layout change") == 1 + (name == "crop")
+    np.testing.assert_allclose(compiled(x), reference(model, x)[0], atol=1e-5)
+
+
 @pytest.mark.parametrize("rounded", ["", "a", "ab", "abj", "js"])
 def test_concat_shuffle_and_split_are_one_kernel_for_each_half(rounded):
     g, inputs = Builder(), normal(2, 1, 29, 5, 7)
