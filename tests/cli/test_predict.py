@@ -50,9 +50,10 @@ def test_a_language_model_that_cannot_generate_says_why(capsys):
     compile_doubling(lambda g, y: y)
     described = read_info(Path("model.so"))
     described.model = described.model.model_copy(update={"text": "causal"})
+    described.why_no_generation = "it has a state-space layer"
     append_info(Path("model.so"), described)
     assert main(["predict", "model.so", "Once upon"]) == 2
     message = capsys.readouterr().err
-    assert "only for GPT-2's architecture" in message and "compile.log" not in message
+    assert "decode, because it has a state-space layer. For its logits" in message
     assert main(["predict", "model.so", "in.npz", "--output", "out.npz"]) == 0
     assert np.load("out.npz")["mul0"].tolist() == [[6, 2, -1], [0, 0.5, 2]]
