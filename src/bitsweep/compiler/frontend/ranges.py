@@ -213,7 +213,7 @@ class SizeFollower:
         own, firsts, ends = self._shape_of(inputs[0]), *(self._values(inputs[i]) for i in (1, 2))
         axes = list(range(len(firsts))) if inputs[3] is None else self._numbers(inputs[3])
         steps = [1] * len(axes) if inputs[4] is None else self._numbers(inputs[4])
-        if min(steps) < 1:
+        if any(step < 1 for step in steps):
             raise _UnknownError
 
         def within(at: Any, size: Any) -> Any:

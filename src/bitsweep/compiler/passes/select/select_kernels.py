@@ -46,7 +46,7 @@ def pattern_for(graph: Graph, call: Call, backend: Backend) -> Pattern | str:
     if any(0 in shape for shape in shapes):
         return "its shape is empty or not fixed"
     first = {"images": 1, "rows": -1, None: 0}[pattern.opens(call)]
-    if any(min((form_of(value) or ())[first:]) < 0 for value in (*sources, call)):
+    if any(size < 0 for value in (*sources, call) for size in (form_of(value) or ())[first:]):
         return f"its {backend.kernel_noun} needs a size to be fixed that is open"
     if {dtype_of(value) for value in (*sources, call)} != {"float32"}:
         return "its tensors are not float32"
