@@ -1,6 +1,7 @@
 """Weights that are quantized a layer at a time, for activations that are rounded in blocks."""
 
 import csv
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -21,7 +22,7 @@ def files(tmp_path_factory):
     """Its inputs lie near a few directions, as a network's activations do."""
     rng, g, folder = np.random.default_rng(0), Builder(), tmp_path_factory.mktemp("layerwise")
     x = g.input(["N", 16, WIDTHS[0]])
-    for sizes in zip(WIDTHS, WIDTHS[1:], strict=False):
+    for sizes in pairwise(WIDTHS):
         x = g("Tanh", g("MatMul", x, rng.normal(0, sizes[0] ** -0.5, sizes)))
     samples = rng.normal(size=(80, 16, 6)) @ rng.normal(0, 0.4, (6, WIDTHS[0]))
     samples = (samples + rng.normal(0, 0.05, samples.shape)).astype(np.float32)

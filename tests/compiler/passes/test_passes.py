@@ -71,8 +71,7 @@ def test_without_integer_lowering_nothing_claims_to_be_integer(networks):
 
 def test_the_pass_names_are_the_pipelines():
     context = context_of()
-    planned = pipeline.plan_kernels(imported(residual_network()), context)
-    stages = pipeline._graph_stages(context) | pipeline._lowering_stages(context, planned)
+    stages = pipeline._graph_stages(context) | pipeline._lowering_stages(context)
     stages |= pipeline._final_stages(context)
     assert [name for name in stages if name in PLACES] == list(PLACES)
 
