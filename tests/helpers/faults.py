@@ -112,7 +112,7 @@ class Planter:
         A step of 16 bits is lost in a result of 8, which may itself be a step off.
         """
         source = self._makers[(layer := self.layers[3]).input[0]]
-        if source.op_type == "DequantizeLinear":
+        if source.op_type == "DequantizeLinear" and source.input[2:]:
             zero = self._index.array(source.input[2])
             zeros = (n.input[2] for n in self.model.graph.node if n.op_type == "QuantizeLinear")
             step = 256 ** (zero.itemsize - min(self._index.array(each).itemsize for each in zeros))

@@ -30,6 +30,7 @@ def test_its_rows_need_a_gguf_file_in_the_nearest_format():
 def test_it_gives_transformers_logits(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_embd=64, n_head=2, n_layer=1, initializer_range=0.1)
+    config.n_ctx = config.n_positions
     (network := transformers.GPT2LMHeadModel(config).eval()).save_pretrained(tmp_path)
     # The converter knows only published tokenizers.
     transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)

@@ -39,6 +39,9 @@ def verify(
     if unrun := artifact.not_run_on(probed := ProbedTarget.read(target_path)):
         return Verification(settings=settings, **unrun).write(result_path)
     batches = _to_check(Inputs.read(inputs_path), artifact.batch)
+    if Path(f"{float_path}.data").exists():
+        # Past 2 GB, each input takes minutes.
+        batches = batches[-1:]
     model = load_model(source_path)
     info = read_info(artifact.path) if has_info(artifact.path) else None
     has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)

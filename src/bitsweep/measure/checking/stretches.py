@@ -200,7 +200,8 @@ class Stretches:
             raise self._blame(name, seen, trace, found, "")
 
     def _stretch(self, name: str, seen: dict[str, _Seen]) -> list[onnx.NodeProto]:
-        return list(_first_stretch([self._nodes[i][0] for i in self._unconfirmed(name, seen)]))
+        nodes = [self._nodes[i][0] for i in self._unconfirmed(name, seen)]
+        return list(_first_stretch(_past_sound_scores(nodes, seen)))
 
     def _blame(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int], effect: str
@@ -235,6 +236,15 @@ class Stretches:
                     each for each in self._nodes[index][1] if each and not seen[each].result
                 ]
         return sorted(nodes)
+
+
+def _past_sound_scores(nodes: list[onnx.NodeProto], seen: dict[str, _Seen]) -> list[onnx.NodeProto]:
+    """No kernel shows the scores of fused attention, so the layer of its values is blamed first."""
+    starts = [i for i, node in enumerate(nodes) if node.op_type in _KERNEL_STARTS][:3]
+    are_scores = [seen[nodes[i].output[0]].is_scores for i in starts]
+    if are_scores == [True, False, False] and nodes[starts[1]].op_type == "Softmax":
+        return nodes[starts[1] + 1 :]
+    return nodes
 
 
 def _first_stretch(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

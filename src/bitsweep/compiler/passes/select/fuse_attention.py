@@ -32,11 +32,22 @@ def fuse_attention(backend: Backend) -> tvm.transform.Pass:
 
 def _cancelled(graph: Graph, call: Call) -> Expr | None:
     """A model joins the heads, which the fused operator has never parted."""
-    inner = graph.value(call.args[0])
+    inner, roundings = graph.value(call.args[0]), list[Call]()
+    while op_name(inner) in ("quantize", "dequantize") and not form_of(inner.args[1]):
+        inner, roundings = graph.value(inner.args[0]), [inner, *roundings]
     if op_name(inner) != "permute_dims" or not (call.attrs.axes and inner.attrs.axes):
         return None
     order = [int(inner.attrs.axes[int(axis)]) % call.ty.ndim for axis in call.attrs.axes]
-    return inner.args[0] if order == sorted(order) else None
+    if order != sorted(order):
+        return None
+    if not roundings:
+        return inner.args[0]
+    parted = graph.value(inner.args[0])
+    if op_name(parted) != "reshape" or not Attention.match(graph.value(result := parted.args[0])):
+        return None
+    for each in roundings:
+        result = graph.emit(Call(each.op, [result, *each.args[1:]], each.attrs))
+    return relax.op.reshape(result, call.ty.shape)
 
 
 def _only(graph: Graph, expr: Expr, operator: str) -> Call | None:
