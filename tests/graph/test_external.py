@@ -5,11 +5,13 @@ import onnx
 import pytest
 
 from bitsweep.graph import external
+from bitsweep.graph.node_runner import run_by_nodes
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.support.errors import BitsweepError
 from helpers.data import export_model, inputs_for
 from helpers.decoders import save_decoder
+from helpers.faults import transformer
 from helpers.graphs import Builder, reference
 from helpers.precisions import bundled
 from helpers.verifying import Row
@@ -58,3 +60,10 @@ def test_a_users_file_keeps_its_weights_on_disk(tmp_path):
     (outside := tmp_path / "out/escaping.onnx").write_bytes(escaping.SerializeToString())
     with pytest.raises(BitsweepError, match="outside the model's folder"):
         export_model(Model(source=str(outside)), {}, *files)
+
+
+def test_run_by_nodes_gives_what_one_session_gives():
+    model = transformer()
+    x = np.random.default_rng(0).standard_normal((2, 6, 32), np.float32)
+    for got, expected in zip(run_by_nodes(model, [x], 1), reference(model, x), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)

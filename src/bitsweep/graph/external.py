@@ -33,6 +33,10 @@ def is_large(model: onnx.ModelProto) -> bool:
     return sum(map(stored_bytes, model.graph.initializer)) > MOST_INLINE_BYTES
 
 
+def is_large_in_floats(model: onnx.ModelProto) -> bool:
+    return 4 * sum(prod(each.dims) for each in model.graph.initializer) > MOST_INLINE_BYTES
+
+
 def require_small(model: onnx.ModelProto) -> onnx.ModelProto:
     """For a quantizer that needs all of it in memory, several times."""
     if is_large(model):

@@ -1,5 +1,6 @@
 """ONNX Runtime on one node at a time, so that a caller can choose every node's inputs."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.reading import label, operands, subgraphs
 from bitsweep.graph.rewrites.exact_norms import with_exact_norms
 from bitsweep.support.errors import BitsweepError
@@ -95,6 +97,24 @@ class NodeRunner:
                 model.graph.node.append(cast)
         source = with_exact_norms(model).SerializeToString()
         return onnxruntime.InferenceSession(source, self._options, ["CPUExecutionProvider"]), types
+
+
+def run_by_nodes(
+    model: onnx.ModelProto, inputs: list[np.ndarray], threads: int
+) -> list[np.ndarray]:
+    """Holds only the tensors still needed, where a session may dequantize all weights at once."""
+    graph, runner = model.graph, NodeRunner(model, threads)
+    stored, outputs = {x.name: x for x in graph.initializer}, [x.name for x in graph.output]
+    values = dict(zip((x.name for x in graph.input if x.name not in stored), inputs, strict=True))
+    readers = Counter([*outputs, *(name for node in graph.node for name in operands(node))])
+    for node in graph.node:
+        given = [array_in(stored[x]) if x in stored else values[x] for x in operands(node)]
+        values.update(zip(filter(None, node.output), runner(node, given), strict=True))
+        for name in operands(node):
+            readers[name] -= 1
+            if not readers[name]:
+                values.pop(name, None)
+    return [values[name] for name in outputs]
 
 
 def _outer_name(name: str, dtype: np.dtype) -> str:

@@ -54,9 +54,6 @@ class OnnxRuntime:
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            # In its own order it may dequantize all weights first, and reserve them twice.
-            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-            options.enable_mem_pattern = False
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:

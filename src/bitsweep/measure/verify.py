@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.external import load_model
+from bitsweep.graph.external import is_large_in_floats, load_model
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
 from bitsweep.measure.checking.stretches import Stretches
@@ -39,10 +39,9 @@ def verify(
     if unrun := artifact.not_run_on(probed := ProbedTarget.read(target_path)):
         return Verification(settings=settings, **unrun).write(result_path)
     batches = _to_check(Inputs.read(inputs_path), artifact.batch)
-    if Path(f"{float_path}.data").exists():
-        # Past 2 GB, each input takes minutes.
+    if is_large_in_floats(model := load_model(source_path)):
+        # Each input takes a minute or more.
         batches = batches[-1:]
-    model = load_model(source_path)
     info = read_info(artifact.path) if has_info(artifact.path) else None
     has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
     result = Verification(settings=settings, float64_norms=has_norms)

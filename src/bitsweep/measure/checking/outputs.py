@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 import onnx
 
+from bitsweep.graph.external import is_large_in_floats
+from bitsweep.graph.node_runner import run_by_nodes
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.rewrites.dither import dithered, roundings
 from bitsweep.graph.rewrites.exact_norms import with_exact_norms
@@ -64,6 +67,10 @@ class WholeOutputs:
         return [self._run(dithered(self._model, _NUDGE, each)) for each in frequencies]
 
     def _run(self, model: onnx.ModelProto) -> Batches:
+        if is_large_in_floats(model):
+            # A rewritten model is only freed with its cycles.
+            gc.collect()
+            return [run_by_nodes(model, each, self._threads) for each in self._batches]
         runner = OnnxRuntime(with_exact_norms(model), self._threads, optimize=False)
         return list(map(runner.run, self._batches))
 
