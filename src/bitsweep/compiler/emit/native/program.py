@@ -168,8 +168,8 @@ class _Planner:
         if not (storage := value.storage).place:
             storage.place, size = ("arena", self._used), self._largest(storage.size)
             self._used += size + -size % ALIGNMENT
-        space, offset = storage.place
-        return Operand(space, offset, value.shape, value.dtype)
+        place: tuple[Any, int] = storage.place
+        return Operand(*place, value.shape, value.dtype)
 
     def _largest(self, size: Size) -> int:
         analyzer, bounds = Analyzer(), self._function.attrs.get("tir_var_upper_bound", {})
