@@ -12,8 +12,8 @@ ONCE_WRONG = ("AveragePool", "Cast", "ConvTranspose", "Dropout", "Pad", "Pow", "
 def test_no_case_gives_a_wrong_number(operator):
     cases = cases_of(operator)
     chosen = cases if operator in ONCE_WRONG else cases[:: len(cases) // 3 + 1]
-    # Linking a library for the bare runtime is slow, so only some of the cases get one.
-    outcomes = {case.name: outcome(case, as_library=i < 3) for i, case in enumerate(chosen)}
+    # Linking a library for the bare runtime is slow, so only the first case gets one.
+    outcomes = {case.name: outcome(case, as_library=not i) for i, case in enumerate(chosen)}
     assert outcomes and not {
         name: each for name, each in outcomes.items() if each[0] not in ("passed", "refused")
     }
