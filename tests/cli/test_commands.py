@@ -134,7 +134,8 @@ def test_the_manuals_commands_parse_and_its_sweeps_resolve(page, tmp_path, monke
         onnx.save(residual_network(), name)
     for name in ("photos", "val"):
         write_listed(tmp_path / name, [1, 2])
-    Path("book.txt").write_text("words")
+    for name in ("book", "other"):
+        Path(f"{name}.txt").write_text(f"words of {name}")
     for name in ("dev", "train"):
         Path(f"{name}.tsv").write_text(f"sentence\tlabel\n{name}\t1\n")
     Path("records").mkdir()
