@@ -19,11 +19,11 @@ from bitsweep.data.images.readers import kind_of, read_unlabelled
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.tokenizer import token_count
 from bitsweep.data.stated import with_task
+from bitsweep.measure.generation import generation_of
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import LibraryInfo, read_info
 from bitsweep.results.model import Chat, ModelInfo
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.instrument import listen, write_workloads
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
@@ -161,7 +161,7 @@ def _generate(library: TvmLibrary, info: LibraryInfo, decoder: Decoder, options:
     tokens = tokenizer.encode(
         _as_message(chat, prompt) if chat else prompt, add_special_tokens=not chat
     ).ids
-    generation = Generation(library.extender(decoder), decoder.positions)
+    generation = generation_of(library, decoder)
     stream = DecodeStream(ids=tokens, skip_special_tokens=True)
     for index, token in enumerate(generation.greedy(tokens, options.tokens)):
         print(end="" if index or chat else tokenizer.decode(tokens))
