@@ -43,14 +43,12 @@ class Language(Signal):
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
         for tokens, *both in zip(given[0], got[0], expected[0], strict=False):
-            ours, theirs = map(log_probabilities, both)
-            with np.errstate(invalid="ignore"):
-                terms = np.where(np.isneginf(theirs), 0, np.exp(theirs) * (theirs - ours))
-            self._divergences.append(float(terms.sum(axis=-1, dtype=np.float64).mean()))
-            self._agreements.append(float(np.mean(ours.argmax(axis=-1) == theirs.argmax(axis=-1))))
+            # One position's logits stay in the cache, as a window's would not.
+            compared = np.array(list(map(_compared, *both, np.roll(tokens, -1))), np.float64)
+            self._divergences.append(float(compared[:, 0].mean()))
+            self._agreements.append(float(compared[:, 1].mean()))
             if len(tokens) > 1:
-                following = np.arange(len(tokens) - 1), tokens[1:]
-                self._surprises.append([-float(x[following].mean()) for x in (ours, theirs)])
+                self._surprises.append(compared[:-1, 2:].mean(axis=0).tolist())
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
@@ -76,6 +74,15 @@ class Language(Signal):
                 f"{vocabulary} tokens, so no recommendation rests on it: check the weights and "
                 "the text"
             )
+
+
+def _compared(got: np.ndarray, expected: np.ndarray, following: int) -> tuple[float, ...]:
+    """The KL divergence, whether the top tokens agree, and each side's surprise."""
+    ours, theirs = log_probabilities(got), log_probabilities(expected)
+    with np.errstate(invalid="ignore"):
+        terms = np.where(theirs == -np.inf, 0, np.exp(theirs) * (theirs - ours))
+    agrees = ours.argmax() == theirs.argmax()
+    return terms.sum(dtype=np.float64), agrees, -ours[following], -theirs[following]
 
 
 def log_probabilities(logits: np.ndarray) -> np.ndarray:

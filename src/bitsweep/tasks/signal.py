@@ -20,9 +20,8 @@ _LEAST_RATIO = 1e-10
 """For noise without a signal, since JSON has no infinity."""
 _FAINT, _SIGMOID_ERROR = 1e-5, 3e-7
 """ONNX Runtime's sigmoid can be this far off, which swamps probabilities that are so faint."""
-
-
 _NOISE_DECIBELS = 1.0
+_CACHED_VALUES = 2**16
 
 
 class _Agreement(HitRate):
@@ -130,14 +129,21 @@ class _Signal:
         self.name, self.signal, self.noise, self.is_faint = name, 0.0, 0.0, True
 
     def add(self, got: np.ndarray, want: np.ndarray) -> None:
-        finite = np.isfinite(want)
-        signal = want[finite].astype(np.float64)
-        if got.shape == want.shape:
-            noise = got[finite] - signal
-        else:
-            noise = max(signal, got[np.isfinite(got)].astype(np.float64), key=np.linalg.norm)
-        self.signal += float(np.vdot(signal, signal))
-        self.noise += float(np.vdot(noise, noise))
+        if got.shape != want.shape:
+            signal, other = (x[np.isfinite(x)].astype(np.float64) for x in (want, got))
+            return self._count(signal, max(signal, other, key=np.linalg.norm))
+        got, want = got.ravel(), want.ravel()
+        for start in range(0, len(want), _CACHED_VALUES):
+            ours, theirs = (x[start : start + _CACHED_VALUES] for x in (got, want))
+            if not (finite := np.isfinite(theirs)).all():
+                ours, theirs = ours[finite], theirs[finite]
+            self._count(signal := theirs.astype(np.float64), ours - signal)
+        return None
+
+    def _count(self, signal: np.ndarray, noise: np.ndarray) -> None:
+        # BLAS would leave its threads spinning beside the model's.
+        self.signal += float(np.einsum("i,i", signal, signal))
+        self.noise += float(np.einsum("i,i", noise, noise))
         self.is_faint = (
             self.is_faint
             and bool(np.all((signal >= 0) & (signal <= _FAINT)))
