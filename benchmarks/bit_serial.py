@@ -2,7 +2,8 @@
 
     python benchmarks/bit_serial.py
 
-The bit-serial times include splitting the input into planes.
+Each has the algorithm that the cost model chooses. A bit-serial one's time includes splitting the
+input into planes.
 """
 
 from __future__ import annotations
@@ -14,8 +15,6 @@ import common
 import onnx
 from common import export_checked
 
-from bitsweep.compiler.emit.build import context_for
-from bitsweep.compiler.settings import OPTIONAL_PASSES
 from bitsweep.data.inputs import Inputs
 from bitsweep.models.settings import Layer, Model
 from bitsweep.quantize.plan import Plan, Width
@@ -27,7 +26,7 @@ from bitsweep.targets.hardware import physical_cores
 from bitsweep.tuning.layer_times import time_layers
 
 _LAYER = Layer(input=(256, 14, 14), outputs=256, kernel=(3, 3), padding=(1, 1), activation="relu")
-_WIDTHS = [Width(8, 8), Width(4, 8), Width(2, 2), Width(1, 2), Width(1, 1)]
+_WIDTHS = [Width(8, 8), Width(4, 8), Width(4, 4), Width(2, 2), Width(1, 2), Width(1, 1)]
 
 
 def main(scratch: Path) -> None:
@@ -35,11 +34,9 @@ def main(scratch: Path) -> None:
     export_checked(Model(source="layer", layer=_LAYER), {}, path, info)
     inputs = Inputs(model=Export.read(info).model, dataset="random", seeds=(0, 1))
     precision = Precision(weights=Weights(bits=8), activations=Activations(bits=8))
-    context = context_for(
-        ProbedTarget(llvm=resolve("host"), threads=physical_cores()), OPTIONAL_PASSES
-    )
-    plan = Plan(onnx.load(path), inputs, precision, context.threads)
-    times = time_layers(plan, list(map(plan.widths, _WIDTHS)), inputs, context)
+    probed = ProbedTarget(llvm=resolve("host"), threads=physical_cores())
+    plan = Plan(onnx.load(path), inputs, precision, probed.threads)
+    times = time_layers(plan, list(map(plan.widths, _WIDTHS)), inputs, probed)
     seconds = [sum(each.values()) for each in times]
     common.print_row("width", "microseconds", "speed against int8")
     common.print_row(*["---"] * 3)

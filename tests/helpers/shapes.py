@@ -30,6 +30,8 @@ def draw_convolution(rng, kind):
 def any_choice(rng, kind):
     def choose(choices):
         wanted = [c for c in choices if (c.algorithm == "winograd") == (kind == "winograd")]
+        if kind in ("bit-serial", "winograd-bytes"):
+            wanted = [c for c in choices if c.algorithm == kind]
         if kind == "in registers":
             wanted = [c for c in choices if c.in_registers]
         return (wanted or choices)[rng.integers(len(wanted or choices))]

@@ -55,7 +55,7 @@ def check_packed(machine, rng, kind, bits, form):
     compiled = assert_exact(
         g, source, x - zero, weights, attributes, machine, choose, x.astype("uint8")
     )
-    assert compiled.count(f"stored as {bits}-bit") == 1 - compiled.count("depthwise")
+    assert compiled.count(f"stored as {bits}-bit") == 1
 
 
 @pytest.mark.parametrize(("bits", "kind"), list(zip([4, 3, 2, 1], KINDS, strict=False)))
@@ -70,6 +70,38 @@ def test_packed_weights_of_any_shape(kind, form):
     check_packed(Machine(), rng, kind, int(rng.integers(1, 5)), form)
 
 
+@pytest.mark.parametrize(("bits", "form"), [(2, "odd"), (3, "signed"), (1, "unsigned")])
+def test_packed_depthwise_weights(bits, form):
+    check_packed(Machine(), np.random.default_rng(bits), "depthwise", bits, form)
+
+
+def check_small(machine, rng, weights_of, source_bits, choose):
+    shape, weight_shape, attributes = draw_convolution(rng, "winograd")
+    shape[1] = weight_shape[1] = 16 * -(-shape[1] // 16) if rng.random() < 0.7 else shape[1]
+    g, top = Builder(), 2**source_bits - 1
+    zero, x = int(rng.integers(top + 1)), draw_values(rng, 0, top, shape)
+    source = g.round_trip(g("Clip", g.input(shape), -zero, top - zero), 1, zero)
+    weights = draw_weights(rng, g, weights_of[0], weight_shape, weights_of[1])
+    given = (x - zero).astype("float32")
+    return assert_exact(g, source, x - zero, weights, attributes, machine, choose, given)
+
+
+def test_winograd_in_bytes_is_exact_on_every_instruction_set(machine):
+    rng = np.random.default_rng(0)
+    compiled = check_small(machine, rng, (4, "signed"), 4, any_choice(rng, "winograd-bytes"))
+    (entry,) = (each for each in compiled.operators if each.multiply_adds)
+    in_bytes = "Winograd F(2,3)" in entry.implementation and entry.arithmetic == "int8"
+    assert in_bytes == bool(compiled.context.backend.machine.byte_pairs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_algorithm_is_exact_for_few_bits(seed):
+    rng = np.random.default_rng(seed)
+    weights_of = [(2, "odd"), (3, "zero points"), (3, "odd")][seed % 3]
+    kind = ["winograd-bytes", "in registers", "plain", "winograd"][seed % 4]
+    check_small(Machine(), rng, weights_of, 2 + seed % 3, any_choice(rng, kind))
+
+
 def check_bit_serial(machine, rng, weight_bits, source_bits, form):
     shape, weight_shape, attributes = draw_convolution(rng, str(rng.choice(UNGROUPED)))
     g, top = Builder(), 2**source_bits - 1
@@ -81,7 +113,7 @@ def check_bit_serial(machine, rng, weight_bits, source_bits, form):
     source = g.dequantize(narrowed, 1.0, zero, dtype)
     x = draw_values(rng, low - 2, low + top + 2, shape) - zero
     weights = draw_weights(rng, g, weight_bits, weight_shape, form)
-    values, choose = np.clip(x, low - zero, low + top - zero), any_choice(rng, "")
+    values, choose = np.clip(x, low - zero, low + top - zero), any_choice(rng, "bit-serial")
     compiled = assert_exact(
         g, source, values, weights, attributes, machine, choose, x.astype("float32")
     )

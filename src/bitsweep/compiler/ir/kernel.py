@@ -16,6 +16,8 @@ from bitsweep.formats import FORMATS, NumberFormat, format_of
 WORD_MIDDLE = 2**15
 """Is taken from 16-bit activations before they are multiplied, which makes them signed."""
 MOST_WORD_PRODUCTS = 2**16
+LARGEST_SMALL = 15, 14
+"""Of a source and of weights whose Winograd F(2,3) transforms still fit in bytes."""
 OPERATORS: dict[str, type[Operator]] = {}
 """Every subclass, by its name."""
 _UNTILED = ("window", "concat", "normalize", "group-norm", "pick", "resample")
@@ -123,8 +125,9 @@ class Conv(Operator):
 
     Two facts about integer weights unlock faster arithmetic: `pairs_fit`, that no neighbouring
     pair of products can overflow 16 bits, and `sum_bits`, the signed width that holds every sum.
-    A source of 16 bits has sums of 64. A kernel is bit-serial if it has `source_bits`, which hold
-    each stored value less `source_low`. A float source is first rounded to `rounding`.
+    A source of 16 bits has sums of 64. A kernel can be bit-serial if it has `source_bits`, which
+    hold each stored value less `source_low`. If it `is_small`, no stored value or weight passes
+    `LARGEST_SMALL` in size. A float source is first rounded to `rounding`.
     With `fixed_point`, it requantizes in integers where its epilogue allows. One that
     `rounds_blocks` rounds its float source to bytes, with a scale for each block of inputs.
     """
@@ -140,6 +143,7 @@ class Conv(Operator):
     source_low: int = 0
     fixed_point: bool = False
     rounds_blocks: bool = False
+    is_small: bool = False
 
     def takes_rows(self, kernel: Kernel) -> bool:
         return self.window == Window() and self.groups == 1 and not self.source_bits
@@ -293,6 +297,11 @@ class Kernel(Generic[AnyOperator]):
     def pads_weights(self) -> bool:
         """Whether zeros stand among the weights, under inputs that do not count."""
         return self.conv.groups > 1 or self.src.channels % self.block > 0
+
+    @property
+    def is_only_bit_serial(self) -> bool:
+        """Other algorithms take the source as it is stored, and need a code for zero weights."""
+        return bool(self.conv.source_bits and (self.conv.source_low or self.pads_weights))
 
     @property
     def multiply_adds(self) -> int:

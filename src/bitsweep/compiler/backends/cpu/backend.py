@@ -47,6 +47,7 @@ ALGORITHMS = {
     "depthwise": depthwise.ALGORITHM,
     "bit-serial": bit_serial.ALGORITHM,
     "winograd": winograd.ALGORITHM,
+    winograd.IN_BYTES: winograd.BYTE_ALGORITHM,
     "product": batched_matmul.ALGORITHM,
     "window": pooling.ALGORITHM,
     "concat": concat.ALGORITHM,

@@ -24,7 +24,9 @@ MOST_PIXELS, MOST_BLOCKS = 14, 8
 # One step of a register tile: its loads, the weights' bytes, its addresses and its loop.
 LOAD, WEIGHT_LANE, PIXEL_ADDRESS, LOOP_STEP = 1.3, 0.04, 0.08, 0.3
 # One tile, and each of its pixels if it runs across rows.
-TILE, WRAPPED_PIXEL, WRAPPED_BIT_PIXEL = 20, 10, 0.25
+TILE, WRAPPED_PIXEL = 20, 10
+SPLIT_WORD = 20
+"""Gathering one bit plane of 32 channels."""
 # A depthwise run: each load, and the run itself.
 DEPTHWISE_LOAD, DEPTHWISE_RUN = 0.5, 4
 # One byte: from memory, from another core's cache, and past this core's cache in Winograd.

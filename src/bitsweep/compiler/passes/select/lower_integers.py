@@ -13,7 +13,7 @@ from bitsweep.compiler.ir import constants
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
-from bitsweep.compiler.ir.kernel import MOST_WORD_PRODUCTS, WORD_MIDDLE, Conv, Pool
+from bitsweep.compiler.ir.kernel import LARGEST_SMALL, MOST_WORD_PRODUCTS, WORD_MIDDLE, Conv, Pool
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.compiler.ir.packing import integer_storage, scale_group
 from bitsweep.compiler.ir.panels import pairs_fit
@@ -133,8 +133,10 @@ def _of_bytes(
         sum_bits=sum_bits,
     )
     call = replace(call, weights=relax.const(weights.astype(call.kernel.conv.weights)))
-    if not packs or kernel.is_depthwise or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
+    if not packs or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
         return call
+    if high <= LARGEST_SMALL[0] and abs(weights).max() <= LARGEST_SMALL[1]:
+        call = call.with_conv(is_small=True)
     source_bits = max((high - low).bit_length(), 1)
     is_plain = kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK
     if source_bits <= _SERIAL_BITS and is_plain and not kernel.has_open_rows:
@@ -142,7 +144,7 @@ def _of_bytes(
         if storage and storage.bits <= _SERIAL_BITS:
             call = call.with_conv(storage=storage, source_bits=source_bits, source_low=low)
             return replace(call, source_zero=call.source_zero - low)
-    storage = integer_storage(weights, kernel.pads_weights)
+    storage = integer_storage(weights, kernel.pads_weights and not kernel.is_depthwise)
     is_narrower = storage and storage.bits < call.kernel.conv.weight_bits
     return call.with_conv(storage=storage) if is_narrower else call
 

@@ -140,7 +140,8 @@ def population_counts(isa: InstructionSet) -> Arithmetic:
         return acc + tirx.reinterpret(f"int32x{lanes}", ones)
 
     math = by_lanes("population count", lanes, "int32", multiply_add, kind="bit-serial")
-    return replace(math, scratch=3, cost=3.0, pipeline=4)
+    cost = 1.7 if isa.counts_bits else 4.0 if isa.widening else 9.0
+    return replace(math, scratch=3, cost=cost, pipeline=4)
 
 
 def direct_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:

@@ -33,7 +33,8 @@ class InstructionSet:
     uint8 by two of int8, and `signed_matrix` int8 by int8.
     `widening` multiplies int8 into int16, and then adds pairs into int32.
     `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
-    A set that `rounds` can convert a vector of floats to the nearest integers.
+    A set that `rounds` can convert a vector of floats to the nearest integers, and one that
+    `counts_bits` has a population count of whole lanes.
     `int8` makes its own multiply-add of bytes, if it has one that is exact for any weights.
     """
 
@@ -53,6 +54,7 @@ class InstructionSet:
     widening: tuple[str, str] | None = None
     count_pairs: tuple[str, str] | None = None
     rounds: bool = True
+    counts_bits: bool = False
     int8: Callable[[InstructionSet], Arithmetic] | None = None
 
 

@@ -92,6 +92,8 @@ def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
     fitting = (isa for isa in (*rows, PORTABLE) if isa.lanes <= most_lanes)
     has = partial(codegen.target_has_features, target=target)
     best = next(isa for isa in fitting if all(map(has, isa.features)))
+    if best.byte_pairs and codegen.target_has_features("avx512vpopcntdq", target):
+        best = replace(best, counts_bits=True)
     if best.lanes == _AVX512.lanes and codegen.target_has_features("avx512bf16", target):
         return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")
     return best

@@ -153,12 +153,15 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
 def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
     if not isinstance(kernel.op, Conv) or not kernel.conv.source_bits:
         return
-    math, dst = population_counts(isa), kernel.dst
+    math, src, dst, conv = population_counts(isa), kernel.src, kernel.dst, kernel.conv
+    steps = _words(src) * conv.window.taps * conv.source_bits * conv.weight_bits
+    splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source_bits
     for pixels, blocks in costs.register_tiles(kernel, isa, math):
         for wraps in costs.walks(kernel, pixels):
             tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
-            wrapping = wraps * pixels * costs.WRAPPED_BIT_PIXEL
-            time = tiles * panels * (costs.step_time(kernel, math, pixels, blocks) + wrapping)
+            each = steps * costs.step_time(kernel, math, pixels, blocks) + costs.TILE
+            each += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
+            time = costs.overlapped(tiles * panels * each + splitting, kernel.weight_bytes)
             for rank, chunks in enumerate({min(n, tiles): 0 for n in (threads * dst.batch, 1)}):
                 choice = Choice("bit-serial", pixels, blocks, chunks, wraps)
                 spread = time * costs.imbalance(chunks * panels, threads)

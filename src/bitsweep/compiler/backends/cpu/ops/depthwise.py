@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+from tvm import tirx
+from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, offset, tile_start
 from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.dequantize import rounded_source
+from bitsweep.compiler.backends.cpu.dequantize import codes_in, rounded_source
 from bitsweep.compiler.backends.cpu.isa.arithmetic import lane_arithmetic
 from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.packing import BUNDLE, Packing
 
 _MOST_HELD_TAPS = 7
 
@@ -30,7 +34,48 @@ def constants(
 ) -> dict[str, np.ndarray]:
     """The weights are [block][tap][lane]."""
     taps = np.pad(weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0)))
-    return {"weights": taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2).ravel()}
+    ordered = taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2)
+    if not (packing := _packing(kernel)):
+        return {"weights": ordered.ravel()}
+    if kernel.conv.stored.offset is not None:
+        return packing.encode(ordered, weights, None)
+    offsets = np.minimum(ordered.min(axis=1, keepdims=True), 0)
+    codes = ordered.astype(np.int16) - offsets
+    return packing.encode(codes, weights, None) | {"offsets": offsets.ravel()}
+
+
+def _packing(kernel: Kernel) -> Packing | None:
+    """Bundles run across the blocks, as 9 taps would fill two of them by little more than half."""
+    if not (storage := kernel.conv.storage):
+        return None
+    rows = kernel.dst.blocks * kernel.conv.window.taps
+    return Packing(
+        replace(storage, offset=storage.offset or 0), rows, 1, kernel.block, 1, kernel.block
+    )
+
+
+def _own_weights(writer: Writer, kernel: Kernel, block: V.Index) -> tuple[Buffer, V.Index]:
+    """Where a block's weights are, once unpacked, and the row that they start at."""
+    taps, lanes, stored = kernel.conv.window.taps, kernel.block, writer.constants["weights"]
+    if not (packing := _packing(kernel)):
+        return stored, block * taps
+    storage, element = packing.storage, kernel.conv.weights
+    bundles = min((taps + 2 * BUNDLE - 2) // BUNDLE, packing.bundles)
+    first = T.Bind(tirx.min(block * taps // BUNDLE, packing.bundles - bundles))
+    lowest = V.splat(storage.offset or 0, element, lanes)
+    if "offsets" in writer.constants:
+        lowest = V.load(writer.constants["offsets"], block * lanes, lanes)
+    unpacked, step = (
+        V.scratch(bundles * BUNDLE * lanes, element),
+        V.splat(storage.step, element, lanes),
+    )
+    with T.serial(bundles) as bundle:
+        codes = codes_in(stored, (first + bundle) * storage.bits * lanes, storage.bits, lanes)
+        for row, code in enumerate(codes):
+            V.store(
+                unpacked, (bundle * BUNDLE + row) * lanes, V.cast(element, code) * step + lowest
+            )
+    return unpacked, T.Bind(block * taps - first * BUNDLE)
 
 
 def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
@@ -48,8 +93,7 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
             initial = V.load(writer.constants["starts"], block * kernel.block + lane, math.lanes)
         sums = [V.Register(initial) for _ in range(count)]
         with T.serial(height) as ky, T.serial(width // taps) as run:
-            first = ((block * height + ky) * width + run * taps) * kernel.block + lane
-            stored = writer.constants["weights"]
+            first = (first_row + ky * width + run * taps) * kernel.block + lane
             weights = [V.held(math.weight(stored, first + i * kernel.block)) for i in range(taps)]
             start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
             for column in sorted(uses):
@@ -59,6 +103,7 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
         return sums
 
     with writer.row_tasks(choice, kernel.multiply_adds // math.lanes) as task:
+        stored, first_row = _own_weights(writer, kernel, task.block)
         row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
         with task.rows() as (image, y):
             top = y * window.stride[0] - window.padding[0]

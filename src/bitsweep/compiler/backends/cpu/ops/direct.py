@@ -160,7 +160,7 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
 
 
 def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if not isinstance(kernel.op, Conv) or kernel.conv.source_bits or kernel.is_depthwise:
+    if not isinstance(kernel.op, Conv) or kernel.is_only_bit_serial or kernel.is_depthwise:
         return
     if kernel.conv.rounds_blocks:
         return

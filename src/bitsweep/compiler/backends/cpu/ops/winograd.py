@@ -3,11 +3,13 @@
 F(m,3) makes m x m outputs with (m + 2)**2 multiplications per channel pair instead of 9 m**2.
 Its matrices are scaled to whole numbers here, so the result is a known multiple of the true sum.
 Transformed 8-bit operands fit in int16, and the sums are right modulo 2**32, which recovers them
-exactly while they are narrow enough.
+exactly while they are narrow enough. Operands of 4 bits stay bytes under F(2,3), and so multiply
+twice as fast again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -24,10 +26,14 @@ from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, Instruct
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.kernel import LARGEST_SMALL, Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import Packing
 
+IN_BYTES = "winograd-bytes"
 _LATE_WEIGHT_BYTES_PER_LANE = 10 * 1024
+_RAISED_BY = 2 * LARGEST_SMALL[0]
+"""Makes transformed bytes unsigned, as their multiplication wants them."""
+_OUTPUT_MATRIX = np.array([[2, 1, 1, 0], [0, 1, -1, -2]])
 
 
 def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
@@ -46,7 +52,9 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
     return [m for m, transform in TRANSFORMS.items() if conv.sum_bits + transform.shift <= 32]
 
 
-def arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
+def arithmetic(kernel: Kernel, isa: InstructionSet, name: str = "winograd") -> Arithmetic:
+    if name == IN_BYTES:
+        return direct_arithmetic(replace(kernel.conv, pairs_fit=True), isa)
     return words(isa) if kernel.is_integer else floats(isa)
 
 
@@ -78,7 +86,7 @@ def constants(
     kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
 ) -> dict[str, np.ndarray]:
     """[panel][point][input][output] once transformed, or else [panel][step][vector][tap][lane]."""
-    math, width = arithmetic(kernel, isa), choice.blocks * kernel.block
+    math, width = arithmetic(kernel, isa, choice.algorithm), choice.blocks * kernel.block
     outputs, inputs = weights.shape[:2]
     padding = (0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)
     taps = np.pad(weights.reshape(outputs, inputs, 9), padding)
@@ -86,15 +94,25 @@ def constants(
         shape = (-1, width // math.lanes, math.lanes, taps.shape[1] // math.depth, math.depth, 9)
         ordered = taps.reshape(shape).transpose(0, 3, 1, 5, 2, 4).ravel()
         packing = _packing(kernel, choice, math)
-        return packing.encode(ordered, weights, None) if packing else {"weights": ordered}
+        stored = packing.encode(ordered, weights, None) if packing else {"weights": ordered}
+        return stored | (
+            {"raised": _raised(taps, kernel.block)} if choice.algorithm == IN_BYTES else {}
+        )
     matrix = TRANSFORMS[choice.patch].weight_matrix
     points = taps.reshape(-1, 9) @ np.kron(matrix, matrix).T.astype(np.float32)
     panels = points.reshape(-1, width, taps.shape[1], points.shape[1])
     return {"weights": panels.swapaxes(1, 3).ravel()}
 
 
+def _raised(taps: np.ndarray, block: int) -> np.ndarray:
+    """[block][output of a patch][lane]: what raising the inputs adds to the multiples."""
+    through = _OUTPUT_MATRIX @ TRANSFORMS[2].weight_matrix
+    added = _RAISED_BY * taps.sum(axis=1, dtype=np.int64) @ np.kron(through, through).T
+    return np.asarray(added.reshape(-1, block, 4).swapaxes(1, 2).ravel(), np.int32)
+
+
 def emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
-    _Winograd(writer, kernel, choice, arithmetic(kernel, isa)).emit()
+    _Winograd(writer, kernel, choice, arithmetic(kernel, isa, choice.algorithm)).emit()
 
 
 @dataclass
@@ -115,9 +133,13 @@ class _Winograd:
         self.patches = -(-self.total // choice.chunks)
         self.tiles = -(-self.patches // choice.pixels)
         self.slots = self.tiles * choice.pixels
-        self.operand = "int16" if self.kernel.is_integer else "float32"
+        self.in_bytes = choice.algorithm == IN_BYTES
+        self.operand = "int8" if self.in_bytes else "int16" if self.kernel.is_integer else "float32"
+        self.input_type = "uint8" if self.in_bytes else self.operand
         # A spare cache line per point keeps the points of a patch in different cache sets.
-        self.input_pitch = (self.kernel.src.blocks * self.slots + 2) * self.block
+        self.input_pitch = (
+            self.kernel.src.blocks * self.slots + max(self.math.depth, 2)
+        ) * self.block
         self.sum_pitch = self.slots * self.width + self.block
 
     def emit(self) -> None:
@@ -126,7 +148,7 @@ class _Winograd:
         work = self.kernel.multiply_adds // self.math.lanes
         with V.tasks(choice.chunks * choice.parts, work) as task:
             chunk, part = T.Bind(task // choice.parts), T.Bind(task % choice.parts)
-            inputs = T.alloc_buffer((points * self.input_pitch,), self.operand)
+            inputs = T.alloc_buffer((points * self.input_pitch,), self.input_type)
             sums = T.alloc_buffer((points * self.sum_pitch,), self.math.accumulator)
             self.transform_inputs(inputs, chunk)
             with T.serial(part * panels, (part + 1) * panels) as panel:
@@ -173,11 +195,12 @@ class _Winograd:
             def emit_one(lane: V.Index, lanes: int) -> None:
                 def read(i: int, j: int) -> Expr:
                     value = V.load(self.writer.source, rows[i] + columns[j] + lane, lanes)
-                    return V.cast(self.operand, rounded(value, self.kernel.conv.rounding))
+                    return V.cast(self.input_type, rounded(value, self.kernel.conv.rounding))
 
                 start = (block * self.slots + slot) * self.block + lane
                 for i, j, value in both_axes(self.transform.inputs, self.side, read):
-                    V.store(inputs, (i * self.side + j) * self.input_pitch + start, value)
+                    raised = value + V.like(value, _RAISED_BY) if self.in_bytes else value
+                    V.store(inputs, (i * self.side + j) * self.input_pitch + start, raised)
 
             self.halves(emit_one)
 
@@ -248,7 +271,7 @@ class _Winograd:
         math, total, points = self.math, self.kernel.src.blocks, self.side**2
         blocks = late_blocks(self.kernel, self.choice, math)
         slab, lanes = blocks * self.block * self.width, math.lanes * math.depth
-        pitch = slab + 2 * self.block
+        pitch = slab + max(math.depth, 2) * self.block
         weights = T.alloc_buffer((points * pitch,), self.operand)
         taps, first, stored = self.late_weights(panel)
         stored_slab = stored // (total // blocks)
@@ -327,10 +350,12 @@ class _Winograd:
             height = tirx.min(m, dst.height - at.y) if dst.height % m else m
             width = tirx.min(m, dst.width - at.x) if dst.width % m else m
             with T.serial(height) as i, T.serial(width) as j:
-                total = self.true_sum(
-                    V.load(patch, (i * m + j) * self.block, self.block), channel_block
-                )
-                write(total, Pixel(at.image, at.y + i, at.x + j))
+                multiple = V.load(patch, (i * m + j) * self.block, self.block)
+                if self.in_bytes:
+                    own = ((channel_block * m + i) * m + j) * self.block
+                    multiple -= V.load(self.writer.constants["raised"], own, self.block)
+                    multiple = V.reinterpret("uint32", multiple)
+                write(self.true_sum(multiple, channel_block), Pixel(at.image, at.y + i, at.x + j))
 
     def true_sum(self, multiple: Expr, block: V.Index) -> Expr:
         transform = self.transform
@@ -344,8 +369,10 @@ class _Winograd:
         return (shifted >> V.splat(transform.shift, "int32", self.block)) + start
 
 
-def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -> Iterator[Ranked]:
-    math, total = arithmetic(kernel, isa), patch_count(kernel, patch)
+def _with_patch(
+    kernel: Kernel, isa: InstructionSet, threads: int, patch: int, name: str = "winograd"
+) -> Iterator[Ranked]:
+    math, total = arithmetic(kernel, isa, name), patch_count(kernel, patch)
     inputs, outputs = kernel.src.blocks * kernel.block, kernel.dst.blocks * kernel.block
     points, itemsize = (patch + 2) ** 2, 4 // math.depth
     operand_lanes = math.lanes * math.depth
@@ -368,11 +395,10 @@ def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -
             multiply += costs.SPILLED_BYTE * chunks * panels * spilled
             finish = chunks * patches * points * outputs / math.lanes * costs.OUTPUT_TRANSFORM
             for parts in splits:
-                prepare = (
-                    chunks * parts * slots * points * inputs / operand_lanes * costs.INPUT_TRANSFORM
-                )
+                vectors = points * inputs / min(operand_lanes, 2 * math.lanes)
+                prepare = chunks * parts * slots * vectors * costs.INPUT_TRANSFORM
                 time = (multiply + finish + prepare) * costs.imbalance(chunks * parts, threads)
-                choice = Choice("winograd", pixels, blocks, chunks, False, patch, parts)
+                choice = Choice(name, pixels, blocks, chunks, False, patch, parts)
                 transformed = points * inputs * outputs
                 # Between two runs of late weights, the sums are stored and loaded again.
                 run = late_blocks(kernel, choice, math) * kernel.block / math.depth
@@ -393,9 +419,17 @@ def _with_patch(kernel: Kernel, isa: InstructionSet, threads: int, patch: int) -
 
 
 def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Conv) and not kernel.conv.source_bits:
+    if isinstance(kernel.op, Conv) and not kernel.is_only_bit_serial:
         for patch in patch_sizes(kernel, isa):
             yield from _with_patch(kernel, isa, threads, patch)
+
+
+def _byte_choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
+    is_small = (
+        isinstance(kernel.op, Conv) and kernel.conv.is_small and not kernel.is_only_bit_serial
+    )
+    if is_small and isa.byte_pairs and 2 in patch_sizes(kernel, isa):
+        yield from _with_patch(kernel, isa, threads, 2, IN_BYTES)
 
 
 def _multiply_adds(kernel: Kernel, choice: Choice) -> int:
@@ -405,4 +439,7 @@ def _multiply_adds(kernel: Kernel, choice: Choice) -> int:
 
 ALGORITHM = Algorithm(
     _choices, emit, (), constants, arithmetic, _multiply_adds, needs_pass="use_winograd"
+)
+BYTE_ALGORITHM = replace(
+    ALGORITHM, choices=_byte_choices, arithmetic=partial(arithmetic, name=IN_BYTES)
 )
