@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -108,12 +109,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--torch", action="store_true", help="time torch too")
     parser.add_argument("--inductor", action="store_true", help="time TorchInductor too")
+    parser.add_argument("--avx2", action="store_true", help="hold both us and OpenVINO to AVX2")
     arguments = parser.parse_intermixed_args()
     peers = (*_RIVALS, *["torch"] * arguments.torch, *["inductor"] * arguments.inductor)
+    if arguments.avx2:
+        # ONNX Runtime has no such switch.
+        peers, os.environ["ONEDNN_MAX_CPU_ISA"] = ("openvino",), "AVX2"
+        arguments.overrides.append("targets=[avx2]")
     overrides = [*arguments.overrides, f"baselines=[{','.join(peers)}]"]
     sweep = resolve_sweep(overrides)
     rows = [row for row in sweep.rows() if not row.unsupported]
-    if not all(row.is_host for row in rows):
+    if not (arguments.avx2 or all(row.is_host for row in rows)):
         raise SystemExit("The peers use all of this CPU, so give only targets with `cpu: host`.")
     build(overrides, (file for row in rows for file in files_of(row) + row.files(paths.CHECK)))
 

@@ -63,6 +63,19 @@ def test_a_forked_process_runs_it_too(path):
     assert child.exitcode == 0 and (results.get() == expected).all()
 
 
+def test_a_final_reshape_is_no_copy(tmp_path):
+    g = Builder()
+    model = g.model(g("Resize", g.input([1, 21, 8, 8]), "", [1, 1, 4, 4], mode="linear"))
+    library, x = (
+        Row(model, tmp_path).compile().library,
+        IMAGES.ravel()[: 21 * 64].reshape(1, 21, 8, 8),
+    )
+    assert [name.partition("_")[0] for name in read_info(library).calls] == ["pack", "resample"]
+    np.testing.assert_allclose(
+        *TvmLibrary(library, THREADS, 1).run([x]), *reference(model, x), atol=1e-5
+    )
+
+
 def test_results_that_no_kernel_writes_alone_are_copied(tmp_path):
     g, x = Builder(), np.arange(6, dtype=np.float32).reshape(1, 6)
     given = g.input(x.shape)

@@ -25,6 +25,7 @@ from bitsweep.compiler.passes.legalize.lower_cumulative_sums import lower_cumula
 from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
 from bitsweep.compiler.passes.legalize.record_fallbacks import record_fallbacks, trace_fallbacks
 from bitsweep.compiler.passes.legalize.record_work import record_work
+from bitsweep.compiler.passes.legalize.view_reshapes import view_reshapes
 from bitsweep.compiler.passes.schedule.check_sizes import check_sizes
 from bitsweep.compiler.passes.schedule.record_workloads import record_workloads
 from bitsweep.compiler.passes.schedule.schedule_generic import schedule_for_gpu, schedule_generic
@@ -105,7 +106,7 @@ def _lowering_stages(context: Context) -> _Stages:
             transform.FuseTIR(),
         ],
         "tidy": [
-            transform.RewriteDataflowReshape(),
+            view_reshapes(),
             transform.DeadCodeElimination(),
             add_generation(context),
             record_work(context),
