@@ -25,6 +25,10 @@ calibration:
   path: null
   count: 128
 
+# For each row of a precision that ends in -r.
+reconstruction:
+  seconds: 1800
+
 # For each combination; the first to run out ends its tuning.
 tuning:
   seconds: 60

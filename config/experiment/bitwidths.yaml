@@ -12,9 +12,16 @@ precisions:
   - w3a8
   - w4a4
   - w2a2
+  - w4a4-r
+  - w3a8-r
+  - w2a4-r
+  - w2a2-r
   - w1a2
   - w1a1
   - mixed
   - mixed-size
 passes: [O3]
 baselines: []
+# For each of the four rows that end in -r.
+reconstruction:
+  seconds: 300

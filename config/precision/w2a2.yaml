@@ -1,4 +1,4 @@
-# Bit-serial. The weights are -3, -1, 1 and 3. Without retraining, accuracy collapses.
+# The weights are -3, -1, 1 and 3. Accuracy collapses, unless it is reconstructed as in w2a2-r.
 weights:
   bits: 2
   rounding: gptq

@@ -1,7 +1,6 @@
 """ONNX Runtime on one node at a time, so that a caller can choose every node's inputs."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -106,15 +105,18 @@ def run_by_nodes(
     graph, runner = model.graph, NodeRunner(model, threads)
     stored, outputs = {x.name: x for x in graph.initializer}, [x.name for x in graph.output]
     values = dict(zip((x.name for x in graph.input if x.name not in stored), inputs, strict=True))
-    readers = Counter([*outputs, *(name for node in graph.node for name in operands(node))])
-    for node in graph.node:
+    for node, done in zip(graph.node, last_readers(graph.node), strict=True):
         given = [array_in(stored[x]) if x in stored else values[x] for x in operands(node)]
         values.update(zip(filter(None, node.output), runner(node, given), strict=True))
-        for name in operands(node):
-            readers[name] -= 1
-            if not readers[name]:
-                values.pop(name, None)
+        for name in done.difference(outputs):
+            values.pop(name, None)
     return [values[name] for name in outputs]
+
+
+def last_readers(nodes: Sequence[onnx.NodeProto]) -> list[set[str]]:
+    """For each node, the tensors that no later one reads."""
+    last = {name: index for index, node in enumerate(nodes) for name in operands(node)}
+    return [{x for x in operands(node) if last[x] == index} for index, node in enumerate(nodes)]
 
 
 def _outer_name(name: str, dtype: np.dtype) -> str:

@@ -5,7 +5,6 @@ inputs that the quantized layers before it really give, and aims at the float la
 also makes up for their errors (Zhang et al., 2025, Qronos).
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -13,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import scipy.linalg
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.formats import ACTIVATION_BLOCK
-from bitsweep.graph.node_runner import NodeRunner
+from bitsweep.graph.node_runner import NodeRunner, last_readers
 from bitsweep.graph.reading import GraphIndex, operands
 from bitsweep.quantize.calibration import not_finite
 from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table
@@ -25,6 +23,7 @@ from bitsweep.quantize.layer_table import write_rows
 from bitsweep.quantize.layer_widths import no_match
 from bitsweep.quantize.layers import NO_LAYERS, Layer, layer_at, layer_nodes, layer_title
 from bitsweep.quantize.methods.nearest import Nearest
+from bitsweep.quantize.methods.qronos import ridge_solution
 from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.placement import first_and_last
 from bitsweep.quantize.qdq import QuantizedLayer, insert_qdq
@@ -38,8 +37,6 @@ _MOST_PATCHES = 4096
 """Of each batch."""
 _WEIGHTS_AT_ONCE = 2**24
 _FEW_INPUTS = 4
-_RIDGE, _RIDGE_PER_COLUMN = 0.01, 1.0
-"""Of an input's own energy, and that times columns over samples, as few are soon overfitted."""
 _Batches = list[np.ndarray]
 
 
@@ -70,11 +67,7 @@ class _Products:
 
     def correction(self) -> np.ndarray:
         """Weights w become w + w times this."""
-        energy, damped = np.diagonal(self.own), self.own.copy()
-        share = _RIDGE + _RIDGE_PER_COLUMN * len(energy) / self.samples
-        damped[np.diag_indices(len(energy))] += share * np.maximum(energy, np.median(energy) or 1)
-        factor = scipy.linalg.cho_factor(damped, overwrite_a=True, check_finite=False)
-        return np.asarray(scipy.linalg.cho_solve(factor, self.drift.T, check_finite=False).T)
+        return ridge_solution(self.own, self.drift, self.samples)
 
 
 def quantize_layerwise(
@@ -120,8 +113,7 @@ class _Quantizer:
         graph, last = self._graph, list(self._nodes)[-1]
         floats = {each.name: [x[i] for x in batches] for i, each in enumerate(graph.input)}
         rounded, progress = dict(floats), Progress(len(self._nodes), "layers quantized")
-        readers = Counter(name for node in graph.node for name in operands(node))
-        for node in graph.node:
+        for node, done in zip(graph.node, last_readers(graph.node), strict=True):
             narrowed = {}
             if node.output[0] in self._nodes:
                 layer = layer_at(self._index, node)
@@ -134,10 +126,8 @@ class _Quantizer:
             is_same = not narrowed and all(floats.get(x) is rounded.get(x) for x in operands(node))
             rounded |= exact if is_same else self._run(node, rounded, narrowed, len(batches))
             floats |= exact
-            for name in operands(node):
-                readers[name] -= 1
-                if not readers[name]:
-                    floats.pop(name, None), rounded.pop(name, None)
+            for name in done:
+                floats.pop(name, None), rounded.pop(name, None)
 
     def _run(
         self,

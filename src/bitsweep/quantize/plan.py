@@ -23,6 +23,7 @@ from bitsweep.quantize.qdq import LARGEST_BIAS, QuantizedLayer, insert_qdq
 from bitsweep.quantize.ranges import Quantization
 from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
+from bitsweep.quantize.transforms.shortcuts import with_own_shortcuts
 from bitsweep.quantize.transforms.smoothquant import smooth
 from bitsweep.quantize.weights import QuantizedWeights, quantize_rows
 from bitsweep.support.errors import BitsweepError
@@ -54,6 +55,15 @@ def tensor_key(name: str) -> str:
     return f"{name}\0stored"
 
 
+@dataclass(frozen=True)
+class Rounded:
+    """All that a quantized file adds to the float one. `tables` are by the node that reads them."""
+
+    layers: dict[str, QuantizedLayer]
+    activations: dict[str, Quantization]
+    tables: dict[str, QuantizedWeights]
+
+
 class Plan:
     """`model` is the float one, after any transforms."""
 
@@ -67,6 +77,8 @@ class Plan:
             model = equalize(model)
         if precision.smoothing is not None:
             model = smooth(model, precision.smoothing, inputs, threads)
+        if precision.activations and precision.activations.wide_shortcuts:
+            model = with_own_shortcuts(model)
         self.model, self.precision, self._weights = model, precision, precision.weights
         self.layers = find_layers(model.graph)
         if not self.layers:
@@ -111,13 +123,19 @@ class Plan:
         return {each.name: edge if each.name in self._edges else wanted for each in self.layers}
 
     def quantized(self, widths: Widths) -> onnx.ModelProto:
-        model = insert_qdq(self.model, self._narrow(self.layers, widths), self.activations(widths))
+        return self.written(self.rounded(widths))
+
+    def rounded(self, widths: Widths) -> Rounded:
         tables = {
             node.output[0]: self.quantized_table(node.input[0], width)
             for node in lookups(self.model.graph)
             if (width := self.table_width(node.output[0], widths)).weights
         }
-        return quantize_embeddings(model, tables) if tables else model
+        return Rounded(self._narrow(self.layers, widths), self.activations(widths), tables)
+
+    def written(self, rounded: Rounded) -> onnx.ModelProto:
+        model = insert_qdq(self.model, rounded.layers, rounded.activations)
+        return quantize_embeddings(model, rounded.tables) if rounded.tables else model
 
     def _narrow(self, layers: Sequence[Layer], widths: Widths) -> dict[str, QuantizedLayer]:
         narrow = (each for each in layers if widths[each.name].weights)
@@ -185,7 +203,7 @@ class Plan:
         table = onnx.numpy_helper.to_array(self._constants[name])
         return quantized_table(table, self._weights_of(width))
 
-    def _settings(self, layer: Layer, width: Width) -> Weights:
+    def settings(self, layer: Layer, width: Width) -> Weights:
         how, inputs = self._weights_of(width), layer.rows.shape[2]
         can_group = layer.groups == 1 and layer.has_patches and width.weights == how.bits
         is_paired = inputs > _FEW_CHANNELS and bool(self._integer_bits(width))
@@ -203,22 +221,27 @@ class Plan:
         is_corrected = how.bias_correction and layer.bias is not None
         return METHODS[how.rounding](self._calibration.moments[layer.name], is_corrected)
 
-    def _quantized_layer(self, layer: Layer, width: Width) -> QuantizedLayer:
-        how, gain = self._settings(layer, width), self._gains.get(layer.source)
-        bias, exact = layer.bias, layer.with_gain(gain).rows
-        source = self.source_quantization(layer, width)
+    def rounded_rows(
+        self, layer: Layer, width: Width, rows: np.ndarray, method: Nearest
+    ) -> QuantizedWeights:
+        how, source = self.settings(layer, width), self.source_quantization(layer, width)
         smallest_scale: np.ndarray | float = 0.0
-        if source and source.bits == _BYTE and how.bits <= _BYTE and bias is not None:
+        if source and source.bits == _BYTE and how.bits <= _BYTE and layer.bias is not None:
             # A channel with next to no weights needs a coarser scale, or its bias would overflow.
-            smallest_scale = abs(bias) / (float(source.scale) * LARGEST_BIAS)
-        method = self._method(layer, self._weights_of(width))
-        rows = quantize_rows(exact, smallest_scale, how, method)
+            smallest_scale = abs(layer.bias) / (float(source.scale) * LARGEST_BIAS)
+        return quantize_rows(rows, smallest_scale, how, method)
+
+    def mean_patch(self, layer: Layer) -> np.ndarray:
+        """[group][tap and input], of its source once that is divided by its gain."""
+        return self._calibration.moments[layer.name].mean().astype(np.float32)
+
+    def _quantized_layer(self, layer: Layer, width: Width) -> QuantizedLayer:
+        how, gain = self._weights_of(width), self._gains.get(layer.source)
+        bias, exact = layer.bias, layer.with_gain(gain).rows
+        rows = self.rounded_rows(layer, width, exact, self._method(layer, how))
         if bias is not None and how.bias_correction and layer.has_patches:
             error = (rows.real() - exact).reshape(layer.groups, -1, layer.rows[0].size)
-            shift = error @ self._calibration.moments[layer.name].mean()[..., None].astype(
-                np.float32
-            )
-            bias = bias - shift.ravel()
+            bias = bias - (error @ self.mean_patch(layer)[..., None]).ravel()
         return QuantizedLayer(layer, rows, bias, self._half(layer, width), gain)
 
     def _half(self, layer: Layer, width: Width) -> type | None:

@@ -1,5 +1,6 @@
 """The quantize step."""
 
+import time
 from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
@@ -8,7 +9,9 @@ from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.layer_table import write_layer_table
 from bitsweep.quantize.layer_widths import pinned_widths, too_noisy
 from bitsweep.quantize.layerwise import quantize_layerwise
-from bitsweep.quantize.plan import FLOAT, Plan, Widths
+from bitsweep.quantize.plan import FLOAT, Plan, Rounded
+from bitsweep.quantize.reconstruction.checkpoints import remove_checkpoints
+from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.sensitivity import measure_noise
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.steplog import log
@@ -22,11 +25,14 @@ def quantize_file(
     out_path: Path,
     table_path: Path,
 ) -> None:
+    started = time.monotonic()
     inputs, model = Inputs.read(calibration_path), load_model(float_path)
     if precision.rounds_blocks or (is_large(model) and precision.is_layerwise):
         return save_model(
             quantize_layerwise(unroll(model), inputs, precision, threads, table_path), out_path
         )
+    if precision.reconstructs:
+        held_out, fitting, inputs = split(inputs)
     plan = Plan(model, inputs, precision, threads)
     pinned = pinned_widths(plan)
     widths = plan.widths() | pinned
@@ -35,10 +41,14 @@ def quantize_file(
         widths |= dict.fromkeys(spared, FLOAT)
         (noises,) = measure_noise(plan, [widths], inputs, threads)
     write_layer_table(plan, widths, noises, table_path, spared)
-    save_quantized(plan, widths, out_path)
+    rounded = plan.rounded(widths)
+    if precision.reconstructs:
+        rounded = reconstruct(plan, widths, (held_out, fitting), threads, started, out_path)
+    save_quantized(plan, rounded, out_path)
 
 
-def save_quantized(plan: Plan, widths: Widths, path: Path) -> None:
-    for name, how in plan.activations(widths).items():
+def save_quantized(plan: Plan, rounded: Rounded, path: Path) -> None:
+    for name, how in rounded.activations.items():
         log.info("%s: %d bits, scale %.6g, zero point %d", name, how.bits, how.scale, how.zero)
-    save_model(plan.quantized(widths), path)
+    save_model(plan.written(rounded), path)
+    remove_checkpoints(path)

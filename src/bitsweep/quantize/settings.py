@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.formats import NumberFormat, format_of
-from bitsweep.quantize.methods.table import METHODS
+from bitsweep.quantize.methods.table import METHODS, RECONSTRUCTED
 from bitsweep.support.settings import (
     Count,
     Finite,
@@ -75,6 +75,7 @@ class Activations(Numbers):
     group_size: Literal[32] | None = None
     symmetric: bool = False
     per_channel: bool = False
+    wide_shortcuts: bool = False
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
@@ -84,6 +85,8 @@ class Activations(Numbers):
             raise ValueError("group_size is for 8-bit integers, without range or per_channel")
         if self.per_channel and (self.format != "integer" or self.range == "fixed"):
             raise ValueError("per_channel is for integers whose range is not fixed")
+        if self.wide_shortcuts and self.bits >= 8:
+            raise ValueError("wide_shortcuts is for fewer than 8 bits")
         if self.format != "integer" and not self.number_format.activations:
             raise ValueError(f"{self.number_format.label} is only for weights; use 16 bits")
         return self
@@ -105,6 +108,12 @@ class Mixed(Settings):
     )
 
 
+class Reconstruction(Settings):
+    """`seconds` are those of the whole quantize step."""
+
+    seconds: Seconds = 1800
+
+
 class Precision(Settings):
     """Without weights the model is compiled as it is: float or, with `source`, quantized.
 
@@ -122,6 +131,7 @@ class Precision(Settings):
     source: bool = False
     layers: dict[str, Precision] = Field(default_factory=dict)
     float_below_db: Finite | None = None
+    reconstruction: Reconstruction = Reconstruction()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -136,6 +146,12 @@ class Precision(Settings):
                 raise ValueError(
                     f"layers: {pattern!r} needs a fixed precision without `layers` of its own"
                 )
+            if own.reconstructs and not self.reconstructs:
+                raise ValueError(f"layers: {pattern!r} cannot be reconstructed without the others")
+        if self.reconstructs and self.rounds_blocks:
+            raise ValueError("activations with a group_size cannot be reconstructed; use gptq")
+        if self.reconstruction.seconds != Reconstruction().seconds and not self.reconstructs:
+            raise ValueError(f"`reconstruction` needs `weights.rounding: {RECONSTRUCTED}`")
         is_integer = self.weights.format == "integer"
         if self.has_integer_activations and (not is_integer or self.weights.group_size):
             raise ValueError(
@@ -169,6 +185,10 @@ class Precision(Settings):
         return self.weights is not None
 
     @property
+    def reconstructs(self) -> bool:
+        return bool(self.weights and self.weights.rounding == RECONSTRUCTED)
+
+    @property
     def has_integer_activations(self) -> bool:
         """With calibrated ranges."""
         own = self.activations
@@ -182,6 +202,7 @@ class Precision(Settings):
     def is_layerwise(self) -> bool:
         """Whether it can be applied a layer at a time."""
         needs_whole = self.equalize or self.smoothing is not None or self.float_below_db is not None
+        needs_whole = needs_whole or self.reconstructs
         used = (self, *self.layers.values())
         return not needs_whole and all(x.rounds_blocks or not x.activations for x in used)
 

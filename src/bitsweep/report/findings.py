@@ -6,7 +6,9 @@ from bitsweep.report.groups import Group, ratio
 from bitsweep.results.summary import Details, Line
 
 _LARGE_SHARE, _NOTABLE_SHARE = 0.15, 0.05
-_GOOD_INTEGER_GAIN = 2.5
+_GOOD_INTEGER_GAIN, _NOTABLE_GAIN = 2.5, 1.15
+_NARROWER = 0.8
+"""Of the size of int8's library."""
 _WIDER_VECTORS = (("avx512bw", "AVX-512"), ("avx2", "AVX2"))
 _BYTE_DOTS = {"avx512_vnni": "VNNI", "avx_vnni": "VNNI", "asimddp": "int8 dot product"}
 
@@ -109,6 +111,22 @@ def _no_byte_dot(line: Line, details: Details, group: Group) -> str | None:
     return start + text if (start := _against_float(line, group)) else text[0].upper() + text[1:]
 
 
+def _no_narrow_gain(line: Line, details: Details, group: Group) -> str | None:
+    wide = group.twin(line, precision="int8")
+    if not (wide and wide.details and line.has_integers and (line.integer_share or 0) > 50):
+        return None
+    is_narrower = (line.size_mb or 0) < _NARROWER * (wide.size_mb or 0)
+    if not is_narrower or (gain := ratio(line, wide)) >= _NOTABLE_GAIN:
+        return None
+    share = memory_bound_share(wide.details)
+    bound = "" if share is None else f", which is {share:.0%} of int8's time"
+    return (
+        f"{line.precision} is {gain:.2f} times as fast as int8, as no instruction multiplies fewer "
+        "than 8 bits. Fewer bits gain only in 3x3 convolutions of 4-bit operands, in bit-serial "
+        f"layers, and where bandwidth is the limit{bound}."
+    )
+
+
 def _bandwidth(line: Line, details: Details, group: Group) -> str | None:
     if (share := memory_bound_share(details)) is None or share <= 0.5:
         return None
@@ -128,6 +146,7 @@ _FINDERS: dict[str, Callable[[Line, Details, Group], str | None]] = {
     "conversion": _conversion,
     "narrow target": _narrow_target,
     "no byte dot product": _no_byte_dot,
+    "no gain from fewer bits": _no_narrow_gain,
     "layout": _layout,
     "generic": _generic,
     "bandwidth": _bandwidth,

@@ -10,7 +10,7 @@ from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import ModelInfo
-from bitsweep.results.quantization import BaselineTrials, MixedSearch
+from bitsweep.results.quantization import BaselineTrials, MixedSearch, Reconstructed
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.metric import ROUNDING, Metric
@@ -38,6 +38,8 @@ def on_precision(row: Row) -> Iterator[str]:
                 "more with calibration.path"
             )
         yield from used.inputs.calibration_notes
+    if row.reconstructs and (path := Reconstructed.beside(Path(row.source_onnx()))).exists():
+        yield Reconstructed.read(path).note
 
 
 def on_baseline(row: Row) -> Iterator[str]:

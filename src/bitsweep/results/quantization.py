@@ -1,6 +1,7 @@
-"""search.json and onnxruntime.json: how a mixed precision and a baseline's file were chosen."""
+"""How a quantized file was chosen: search.json, reconstruction.json and onnxruntime.json."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from bitsweep.results.record import Fields, Result
 
@@ -34,6 +35,37 @@ class MixedSearch(Result):
     @property
     def limit(self) -> float:
         return float(self.settings["mixed"]["least_snr_db" if self.metric == "snr_db" else "limit"])
+
+
+class Reconstructed(Result):
+    """Both ratios are those of the model's outputs, on the inputs that were held out."""
+
+    seconds: float
+    fitted: int
+    held_out: int
+    gptq_snr_db: float
+    snr_db: float
+
+    @staticmethod
+    def beside(model_path: Path) -> Path:
+        return model_path.with_name("reconstruction.json")
+
+    @property
+    def is_kept(self) -> bool:
+        return self.snr_db > self.gptq_snr_db
+
+    @property
+    def note(self) -> str:
+        work = f"{self.seconds:.0f} s on {self.fitted} inputs"
+        if not self.is_kept:
+            return (
+                f"keeps GPTQ's rounding, as reconstruction did no better in {work}: raise "
+                "reconstruction.seconds or calibration.count"
+            )
+        return (
+            f"reconstructed in {work}, from GPTQ's {self.gptq_snr_db:.1f} dB to {self.snr_db:.1f} "
+            f"on {self.held_out} others"
+        )
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Row(RowName):
 
     is_quantized: bool = False
     family: Family = "int8"
+    reconstructs: bool = False
     is_tuned: bool = False
     is_host: bool = True
     is_file: bool = False

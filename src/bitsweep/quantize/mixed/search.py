@@ -1,5 +1,6 @@
 """The step that quantizes a mixed precision."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
@@ -13,6 +14,7 @@ from bitsweep.quantize.mixed.judge import Judge, judge_for
 from bitsweep.quantize.noise_sources import owners_of_noise
 from bitsweep.quantize.plan import FLOAT, Plan, Width, Widths
 from bitsweep.quantize.quantizer import save_quantized
+from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.sensitivity import Noise, measure_noise
 from bitsweep.quantize.settings import Mixed, Precision
 from bitsweep.results.quantization import MixedSearch, TriedWidths
@@ -95,7 +97,12 @@ def quantize_mixed(
     pick = min(judged, key=judged.__getitem__)
     chosen = widths(pick)
     write_layer_table(plan, chosen, measure_noise(plan, [chosen], held_out, threads)[0], table_path)
-    save_quantized(plan, chosen, out_path)
+    rounded = plan.rounded(chosen)
+    if precision.reconstructs:
+        fitted = reconstruct(plan, chosen, split(seen)[:2], threads, time.monotonic(), out_path)
+        if (loss := judge.loss(plan.written(fitted), held_out)) < judged[pick]:
+            rounded, judged[pick] = fitted, loss
+    save_quantized(plan, rounded, out_path)
     MixedSearch(
         settings=precision.model_copy(update={"mixed": judge.settings}).model_dump(),
         metric=judge.metric.name,

@@ -231,7 +231,7 @@ def _check_override(text: str, root: Path) -> str:
             raise ConfigError(f"dataset: {name} is a path. Write dataset.path={name}.")
         require_known(key, name, known)
     # A project's own config.yaml may be older than the key.
-    may_be_new = text.startswith(("shapes", FLOAT_LAYERS))
+    may_be_new = text.startswith(("shapes", "reconstruction", FLOAT_LAYERS))
     return f"++{text}" if may_be_new else text
 
 

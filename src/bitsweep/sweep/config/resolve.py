@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.models.settings import library_of
+from bitsweep.quantize.settings import Precision
 from bitsweep.results.record import NewerFormatError
 from bitsweep.results.summary import Summary
 from bitsweep.results.tuning import record_files, verdicts_file
@@ -73,7 +74,7 @@ def resolve_sweep(
             name: target.model_copy(update={"threads": target.threads or config.threads})
             for name, target in composed.targets.items()
         },
-        precisions=composed.precisions,
+        precisions={name: _budgeted(each, config) for name, each in composed.precisions.items()},
         float_layers=config.float_layers,
         pass_lists=plans,
         bases={name: each.base for name, each in composed.pass_lists.items() if each.base},
@@ -89,6 +90,13 @@ def resolve_sweep(
     _require_extras(sweep)
     earlier = dict.fromkeys(filter(None, (each.row.float_layers for each in recorded(sweep))))
     return sweep.model_copy(update={"earlier_float_layers": tuple(earlier)})
+
+
+def _budgeted(precision: Precision, config: Config) -> Precision:
+    """A budget in the precision's own file comes before the sweep's."""
+    if not precision.reconstructs or "reconstruction" in precision.model_fields_set:
+        return precision
+    return precision.model_copy(update={"reconstruction": config.reconstruction})
 
 
 def _require_known_format(summary: Path) -> None:

@@ -11,7 +11,7 @@ from bitsweep.data.settings import Calibration, Dataset, Split
 from bitsweep.measure.settings import Latency
 from bitsweep.models.ranges import Size
 from bitsweep.models.settings import Input, Layer
-from bitsweep.quantize.settings import Precision
+from bitsweep.quantize.settings import Precision, Reconstruction
 from bitsweep.results.model import fixed_batch_reason
 from bitsweep.results.summary import FloatLayers, RowName
 from bitsweep.results.task import StatedTask
@@ -44,6 +44,7 @@ class Config(Axes):
     float_layers: Several[FloatLayers] = ()
     dataset: Dataset
     calibration: Calibration
+    reconstruction: Reconstruction = Reconstruction()
     tuning: Tuning
     latency: Latency
     report: Limits = Limits()
@@ -196,6 +197,7 @@ class Sweep(Settings):
             batch=batch,
             runtime=runtime,
             is_quantized=settings.is_quantized,
+            reconstructs=settings.reconstructs,
             has_integers=settings.has_integer_activations,
             float_layers=self._float_layers(model, precision),
             family=settings.family,

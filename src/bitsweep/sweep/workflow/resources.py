@@ -94,6 +94,9 @@ def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) 
         minutes = _BASE_MINUTES + _FOR_EACH_MB[kind][1] * model_mb(wildcards)
         minutes *= 1 + inputs / _INPUTS_IN_BASE_TIME
         searching = sweep.tuning.seconds if kind == "tune" else sweep.latency.seconds * 6 * is_timed
+        if kind == "quantize":
+            precision = sweep.precision(wildcards.precision, wildcards.model)
+            searching += precision.reconstruction.seconds * precision.reconstructs
         return int((minutes + searching / 60) * 2 ** (attempt - 1))
 
     def placed(read: Callable[[Any], object]) -> Callable[..., object]:

@@ -1,0 +1,66 @@
+"""Lets a layer make up for the errors of those before it (Zhang et al., 2025, Qronos)."""
+
+import numpy as np
+import scipy.linalg
+
+_RIDGE, _RIDGE_PER_COLUMN = 0.01, 1.0
+"""Of an input's own energy, and that times columns over samples, as few are soon overfitted."""
+
+
+def ridge_solution(covariance: np.ndarray, cross: np.ndarray, samples: int) -> np.ndarray:
+    """`cross` times the inverse of the damped `covariance`."""
+    energy, damped = np.diagonal(covariance), covariance.copy()
+    share = _RIDGE + _RIDGE_PER_COLUMN * len(energy) / samples
+    least = np.median(energy) or energy.mean() or 1
+    damped[np.diag_indices(len(energy))] += share * np.maximum(energy, least)
+    factor = scipy.linalg.cho_factor(damped, overwrite_a=True, check_finite=False)
+    return np.asarray(scipy.linalg.cho_solve(factor, cross.T, check_finite=False).T)
+
+
+class Drift:
+    """Running sums of the patches that a quantized model multiplies, and of what that costs.
+
+    `rows` are the float weights as [group][output][column].
+    """
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self._rows, self.samples = rows, 0
+        groups, outputs, columns = rows.shape
+        self._origin = self._sum = np.zeros((groups, 1, columns), np.float32)
+        self._lost = np.zeros((groups, outputs, 1), np.float32)
+        self._products, self._cross = (
+            np.zeros((groups, columns, columns), "f4"),
+            np.zeros_like(rows),
+        )
+
+    def add(self, exact: np.ndarray, patches: np.ndarray) -> None:
+        """Both are [group][position][column]."""
+        lost = self._rows @ (exact - patches).swapaxes(1, 2)
+        if not self.samples:
+            # Products about a point near the mean keep their digits in float32.
+            self._origin = patches.mean(axis=1, keepdims=True)
+        patches = patches - self._origin
+        self._products += patches.swapaxes(1, 2) @ patches
+        self._cross += lost @ patches
+        self._sum = self._sum + patches.sum(axis=1, keepdims=True)
+        self._lost += lost.sum(axis=2, keepdims=True)
+        self.samples += patches.shape[1]
+
+    def covariance(self, centred: bool) -> np.ndarray:
+        shift = self._sum / self.samples
+        result, mean = (
+            self._products / self.samples - shift.swapaxes(1, 2) * shift,
+            self._origin + shift,
+        )
+        return np.asarray(result if centred else result + mean.swapaxes(1, 2) * mean)
+
+    def correction(self, centred: bool) -> np.ndarray:
+        """What to add to the rows."""
+        around = -self._sum / self.samples if centred else self._origin
+        pairs = zip(self.covariance(centred), self._cross + self._lost * around, strict=True)
+        return np.stack([ridge_solution(x, y / self.samples, self.samples) for x, y in pairs])
+
+    def mean_error(self, rows: np.ndarray) -> np.ndarray:
+        """By which the outputs of these rows fall short of the float model's."""
+        mean = (self._origin + self._sum / self.samples).swapaxes(1, 2)
+        return np.asarray(self._lost / self.samples + (self._rows - rows) @ mean, np.float32)

@@ -1,0 +1,60 @@
+"""The inputs that are fitted on. Images are varied, as a few thousand would be learned by heart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.quantize.reconstruction.store import Store
+
+_LARGEST_SHIFT = 1 / 8
+_MIXED_SHARE = 0.5
+
+
+class Views:
+    """The first `held_out` are never fitted on. Past the `plain` ones, each is a new variation."""
+
+    def __init__(
+        self, held_out: Inputs, fitting: Inputs, names: Sequence[str], folder: Path, most: int
+    ) -> None:
+        self._stores = {name: Store(folder, name) for name in names}
+        self.are_varied, self.plain = bool(fitting.preprocessing), 0
+        self._add(held_out)
+        self.held_out = self.plain
+        self._add(fitting.only(lambda index: index < most))
+
+    def _add(self, inputs: Inputs) -> None:
+        for arrays, _ in inputs.at_usual_sizes().batches():
+            for store, array in zip(self._stores.values(), arrays, strict=True):
+                store.append(torch.tensor(array)[None])
+            self.plain += 1
+
+    def read(self, indices: Sequence[int], device: torch.device) -> dict[str, Tensor]:
+        if max(indices) < self.plain:
+            return {name: store.read(indices, device) for name, store in self._stores.items()}
+        ((name, store),) = self._stores.items()
+        parts = [
+            self._varied(store, i, device) if i >= self.plain else store.read([i], device)
+            for i in indices
+        ]
+        return {name: torch.cat(parts)}
+
+    def _varied(self, store: Store, seed: int, device: torch.device) -> Tensor:
+        """Shifted, perhaps mirrored, and perhaps with a part of another pasted in."""
+        rng = np.random.default_rng(seed)
+        image, other = store.read(rng.integers(self.held_out, self.plain, 2), device)
+        # The channels are the shortest axis of a sample, in either layout.
+        rows, columns = (2, 3) if image.shape[1] <= image.shape[3] else (1, 2)
+        if rng.random() < _MIXED_SHARE:
+            part = [slice(None)] * image.ndim
+            for axis in (rows, columns):
+                part[axis] = slice(*np.sort(rng.integers(image.shape[axis] + 1, size=2)))
+            image[tuple(part)] = other[tuple(part)]
+        shifts = [
+            int(image.shape[a] * _LARGEST_SHIFT * rng.uniform(-1, 1)) for a in (rows, columns)
+        ]
+        image = image.roll(shifts, (rows, columns))
+        return (image.flip(columns) if rng.random() < 0.5 else image)[None]
