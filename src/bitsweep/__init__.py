@@ -1,20 +1,31 @@
 """Sweep bit-widths and compiler passes over neural networks.
 
-The public interface is the command line, the configuration, the files under `results/`,
-`load_results` and `Task`. Every module of this package is private and may change in any release.
+The public interface is the command line, the configuration, the files under `results/`, and the
+names here. Every module of this package is private and may change in any release.
 """
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from bitsweep.support.errors import BitsweepError, ConfigError, InputError
 
 if TYPE_CHECKING:
     import pandas
 
+    from bitsweep.api.model import Model
     from bitsweep.tasks.user_task import Task
 
-__all__ = ["Task", "load_results"]
+__all__ = [
+    "BitsweepError",
+    "ConfigError",
+    "InputError",
+    "Task",
+    "load_model",
+    "load_results",
+    "run",
+]
 
 
 def __getattr__(name: str) -> object:
@@ -31,3 +42,24 @@ def load_results(folder: str | os.PathLike[str]) -> pandas.DataFrame:
     from bitsweep.report.dataframe import as_dataframe
 
     return as_dataframe(folder)
+
+
+def run(**overrides: Any) -> pandas.DataFrame:
+    """Sweeps in the current folder, as `bitsweep run` does, and returns `load_results`' table.
+
+    A nested key is a dict, as in `dataset={"path": "photos"}`. Raises `ConfigError` before any
+    work for a bad setting, and `BitsweepError` after it if a row failed.
+    """
+    from bitsweep.api import sweeps
+
+    return sweeps.run(overrides)
+
+
+def load_model(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """A model.so, or its run's folder, as a function from NumPy arrays to NumPy arrays.
+
+    Several threads may call it at once. An array of another shape or type raises `InputError`.
+    """
+    from bitsweep.api.model import Model
+
+    return Model(path, threads)

@@ -141,7 +141,7 @@ def test_the_manuals_commands_parse_and_its_sweeps_resolve(page, tmp_path, monke
     Path("records").mkdir()
     Path("records/a.jsonl").touch()
     ran = []
-    monkeypatch.setattr("bitsweep.cli.run.run_workflow", lambda sweep, _: ran.append(sweep) or 1)
+    monkeypatch.setattr("bitsweep.cli.run.run_sweep", lambda sweep, *_: ran.append(sweep) or 1)
     for arguments in commands(page):
         if arguments[0] == "run":
             assert cli.main(arguments) == 1 and ran.pop().rows()

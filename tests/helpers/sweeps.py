@@ -22,7 +22,10 @@ SMALL = [*QUICK, "models=[net.onnx]", "dataset.path=images", "precisions=[int8]"
 SMALL_RUN = "results/runs/net/host/int8/O3/b1"
 
 
-def run(folder, *command):
+def run(folder, *command, is_quiet=False):
+    """Unless it `is_quiet`, a sweep prints Snakemake's log, from which `jobs` are counted."""
+    if command[:2] in (("bitsweep", "run"), ("bitsweep", "compile")) and not is_quiet:
+        command = *command[:2], "--verbose", *command[2:]
     return subprocess.run(
         [sys.executable, "-m", *map(str, command)],
         cwd=folder,
@@ -35,8 +38,13 @@ def run(folder, *command):
 
 def sweep(folder, *arguments):
     result = run(folder, "bitsweep", "run", *arguments)
-    assert result.returncode == 0, result.stdout[-5000:]
+    assert result.returncode == 0, "\n".join([result.stdout[-1500:], *failed_logs(folder, result)])
     return result
+
+
+def failed_logs(folder, result):
+    named = dict.fromkeys(re.findall(r"Log: (\S+\.log)", result.stdout))
+    return [f"{name}:\n{(folder / name).read_text()[-1500:]}" for name in named]
 
 
 def jobs(result):
@@ -68,7 +76,8 @@ def small_project(folder, seed=0):
 
 def start(folder, *arguments):
     # Tests run as a background job ignore Ctrl-C, and the sweep would inherit that.
-    command = ["env", "--default-signal=INT", sys.executable, "-m", "bitsweep", "run", *arguments]
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "bitsweep", "run"]
+    command += ["--verbose", *arguments]
     with (folder / "output.log").open("w") as log:
         return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True)
 

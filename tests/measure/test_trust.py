@@ -16,7 +16,7 @@ from bitsweep.support.steplog import logged_cause
 from bitsweep.targets.hardware import describe_hardware
 from bitsweep.tuning.records import RecordStore, TuningRecord
 
-LEAST = Latency(rounds=4, seconds=0)
+LEAST = Latency(rounds=5, seconds=0)
 STEP = """
 import ctypes, sys
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ with job(step), time_limit():
 
 
 @pytest.mark.parametrize(
-    ("noisy_rounds", "attempts", "is_marked"), [(0, 1, False), (4, 2, False), (99, 3, True)]
+    ("noisy_rounds", "attempts", "is_marked"), [(0, 1, False), (5, 2, False), (99, 3, True)]
 )
 def test_a_wide_spread_is_repeated_and_marked_if_it_stays(noisy_rounds, attempts, is_marked):
     rounds = itertools.count()

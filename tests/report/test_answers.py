@@ -11,14 +11,21 @@ import pytest
 
 import bitsweep
 from bitsweep.cli import main
+from bitsweep.cli.workflow import Outcome
 from bitsweep.report.answer import answer
+from bitsweep.report.cells import cell
 from bitsweep.report.figures import pareto_front
 from bitsweep.report.findings import findings
 from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import keep_in_history, read_summary
-from bitsweep.results.summary import Line
+from bitsweep.report.summary import collect
+from bitsweep.results.summary import Line, Summary
+from bitsweep.support.files import write_text
+from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.statistics import interval, paired_interval
+from helpers.rows import finished_row
+from helpers.stored import write_result
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 
@@ -58,6 +65,22 @@ def test_each_finding_appears_with_its_cause_and_only_then():
     assert rows_with("narrow target") == {row for row in found if row[0] == "x86-64" and row[2]}
     assert {row[:2] for row in rows_with("no byte dot product")} == {("x86-64", "int8")}
     assert "does not use this CPU's VNNI" in found["x86-64", "int8", "O3"]["no byte dot product"]
+
+
+def test_fewer_bits_that_gain_no_speed_are_explained():
+    group = groups()["host"]
+    wide = next(x for x in group.lines if (x.precision, x.passes) == ("int8", "O3"))
+
+    def finding(size, gain):
+        changes = {
+            "precision": "w4a8",
+            "size_mb": size * wide.size_mb,
+            "speedup": gain * wide.speedup,
+        }
+        return findings(wide.model_copy(update=changes), group).get("no gain from fewer bits")
+
+    assert "w4a8 is 0.98 times as fast as int8, as no instruction" in finding(0.5, 0.98)
+    assert not finding(0.5, 1.3) and not finding(1, 0.98)
 
 
 def row(precision, passes, speedup, top1, spread=0.01, **fields):
@@ -233,6 +256,44 @@ def test_rows_without_figures_still_get_a_page(status, precisions):
 
     assert main(["report", edited("some", unmeasured)]) == 0
     assert "its own cause" in Path("report/report.html").read_text()
+
+
+def test_a_row_that_was_timed_on_a_slow_machine_shows_no_time_and_is_not_ranked():
+    def lines(*timings, rounds=10):
+        rows = [finished_row(precision=f"p{index}", agreement=100) for index in range(len(timings))]
+        for each, (ms, speedup) in zip(rows, timings, strict=True):
+            times = {"median_ms": ms, "speedup": speedup, "samples_per_round": [1] * rounds}
+            write_result(Path(each.path(paths.LATENCY.output)), {"threads": 2}, times)
+        return collect(rows)
+
+    slowed, steady = both = lines((32.5, 3.72), (24.5, 1.55))
+    assert [cell(each, "latency_median_ms") for each in both] == ["disturbed", "24.50"]
+    assert "3.2 times as slow" in slowed.notes and not steady.disturbed
+    given = answer(*grouped(both), Limits())
+    assert given.best is steady and "leaves out p0 with O3" in given.advice[0]
+    # A drift that is small counts only if it turns the order around.
+    assert [each.is_slowed for each in lines((11, 2.4), (10, 2.2))] == [True, False]
+    assert not any(each.is_slowed for each in lines((11, 2.4), (12, 1.8)))
+    assert not any(each.is_slowed for each in lines((32.5, 3.72), (24.5, 1.55), rounds=2))
+
+
+def test_a_sweep_times_such_a_row_again_once(monkeypatch, capsys):
+    calls = []
+
+    def run_workflow(sweep, for_snakemake, _is_verbose):
+        calls.append(list(for_snakemake))
+        for each in sweep.rows():
+            write_text(Path(each.path(paths.LATENCY.output)), "x" * len(calls))
+        lines = [
+            Line(**dict(x), status="ok", is_slowed=x.precision == "int8") for x in sweep.rows()
+        ]
+        Summary(settings={}, rows=lines).write(Path(paths.SUMMARY_JSON))
+        write_text(Path(paths.REPORT), "")
+        return Outcome(0, f"table {len(calls)}")
+
+    monkeypatch.setattr("bitsweep.cli.run.run_workflow", run_workflow)
+    assert main(["run", "baselines=[]"]) == 0 and capsys.readouterr().out == "table 2"
+    assert calls == [[], ["--forcerun", "results/runs/resnet18/host/int8/O3/b1/latency.json"]]
 
 
 def test_the_history_keeps_each_different_summary_once():

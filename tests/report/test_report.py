@@ -64,6 +64,10 @@ def test_a_collapse_is_flagged_beside_the_float_figure(scores, note):
         ("noise\nbitsweep error: It broke.\n", "It broke"),
         ("Fatal Python error: Segmentation fault\n", "the process crashed (Segmentation fault)"),
         ("", "the process was stopped before it finished"),
+        (
+            "a\nLLVM gave up\n",
+            "the process was stopped before it finished, after it wrote 'LLVM gave up'",
+        ),
     ],
 )
 def test_old_figures_are_not_shown_after_an_earlier_step_fails(log, cause):

@@ -267,7 +267,7 @@ def test_a_failure_leaves_the_others_finished_and_shows_its_cause(tmp_path):
 @pytest.mark.xdist_group("layer")
 def test_a_single_layer_leaves_its_search_to_read_beside_other_baselines(tmp_path):
     command = ["bitsweep", "run", "models=[conv-layer]", "precisions=[fp32]", "tuning.trials=4"]
-    command += ["baselines=[openvino,torch]", "dataset.limit=2", "latency.seconds=0"]
+    command += ["baselines=[openvino,torch]", "dataset.limit=2", *QUICK[:2]]
     result = run(tmp_path, *command)
     assert result.returncode == 0, result.stdout
     rows = summary(tmp_path)
@@ -283,7 +283,8 @@ def test_a_mixed_precision_and_a_file_that_came_quantized(tmp_path):
     onnx.save(residual_network(), tmp_path / "float.onnx")
     onnx.save(quantized(residual_network(), tmp_path / "made")[0], tmp_path / "theirs.onnx")
     command = ["bitsweep", "run", "models=[float.onnx,theirs.onnx]", "passes=[O3]", "baselines=[]"]
-    command += ["precisions=[mixed-size,source]", "dataset.limit=8", "latency.seconds=0"]
+    command += ["precisions=[mixed-size,source]", "dataset.limit=8", *QUICK[:2]]
+    command += ["calibration.count=12"]
     result = run(tmp_path, *command)
     assert result.returncode == 0, result.stdout
     mixed, *impossible, source = rows = summary(tmp_path)

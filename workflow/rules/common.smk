@@ -11,6 +11,7 @@ from bitsweep.sweep.workflow.freeze import (
     remove_partial_files,
     sweep_for_workflow,
 )
+from bitsweep.sweep.workflow.progress import post_progress
 from bitsweep.sweep.workflow.provenance import earlier_rows, row_keys
 from bitsweep.sweep.workflow.resources import require_names_for_a_cluster, rule_resources
 from bitsweep.sweep.workflow.scheduling import (
@@ -160,6 +161,7 @@ onstart:
         announce_the_sweep()
         remove_partial_files()
         snakemake_patches.stop_limiting_the_job_rate(workflow.scheduler)
+    post_progress(workflow)
 
 
 onsuccess:

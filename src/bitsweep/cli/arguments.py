@@ -39,9 +39,14 @@ def argument_parser() -> argparse.ArgumentParser:
         more["formatter_class"] = argparse.RawDescriptionHelpFormatter
         return partial(_add, commands.add_parser(name, help=about, description=about, **more))
 
-    usage = "bitsweep run [KEY=VALUE ...] [-- SNAKEMAKE OPTIONS]"
+    usage = "bitsweep run [--verbose] [KEY=VALUE ...] [-- SNAKEMAKE OPTIONS]"
     add = command("run", "run a sweep", usage=usage, epilog=_RUN_HELP)
     add("overrides", "Hydra overrides", nargs="*", metavar="KEY=VALUE")
+    add(
+        "-v --verbose",
+        verbose := "show Snakemake's log in place of the progress",
+        action="store_true",
+    )
 
     add = command("compile", "build and check one combination")
     add("model", "a name, LIBRARY:NAME, or an .onnx file", metavar="MODEL")
@@ -50,6 +55,7 @@ def argument_parser() -> argparse.ArgumentParser:
     for name, default in defaults.items():
         add(f"--{name}", "default: %(default)s", type(default), default=default)
     add("-o --output", "copy the library here", Path)
+    add("-v --verbose", verbose, action="store_true")
 
     about = "run a compiled library on images, an .npz or text"
     add = command("predict", about, epilog=_PREDICT_HELP)
@@ -62,7 +68,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--chat", "send the text as a message, in the model's chat template", action="store_true")
     add("--workloads", "write the sizes of the matrix products that ran", Path, metavar="CSV")
 
-    add = command("export", "write a CUDA run as source for nvcc, behind a C header")
+    add = command("export", "write a run as a C library that needs neither TVM nor Python")
     add("run", "a folder under results/runs/", Path, metavar="RUN_FOLDER")
     add("-o --output", "the folder to write", Path, required=True, metavar="DIR")
     add("--name", "of the header and its functions (default: %(default)s)", default="model")

@@ -4,7 +4,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from bitsweep.cli.run import run_workflow
+from bitsweep.cli.workflow import run_workflow
 from bitsweep.report.summary import failed_step
 from bitsweep.results.measurements import Verification
 from bitsweep.support.errors import BitsweepError, ConfigError
@@ -31,7 +31,9 @@ def main(options: Namespace) -> int:
             row.unsupported or "compile builds one combination. Use `bitsweep run` for several."
         )
     wanted = row.results()[: row.results().index(row.path(paths.VERIFY.output)) + 1]
-    if run_workflow(sweep, [*wanted, *options.for_snakemake]):
+    outcome = run_workflow(sweep, [*wanted, *options.for_snakemake], options.verbose)
+    print(outcome.printed, end="")
+    if outcome.status:
         raise BitsweepError(
             failed_step(row) or "The workflow was stopped. Run the same command again."
         )

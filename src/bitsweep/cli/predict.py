@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -25,28 +24,23 @@ from bitsweep.results.library import LibraryInfo, read_info
 from bitsweep.results.model import Chat, ModelInfo
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.instrument import listen, write_workloads
+from bitsweep.runtimes.local import library_in, open_here, require_runnable
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
-from bitsweep.targets.hardware import physical_cores
 
 if TYPE_CHECKING:
     from bitsweep.runtimes.tvm_library import TvmLibrary
 
 _Named = tuple[Sequence[str], Sequence[Entry], Batches]
 """A title for each sample, the images if they are such, and their batches."""
-_SPINS = "1000"
 
 
 def main(options: Namespace) -> int:
-    if (options.library / "model.so").is_file():
-        options.library /= "model.so"
+    options.library = library_in(options.library)
     info = read_info(options.library)
     info.model = with_task(info.model, None)
     model, probed = info.model, ProbedTarget(**dict(info.target))
-    if reason := probed.why_not_native():
-        raise BitsweepError(
-            f"{options.library} cannot run here: {reason}. Compile it for the target `host`."
-        )
+    require_runnable(options.library, info)
     if options.workloads and "record_workloads" not in info.passes:
         raise BitsweepError(
             "--workloads needs a library compiled with record_workloads, as in passes=[workloads]."
@@ -73,7 +67,8 @@ def main(options: Namespace) -> int:
                 "The model gives no classes to print. Name a file for its outputs: "
                 "--output FILE.npz"
             )
-    library = _open(options.library, probed, batch)
+    without_compiler()
+    library = open_here(options.library, info)
     seen = listen(library.machine) if options.workloads else None
     if generates and info.decoder:
         _generate(library, info, info.decoder, options)
@@ -88,20 +83,6 @@ def main(options: Namespace) -> int:
     if seen is not None:
         write_workloads(seen, options.workloads)
     return 0
-
-
-def _open(path: Path, probed: ProbedTarget, batch: int) -> TvmLibrary:
-    without_compiler()
-    # On busy cores, TVM's default spin would hold the command for minutes after its answer.
-    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", _SPINS)
-    import bitsweep.runtimes.lean_tvm  # noqa: F401
-    from bitsweep.runtimes.device import Device
-    from bitsweep.runtimes.tvm_library import TvmLibrary
-
-    device = Device(probed)
-    if probed.cuda and not device.gpu():
-        raise BitsweepError(f"{path} needs a CUDA GPU, and none is attached.")
-    return TvmLibrary(path, min(probed.threads, physical_cores()), batch, device)
 
 
 def _files(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:

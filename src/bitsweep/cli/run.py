@@ -1,75 +1,43 @@
 """bitsweep run."""
 
-import os
-import shutil
-import signal
-import subprocess
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
+from bitsweep.cli.workflow import run_workflow
 from bitsweep.report.finish import finish
-from bitsweep.support.errors import DISK_FULL, BitsweepError, ConfigError, missing_extra
-from bitsweep.support.files import fingerprint, installed_version
-from bitsweep.support.watchdog import die_with_parent
-from bitsweep.sweep.config.config_files import bundle_root
+from bitsweep.report.history import read_summary
+from bitsweep.support.files import fingerprint
 from bitsweep.sweep.config.resolve import resolve_sweep, warn_of_unused_file
 from bitsweep.sweep.config.schema import Sweep
 from bitsweep.sweep.workflow import paths
-from bitsweep.sweep.workflow.freeze import freeze
-
-_PLUGINS = {"slurm": "slurm", "lsf": "lsf", "cluster": "cluster-generic"}
-"""By profile, its Snakemake executor."""
-_NEARLY_FULL_BYTES = 2**16
 
 
 def main(options: Namespace) -> int:
     sweep = resolve_sweep(options.overrides, warn_of_unused_file)
-    before = fingerprint(Path(paths.REPORT))
-    if run_workflow(sweep, options.for_snakemake):
-        return 1
-    if not options.for_snakemake and fingerprint(Path(paths.REPORT)) == before:
+    return run_sweep(sweep, options.for_snakemake, options.verbose)
+
+
+def run_sweep(sweep: Sweep, for_snakemake: Sequence[str] = (), is_verbose: bool = False) -> int:
+    timings = [row.path(paths.LATENCY.output) for row in sweep.rows()]
+    before = {file: fingerprint(Path(file)) for file in (paths.REPORT, *timings)}
+
+    def is_new(file: str) -> bool:
+        return fingerprint(Path(file)) != before[file]
+
+    outcome = run_workflow(sweep, for_snakemake, is_verbose)
+    if not (outcome.status or for_snakemake) and (again := [*filter(is_new, _slowed(sweep))]):
+        print(f"The machine was slow for {len(again)} of the rows. Timing again.", file=sys.stderr)
+        outcome = run_workflow(sweep, ["--forcerun", *again], is_verbose)
+    print(outcome.printed, end="")
+    if not (outcome.status or for_snakemake or is_new(paths.REPORT)):
         # With nothing to do, Snakemake calls no handler, so nobody has shown the table.
         return int(not finish(sweep, ()))
-    return 0
+    return int(bool(outcome.status))
 
 
-def run_workflow(sweep: Sweep, for_snakemake: Sequence[str]) -> int:
-    given = [
-        word
-        for each in for_snakemake
-        for word in (each.split("=", 1) if each.startswith("--profile=") else [each])
-    ]
-    words = [
-        _profile(word) if before == "--profile" else word for before, word in pairwise(["", *given])
-    ]
-    command = [sys.executable, "-m", "snakemake", *words, "--snakefile"]
-    command += [str(bundle_root() / "Snakefile"), "--config", f"frozen={freeze(sweep)}"]
-    # A profile's commands must find this installation's Python, activated or not.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    interrupted = threading.Event()
-    with subprocess.Popen(
-        command, env={**os.environ, "PATH": path}, preexec_fn=die_with_parent
-    ) as snakemake:
-        # Ctrl-C reaches Snakemake directly, which stops its jobs and cleans up.
-        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-        signal.signal(signal.SIGTERM, lambda *_: snakemake.terminate())
-    if snakemake.returncode and interrupted.is_set():
-        raise KeyboardInterrupt
-    if snakemake.returncode and shutil.disk_usage(paths.RESULTS).free < _NEARLY_FULL_BYTES:
-        raise BitsweepError(DISK_FULL)
-    return snakemake.returncode
-
-
-def _profile(name: str) -> str:
-    """A bundled profile, unless the user has a folder of that name."""
-    bare = name.removeprefix("profiles/").rstrip("/")
-    if bare not in _PLUGINS:
-        return name
-    if not installed_version(f"snakemake-executor-plugin-{_PLUGINS[bare]}"):
-        raise ConfigError(str(missing_extra(bare, f"Sweeps under the {bare} profile")))
-    own = (Path(name), Path("profiles", bare), bundle_root() / "profiles" / bare)
-    return str(next(filter(Path.is_dir, own)))
+def _slowed(sweep: Sweep) -> list[str]:
+    """That the machine was slow for a row shows only beside the others."""
+    lines = read_summary(Path(paths.SUMMARY_JSON)).lines
+    return [sweep.row_called(x).path(paths.LATENCY.output) for x in lines if x.is_slowed]

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import psutil
 
-from bitsweep.measure.settings import Latency
+from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS, Latency
 from bitsweep.measure.worker import Worker
 from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.steplog import Progress, terminal
@@ -129,6 +129,8 @@ def _take_turns(timers: Sequence[Timer], timings: Sequence[Timing], least: Laten
 def _disturbance(timings: Sequence[Timing], load: float) -> str | None:
     if load > _MOST_FOREIGN_LOAD:
         return f"other processes used {load:.0%} as much CPU time as the timed threads had"
+    if len(timings[0].rounds) < FEWEST_TELLING_ROUNDS:
+        return None
     low, middle, high = np.transpose(
         [np.percentile(each.medians, [25, 50, 75]) for each in timings]
     )

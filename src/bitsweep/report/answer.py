@@ -1,9 +1,10 @@
 """The answer, in plain words: the fastest combination that is accurate enough."""
 
 import os
+import shlex
 from dataclasses import dataclass, field, replace
 
-from bitsweep.report.cells import cell, choice_name, listed
+from bitsweep.report.cells import cell, choice_name, format_figure, listed
 from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text, straddle_text
 from bitsweep.report.cure import Cure, cure
 from bitsweep.report.groups import Group, drift_warning, ratio
@@ -28,16 +29,27 @@ class Answer:
     advice: list[str] = field(default_factory=list)
     cure: Cure | None = None
 
+    @property
+    def export_command(self) -> str | None:
+        if not self.library:
+            return None
+        return shlex.join(["bitsweep", "export", os.path.dirname(self.library), "-o", "exported"])
+
 
 def answer(group: Group, limits: Limits) -> Answer:
     chosen = _choose(group, limits)
-    advice = [*_unsettled(group, chosen.best, limits), *_earlier(group), *_task_hint(group)]
+    advice = [
+        *_unsettled(group, chosen.best, limits),
+        *_unranked(group),
+        *_earlier(group),
+        *_task_hint(group),
+    ]
     return replace(chosen, advice=advice, cure=cure(group, limits, chosen.best))
 
 
 def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
     """Only the chosen row and those that are faster could change the answer."""
-    own = [line for line in group.timed if line.passes]
+    own = [line for line in group.ranked if line.passes]
     contenders = own[: own.index(best) + 1] if best else own
     by_precision = {line.precision: line for line in reversed(contenders)}
     by_precision |= {best.precision: best} if best else {}
@@ -46,6 +58,16 @@ def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
         for line in by_precision.values()
         if line.precision != "fp32" and (text := straddle_text(line, limits))
     ][:_NAMED]
+
+
+def _unranked(group: Group) -> list[str]:
+    ranked = set(map(id, group.ranked))
+    left_out = [line for line in group.timed if line.passes and id(line) not in ranked]
+    text = (
+        f"This leaves out {_listed(left_out)}, whose timing stayed disturbed. On a quiet machine, "
+        "run the sweep again with `-- --forcerun latency`."
+    )
+    return [text] if left_out else []
 
 
 def _earlier(group: Group) -> list[str]:
@@ -72,7 +94,7 @@ def _task_hint(group: Group) -> list[str]:
 
 
 def _choose(group: Group, limits: Limits) -> Answer:
-    own = [line for line in group.timed if line.passes]
+    own = [line for line in group.ranked if line.passes]
     allowed = [line for line in own if is_accurate(line, limits)]
     warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
     doubts = dict.fromkeys(line.doubt for line in group.lines if line.doubt)
@@ -93,7 +115,7 @@ def _choose(group: Group, limits: Limits) -> Answer:
     sentences = [
         (
             f"The fastest combination that {limit_text(best, limits)} is {choice_name(best)}, at "
-            f"{cell(best, 'latency_median_ms')} ms."
+            f"{format_figure(best.latency_median_ms, 'latency_median_ms')} ms."
         ),
         *_gain(group, best),
         f"It has {accuracy_text(best)}, and a library of {cell(best, 'size_mb')} MB.",
@@ -105,7 +127,7 @@ def _choose(group: Group, limits: Limits) -> Answer:
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {accuracy_text(fastest)}."
         )
-    rivals = (line for line in group.timed if not line.passes and is_accurate(line, limits))
+    rivals = (line for line in group.ranked if not line.passes and is_accurate(line, limits))
     if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
         verdict = (
             "ties with it"
@@ -170,7 +192,7 @@ def _gain(group: Group, best: Line) -> list[str]:
         if best.speedup
         else []
     )
-    floats = (line for line in group.timed if line.passes and line.precision == "fp32")
+    floats = (line for line in group.ranked if line.passes and line.precision == "fp32")
     if best.precision != "fp32" and (plain := next(floats, None)) and not group.is_tie(best, plain):
         gains.append(f"{ratio(best, plain):.2f} times as fast as the best fp32 combination")
     return [f"That is {', and '.join(gains)}."] if gains else []

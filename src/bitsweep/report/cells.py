@@ -59,6 +59,8 @@ def variant(line: Line) -> str:
 def cell(line: Line, column: str) -> str:
     if column == "variant":
         return variant(line)
+    if column.startswith("latency") and line.is_slowed:
+        return "disturbed"
     if column in SCORE_COLUMNS and (value := line.get(column)) is not None:
         return f"{value:{'z' if column == 'score' else '+z'}.{_decimals(line.score)}f}"
     return format_figure(line.get(column), column)

@@ -26,7 +26,9 @@ _STYLE: Any = {
     "axes.spines.right": False,
 }
 _WIDE_RANGE, _MOST_BARS, _MOST_CURVES, _LONGEST_NAME = 8, 30, 10, 32
+_MOST_NAMED, _LEGEND_ROWS = 5, 16
 _GREY = "#8a93a3"
+_MARKS = {"tvm": "o", "onnxruntime": "s", "openvino": "D"}
 
 
 def figures_of(group: Group) -> Iterator[tuple[str, str, bytes]]:
@@ -75,70 +77,102 @@ def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray
     return abs(np.array(ends) - [line.get(middle) for line in lines])
 
 
-def _score_bars(lines: Sequence[Line], metric: Metric) -> np.ndarray:
-    bars = [
-        _bars([line], "score_change", "score_change_low", "score_change_high")[:, 0]
-        if line.metric == metric.name and line.score_change is not None
-        else np.zeros(2)
-        for line in lines
-    ]
-    return np.transpose(bars)
+def _change(line: Line, metric: Metric) -> tuple[float, float, float] | None:
+    """From the float model's score, with the paired interval around it."""
+    if line.metric != metric.name or (middle := line.score_change) is None:
+        return None
+    low, high = (
+        middle if x is None else x for x in (line.score_change_low, line.score_change_high)
+    )
+    return low, middle, high
 
 
 def _tradeoff(group: Group) -> Figure | None:
-    """Accuracy against latency, with 95% intervals; the score's is that of its change from float.
-    Hollow marks are baselines. The figures' times are corrected for the machine's drift.
+    """Each row's change in score from the float model, with its paired 95% interval, against its
+    latency. Hollow marks are baselines. The figures' times are corrected for the machine's drift.
     """
     scored = {each for line in group.timed for each in scored_metrics(line)}
     # Any task's own metric says more than those that every model has.
     known = sorted(known_metrics(*group.timed), key=lambda each: each in Signal.metrics)
     if not (metric := next((each for each in known if each in scored), None)):
         return None
-    figure, measure = _figure(), metric.name
+    points = [line for line in group.steadied if line.get(metric.name) is not None]
+    # A signal-to-noise ratio has no float score to change from.
+    are_changes = all(_change(line, metric) for line in points)
+
+    def height(line: Line) -> tuple[float, float, float]:
+        own = metric.of(line)
+        return (are_changes and _change(line, metric)) or (own, own, own)
+
+    figure = _figure(4)
     axes = figure.subplots()
-    points = [line for line in group.steadied if line.get(measure) is not None]
     for name, colour, lines in _by_precision(group, points):
         for runtime in dict.fromkeys(line.runtime for line in lines):
             own = [line for line in lines if line.runtime == runtime]
+            low, middle, high = np.transpose(list(map(height, own)))
             axes.errorbar(
-                [median_ms(line) for line in own],
-                [metric.of(line) for line in own],
+                list(map(median_ms, own)),
+                middle,
                 xerr=_bars(own, "latency_median_ms", "latency_low_ms", "latency_high_ms"),
-                yerr=_score_bars(own, metric),
-                fmt={"tvm": "o", "onnxruntime": "s", "openvino": "D"}.get(runtime, "^"),
+                yerr=abs(np.array([low, high]) - middle),
+                fmt=_MARKS.get(runtime, "^"),
                 color=colour,
                 markerfacecolor=colour if runtime == "tvm" else "white",
-                elinewidth=0.5,
-                label=name if runtime == "tvm" else f"{name}, {runtime}",
+                elinewidth=0.8,
+                capsize=2,
+                label=name if runtime == lines[0].runtime else None,
             )
-    front = [
-        points[i]
-        for i in pareto_front([(median_ms(p), metric.direction * metric.of(p)) for p in points])
-    ]
-    times, scores = ([line.get(key) for line in front] for key in ("latency_median_ms", measure))
-    axes.step(
-        times, scores, where="post", color="black", linewidth=1, label="Pareto front", zorder=1
-    )
-    for index, line in enumerate(front[:5]):
-        point = median_ms(line), metric.of(line)
-        axes.annotate(
-            shortened(choice_name(line), _LONGEST_NAME),
-            point,
-            (8, -24 if index % 2 else 18),
-            textcoords="offset points",
-            fontsize=8,
-            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
-            arrowprops={"arrowstyle": "-", "linewidth": 0.5, "relpos": (0, 0.5)},
+    for runtime in dict.fromkeys(line.runtime for line in points if not line.passes):
+        axes.plot(
+            [], [], _MARKS.get(runtime, "^"), color=_GREY, markerfacecolor="white", label=runtime
         )
-    latencies = [median_ms(line) for line in points]
+    places = [(median_ms(line), height(line)[1]) for line in points]
+    front = pareto_front([(ms, metric.direction * score) for ms, score in places])
+    times, scores = zip(*(places[index] for index in front), strict=True)
+    axes.step(times, scores, where="post", color="k", linewidth=1, label="Pareto front", zorder=1)
+    latencies = [ms for ms, _ in places]
     if max(latencies) > _WIDE_RANGE * min(latencies):
         _logarithmic(axes.xaxis)
     else:
         axes.set_xlim(0, 1.15 * max(latencies))
-    axes.margins(y=0.15)
-    axes.set(xlabel="latency (ms)", ylabel=metric.axis_label)
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    axes.margins(y=0.1)
+    if are_changes:
+        axes.axhline(0, color=_GREY, linewidth=0.5, zorder=0)
+    changed = f"change in {metric.axis_label.replace('(%)', '(points)')}"
+    axes.set(
+        xlabel="latency (ms)",
+        ylabel=changed if are_changes else metric.axis_label,
+    )
+    _name_above(axes, [(choice_name(points[i]), places[i]) for i in front[:_MOST_NAMED]])
+    _legend(figure)
     return figure
+
+
+def _name_above(axes: Any, named: Sequence[tuple[str, tuple[float, float]]]) -> None:
+    """Outside the axes, where they cover no point. Each has a line of its own, leftmost first."""
+    for level, (name, point) in enumerate(reversed(named)):
+        axes.annotate(
+            shortened(name, _LONGEST_NAME),
+            point,
+            (point[0], 1.02 + 0.06 * level),
+            textcoords=("data", "axes fraction"),
+            fontsize=8,
+            verticalalignment="bottom",
+            arrowprops={
+                "arrowstyle": "-",
+                "linewidth": 0.5,
+                "linestyle": ":",
+                "color": _GREY,
+                "relpos": (0, 0),
+            },
+        )
+
+
+def _legend(figure: Figure) -> None:
+    count = len(figure.axes[0].get_legend_handles_labels()[1])
+    columns = -(-count // _LEGEND_ROWS)
+    figure.set_figwidth(figure.get_figwidth() + columns - 1)
+    figure.legend(loc="outside right lower", frameon=False, fontsize=8, ncols=columns)
 
 
 def _bit_widths(group: Group) -> Figure | None:
@@ -214,7 +248,7 @@ def _roofline(group: Group) -> Figure | None:
     for axis in (axes.xaxis, axes.yaxis):
         _logarithmic(axis)
     axes.set(xlabel="operations for each byte moved", ylabel="Gop/s")
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    _legend(figure)
     return figure
 
 
@@ -232,5 +266,5 @@ def _tuning(group: Group) -> Figure | None:
             label=shortened(choice_name(line), _LONGEST_NAME),
         )
     axes.set(xlabel="trials", ylabel="estimated time (ms)", ylim=(0, 1.1 * axes.get_ylim()[1]))
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    _legend(figure)
     return figure

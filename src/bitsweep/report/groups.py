@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
+from statistics import median, median_low
 
+from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS
 from bitsweep.report.history import IDENTITY, StoredSweep
 from bitsweep.results.summary import Line
 
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
-_NOTABLE_DRIFT = 1.25
+_NOTABLE_DRIFT, _SLOWED = 1.25, 1.5
 _LATENCIES = ("latency_low_ms", "latency_median_ms", "latency_high_ms")
 
 
@@ -35,6 +36,26 @@ class Group:
         return sorted(timed, key=lambda line: -speed(line)[1])
 
     @cached_property
+    def ranked(self) -> list[Line]:
+        """The timed rows that were not disturbed, unless that leaves none of bitsweep's."""
+        steady = [line for line in self.timed if not line.disturbed]
+        return steady if any(line.passes for line in steady) else self.timed
+
+    def slowed(self) -> Iterator[tuple[Line, float]]:
+        """Rows whose time is at odds with their speedup, and how much slower the machine was."""
+        rows = [x for x in self.timed if x.speedup and x.rounds >= FEWEST_TELLING_ROUNDS]
+        usual = median_low(list(map(_yardstick_ms, rows)) or [0])
+        for line in rows:
+            overtaking = [
+                _yardstick_ms(other)
+                for other in rows
+                if ratio(line, other) > _LEAST_REAL_RATIO
+                and median_ms(line) > _LEAST_REAL_RATIO * median_ms(other)
+            ]
+            if overtaking or _yardstick_ms(line) > _SLOWED * usual:
+                yield line, _yardstick_ms(line) / min([usual, *overtaking])
+
+    @cached_property
     def noise(self) -> float:
         """The largest ratio between rows that have the same code, which only noise can cause."""
         speeds = defaultdict(list)
@@ -49,7 +70,7 @@ class Group:
     @cached_property
     def _yardstick_ms(self) -> list[float]:
         """ONNX Runtime's time beside each row. Only the machine makes these differ."""
-        return [line.speedup * median_ms(line) for line in self.timed if line.speedup]
+        return [_yardstick_ms(line) for line in self.timed if line.speedup]
 
     @property
     def drift(self) -> float:
@@ -143,6 +164,10 @@ def drift_warning(groups: Sequence[Group]) -> list[str]:
 def median_ms(line: Line) -> float:
     """Of a row that was timed."""
     return line.latency_median_ms or math.nan
+
+
+def _yardstick_ms(line: Line) -> float:
+    return (line.speedup or math.nan) * median_ms(line)
 
 
 def speed(line: Line) -> tuple[float, float, float]:

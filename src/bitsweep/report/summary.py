@@ -8,7 +8,7 @@ from typing import TypeVar
 from bitsweep.report import notes
 from bitsweep.report.cells import SCORE_COLUMNS
 from bitsweep.report.details import details_of
-from bitsweep.report.groups import machine_of
+from bitsweep.report.groups import grouped, machine_of
 from bitsweep.report.history import IDENTITY
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.compilation import Compilation
@@ -62,6 +62,10 @@ def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]
         elif line.examples:
             illustrated.add(key)
         lines.append(line)
+    for line, factor in [each for group in grouped(lines) for each in group.slowed()]:
+        cause = f"the machine was {factor:.1f} times as slow as for other rows"
+        line.is_slowed, line.disturbed = True, line.disturbed or cause
+        line.remarks = [*line.remarks, f"its time is not shown, as {cause}"]
     return lines
 
 
@@ -132,7 +136,7 @@ def _measured(row: Row) -> Line:
     remarks += notes.on_baseline(row) if row.is_baseline else _add_compilation(line, row, model)
     if times.status == "ok":
         hardware = _read(ProbedTarget, row, paths.PROBE.output).device or times.hardware
-        line.threads = times.settings.get("threads")
+        line.threads, line.rounds = times.settings.get("threads"), len(times.samples_per_round)
         line.cpu = hardware.gpu or hardware.cpu
         line.hardware = hardware
     if times.disturbed:

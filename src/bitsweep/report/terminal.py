@@ -56,7 +56,7 @@ def print_answers(answers: Sequence[Answer]) -> None:
         if each.group.timed or each.cure:
             print(f"\n{each.group.title}: {' '.join(each.sentences)}")
             if each.library:
-                print(f"Its library is {each.library}.")
+                print(f"Its library is {each.library}. To ship it:\n  {each.export_command}")
             for text in each.advice:
                 print(text)
             if each.cure:

@@ -89,6 +89,7 @@ class RowName(Fields):
 class Line(Scores, Speed, RowName):
     """`metrics` decide whether it is accurate enough.
 
+    It `is_slowed` if the machine was slower for it than for the rows beside it.
     The fields from `sweep` on tell which summary holds it, and are set on reading.
     """
 
@@ -114,6 +115,8 @@ class Line(Scores, Speed, RowName):
     inputs_key: str | None = None
     metrics: Sequence[str] = ()
     collapsed: str | None = None
+    is_slowed: bool = False
+    rounds: int = 0
     search: SearchLimit | None = None
     remarks: Sequence[str] = ()
     details: Details | None = None

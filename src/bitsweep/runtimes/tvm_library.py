@@ -1,8 +1,9 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
+from copy import copy
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tvm
@@ -58,15 +59,24 @@ class TvmLibrary:
     def __init__(self, path: Path, threads: int, batch: int, device: Device | None = None) -> None:
         require_whole(path)
         self.device = device or Device()
-        self.device.use_threads(threads)
-        self.module = self.device.load(path)
-        with time_limit():
-            self.machine = VirtualMachine(self.module, self.device.handle)
-        self._main = self.machine["main"]
+        self.module, self._threads = self.device.load(path), threads
+        self._start()
         self.cuda: Session | None = None
         if self.device.probed.cuda:
             self.cuda = Session(self.machine, _program_in(path), self.device)
+
+    def _start(self) -> None:
+        self.device.use_threads(self._threads)
+        with time_limit():
+            self.machine = VirtualMachine(self.module, self.device.handle)
+        self._main = self.machine["main"]
         self._tensors: list[tvm.runtime.Tensor] = []
+
+    def for_this_thread(self) -> Self:
+        """A virtual machine serves one thread, and TVM counts each one's workers apart."""
+        own = copy(self)
+        own._start()
+        return own
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         if [tuple(each.shape) for each in self._tensors] != [each.shape for each in inputs]:

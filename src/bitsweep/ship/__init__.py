@@ -1,1 +1,1 @@
-"""What `bitsweep export` writes: a compiled run as source that a C program can use."""
+"""What `bitsweep export` writes: a compiled run as a library that a C program can use."""

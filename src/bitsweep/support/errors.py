@@ -12,6 +12,10 @@ class ConfigError(BitsweepError):
     """The sweep is described wrongly, so no work starts."""
 
 
+class InputError(BitsweepError, ValueError):
+    """A model was called with arrays that it does not take."""
+
+
 DISK_FULL = "The disk is full. Free some space, and run the same command again."
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bitsweep.support.errors import DISK_FULL, BitsweepError, is_disk_full
+from bitsweep.support.events import Posting, has_display, step_name
 from bitsweep.support.watchdog import TIMEOUT_MARK, exit_at_once
 
 log = logging.getLogger("bitsweep")
@@ -22,14 +23,14 @@ terminal = logging.getLogger("bitsweep.terminal")
 _ERROR = "bitsweep error: "
 _TVM_FOOTER = "\n# Metadata omitted. Use show_meta=True in script() method to show it."
 _PROGRESS_SECONDS = 5.0
+_LONGEST_QUOTE = 200
 
 
 @contextmanager
 def logged(path: Path) -> Iterator[None]:
     """Send all of the process's output, native libraries' included, to its log, and end it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    screen = logging.StreamHandler(os.fdopen(os.dup(2), "w"))
-    name = str(path.with_suffix("")).removeprefix("results/")
+    screen, name = logging.StreamHandler(os.fdopen(os.dup(2), "w")), step_name(path)
     screen.setFormatter(logging.Formatter("%(step)s: %(message)s", defaults={"step": name}))
     with path.open("w") as file:
         for descriptor in (1, 2):
@@ -40,6 +41,8 @@ def logged(path: Path) -> Iterator[None]:
     log.propagate = False
     log.addHandler(logging.StreamHandler(sys.stderr))
     terminal.addHandler(screen)
+    if has_display():
+        terminal.addHandler(Posting(name))
     try:
         yield
     except Exception as error:  # noqa: BLE001 (every failure must reach the summary)
@@ -66,7 +69,8 @@ def last_line(error: BaseException) -> str:
 
 
 def logged_cause(log_path: Path) -> str:
-    for line in reversed(log_path.read_text(errors="replace").splitlines()):
+    lines = log_path.read_text(errors="replace").strip().splitlines()
+    for line in reversed(lines):
         if line.startswith(_ERROR):
             return line.removeprefix(_ERROR)
         if line.startswith(TIMEOUT_MARK):
@@ -76,7 +80,8 @@ def logged_cause(log_path: Path) -> str:
             )
         if line.startswith("Fatal Python error: "):
             return f"the process crashed ({line.partition(': ')[2]})"
-    return "the process was stopped before it finished"
+    last_words = f", after it wrote {lines[-1][:_LONGEST_QUOTE]!r}" if lines else ""
+    return f"the process was stopped before it finished{last_words}"
 
 
 class Progress:

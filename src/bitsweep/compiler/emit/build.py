@@ -23,12 +23,15 @@ from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export
+from bitsweep.results.program import KERNELS_FILE, PROGRAM_FILE, remove_program
 from bitsweep.results.record import Document
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices
 from bitsweep.support.files import atomically, write_text
 from bitsweep.support.steplog import log
 from bitsweep.targets.machine_code import assembly, by_cuda_kernel
+
+_TVM_OBJECT = "lib0.o"
 
 
 def open_model(
@@ -67,6 +70,7 @@ def compile_model(
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
+    remove_program(library_path)
     context.dump_folder = dumps if dump_ir else None
     if choices_path:
         tuned = Choices.read(choices_path)
@@ -84,12 +88,18 @@ def compile_model(
             dump_code(by_cuda_kernel(program.source), dumps, ".cu")
     with atomically(library_path) as partial, tempfile.TemporaryDirectory() as scratch:
         addons = linked.object_files(Path(scratch), probed.linker)
-        executable.export_library(str(partial), cc=probed.linker, addons=addons)
+        executable.export_library(
+            str(partial), cc=probed.linker, addons=addons, workspace_dir=scratch
+        )
         info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
         if linked.program:
             info.watched, info.calls = TWIN, linked.program.calls
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
+        if linked.program:
+            shutil.copy(Path(scratch, _TVM_OBJECT), library_path.with_name(KERNELS_FILE))
+            record = linked.program.record(linked.weights, info.code_digest, probed)
+            record.write(library_path.with_name(PROGRAM_FILE))
         if dump_ir and not program:
             dump_code(assembly(partial, probed.linker, context.work), dumps, ".s")
     settings = context.plan.model_dump() | probed.model_dump(

@@ -17,6 +17,7 @@ from bitsweep.compiler.ir.markers import WEIGHT_FUNCTION
 
 ALIGNMENT = 64
 WEIGHTS_SYMBOL = "bitsweep_weights"
+WEIGHTS_MARK = "The weights of a bitsweep library follow.".ljust(ALIGNMENT)
 _FEWEST_BYTES = 2**14
 """The virtual machine keeps smaller ones itself, as looking one up is a call at every run."""
 
@@ -89,6 +90,7 @@ class MappedWeights:
 #define SECTION ".rodata"
 #endif
 __asm__(".pushsection " SECTION "\\n.balign {ALIGNMENT}\\n"
+        ".ascii \\"{WEIGHTS_MARK}\\"\\n"
         ".globl {WEIGHTS_SYMBOL}\\n.hidden {WEIGHTS_SYMBOL}\\n"
         "{WEIGHTS_SYMBOL}: .incbin \\"weights.bin\\"\\n.popsection");
 extern char {WEIGHTS_SYMBOL}[] __attribute__((visibility("hidden")));

@@ -11,6 +11,7 @@ from bitsweep.data.images.image_set import ImageSet, digest_of
 from bitsweep.data.images.label_order import why_no_top1
 from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import NO_LABELS, read_calibration, read_dataset
+from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.screening import screen
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.labels import match_labels
@@ -53,6 +54,9 @@ def draw_image_inputs(
     if own and is_stated and task != CUSTOM and not why_no_top1(model, how):
         own = None if _are_imagenets(split.path) else own
     images = own.images if own else _usual_images(model, split, how)
+    if split.name == "calibration" and not split.path:
+        # A tenth of the sample would be too few.
+        images, split = bundled_sample(seed=1), split.model_copy(update={"pooled": False})
     is_bundled = split.name == "check" and not split.path
     drawn = images.entries if is_bundled else in_drawing_order(images.entries, split)
     contents, screening_notes = screen(drawn, split.count)

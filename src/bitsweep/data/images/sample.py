@@ -12,10 +12,10 @@ _PHOTOGRAPHS = (
 _CROPS = 256
 
 
-def bundled_sample() -> ImageSet:
-    """It has no labels, so it measures agreement and no top-1."""
+def bundled_sample(seed: int = 0) -> ImageSet:
+    """It has no labels, so it measures agreement and no top-1. Another seed gives other crops."""
     package = metadata.distribution("scikit-image")
-    rng = random.Random(0)
+    rng = random.Random(seed)
     entries = []
     for index in range(_CROPS):
         path = package.locate_file(f"skimage/data/{_PHOTOGRAPHS[index % len(_PHOTOGRAPHS)]}")

@@ -65,6 +65,7 @@ PROVENANCE = f"{_MEASURED}/{PROVENANCE_FILE}"
 SUMMARY, SUMMARY_LOG = f"{RESULTS}/summary.csv", f"{RESULTS}/logs/summary.log"
 SUMMARY_JSON = f"{RESULTS}/summary.json"
 REPORT, REPORT_LOG = f"{RESULTS}/report.html", f"{RESULTS}/logs/report.log"
+WORKFLOW_LOG = f"{RESULTS}/logs/snakemake.log"
 SUMMARY_MARK = f"{RESULTS}/logs/summary.done"
 TABLES = (f"{RESULTS}/summary.md", f"{RESULTS}/summary.tex")
 FIGURES, HISTORY = f"{RESULTS}/figures", f"{RESULTS}/history"

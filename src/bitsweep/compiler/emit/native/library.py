@@ -2,26 +2,33 @@
 
 import shutil
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Self
 
 import tvm
 from tvm import relax, tirx
 
-from bitsweep.compiler.emit.native.program import Entry, NotStraightError, entry_of
-from bitsweep.compiler.emit.native.tables import HEADERS, tables
+from bitsweep.compiler.emit.native.program import Entry, NotStraightError, Operand, entry_of
+from bitsweep.compiler.emit.native.tables import HEADERS, in_c, tables
 from bitsweep.compiler.emit.objects import compile_object
-from bitsweep.compiler.emit.weights import MappedWeights
+from bitsweep.compiler.emit.weights import WEIGHTS_MARK, MappedWeights
 from bitsweep.compiler.ir.markers import TIMED, TWIN
+from bitsweep.compiler.ir.ranges import Ranges
+from bitsweep.results.program import Function, GivenBuffer, Program
+from bitsweep.results.target import ProbedTarget
 
 _ENTRY = Path(__file__).with_name("tvm_entry.c")
 _COPY = "copy"
+_SPARE_SCRATCH = 2**20
+"""For what TVM's lowering adds to the kernels."""
 
 
 @dataclass(frozen=True)
 class NativeProgram:
     entries: dict[str, Entry]
     source: str
+    functions: dict[str, Function]
 
     @classmethod
     def of(cls, module: tvm.IRModule, weights: MappedWeights) -> Self | None:
@@ -30,7 +37,11 @@ class NativeProgram:
         names = sorted(var.name_hint for var, f in functions if isinstance(f, relax.Function))
         try:
             entries = {name: entry_of(module, name, weights) for name in names}
-            return cls(entries, tables(list(entries.values()), weights.size))
+            described = {
+                name: _described(number, entry, Ranges.of(module[name]))
+                for number, (name, entry) in enumerate(entries.items())
+            }
+            return cls(entries, tables(list(entries.values()), weights.size), described)
         except NotStraightError:
             return None
 
@@ -57,11 +68,47 @@ class NativeProgram:
             result[var.name_hint] = relax.utils.copy_with_new_vars(function)
         return result
 
+    def record(self, weights: MappedWeights, digest: str, probed: ProbedTarget) -> Program:
+        return Program(
+            settings={},
+            code_digest=digest,
+            linker=probed.linker,
+            qemu=probed.qemu,
+            runtime={each.name: each.read_text() for each in HEADERS},
+            tables=self.source,
+            functions=self.functions,
+            scratch_bytes=_SPARE_SCRATCH + max(x.scratch_bytes for x in self.entries.values()),
+            weights_mark=WEIGHTS_MARK,
+            weights_bytes=weights.size,
+        )
+
     def object_file(self, folder: Path, compiler: str) -> Path:
         (folder / "program.h").write_text(self.source)
         for header in HEADERS:
             shutil.copy(header, folder)
         return compile_object(compiler, _ENTRY, folder)
+
+
+def _described(number: int, entry: Entry, ranges: Ranges) -> Function:
+    def buffer(own: Operand) -> GivenBuffer:
+        usual, high = (
+            [ranges.size(x, which) or 0 for x in own.shape] for which in ("usual", "high")
+        )
+        return GivenBuffer(
+            dtype=own.dtype,
+            item_bytes=(item := tvm.DataType(own.dtype).itemsize),
+            sizes=[in_c(size, entry.open_sizes) for size in own.shape],
+            usual=usual,
+            largest_bytes=item * prod(high),
+        )
+
+    return Function(
+        number=number,
+        open_sizes=[ranges.variables[each] for each in entry.open_sizes],
+        buffers=list(map(buffer, (*entry.parameters, *entry.outputs))),
+        parameters=len(entry.parameters),
+        results=entry.results,
+    )
 
 
 def _write(

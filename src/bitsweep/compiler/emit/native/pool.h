@@ -29,7 +29,12 @@ typedef struct {
   Division division;
   Pool *pool;
   pthread_t thread;
+  /* Memory for its thread's kernels, where TVM's runtime does not give them any. */
+  _Alignas(128) char *scratch;
+  char *scratch_end;
 } Share;
+
+static _Thread_local Share *own_share;
 
 struct Pool {
   Share *shares;
@@ -89,7 +94,7 @@ static void wait_for_tasks(Share *own) {
 }
 
 static void *serve(void *share) {
-  Share *own = share;
+  Share *own = own_share = share;
   for (wait_for_tasks(own); !own->pool->is_closing; wait_for_tasks(own))
     work_from(own->pool, (int)(own - own->pool->shares));
   return NULL;

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, Literal, TypeAlias
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 from tvm.ir import Call, Expr, GenericConst, GlobalVar, Var
 from tvm.sym import Analyzer
 from tvm_ffi import structural_map, structural_walk
@@ -44,14 +45,16 @@ class Step:
 class Entry:
     """The caller gives the function's parameters and then buffers for its `outputs`.
 
-    `results` are positions among those.
+    `results` are positions among those. No kernel allocates more than `scratch_bytes` itself.
     """
 
     open_sizes: list[Var]
     steps: list[Step]
+    parameters: list[Operand]
     outputs: list[Operand]
     results: list[int]
     arena_bytes: int
+    scratch_bytes: int
 
 
 @dataclass(eq=False)
@@ -80,7 +83,8 @@ class _Planner:
         self._module, self._function, self._weights = module, function, weights
         self._values: dict[Expr, Any] = {}
         self._calls: list[tuple[str | None, list[Any]]] = []
-        self._used, self._open = 0, list[Var]()
+        self._used, self._scratch, self._open = 0, 0, list[Var]()
+        self._needs: dict[str, tuple[list[Size], list[Any]]] = {}
         for index, each in enumerate(function.params):
             self._open += [
                 size
@@ -102,7 +106,9 @@ class _Planner:
             for each in (result if isinstance(result, list) else [result])
         ]
         steps = [self._step(name, operands) for name, operands in self._calls]
-        return Entry(self._open, steps, list(map(self._operand, outputs)), results, self._used)
+        parameters = [self._operand(self._values[each]) for each in self._function.params]
+        buffers = list(map(self._operand, outputs))
+        return Entry(self._open, steps, parameters, buffers, results, self._used, self._scratch)
 
     def _returned(self, tensor: Any, outputs: list[_Tensor]) -> int:
         """A kernel writes straight to the caller's buffer, unless others share its storage."""
@@ -172,6 +178,8 @@ class _Planner:
         return Operand(*place, value.shape, value.dtype)
 
     def _largest(self, size: Size) -> int:
+        if isinstance(size, tirx.IntImm):
+            return int(size)
         analyzer, bounds = Analyzer(), self._function.attrs.get("tir_var_upper_bound", {})
         for var in self._open:
             if var.name not in bounds:
@@ -181,7 +189,19 @@ class _Planner:
 
     def _step(self, name: str | None, values: list[Any]) -> Step:
         operands = list(map(self._operand, values))
-        return Step(name, operands, _loops(self._module[name], operands) if name else [])
+        if not name:
+            return Step(name, operands)
+        if name not in self._needs:
+            self._needs[name] = _loops_and_buffers(self._module[name])
+        (loops, buffers), known = self._needs[name], _sizes_in(self._module[name], operands)
+        own = (
+            prod(self._largest(_in_terms_of(known, size)) for size in each.shape)
+            * tvm.DataType(str(each.dtype)).itemsize
+            + ALIGNMENT
+            for each in buffers
+        )
+        self._scratch = max(self._scratch, sum(own))
+        return Step(name, operands, [_in_terms_of(known, each) for each in loops])
 
 
 def _shape(tensor: Expr) -> list[Expr]:
@@ -191,9 +211,8 @@ def _shape(tensor: Expr) -> list[Expr]:
     return list(shape.values)
 
 
-def _loops(function: tirx.PrimFunc, operands: list[Operand]) -> list[Size]:
-    """In their order. A length is 0 where the operands' shapes do not tell it."""
-    known = {
+def _sizes_in(function: tirx.PrimFunc, operands: list[Operand]) -> dict[Var, Size]:
+    return {
         own: size
         for parameter, operand in zip(function.params, operands, strict=True)
         for own, size in zip(
@@ -201,17 +220,30 @@ def _loops(function: tirx.PrimFunc, operands: list[Operand]) -> list[Size]:
         )
         if isinstance(own, Var)
     }
+
+
+def _loops_and_buffers(function: tirx.PrimFunc) -> tuple[list[Size], list[Any]]:
+    """The lengths of its parallel loops, in their order, and all that it allocates."""
     lengths: list[Size] = []
+    buffers: list[Any] = []
 
     def visit(loop: tirx.For) -> None:
         if loop.kind == tirx.ForKind.PARALLEL:
-            lengths.append(_in_terms_of(known, loop.extent))
+            lengths.append(loop.extent)
 
-    structural_walk(function.body, (tirx.For, visit))
-    return lengths
+    visitors = [
+        (tirx.For, visit),
+        (tirx.AllocBuffer, lambda each: buffers.append(each.buffer)),
+        (s_tir.SBlock, lambda each: buffers.extend(each.alloc_buffers)),
+    ]
+    structural_walk(function.body, visitors)
+    return lengths, buffers
 
 
 def _in_terms_of(known: Mapping[Var, Size], length: Expr) -> Size:
+    """0 where the operands' shapes do not tell it."""
+    if isinstance(length, tirx.IntImm):
+        return length
     read: list[Var] = []
     structural_walk(length, (Var, read.append))
     if any(var not in known for var in read):

@@ -28,7 +28,8 @@ def tables(entries: Sequence[Entry], weights_bytes: int) -> str:
     for entry in entries:
         written.add(entry)
     kernels = "".join(
-        f'int kernel{number}(void *, Value *, int32_t, Value *) __asm__("__tvm_ffi_{name}");\n'
+        f"int kernel{number}(void *, Value *, int32_t, Value *) "
+        f'__asm__(SYMBOL_PREFIX "__tvm_ffi_{name}");\n'
         for name, number in written.kernels.items()
     )
     return f"""\
@@ -59,16 +60,16 @@ def _braced(*values: object) -> str:
     return "{" + ", ".join(map(str, values)) + "}"
 
 
-def _in_c(size: Size, open_sizes: Sequence[Var]) -> str:
+def in_c(size: Size, open_sizes: Sequence[Var]) -> str:
     if isinstance(size, tirx.IntImm):
         return str(size.value)
     if isinstance(size, Var):
         return f"open[{[size.same_as(each) for each in open_sizes].index(True)}]"
     if isinstance(size, tirx.Cast):
-        return _in_c(size.value, open_sizes)
+        return in_c(size.value, open_sizes)
     if type(size) not in _OPERATORS:
         raise NotStraightError
-    return _OPERATORS[type(size)].format(_in_c(size.a, open_sizes), _in_c(size.b, open_sizes))
+    return _OPERATORS[type(size)].format(in_c(size.a, open_sizes), in_c(size.b, open_sizes))
 
 
 class _Tables:
@@ -86,7 +87,7 @@ class _Tables:
         analyzer = Analyzer()
 
         def position(sizes: Sequence[Size]) -> int:
-            texts = tuple(_in_c(analyzer.simplify(size), entry.open_sizes) for size in sizes)
+            texts = tuple(in_c(analyzer.simplify(size), entry.open_sizes) for size in sizes)
             if texts not in runs:
                 runs[texts] = len(self.sizes)
                 for text in texts:

@@ -3,6 +3,7 @@
 #include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
+#define SYMBOL_PREFIX ""
 #include "program.h"
 
 typedef struct Idle { Session *session; pid_t process; struct Idle *next; } Idle;

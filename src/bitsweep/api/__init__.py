@@ -1,0 +1,1 @@
+"""What is behind the functions of the package itself."""

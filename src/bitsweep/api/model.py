@@ -1,0 +1,102 @@
+"""A compiled library as a Python function."""
+
+import os
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from bitsweep.results.library import read_info
+from bitsweep.results.model import BATCH_AXIS, TensorInfo
+from bitsweep.runtimes.local import library_in, open_here, require_runnable
+from bitsweep.runtimes.runner import Runner
+from bitsweep.support.errors import InputError
+
+
+class Model:
+    """Call it with an array for each of its `input_names`, in their order or by name.
+
+    It returns an array, or a list of them if it has several outputs.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be 1 or more, not {threads}.")
+        self._path, self._threads = library_in(Path(path)).resolve(), threads
+        self._info = info = read_info(self._path)
+        require_runnable(self._path, info)
+        self.input_names = tuple(each.name for each in info.model.inputs)
+        self.output_names = tuple(each.name for each in info.model.outputs)
+        self._first = open_here(self._path, info, threads)
+        self._own = threading.local()
+        self._own.library = self._first
+        # A GPU's library has one set of buffers.
+        self._turn = threading.Lock() if info.cuda else nullcontext()
+
+    def __call__(
+        self, /, *arrays: np.ndarray, **named: np.ndarray
+    ) -> np.ndarray | list[np.ndarray]:
+        given = dict(zip(self.input_names, arrays, strict=False))
+        if len(arrays) + len(named) != len(self.input_names) or {*given, *named} != {
+            *self.input_names
+        }:
+            raise InputError(
+                f"The model takes one array for each of {', '.join(self.input_names)}."
+            )
+        sizes: dict[str, int] = {}
+        inputs = [self._checked(x, (given | named)[x.name], sizes) for x in self._info.model.inputs]
+        with self._turn:
+            outputs = self._library().run(inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _library(self) -> Runner:
+        """Each thread has a virtual machine of its own, over the same weights."""
+        if not hasattr(self._own, "library"):
+            self._own.library = self._first if self._info.cuda else self._first.for_this_thread()
+        library: Runner = self._own.library
+        return library
+
+    def _checked(self, tensor: TensorInfo, array: object, sizes: dict[str, int]) -> np.ndarray:
+        """`sizes` collects the open ones, in which the inputs must agree."""
+        subject = f"Input {tensor.name!r}"
+        if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype:
+            kind = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
+            raise InputError(
+                f"{subject} must be a NumPy array of {tensor.dtype}, not {kind}. "
+                f"Convert it with numpy.asarray(x, {tensor.dtype!r})."
+            )
+        wanted, ranges = self._shape_of(tensor), self._info.model.ranges
+        if array.ndim != len(wanted) or any(
+            size != own
+            for size, own in zip(array.shape, wanted, strict=True)
+            if isinstance(own, int)
+        ):
+            shape = ", ".join(map(str, wanted))
+            raise InputError(f"{subject} must have the shape [{shape}], not {list(array.shape)}.")
+        for axis, (size, name) in enumerate(zip(array.shape, wanted, strict=True)):
+            if isinstance(name, int):
+                continue
+            if not ranges[name].low <= size <= ranges[name].high:
+                raise InputError(f"{ranges[name].requirement(f'Axis {axis} of {tensor.name!r}')}.")
+            if sizes.setdefault(name, size) != size:
+                raise InputError(
+                    f"{subject} has a {name} of {size}, and another input {sizes[name]}."
+                )
+        if (
+            tensor.span
+            and array.size
+            and not -tensor.span <= array.min() <= array.max() < tensor.span
+        ):
+            raise InputError(
+                f"{subject} indexes a table, so its values must be below {tensor.span}."
+            )
+        return np.asarray(array, order="C")
+
+    def _shape_of(self, tensor: TensorInfo) -> list[int | str]:
+        model, shape = self._info.model, list[int | str](tensor.shape)
+        if shape[:1] == [1]:
+            shape[0] = BATCH_AXIS if BATCH_AXIS in model.ranges else self._info.batch
+        for axis, name in tensor.open_axes.items():
+            shape[axis] = shape[axis] if self._info.cuda else name
+        return shape

@@ -1,0 +1,80 @@
+"""What the exports for a CPU and for a GPU share: the header, the example and the check."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from bitsweep.measure.checking.outputs import WholeOutputs
+from bitsweep.results.library import LibraryInfo
+from bitsweep.support.errors import BitsweepError
+
+_TAKEN_NAMES = "program", "session"
+_C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "uint8_t"}
+_GENERATED_ROWS = 4
+_TEMPLATES = {"{name}.h": "model.h.j2", "example.c": "example.c.j2", "check.c": "check.c.j2"}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`shape` has the usual sizes, and `sizes` the open ones by name."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    sizes: Sequence[object]
+
+    @property
+    def title(self) -> str:
+        """Safe inside a C comment."""
+        return re.sub(r"[^\w.:/ -]", "_", self.name, flags=re.ASCII)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def c_type(self) -> str:
+        return _C_TYPES.get(self.dtype, f"{self.dtype}_t")
+
+
+def require_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in _TAKEN_NAMES:
+        raise BitsweepError(
+            f"--name {name!r} must be a letter and then letters, digits or underscores, and "
+            f"neither {' nor '.join(_TAKEN_NAMES)}."
+        )
+
+
+def limits_of(whole: WholeOutputs, info: LibraryInfo) -> list[float]:
+    """The error that each output may have, and last that of a decoder's generated logits."""
+    limits = [whole.limit(index) for index in range(len(whole.expected[0]))]
+    if info.decoder:
+        limits.append(whole.limit(0, lambda logits: logits[0, -_GENERATED_ROWS:]))
+    return limits
+
+
+def write_sources(
+    folder: Path,
+    templates: Mapping[str, str],
+    facts: Mapping[str, Any],
+    checked: tuple[Sequence[np.ndarray], Sequence[np.ndarray]],
+) -> None:
+    """`templates` are further ones, by the file that each gives. `checked` has inputs, outputs."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    more = {"NAME": facts["name"].upper(), "given": checked[0], "expected": checked[1]}
+    for file, template in {**_TEMPLATES, **templates}.items():
+        (path := folder / file.format(**facts)).parent.mkdir(exist_ok=True)
+        path.write_text(environment.get_template(template).render(facts, **more))
+    with (folder / "check.bin").open("wb") as stored:
+        stored.writelines(each.tobytes() for each in (*checked[0], *checked[1]))

@@ -1,0 +1,33 @@
+"""Passes Snakemake's own events on to the display, if there is one."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from bitsweep.support.events import Event, has_display, post, step_name
+
+
+class _Relay(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._started: dict[int, Event] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        facts = vars(record)
+        if (kind := facts.get("event")) == "job_info" and facts["log"]:
+            event = Event("started", step_name(facts["log"][0]), facts["rule_name"])
+            post(self._started.setdefault(facts["jobid"], event))
+        elif kind == "job_finished" and (own := self._started.get(facts["job_id"])):
+            post(replace(own, kind="finished"))
+        elif kind == "job_error" and (own := self._started.get(facts["jobid"])):
+            post(replace(own, kind="failed"))
+
+
+def post_progress(workflow: Any) -> None:
+    from snakemake.logging import logger
+
+    if has_display():
+        rules = Counter(job.rule.name for job in workflow.dag.needrun_jobs() if job.log)
+        post(Event("planned", counts=dict(rules)))
+        logger.addHandler(_Relay())
