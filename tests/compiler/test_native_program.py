@@ -65,12 +65,13 @@ def test_a_forked_process_runs_it_too(path):
 
 def test_a_final_reshape_is_no_copy(tmp_path):
     g = Builder()
-    model = g.model(g("Resize", g.input([1, 21, 8, 8]), "", [1, 1, 4, 4], mode="linear"))
+    scores = g("Conv", g.input([1, 21, 8, 8]), np.eye(21).reshape(21, 21, 1, 1))
+    model = g.model(g("Resize", scores, "", [1, 1, 4, 4], mode="linear"))
     library, x = (
         Row(model, tmp_path).compile().library,
         IMAGES.ravel()[: 21 * 64].reshape(1, 21, 8, 8),
     )
-    assert [name.partition("_")[0] for name in read_info(library).calls] == ["pack", "resample"]
+    assert read_info(library).calls[-1].startswith("resample")
     np.testing.assert_allclose(
         *TvmLibrary(library, THREADS, 1).run([x]), *reference(model, x), atol=1e-5
     )

@@ -106,3 +106,13 @@ def attention(tokens=21, heads=3, size=16):
     )
     joined = g("Reshape", mixed, g.constant([-1, tokens, width], "int64"))
     return g.model(g("Add", x, dense(joined, width)))
+
+
+def text_network():
+    """A table, and an operator without a gradient between two layers."""
+    rng, g = np.random.default_rng(0), Builder()
+    x = g("Gather", rng.normal(size=(2048, 32)), g.input([1, 7], "int64"))
+    x = g("Softsign", g("MatMul", x, rng.normal(size=(32, 32))))
+    return g.model(
+        g("MatMul", g("Relu", g("MatMul", x, rng.normal(size=(32, 32)))), rng.normal(size=(32, 9)))
+    )

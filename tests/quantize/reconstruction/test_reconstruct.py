@@ -18,7 +18,7 @@ from bitsweep.support.numerics import relative_error
 from bitsweep.sweep.config.resolve import resolve_sweep
 from helpers.compiling import Compiled
 from helpers.data import export, inputs_for, write_listed
-from helpers.graphs import reference, residual_network
+from helpers.graphs import reference, residual_network, text_network
 from helpers.precisions import bundled
 
 SOURCE = residual_network(classes=40, size=(16, 16))
@@ -103,6 +103,13 @@ def test_a_stopped_run_refits_no_finished_block_unless_the_precision_changed(fol
     for name, own in left.layers.items():
         np.testing.assert_array_equal(own.weights.real(), resumed.layers[name].weights.real())
         np.testing.assert_array_equal(own.bias, resumed.layers[name].bias)
+
+
+def test_a_table_and_an_operator_without_a_gradient(tmp_path):
+    _, info = export(text_network(), tmp_path)
+    inputs_for(info, "calibration", count=32, pooled=True)
+    _, record = quantized(tmp_path, "w3a3-r", 3, first_and_last_bits=None, embeddings=True)
+    assert record.is_kept
 
 
 def test_too_few_inputs_are_refused(folder):

@@ -12,10 +12,11 @@ from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.descent import descend
+from bitsweep.quantize.reconstruction.loss import channel_importance
 from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
-from helpers.graphs import Builder, attention, reference, residual_network
+from helpers.graphs import Builder, attention, reference, residual_network, text_network
 from helpers.precisions import bundled
 
 CPU = torch.device("cpu")
@@ -44,23 +45,12 @@ def mobile_network():
     )
 
 
-def text_network():
-    """A table, and an operator without a gradient between two layers."""
-    rng, g = np.random.default_rng(0), Builder()
-    x = g("Gather", rng.normal(size=(2048, 32)), g.input([1, 7], "int64"))
-    x = g("Softsign", g("MatMul", x, rng.normal(size=(32, 32))))
-    return g.model(
-        g("MatMul", g("Relu", g("MatMul", x, rng.normal(size=(32, 32)))), rng.normal(size=(32, 9)))
-    )
-
-
 def ends_of(simulation, samples):
     network = simulation.network
     values = {
         name: torch.tensor(np.stack(x)) for name, *x in zip(network.inputs, *samples, strict=True)
     }
-    for block in network.blocks:
-        values |= simulation.run(block, values)
+    values = simulation.run_all(network.blocks, values)
     return [values[name] for name in network.ends]
 
 
@@ -128,6 +118,17 @@ def test_descent_moves_integers_scales_and_steps_and_lowers_the_error(tmp_path, 
     old, new = (each.layers[inner.name].weights for each in (start, end))
     assert 0.02 < np.mean(old.values != new.values) < 0.5 and (old.scale != new.scale).any()
     assert start.activations[inner.source].scale != end.activations[inner.source].scale
+
+
+def test_a_channel_counts_by_the_square_of_what_it_does_to_the_ends():
+    g = Builder()
+    first = g("Conv", g.input([1, 3, 20, 20]), np.eye(3).reshape(3, 3, 1, 1))
+    wider = g("Conv", first, np.eye(9, 3).reshape(9, 3, 1, 1) * np.reshape([3, 1, 0], (3, 1, 1)))
+    samples = torch.randn(16, 1, 3, 20, 20)
+    model = g.model(wider)
+    network = Network(model, find_layers(model.graph), [samples[0].numpy()], 1, CPU)
+    found = channel_importance(network, [{"input0": samples}])[first].ravel()
+    np.testing.assert_allclose(found, np.array([9, 1, 0]) * 3 / 10 + 0.1, rtol=0.1)
 
 
 def layers_by_block(model):

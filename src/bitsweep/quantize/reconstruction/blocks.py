@@ -17,6 +17,7 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
 
 _MOST_LAYERS, _MOST_IN_A_CHAIN = 6, 3
+_MOST_BATCH = 32
 _MOST_POOLING = 16
 """After more than this, too few values would be left to fit a block's weights by."""
 
@@ -83,6 +84,11 @@ class Network:
 
     def multiply_adds(self, layer: Layer) -> int:
         return self.sizes[layer.name] * prod(layer.rows.shape[1:])
+
+    def batch_within(self, blocks: Sequence[Block], values: int) -> int:
+        """How many samples fill all their tensors with so many values."""
+        written = (name for block in blocks for step in block.steps for name in step.writes)
+        return min(max(values // sum(map(self.sizes.__getitem__, written)), 1), _MOST_BATCH)
 
     def _traced(
         self, graph: onnx.GraphProto, layers: Sequence[Layer], sample: Sequence[np.ndarray]

@@ -38,6 +38,12 @@ class Simulation:
             results = list(map(torch.stack, zip(*each, strict=True)))
         return dict(zip(block.outputs, results, strict=True))
 
+    def run_all(self, blocks: Sequence[Block], given: Values) -> Values:
+        values = dict(given)
+        for block in blocks:
+            values |= self.run(block, values)
+        return values
+
     def _run(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
         values, stored = dict(zip(block.inputs, inputs, strict=True)), dict[str, Tensor]()
         for step in block.steps:
@@ -117,6 +123,17 @@ class QuantizedSimulation(Simulation):
         if step.layer:
             return [*operands[:2], bias]
         return [operands[step.reads.index(self._biased[name])], bias]
+
+    @torch.no_grad()
+    def measure_spreads(self, blocks: Sequence[Block], given: Values) -> None:
+        """Of the layers' results, by which their biases' steps are sized."""
+        names = [[x.name for x in block.layers if x.name in self.layers] for block in blocks]
+        watched = [
+            replace(x, outputs=[*x.outputs, *own]) for x, own in zip(blocks, names, strict=True)
+        ]
+        values = self.run_all(watched, given)
+        for name, layer in self.layers.items():
+            layer.spread = values[name].std(correction=0)
 
     def result(self) -> Rounded:
         start, steps = self._start, self.steps

@@ -1,0 +1,66 @@
+"""How far blocks' outputs are from the float model's, by what that does to the network's ends."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from bitsweep.quantize.reconstruction.blocks import Block, Network
+from bitsweep.quantize.reconstruction.simulation import Simulation, Values
+
+_FLOOR = 0.1
+"""Of the mean: a channel that a few samples left idle may still matter."""
+_IMAGES = 5
+_SMALLEST, _LARGEST = 1e-30, 1e15
+"""Of a variance. Past the largest it is a mask's, which is the same in both models."""
+
+
+def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str, Tensor]:
+    """For the blocks' outputs, each channel's squared gradient from random directions at the ends.
+
+    That is the diagonal of the Gauss-Newton matrix, as in BRECQ (Li et al., 2021).
+    """
+    floats, sums = Simulation(network), dict[str, Tensor]()
+    for given in batches:
+        values, inner = dict(given), {}
+        for block in network.blocks:
+            values |= (results := floats.run(block, values))
+            own = (x for x in results if results[x].is_floating_point() and x not in network.ends)
+            inner |= {name: results[name].requires_grad_() for name in own}
+        ends = [values[name] for name in network.ends if values[name].requires_grad]
+        directions = [torch.randn_like(x) / x.detach().norm() for x in ends]
+        found = torch.autograd.grad(ends, inner, directions, allow_unused=True) if ends else {}
+        for name, gradient in found.items():
+            if gradient is not None and gradient.ndim > 1:
+                channels = 2 if gradient.ndim >= _IMAGES else gradient.ndim - 1
+                others = [axis for axis in range(gradient.ndim) if axis != channels]
+                sums[name] = sums.get(name, 0) + gradient.square().sum(others, keepdim=True)
+    usable = {name: x for name, x in sums.items() if x.isfinite().all() and x.any()}
+    return {name: x / x.mean() + _FLOOR for name, x in usable.items()}
+
+
+class Loss:
+    """Weighted squared errors over the variances. The ends count as much as all the others."""
+
+    def __init__(
+        self,
+        network: Network,
+        blocks: Sequence[Block],
+        importance: Mapping[str, Tensor],
+        aims: Values,
+    ) -> None:
+        weights = {}
+        for name in (name for block in blocks if block.layers for name in block.outputs):
+            if (aim := aims[name]).is_floating_point():
+                own = importance.get(name, aim.new_ones(()))
+                if _SMALLEST < (variance := (own * (aim - aim.mean()).square()).mean()) < _LARGEST:
+                    weights[name] = own / variance
+        ends = len(weights.keys() & network.ends)
+        self._weights = {
+            name: own / (ends if name in network.ends else len(weights) - ends)
+            for name, own in weights.items()
+        }
+
+    def __call__(self, got: Values, aims: Values) -> Tensor:
+        errors = ((own * (got[x] - aims[x]).square()).mean() for x, own in self._weights.items())
+        return sum(errors, torch.zeros(()))
