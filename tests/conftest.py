@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -19,4 +20,11 @@ def imagenet():
 def no_imagenet_by_default():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("IMAGENET_DIR", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """`predict` tells TVM to load no compiler, which a later test's subprocess would inherit."""
+    with mock.patch.dict(os.environ):
         yield

@@ -22,9 +22,9 @@ SMALL = [*QUICK, "models=[net.onnx]", "dataset.path=images", "precisions=[int8]"
 SMALL_RUN = "results/runs/net/host/int8/O3/b1"
 
 
-def run(folder, *command, is_quiet=False):
-    """Unless it `is_quiet`, a sweep prints Snakemake's log, from which `jobs` are counted."""
-    if command[:2] in (("bitsweep", "run"), ("bitsweep", "compile")) and not is_quiet:
+def run(folder, *command):
+    """A sweep prints Snakemake's log, from which `jobs` are counted."""
+    if command[:2] in (("bitsweep", "run"), ("bitsweep", "compile")):
         command = *command[:2], "--verbose", *command[2:]
     return subprocess.run(
         [sys.executable, "-m", *map(str, command)],

@@ -49,7 +49,7 @@ def test_a_quiet_sweep_ends_in_a_python_call_and_a_c_program(tmp_path):
         return done
 
     settings = "models=[my_model.onnx] precisions=[int8] dataset.path=val report.accuracy_limit=0.5"
-    swept = shell(f"bitsweep run {' '.join(QUICK)} {settings}")
+    swept = shell(f"TVM_USE_RUNTIME_LIB=1 bitsweep run {' '.join(QUICK)} {settings}")
     assert len((swept.stdout + swept.stderr).splitlines()) <= 30 and "jobid" not in swept.stderr
     assert "rule compile:" in (tmp_path / "results/logs/snakemake.log").read_text()
     assert "  bitsweep export results/runs/my_model/host/int8/O3/b1 -o exported\n" in swept.stdout

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from bitsweep.cli.display import Display
+from bitsweep.runtimes.runner import RUNTIME_ONLY_VARIABLE
 from bitsweep.support.errors import DISK_FULL, BitsweepError, ConfigError, missing_extra
 from bitsweep.support.events import EVENTS_VARIABLE, new_events
 from bitsweep.support.files import installed_version
@@ -65,6 +66,8 @@ def _started(command: Sequence[str], events: str, **pipes: Any) -> Iterator[subp
     # A profile's commands must find this installation's Python, activated or not.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     variables = {**os.environ, "PATH": path, EVENTS_VARIABLE: events}
+    # Under it TVM has no compiler, which most steps need.
+    variables.pop(RUNTIME_ONLY_VARIABLE, None)
     interrupted, handlers = threading.Event(), {}
 
     def interrupt(*_: object) -> None:
@@ -109,8 +112,10 @@ def _quietly(command: Sequence[str], has_options: bool) -> Outcome:
         sys.stderr.writelines(lines)
     elif own := [line for line in lines if line.startswith("bitsweep: ")]:
         sys.stderr.writelines(own)
-    elif status and not display.has_failed and not output.result():
-        sys.stderr.writelines([*lines[-_QUOTED_LINES:], f"The whole log: {paths.WORKFLOW_LOG}\n"])
+    elif status:
+        is_explained = display.has_failed or output.result()
+        quoted = [] if is_explained else lines[-_QUOTED_LINES:]
+        sys.stderr.writelines([*quoted, f"Snakemake's log: {paths.WORKFLOW_LOG}\n"])
     return Outcome(status, output.result())
 
 

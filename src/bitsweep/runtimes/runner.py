@@ -12,6 +12,7 @@ import numpy as np
 from bitsweep.results.record import Skipped
 from bitsweep.results.target import ProbedTarget
 
+RUNTIME_ONLY_VARIABLE = "TVM_USE_RUNTIME_LIB"
 _Result = TypeVar("_Result")
 _RUNNERS = {
     "tvm": "bitsweep.runtimes.tvm_library:TvmLibrary",
@@ -26,7 +27,7 @@ _RUNNERS = {
 
 def without_compiler() -> None:
     """For a process that only runs libraries: TVM then loads in half the time."""
-    os.environ["TVM_USE_RUNTIME_LIB"] = "1"
+    os.environ[RUNTIME_ONLY_VARIABLE] = "1"
 
 
 class Runner(Protocol):

@@ -127,7 +127,7 @@ def _link(library: Path, program: Program, folder: Path, name: str) -> None:
 
     kernels, runtime = library.with_name(KERNELS_FILE), folder / "runtime"
     defined, wanted = (
-        binutil("nm", "--extern-only", "--just-symbols", which, kernels).split()
+        re.findall(r"(?m)^\S+", binutil("nm", "--extern-only", "--portability", which, kernels))
         for which in ("--defined-only", "--undefined-only")
     )
     if needed := [x for x in (*defined, *wanted) if "TVM" in x and x not in _PROVIDED]:
@@ -139,7 +139,7 @@ def _link(library: Path, program: Program, folder: Path, name: str) -> None:
         objects = [scratch / f"{name}_{part}.o" for part in ("runtime", "kernels", "weights")]
         renamed = (f"{each} {name}_{each}\n" for each in {*defined, *_PROVIDED})
         (scratch / "names").write_text("".join(renamed))
-        # The interface's own pointers to the runtime take the place of the kernels' empty ones.
+        # The kernels' pointers to the runtime are weak, so the interface's take their place.
         binutil("objcopy", "--strip-debug", f"--redefine-syms={scratch}/names", kernels, objects[1])
         _copy_weights(library, program, scratch / "weights.bin")
         sources = runtime / f"{name}.c", Path(shutil.move(runtime / "weights.c", scratch))
