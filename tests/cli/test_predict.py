@@ -18,8 +18,6 @@ from helpers.stored import write_result
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Other tests of this process need the compiler.
-    monkeypatch.setenv("TVM_THREAD_POOL_SPIN_COUNT", "1000")
     np.savez("in.npz", x=[[3.0, 1.0, -0.5], [0.0, 0.25, 1.0]])
 
 
