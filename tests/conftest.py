@@ -6,6 +6,8 @@ import pytest
 _IMAGENET_DIR = os.environ.get("IMAGENET_DIR")
 # On busy cores TVM's idle workers take minutes to finish spinning, and a process waits for them.
 os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "0"
+# So do those of BLAS and OpenMP, on cores that the other tests need.
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
 
 
 @pytest.fixture(scope="session")

@@ -50,12 +50,11 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
         for dim in value.type.tensor_type.shape.dim[:1]:
             if not dim.HasField("dim_value"):
                 dim.dim_value = batch
-    _forget_inferred_shapes(model)
-    return _fold_fully(model) if _unfolded(model) else model
+    return with_sizes(model, {})
 
 
 def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
-    """The same for open sizes by their names."""
+    """Fix open sizes by their names, in place, and fold what was computed from the shapes."""
     for value in model.graph.input:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in sizes:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 from tvm import relax
-from tvm.ir import Call, Expr, StringImm
+from tvm.ir import Call, Expr
 
-from bitsweep.compiler.ir.graph import op_name
+from bitsweep.compiler.ir.calls import described_call, is_described_call
 
-_NAME = "bitsweep.attention"
+_NAME = "attention"
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,14 @@ class Attention:
         return batch * self.heads * pairs * (self.size + self.value_size)
 
     def call(self, *tensors: Expr) -> Call:
-        sizes, header = tensors[0].ty.shape.values, StringImm(_JSON.dump_json(self).decode())
+        sizes = tensors[0].ty.shape.values
         shape = sizes[0], sizes[1 if self.is_arranged else 2], self.heads * self.value_size
-        return relax.call_pure_packed(
-            _NAME, *tensors, header, ty_args=relax.TensorType(shape, "float32")
-        )
+        result = relax.TensorType(shape, "float32")
+        return described_call(_NAME, list(tensors), _JSON.dump_json(self), result)
 
     @staticmethod
     def match(value: Expr) -> "tuple[Attention, list[Expr]] | None":
-        if op_name(value) != "call_pure_packed" or value.args[0].global_symbol != _NAME:
+        if not is_described_call(value, _NAME):
             return None
         _, *tensors, header = value.args
         return _JSON.validate_json(header.value), tensors

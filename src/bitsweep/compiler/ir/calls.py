@@ -22,12 +22,12 @@ from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.ranges import items_in
 
 
-def _call(name: str, arguments: list[Expr], header: bytes, result: Type) -> Call:
+def described_call(name: str, arguments: list[Expr], header: bytes, result: Type) -> Call:
     text = StringImm(header.decode())
     return relax.call_pure_packed(f"bitsweep.{name}", *arguments, text, ty_args=result)
 
 
-def _is_call(value: Expr, name: str) -> bool:
+def is_described_call(value: Expr, name: str) -> bool:
     is_packed = op_name(value) == "call_pure_packed"
     return is_packed and value.args[0].global_symbol == f"bitsweep.{name}"
 
@@ -76,7 +76,7 @@ class KernelCall:
 
     @staticmethod
     def match(value: Expr) -> KernelCall | None:
-        if not _is_call(value, "kernel"):
+        if not is_described_call(value, "kernel"):
             return None
         _, *arguments, operator, text = value.args
         header = _adapter(_Header, OPERATORS[operator.value]).validate_json(text.value)
@@ -101,7 +101,9 @@ class KernelCall:
         values = [relax.const(step.values, "float64") for step in self.steps]
         operator: type = type(self.kernel.op)
         arguments = [*self.inputs, *weights, *values, StringImm(operator.__name__)]
-        return _call("kernel", arguments, _adapter(_Header, operator).dump_json(header), result)
+        return described_call(
+            "kernel", arguments, _adapter(_Header, operator).dump_json(header), result
+        )
 
     def with_conv(self, **changes: Any) -> KernelCall:
         return replace(self, kernel=replace(self.kernel, op=replace(self.kernel.conv, **changes)))
@@ -140,13 +142,13 @@ class Pack:
 
     @staticmethod
     def match(value: Expr) -> Pack | None:
-        if not _is_call(value, "pack"):
+        if not is_described_call(value, "pack"):
             return None
         return Pack(value.args[1], *_REPACK.validate_json(value.args[2].value))
 
     def build(self) -> Call:
         header = _REPACK.dump_json((self.layout, self.quantization))
-        return _call("pack", [self.source], header, blocked_type(self.layout, self.source))
+        return described_call("pack", [self.source], header, blocked_type(self.layout, self.source))
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +160,11 @@ class Unpack:
 
     @staticmethod
     def match(value: Expr) -> Unpack | None:
-        if not _is_call(value, "unpack"):
+        if not is_described_call(value, "unpack"):
             return None
         return Unpack(value.args[1], _REPACK.validate_json(value.args[2].value)[0])
 
     def build(self, result: Type) -> Call:
-        return _call("unpack", [self.source], _REPACK.dump_json((self.layout, None)), result)
+        return described_call(
+            "unpack", [self.source], _REPACK.dump_json((self.layout, None)), result
+        )

@@ -5,12 +5,12 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 from tvm import relax
-from tvm.ir import Call, Expr, StringImm
+from tvm.ir import Call, Expr
 
-from bitsweep.compiler.ir.graph import op_name
+from bitsweep.compiler.ir.calls import described_call, is_described_call
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_NAME = "bitsweep.recurrence"
+_NAME = "recurrence"
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,12 @@ class Recurrence:
         return self.steps * self.rows * self.gates * self.hidden**2
 
     def call(self, terms: Expr, states: Expr, weights: Expr, bias: Expr) -> Call:
-        header = StringImm(_JSON.dump_json(self).decode())
         result = relax.TensorType(self.result_shape, "float32")
-        return relax.call_pure_packed(_NAME, terms, states, weights, bias, header, ty_args=result)
+        return described_call(_NAME, [terms, states, weights, bias], _JSON.dump_json(self), result)
 
     @staticmethod
     def match(value: Expr) -> "tuple[Recurrence, list[Expr]] | None":
-        if op_name(value) != "call_pure_packed" or value.args[0].global_symbol != _NAME:
+        if not is_described_call(value, _NAME):
             return None
         _, *arguments, header = value.args
         return _JSON.validate_json(header.value), arguments

@@ -1,5 +1,6 @@
 """What surrounds every step when Snakemake runs it."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,8 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
         }
         return SimpleNamespace(**{name: Path(p) if p else None for name, p in paths.items()})
 
+    # What the imports made stays alive, so no collection need search it, not even the last.
+    gc.freeze()
     set_time_limit(snakemake.config["timeout"])
     end_with_the_sweep()
     if snakemake.resources.get(TIMED) is None:
