@@ -24,9 +24,9 @@ EXPECTED = {
     "w4a8": (0.08, "stored as 4-bit"),
     "w3a8": (0.15, "stored as 3-bit"),
     "w4a4": (0.2, "stored as 4-bit"),
-    "w2a2": (0.7, "population count"),
-    "w1a2": (0.9, "population count"),
-    "w1a1": (1.2, "population count"),
+    "w2a2": (0.7, "stored as 2-bit"),
+    "w1a2": (0.9, "stored as 1-bit"),
+    "w1a1": (1.2, "stored as 1-bit"),
 }
 """The error that is allowed, and what the compiler's log says of the inner layers."""
 

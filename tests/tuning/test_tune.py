@@ -227,7 +227,7 @@ def test_metaschedule_searches_what_has_no_generator_and_resumes(tmp_path, monke
     assert "sch.split" in (tmp_path / "search/schedules.txt").read_text()
 
 
-@pytest.mark.parametrize("name", ["bf16", "int16", "w4g32", "w2a2"])
+@pytest.mark.parametrize("name", ["bf16", "int16", "w4g32", "w4a4", "w2a2"])
 def test_candidates_of_other_widths_pass_their_check(tmp_path, name):
     g, weights = Builder(), np.random.default_rng(0).normal(size=(32, 48, 3, 3))
     source = g.model(g("Conv", g.input([1, 48, 9, 9]), weights, pads=[1] * 4))

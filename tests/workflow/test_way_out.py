@@ -12,7 +12,7 @@ import onnx
 
 from bitsweep.report.history import read_summary
 from helpers.graphs import Builder
-from helpers.sweeps import QUICK, jobs, summary, sweep
+from helpers.sweeps import QUICK, summary, sweep
 
 ODD = """/block:2/it's a "$HOME" [*]"""
 AXES = [*QUICK, "models=[net.onnx]", "dataset.path=data.npz", "passes=[O3]"]
@@ -51,7 +51,8 @@ def test_the_pasted_command_cures_the_row_and_later_sweeps_remember_it(tmp_path)
         text=True,
         check=True,
     )
-    assert jobs(pasted)["compile"] == 1 and "loses too much" not in pasted.stdout
+    log = (tmp_path / "results/logs/snakemake.log").read_text()
+    assert log.count("rule compile:") == 1 and "loses too much" not in pasted.stdout
     plain, cured = summary(tmp_path)
     assert (
         float(plain["score"]) < 20 <= float(cured["score"]) and float(cured["integer_share"]) > 50

@@ -9,7 +9,7 @@ from tvm import tirx
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
-from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.kernel import LARGEST_SMALL, Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.tuning.bench import Program, compare
@@ -56,11 +56,12 @@ class GeneratorTask(TuningTask):
         kernel, rng = self._call.kernel, np.random.default_rng(0)
         if kernel.is_open:
             one, images = kernel.with_batch(1), range(kernel.dst.batch)
-            layouts = one.src, *one.operands
-            rows = [np.stack([_random_tensor(each, rng) for _ in images]) for each in layouts]
+            drawn = [_random_inputs(one, rng) for _ in images]
+            rows = list(map(np.stack, zip(*drawn, strict=True)))
             return rows, [np.full((len(images), one.dst.count), _UNWRITTEN, one.dst.dtype)]
-        inputs = [_random_tensor(layout, rng) for layout in (kernel.src, *kernel.operands)]
-        return inputs, [np.full(kernel.dst.count, _UNWRITTEN, kernel.dst.dtype)]
+        return _random_inputs(kernel, rng), [
+            np.full(kernel.dst.count, _UNWRITTEN, kernel.dst.dtype)
+        ]
 
     def function(self, candidate: Candidate) -> tirx.PrimFunc:
         return self._generated(candidate)[0]
@@ -78,6 +79,17 @@ class GeneratorTask(TuningTask):
 
 def _distance(first: Choice, second: Choice) -> int:
     return sum(a != b for a, b in zip(astuple(first), astuple(second), strict=True))
+
+
+def _random_inputs(kernel: Kernel, rng: np.random.Generator) -> list[np.ndarray]:
+    """Algorithms for a narrow source agree only on values that it can hold."""
+    source, *operands = (_random_tensor(each, rng) for each in (kernel.src, *kernel.operands))
+    if isinstance(conv := kernel.op, Conv):
+        if conv.source_bits:
+            source = source % 2**conv.source_bits + conv.source_low
+        if conv.is_small:
+            source = source % (LARGEST_SMALL[0] + 1)
+    return [source, *operands]
 
 
 def _random_tensor(layout: Layout, rng: np.random.Generator) -> np.ndarray:
