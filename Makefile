@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 .PHONY: sweep test test-quick quick lint venv
 
 sweep: $(INSTALLED)
-	set -f; $(BIN)/bitsweep run $(ARGS)
+	@set -f; $(BIN)/bitsweep run $(ARGS)
 
 # Three workers keep two cores busy, as the tests on Slurm and RPC mostly wait.
 test: $(INSTALLED)

@@ -21,7 +21,7 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.runner import Artifact
 
-ROUNDS, SECONDS = 15, 0.15
+ROUNDS, SECONDS, ALIGNMENT = 15, 0.15, 64
 SETTLING_SECONDS = 0.02
 """The other pool's threads spin for a moment."""
 
@@ -39,6 +39,13 @@ def pointers(arrays: list[np.ndarray]) -> ctypes.Array[ctypes.c_void_p]:
     return (ctypes.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays))
 
 
+def aligned(array: np.ndarray) -> np.ndarray:
+    """Zeros like it, placed so that the library need not copy them."""
+    room = np.zeros(array.nbytes + ALIGNMENT, np.uint8)
+    own = room[-room.ctypes.data % ALIGNMENT :][: array.nbytes]
+    return own.view(array.dtype).reshape(array.shape)
+
+
 def runtime_kb(archive: Path) -> float:
     """The code of all that is not a kernel."""
     lines = subprocess.check_output(["size", "-A", archive], text=True).split("\n\n")[0].split("\n")
@@ -54,7 +61,7 @@ def measure(run: Path, folder: Path, name: str) -> None:
     inputs, _ = next(drawn.batches(info.batch))
     original = Artifact("tvm", run / "model.so", info.batch).open(info.target.threads)
     expected = original.run(inputs)
-    outputs, started = list(map(np.zeros_like, expected)), time.perf_counter()
+    outputs, started = list(map(aligned, expected)), time.perf_counter()
     library = ctypes.CDLL(str(folder / f"lib{name}.so"))
     (create := library[f"{name}_create"]).restype = ctypes.c_void_p
     session = ctypes.c_void_p(create(0))

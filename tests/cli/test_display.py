@@ -28,9 +28,9 @@ def begun(wait):
     return display
 
 
-def test_a_file_gets_a_line_for_each_step_and_one_a_minute_while_none_ends(wait, capsys):
+def test_a_file_is_told_of_each_step_and_gets_a_line_a_minute_while_none_ends(wait, capsys):
     display = begun(wait)
-    for _ in range(5):
+    for _ in range(7):
         wait(30)
         display.refresh()
     display.take(Event("warning", "[b]/latency", text="it is slow"))
@@ -39,12 +39,24 @@ def test_a_file_gets_a_line_for_each_step_and_one_a_minute_while_none_ends(wait,
         display.take(Event("finished", step, "latency"))
     display.close()
     assert capsys.readouterr().err.splitlines() == [
-        "[1/4] m/export: 4 s",
+        "[2/4] m/export: 4 s",
         "[2/4] a/latency: 10 s",
         "[2/4] [b]/latency: 3/10 rounds timed",
         "[b]/latency: it is slow",
         "[4/4] latency, 2 steps: 0 s",
     ]
+
+
+def test_steps_that_end_close_together_share_a_line(wait, capsys):
+    display = Display()
+    display.take(Event("planned", counts=dict.fromkeys("abcd", 1)))
+    for rule, seconds in zip("abcd", (4, 1, 12, 2), strict=True):
+        display.take(Event("started", rule, rule))
+        wait(seconds)
+        display.take(Event("finished", rule, rule))
+        display.refresh()
+    display.close()
+    assert capsys.readouterr().err == "[3/4] a: 4 s; b: 1 s; c: 12 s\n[4/4] d: 2 s\n"
 
 
 def test_a_terminal_shows_what_is_done_what_runs_and_the_time_left(wait, capsys, monkeypatch):

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from bitsweep.support.events import Event
 
-_LONGEST_SILENCE = 60
+_SHORTEST_SILENCE, _LONGEST_SILENCE = 15, 60
 _MOST_SHOWN = 4
 
 
@@ -25,7 +25,7 @@ class _Running:
 
 
 class Display:
-    """Without a terminal, a rule's steps that finish within a minute share their line."""
+    """Without a terminal, steps that finish close together share their line."""
 
     def __init__(self) -> None:
         self.has_started = self.has_failed = False
@@ -36,6 +36,7 @@ class Display:
         self._running: dict[str, _Running] = {}
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._untold: dict[str, list[str]] = defaultdict(list)
+        self._due: list[str] = []
         self._told = time.monotonic()
 
     @property
@@ -63,7 +64,7 @@ class Display:
                 self._seconds[own.rule].append(time.monotonic() - own.started)
                 self._untold[own.rule].append(event.step)
             if self._left[own.rule] <= 0:
-                self._tell(own.rule)
+                self._sum_up(own.rule)
 
     def refresh(self) -> None:
         if self._is_live:
@@ -71,15 +72,18 @@ class Display:
             lines = "\n".join([f"{self._count()} steps done{self._time_left()}", *running])
             self._live.update(Text(lines, no_wrap=True, overflow="ellipsis"), refresh=True)
         elif time.monotonic() > self._told + _LONGEST_SILENCE:
-            for step, own in self._running.items() if not self._untold else ():
-                self._print(f"[{self._count()}] {step}: {own.progress or 'running'}")
             for rule in list(self._untold):
-                self._tell(rule)
+                self._sum_up(rule)
+            running = self._running.items()
+            self._tell(self._due or [f"{x}: {own.progress or 'running'}" for x, own in running])
+        elif time.monotonic() > self._told + _SHORTEST_SILENCE:
+            self._tell(self._due)
 
     def close(self) -> None:
         self._live.stop()
         for rule in list(self._untold):
-            self._tell(rule)
+            self._sum_up(rule)
+        self._tell(self._due)
 
     def _count(self) -> str:
         return f"{self._total - self._left.total()}/{self._total}"
@@ -93,12 +97,15 @@ class Display:
         left = sum(count * usual[rule] for rule, count in self._left.items()) - sum(spent)
         return f", about {timedelta(seconds=max(round(left), 1))} left"
 
-    def _tell(self, rule: str) -> None:
+    def _sum_up(self, rule: str) -> None:
         if (steps := self._untold.pop(rule, None)) and not self._is_live:
             subject = steps[0] if len(steps) == 1 else f"{rule}, {len(steps)} steps"
-            self._print(
-                f"[{self._count()}] {subject}: {sum(self._seconds[rule][-len(steps) :]):.0f} s"
-            )
+            self._due.append(f"{subject}: {sum(self._seconds[rule][-len(steps) :]):.0f} s")
+
+    def _tell(self, texts: list[str]) -> None:
+        if texts:
+            self._print(f"[{self._count()}] {'; '.join(texts)}")
+        self._due = []
 
     def _print(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
