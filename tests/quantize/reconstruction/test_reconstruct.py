@@ -36,7 +36,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def quantized(folder, name="w2a2-r", seconds=8, **changes):
+def quantized(folder, name="w2a2-r", seconds=16, **changes):
     precision = bundled(name, reconstruction={"seconds": seconds}, **changes)
     files = folder / "model.onnx", folder / "calibration.json"
     quantize_file(*files, precision, 1, out := folder / "out/model.onnx", folder / "layers.csv")
@@ -44,8 +44,8 @@ def quantized(folder, name="w2a2-r", seconds=8, **changes):
 
 
 def unseen(folder):
-    inputs = inputs_for(folder / "model.json", path=write_listed(folder / "more", range(64)))
-    others = [str(folder / f"more/image{seed}.JPEG") for seed in range(48, 64)]
+    inputs = inputs_for(folder / "model.json", path=write_listed(folder / "more", range(112)))
+    others = [str(folder / f"more/image{seed}.JPEG") for seed in range(48, 112)]
     return inputs.batch_of(map(inputs.names.index, others))[0]
 
 
@@ -55,7 +55,7 @@ def test_it_beats_gptq_on_other_images_in_its_time_and_the_library_computes_the_
     model, record = quantized(folder)
     assert not unfitted.is_kept and "raise reconstruction.seconds" in unfitted.note
     assert (
-        record.is_kept and 6 < record.seconds < 8.2 and (record.fitted, record.held_out) == (42, 6)
+        record.is_kept and 8 < record.seconds < 16.2 and (record.fitted, record.held_out) == (42, 6)
     )
     onnx.checker.check_model(model, full_check=True)
     before, after = (
@@ -95,9 +95,9 @@ def test_a_stopped_run_refits_no_finished_block_unless_the_precision_changed(fol
     monkeypatch.setattr(Checkpoints, "save", saving)
     for name in ("w2a4-r", "w2a2-r"):
         with pytest.raises(KeyboardInterrupt):
-            quantized(folder, name, 6)
-    _, record = quantized(folder, seconds=6)
-    assert [stage for stage, *_ in saved] == [0, 1, 0, 1, 2, 3, 4] and record.seconds < 6.2
+            quantized(folder, name, 12)
+    _, record = quantized(folder, seconds=12)
+    assert [stage for stage, *_ in saved] == [0, 1, 0, 1, 2, 3] and record.seconds < 12.2
     left, resumed = saved[3][2], saved[4][1]
     assert left.activations == resumed.activations and left.layers != saved[2][1].layers
     for name, own in left.layers.items():

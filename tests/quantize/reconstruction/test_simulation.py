@@ -12,7 +12,7 @@ from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.descent import descend
-from bitsweep.quantize.reconstruction.loss import channel_importance
+from bitsweep.quantize.reconstruction.loss import Loss, channel_importance
 from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
@@ -113,7 +113,7 @@ def test_descent_moves_integers_scales_and_steps_and_lowers_the_error(tmp_path, 
 
     before = loss().item()
     monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
-    assert 50 < descend(simulation, loss, 1, 160) <= 80 and loss().item() < before / 4
+    assert 50 < descend(simulation, loss, 160) <= 80 and loss().item() < before / 4
     inner, end = plan.layers[2], simulation.result()
     old, new = (each.layers[inner.name].weights for each in (start, end))
     assert 0.02 < np.mean(old.values != new.values) < 0.5 and (old.scale != new.scale).any()
@@ -129,6 +129,18 @@ def test_a_channel_counts_by_the_square_of_what_it_does_to_the_ends():
     network = Network(model, find_layers(model.graph), [samples[0].numpy()], 1, CPU)
     found = channel_importance(network, [{"input0": samples}])[first].ravel()
     np.testing.assert_allclose(found, np.array([9, 1, 0]) * 3 / 10 + 0.1, rtol=0.1)
+
+
+@pytest.mark.parametrize("common", [0, 3])
+def test_a_shift_of_all_the_logits_counts_by_how_much_they_move_together(common):
+    g = Builder()
+    model = g.model(end := g("MatMul", g.input([1, 50]), np.eye(50)))
+    network = Network(model, find_layers(model.graph), [np.ones((1, 50), "f4")], 1, CPU)
+    torch.manual_seed(0)
+    aim = torch.randn(2000, 1, 50) + common * torch.randn(2000, 1, 1)
+    loss, signs = Loss(network, *network.blocks, {}, {end: aim}), (-1) ** torch.arange(50)
+    shifted, scattered = (loss({end: aim + each}, {end: aim}) for each in (1, signs))
+    assert float(shifted / scattered) == pytest.approx(1 / (1 + 50 * common**2), rel=0.1)
 
 
 def layers_by_block(model):

@@ -1,1 +1,1 @@
-"""Fits a quantized model to the float one, block by block and then whole."""
+"""Fits a quantized model to the float one, block by block."""

@@ -15,10 +15,8 @@ _WARMING = 0.05
 _FEWEST_STEPS = 100
 
 
-def descend(
-    simulation: QuantizedSimulation, loss: Callable[[], Tensor], pace: float, deadline: float
-) -> int:
-    """`pace` multiplies the rates. Returns how many steps there was time for."""
+def descend(simulation: QuantizedSimulation, loss: Callable[[], Tensor], deadline: float) -> int:
+    """Returns how many steps there was time for."""
     layers = simulation.layers.values()
     for each in (coded := [each for each in layers if each.has_codes]):
         each.loosen()
@@ -42,7 +40,7 @@ def descend(
         error.backward()
         progress, count = (time.monotonic() - started) / (deadline - started), count + 1
         shape = min(progress / _WARMING, 1) * max(1 - progress, 0)
-        rate = pace * shape / math.sqrt(max(count / progress, _FEWEST_STEPS))
+        rate = shape / math.sqrt(max(count / progress, _FEWEST_STEPS))
         for group in optimizer.param_groups:
             group["lr"] = group["rate"] * rate
         optimizer.step()

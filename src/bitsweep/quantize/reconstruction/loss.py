@@ -1,6 +1,6 @@
-"""How far blocks' outputs are from the float model's, by what that does to the network's ends."""
+"""How far a block's outputs are from the float model's, by what that does to the network's ends."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,6 +13,22 @@ _FLOOR = 0.1
 _IMAGES = 5
 _SMALLEST, _LARGEST = 1e-30, 1e15
 """Of a variance. Past the largest it is a mask's, which is the same in both models."""
+
+
+def _channel_axis(samples: Tensor) -> int:
+    return 2 if samples.ndim >= _IMAGES else samples.ndim - 1
+
+
+def _leveller(end: Tensor) -> Callable[[Tensor], Tensor]:
+    """Shrinks what all of an end's channels have in common, until it counts as one of them.
+
+    Otherwise most of a classifier's error can be a shift of all its logits, which changes no class.
+    """
+    axis, end = _channel_axis(end), end.detach()
+    common = end.mean(axis, keepdim=True)
+    ratio = (end - common).square().mean() / ((end.shape[axis] - 1) * common.var(correction=0))
+    taken = 1 - ratio.nan_to_num(1).clamp(max=1).sqrt()
+    return lambda values: values - taken * values.mean(axis, keepdim=True)
 
 
 def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str, Tensor]:
@@ -28,12 +44,11 @@ def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str,
             own = (x for x in results if results[x].is_floating_point() and x not in network.ends)
             inner |= {name: results[name].requires_grad_() for name in own}
         ends = [values[name] for name in network.ends if values[name].requires_grad]
-        directions = [torch.randn_like(x) / x.detach().norm() for x in ends]
+        directions = [_leveller(x)(torch.randn_like(x)) / x.detach().norm() for x in ends]
         found = torch.autograd.grad(ends, inner, directions, allow_unused=True) if ends else {}
         for name, gradient in found.items():
             if gradient is not None and gradient.ndim > 1:
-                channels = 2 if gradient.ndim >= _IMAGES else gradient.ndim - 1
-                others = [axis for axis in range(gradient.ndim) if axis != channels]
+                others = [x for x in range(gradient.ndim) if x != _channel_axis(gradient)]
                 sums[name] = sums.get(name, 0) + gradient.square().sum(others, keepdim=True)
     usable = {name: x for name, x in sums.items() if x.isfinite().all() and x.any()}
     return {name: x / x.mean() + _FLOOR for name, x in usable.items()}
@@ -45,13 +60,16 @@ class Loss:
     def __init__(
         self,
         network: Network,
-        blocks: Sequence[Block],
+        block: Block,
         importance: Mapping[str, Tensor],
         aims: Values,
     ) -> None:
-        weights = {}
-        for name in (name for block in blocks if block.layers for name in block.outputs):
+        weights, self._levellers = {}, {}
+        for name in block.outputs:
             if (aim := aims[name]).is_floating_point():
+                if name in network.ends:
+                    self._levellers[name] = _leveller(aim)
+                    aim = self._levellers[name](aim)
                 own = importance.get(name, aim.new_ones(()))
                 if _SMALLEST < (variance := (own * (aim - aim.mean()).square()).mean()) < _LARGEST:
                     weights[name] = own / variance
@@ -62,5 +80,7 @@ class Loss:
         }
 
     def __call__(self, got: Values, aims: Values) -> Tensor:
-        errors = ((own * (got[x] - aims[x]).square()).mean() for x, own in self._weights.items())
-        return sum(errors, torch.zeros(()))
+        errors = {name: got[name] - aims[name] for name in self._weights}
+        errors |= {x: level(errors[x]) for x, level in self._levellers.items() if x in errors}
+        weighted = ((own * errors[x].square()).mean() for x, own in self._weights.items())
+        return sum(weighted, torch.zeros(()))

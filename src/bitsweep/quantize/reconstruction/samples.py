@@ -16,7 +16,9 @@ from bitsweep.quantize.reconstruction.store import BYTES_PER_VALUE, Store
 from bitsweep.quantize.reconstruction.views import Views
 
 Side = Literal["float", "quantized"]
-_MOST_BYTES, _MOST_VIEWS, _FEWEST = 8e9, 8, 16
+_MOST_BYTES, _MOST_VIEWS = 8e9, 8
+_FEWEST = 64
+"""On fewer, a fit can be worse than its start on other inputs."""
 _PASSED_VALUES = 2**24
 _STORING = 1.5
 """Times a block's own time: what it takes with reading, rounding and writing."""

@@ -1,8 +1,8 @@
-"""Fits one block after another, and then the whole network, in the time that there is."""
+"""Fits one block after another, in the time that there is."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -20,17 +20,12 @@ from bitsweep.quantize.reconstruction.samples import Samples, Side
 from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation, Values
 from bitsweep.support.steplog import Progress, log, terminal
 
-_WHOLE_SHARE, _PASSING_SHARE, _REGRESSION_SHARE = 0.35, 0.1, 0.3
-"""Of the time: for the whole network, for passing samples on, and of a block's for closed forms."""
-_WHOLE_PACE = 0.25
-"""Of a block's rates, as all the layers then move at once."""
+_PASSING_SHARE, _REGRESSION_SHARE = 0.25, 0.3
+"""Of the time, for passing samples on, and of a block's, for closed forms."""
 _POSITIONS, _LEARNED_VALUES = 800, 2**27
 """A step's batch multiplies each weight about so often, and its tensors hold at most so much."""
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES = 12, 16_384
-_MOST_JUDGING, _ENDLESS = 32, 2**31
-
-Pairs = Callable[[Sequence[int]], tuple[Values, Values]]
-"""From samples to the quantized model's inputs and the float model's outputs."""
+_MOST_JUDGING = 32
 
 
 class Stages:
@@ -60,7 +55,7 @@ class Stages:
             network, (samples.views.read(x, device) for x in batches)
         )
         self._settled: set[str] = set()
-        self._progress = Progress(len(network.blocks) + 1, "blocks reconstructed")
+        self._progress = Progress(len(network.blocks), "blocks reconstructed")
         log.info("%d blocks and %d samples, on the %s", len(network.blocks), samples.count, device)
 
     def _left(self) -> float:
@@ -68,30 +63,29 @@ class Stages:
 
     def run(self, state: Rounded) -> Rounded:
         blocks, checkpoints, samples = self._network.blocks, self._checkpoints, self._samples
-        if done := sum(map(checkpoints.has, range(len(blocks) + 1))):
+        if done := sum(map(checkpoints.has, range(len(blocks)))):
             terminal.info("%d blocks were already reconstructed", done)
-        for index, block in enumerate([*blocks, None]):
+        for index, block in enumerate(blocks):
             if index >= done and self._left() <= 0:
                 terminal.warning("no time is left after %d of %d blocks", index, len(blocks))
                 break
-            if block and done < len(blocks):
+            if done < len(blocks):
                 samples.pass_through(block, self._floats, "float")
             if index < done:
                 state = checkpoints.load(index, state)
             else:
-                before = state
-                state = self._fit_block(index, state) if block else self._fit_whole(state)
+                before, state = state, self._fit_block(index, state)
                 checkpoints.save(index, before, state, time.monotonic() - self._started)
                 self._progress.update(index + 1)
-            if block and done < len(blocks):
-                samples.pass_through(block, own := self._simulation(state, [block]), "quantized")
+            if max(done, index + 1) < len(blocks):
+                samples.pass_through(block, own := self._simulation(state, block), "quantized")
                 samples.forget_before(index)
                 self._settled.update(own.steps)
         return state
 
-    def _simulation(self, state: Rounded, blocks: Sequence[Block]) -> QuantizedSimulation:
-        settled = () if blocks is self._network.blocks else self._settled
-        return QuantizedSimulation(self._network, self._plan, self._widths, state, blocks, settled)
+    def _simulation(self, state: Rounded, block: Block) -> QuantizedSimulation:
+        network, settled = self._network, self._settled
+        return QuantizedSimulation(network, self._plan, self._widths, state, [block], settled)
 
     def _effort(self, layers: Sequence[Layer]) -> float:
         """Many weights need many steps, and many positions make each of those slow."""
@@ -101,8 +95,7 @@ class Stages:
         (block, *later), samples = self._network.blocks[index:], self._samples
         if not block.layers:
             return state
-        reserved = _WHOLE_SHARE * (self._deadline - self._started)
-        reserved += samples.count * (2 * sum(samples.passing[index:]) - samples.passing[index])
+        reserved = samples.count * (2 * sum(samples.passing[index:]) - samples.passing[index])
         effort = self._effort(block.layers)
         share = effort / (effort + sum(self._effort(each.layers) for each in later))
         seconds = share * max(self._left() - reserved, 0)
@@ -111,17 +104,12 @@ class Stages:
             if (now := time.monotonic()) < deadline:
                 own = _REGRESSION_SHARE * seconds * self._effort([layer]) / effort
                 regressed = self._regressed(block, layer, regressed, now + own)
-
-        def pairs(indices: Sequence[int]) -> tuple[Values, Values]:
-            given = samples.read("quantized", block.inputs, indices)
-            return given, samples.read("float", block.outputs, indices)
-
-        return self._learned(index, [block], pairs, samples.count, [state, regressed], deadline)
+        return self._learned(index, [state, regressed], deadline)
 
     @torch.no_grad()
     def _regressed(self, block: Block, layer: Layer, state: Rounded, deadline: float) -> Rounded:
         regression, before, samples = Regression(layer, state), block.before(layer), self._samples
-        quantized, columns = self._simulation(state, [before]), layer.rows[0].size
+        quantized, columns = self._simulation(state, before), layer.rows[0].size
 
         def source(model: Simulation, side: Side, indices: range) -> np.ndarray:
             given = samples.read(side, block.inputs, indices)
@@ -136,59 +124,42 @@ class Stages:
                 break
         return regression.result(self._plan, self._widths[layer.name])
 
-    def _fit_whole(self, state: Rounded) -> Rounded:
-        """Distils the float model, from views that are ever new."""
-        blocks, views = self._network.blocks, self._samples.views
-
-        @torch.no_grad()
-        def pairs(indices: Sequence[int]) -> tuple[Values, Values]:
-            given = views.read(indices, self._network.device)
-            return given, self._floats.run_all(blocks, given)
-
-        count = _ENDLESS if views.are_varied else views.plain
-        return self._learned(len(blocks), blocks, pairs, count, [state], self._deadline)
-
-    def _learned(
-        self,
-        index: int,
-        blocks: Sequence[Block],
-        pairs: Pairs,
-        count: int,
-        candidates: list[Rounded],
-        deadline: float,
-    ) -> Rounded:
+    def _learned(self, index: int, candidates: list[Rounded], deadline: float) -> Rounded:
         """Whichever is best on the held-out samples: one of these, or what descent makes of it."""
-        network, held_out = self._network, self._samples.held_out
-        judging = self._samples.batches(blocks, 0, min(held_out, _MOST_JUDGING))
-        example, aims = pairs(judging[0])
-        loss = Loss(network, blocks, self._importance, aims)
+        network, samples, block = self._network, self._samples, self._network.blocks[index]
+
+        def pair(indices: Sequence[int]) -> tuple[Values, Values]:
+            given = samples.read("quantized", block.inputs, indices)
+            return given, samples.read("float", block.outputs, indices)
+
+        judging = samples.batches([block], 0, min(samples.held_out, _MOST_JUDGING))
+        example, aims = pair(judging[0])
+        loss = Loss(network, block, self._importance, aims)
 
         @torch.no_grad()
         def judged(state: Rounded) -> float:
-            own = self._simulation(state, blocks)
-            each = [float(loss(own.run_all(blocks, x), y)) for x, y in map(pairs, judging)]
+            own = self._simulation(state, block)
+            each = [float(loss(own.run(block, x), y)) for x, y in map(pair, judging)]
             return float(np.nan_to_num(np.mean(each), nan=np.inf))
 
         started = time.monotonic()
         losses = list(map(judged, candidates))
         deadline -= (time.monotonic() - started) / len(candidates)
-        simulation = self._simulation(candidates[int(np.argmin(losses))], blocks)
-        simulation.measure_spreads(blocks, example)
-        layers = [layer for block in blocks for layer in block.layers]
+        simulation = self._simulation(candidates[int(np.argmin(losses))], block)
+        simulation.measure_spreads([block], example)
+        layers = block.layers
         reuse = sum(map(network.multiply_adds, layers)) / sum(x.rows.size for x in layers)
         batch = min(
-            max(round(_POSITIONS / reuse), 2), network.batch_within(blocks, _LEARNED_VALUES)
+            max(round(_POSITIONS / reuse), 2), network.batch_within([block], _LEARNED_VALUES)
         )
 
         def next_loss() -> Tensor:
             self._progress.update(index, f"{self._left():.0f} s left")
-            given, aims = pairs(self._rng.integers(held_out, count, batch).tolist())
-            return loss(simulation.run_all(blocks, given), aims)
+            given, aims = pair(self._rng.integers(samples.held_out, samples.count, batch).tolist())
+            return loss(simulation.run(block, given), aims)
 
-        simulation.is_coarse = self._floats.is_coarse = True
-        pace = _WHOLE_PACE if blocks is network.blocks else 1
-        steps = descend(simulation, next_loss, pace, deadline)
-        self._floats.is_coarse = False
+        simulation.is_coarse = True
+        steps = descend(simulation, next_loss, deadline)
         if steps:
             candidates = [*candidates, simulation.result()]
             losses.append(judged(candidates[-1]))
