@@ -74,8 +74,8 @@ class Display:
         elif time.monotonic() > self._told + _LONGEST_SILENCE:
             for rule in list(self._untold):
                 self._sum_up(rule)
-            running = self._running.items()
-            self._tell(self._due or [f"{x}: {own.progress or 'running'}" for x, own in running])
+            steps = self._running.items()
+            self._tell(self._due or [f"{x}: {own.progress or 'running'}" for x, own in steps])
         elif time.monotonic() > self._told + _SHORTEST_SILENCE:
             self._tell(self._due)
 

@@ -38,7 +38,7 @@ def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str,
     """
     floats, sums = Simulation(network), dict[str, Tensor]()
     for given in batches:
-        values, inner = dict(given), {}
+        values, inner = dict(given), dict[str, Tensor]()
         for block in network.blocks:
             values |= (results := floats.run(block, values))
             own = (x for x in results if results[x].is_floating_point() and x not in network.ends)
