@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from bitsweep.cli.display import Display
-from bitsweep.runtimes.runner import RUNTIME_ONLY_VARIABLE
 from bitsweep.support.errors import DISK_FULL, BitsweepError, ConfigError, missing_extra
 from bitsweep.support.events import EVENTS_VARIABLE, new_events
 from bitsweep.support.files import installed_version
+from bitsweep.support.variables import RUNTIME_ONLY_VARIABLE
 from bitsweep.support.watchdog import die_with_parent
 from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.config.schema import Sweep

@@ -11,8 +11,8 @@ import numpy as np
 
 from bitsweep.results.record import Skipped
 from bitsweep.results.target import ProbedTarget
+from bitsweep.support.variables import RUNTIME_ONLY_VARIABLE
 
-RUNTIME_ONLY_VARIABLE = "TVM_USE_RUNTIME_LIB"
 _Result = TypeVar("_Result")
 _RUNNERS = {
     "tvm": "bitsweep.runtimes.tvm_library:TvmLibrary",

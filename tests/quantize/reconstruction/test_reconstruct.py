@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from bitsweep.quantize.methods.qronos import Drift
+from bitsweep.quantize.mixed.search import quantize_mixed
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.reconstruction import stages
 from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
@@ -16,10 +17,13 @@ from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from bitsweep.sweep.config.resolve import resolve_sweep
+from bitsweep.targets.cpu_features import resolve
+from bitsweep.tuning.layer_times import time_layers
 from helpers.compiling import Compiled
 from helpers.data import export, inputs_for, write_listed
 from helpers.graphs import reference, residual_network, text_network
 from helpers.precisions import bundled
+from helpers.stored import read_result, write_result
 
 SOURCE = residual_network(classes=40, size=(16, 16))
 
@@ -110,6 +114,23 @@ def test_a_table_and_an_operator_without_a_gradient(tmp_path):
     inputs_for(info, "calibration", count=32, pooled=True)
     _, record = quantized(tmp_path, "w3a3-r", 3, first_and_last_bits=None, embeddings=True)
     assert record.is_kept
+
+
+def test_a_mixed_search_fits_on_none_of_the_inputs_that_judge_it(folder):
+    target = {"llvm": resolve("host"), "threads": 1, "cpu_flags": []}
+    write_result(folder / "t.json", {}, target)
+    given = [folder / name for name in ("model.onnx", "calibration.json", "t.json")]
+    drops = []
+    for seconds in (0, 16):
+        made = [folder / name for name in ("mixed.onnx", "layers.csv", "search.json")]
+        mixed = {"aim": "size", "widths": [[2, 4], [2, 2]]}
+        precision = bundled("mixed-r", mixed=mixed, reconstruction={"seconds": seconds})
+        quantize_mixed(*given, precision, time_layers, *made)
+        onnx.checker.check_model(made[0], full_check=True)
+        drops.append(read_result(made[2])["expected_drop"])
+    record = Reconstructed.read(Reconstructed.beside(made[0]))
+    assert drops[1] <= drops[0] and record.snr_db != record.gptq_snr_db
+    assert record.fitted + record.held_out == 32
 
 
 def test_too_few_inputs_are_refused(folder):
