@@ -47,6 +47,15 @@ def test_the_file_is_standard_and_the_library_computes_it(tmp_path, name):
         assert relative_error([library(x)], defined) < max(noise / 3, 1e-4)
 
 
+def test_the_baseline_runs_a_clip_before_four_bits(tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    x = g("Clip", g("Conv", g.input([1, 8, 6, 6]), rng.normal(size=(8, 8, 1, 1))), 0, 6)
+    source = g.model(g("Conv", x, rng.normal(size=(8, 8, 1, 1))))
+    model, x = quantized(source, tmp_path, bundled("w4a4", first_and_last_bits=None))
+    optimized = OnnxRuntime(model.SerializeToString(), 1).run([x])
+    assert relative_error(optimized, reference(model, x)) < 0.05
+
+
 @pytest.mark.parametrize("name", ["bf16", "int16", "w4g32", "w4a4"])
 def test_a_transformer_block(tmp_path, name):
     source = attention(size=32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,19 @@ if TYPE_CHECKING:
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 onnxruntime.disable_telemetry_events()
+
+
+def _session(
+    path: Path | bytes, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    opened = partial(onnxruntime.InferenceSession, path, options, ["CPUExecutionProvider"])
+    try:
+        return opened()
+    except Exception as error:
+        if "clip_quantizelinear" not in str(error):
+            raise
+        # That rewrite fails on 4-bit integers. Wider ones need it for their fused kernels.
+        return opened(disabled_optimizers=["ClipQuantRewrite"])
 
 
 class OnnxRuntime:
@@ -55,7 +69,7 @@ class OnnxRuntime:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._session = _session(path, options)
         except Exception as error:
             raise BitsweepError(
                 f"ONNX Runtime cannot load the model: {last_line(error)}"
