@@ -50,7 +50,8 @@ def ends_of(simulation, samples):
     values = {
         name: torch.tensor(np.stack(x)) for name, *x in zip(network.inputs, *samples, strict=True)
     }
-    values = simulation.run_all(network.blocks, values)
+    for block in network.blocks:
+        values |= simulation.run(block, values)
     return [values[name] for name in network.ends]
 
 

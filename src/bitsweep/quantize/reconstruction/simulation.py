@@ -38,12 +38,6 @@ class Simulation:
             results = list(map(torch.stack, zip(*each, strict=True)))
         return dict(zip(block.outputs, results, strict=True))
 
-    def run_all(self, blocks: Sequence[Block], given: Values) -> Values:
-        values = dict(given)
-        for block in blocks:
-            values |= self.run(block, values)
-        return values
-
     def _run(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
         values, stored = dict(zip(block.inputs, inputs, strict=True)), dict[str, Tensor]()
         for step in block.steps:
@@ -125,13 +119,9 @@ class QuantizedSimulation(Simulation):
         return [operands[step.reads.index(self._biased[name])], bias]
 
     @torch.no_grad()
-    def measure_spreads(self, blocks: Sequence[Block], given: Values) -> None:
+    def measure_spreads(self, block: Block, given: Values) -> None:
         """Of the layers' results, by which their biases' steps are sized."""
-        names = [[x.name for x in block.layers if x.name in self.layers] for block in blocks]
-        watched = [
-            replace(x, outputs=[*x.outputs, *own]) for x, own in zip(blocks, names, strict=True)
-        ]
-        values = self.run_all(watched, given)
+        values = self.run(replace(block, outputs=[*block.outputs, *self.layers]), given)
         for name, layer in self.layers.items():
             layer.spread = values[name].std(correction=0)
 

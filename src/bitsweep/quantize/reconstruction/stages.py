@@ -146,7 +146,7 @@ class Stages:
         losses = list(map(judged, candidates))
         deadline -= (time.monotonic() - started) / len(candidates)
         simulation = self._simulation(candidates[int(np.argmin(losses))], block)
-        simulation.measure_spreads([block], example)
+        simulation.measure_spreads(block, example)
         layers = block.layers
         reuse = sum(map(network.multiply_adds, layers)) / sum(x.rows.size for x in layers)
         batch = min(
