@@ -17,8 +17,10 @@ _Gains = Sequence[np.ndarray | None]
 
 
 def multiplied(op: Match, value: Value, gain: np.ndarray | None, name: str = "") -> Value:
+    if gain is None:
+        return value
     name = name or f"{value.name}_restored"
-    return value if gain is None else op("Mul", value, op.constant(gain, f"{name}_by"), name=name)
+    return op("Mul", value, op.constant(gain, f"{name}_by"), name=name)
 
 
 def on_scaled(op: Match, inputs: Sequence[Any], gains: _Gains) -> list[Value]:
