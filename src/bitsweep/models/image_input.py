@@ -1,17 +1,20 @@
 """From an image to a model's input, the same for calibration and for scoring."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from bitsweep.results.model import TensorInfo
+from bitsweep.results.model import ModelInfo, TensorInfo
 from bitsweep.results.preprocessing import Preprocessing
 
 _THIN = 16
 """Of an image that is this many times as long as what is kept of it, only that part is resized."""
 _ONE = 1 << 11
+_WHOLE_IMAGE = ("detection", "segmentation")
+"""The tasks in which a crop would cut off a part of the answer."""
 
 
 class Placement(NamedTuple):
@@ -36,6 +39,15 @@ class Placement(NamedTuple):
     def in_image(self, corners: np.ndarray) -> np.ndarray:
         """Boxes [N, 4] of the input, in the image's pixels."""
         return (corners - self.offset * 2) / (self.scale * 2)
+
+
+def preprocessing_of(model: ModelInfo, overrides: Mapping[str, Any]) -> Preprocessing:
+    """The model's own, or else the usual one, with the keys that its file states."""
+    stated = Preprocessing(**overrides).model_dump(exclude_unset=True)
+    usual = Preprocessing()
+    if model.task and model.task.name in _WHOLE_IMAGE and not stated.keys() & {"crop", "crop_mode"}:
+        usual = Preprocessing(crop_mode="squash")
+    return Preprocessing(**(model.preprocessing or usual).model_dump() | stated)
 
 
 def placement(size: tuple[int, int], tensor: TensorInfo, how: Preprocessing) -> Placement:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.support.settings import Count, Finite, Positive, Settings, Whole, not_boolean
 
@@ -20,7 +20,8 @@ class Preprocessing(Settings):
     `size` is for a model that leaves it open. `mean` and `std` are in the `channel_order`, for
     pixels from 0 to `pixel_range`. `first_class` is the output of ImageNet's class 0. A
     `crop` over 1 pads. Libraries differ in how they round the resized length and the crop's offset.
-    A letterbox keeps the whole image, whatever the `crop`, and fills the rest with `pad_value`.
+    A squash keeps the whole image unless a `crop` is stated beside it. A letterbox keeps it
+    whatever the `crop`, and fills the rest with `pad_value`.
     `antialias` is for bilinear resizing: Pillow's has it, and OpenCV's, the letterbox's own, not.
     """
 
@@ -41,3 +42,10 @@ class Preprocessing(Settings):
     )
     mean: tuple[Finite, Finite, Finite] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _squash_keeps_all(cls, value: object) -> object:
+        if isinstance(value, dict) and str(value.get("crop_mode")).lower() == "squash":
+            return {"crop": 1} | value
+        return value
