@@ -14,6 +14,7 @@ from bitsweep.graph.rewrites import fused_operators
 from bitsweep.graph.rewrites.matmuls import rewrite_matmuls
 from bitsweep.graph.rewrites.pooling import name_global_pooling
 from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
+from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
 
@@ -21,7 +22,10 @@ OPSET = 21
 _IR_VERSION = 10
 
 
-def normalize(source: onnx.ModelProto, shapes: onnx_file.Shapes) -> onnx.ModelProto:
+def normalize(
+    source: onnx.ModelProto, shapes: onnx_file.Shapes, has_batch: bool = True
+) -> onnx.ModelProto:
+    """Without `has_batch`, a first axis takes its size from `shapes`, as any other does."""
     model = copy_of(source)
     inline_functions(model)
     model = rewrite_removed_operators(model)
@@ -29,8 +33,8 @@ def normalize(source: onnx.ModelProto, shapes: onnx_file.Shapes) -> onnx.ModelPr
     _refuse_unsupported(model)
     if computes_in_halves(model):
         compute_in_float32(model)
-    has_one_sample = any(map(onnx_file.is_batch_inside, onnx_file.real_inputs(model)))
     inputs = onnx_file.real_inputs(model)
+    has_one_sample = not has_batch or any(map(onnx_file.is_batch_inside, inputs))
     for value in inputs:
         _fix_sizes(value, shapes, has_one_sample)
     _forget_inferred_shapes(model)
@@ -48,7 +52,7 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
     """Fix the batch of a model in normal form, in place, and fold what was computed from it."""
     for value in model.graph.input:
         for dim in value.type.tensor_type.shape.dim[:1]:
-            if not dim.HasField("dim_value"):
+            if not dim.HasField("dim_value") and not dim.dim_param.startswith(LENGTH_AXIS):
                 dim.dim_value = batch
     return with_sizes(model, {})
 
@@ -111,7 +115,8 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: onnx_file.Shapes, has_one_sam
     if given is None:
         if None in declared[first:] or not tensor.HasField("shape"):
             example = ",".join(
-                str(size or ("SIZE" if i >= first else 1)) for i, size in enumerate(declared)
+                ("SIZE" if i >= first else "1") if size is None else str(size)
+                for i, size in enumerate(declared)
             )
             raise BitsweepError(
                 f"Input {value.name!r} has open dimensions. Give their sizes, as in "
@@ -126,7 +131,8 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: onnx_file.Shapes, has_one_sam
         ):
             raise BitsweepError(
                 f"shapes gives {list(given)} for input {value.name!r}, which the model declares "
-                f"as {[size or 'open' for size in declared]}. Only open sizes can be set."
+                f"as {['open' if size is None else size for size in declared]}. "
+                "Only open sizes can be set."
             )
         for dim, size in zip(tensor.shape.dim[first:], given[first:], strict=True):
             setattr(dim, "dim_param" if isinstance(size, str) else "dim_value", size)

@@ -82,7 +82,9 @@ def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
-    return [d.dim_value if d.dim_value > 0 else None for d in value.type.tensor_type.shape.dim]
+    """An open size is None. 0 is an empty axis, as in ONNX Runtime."""
+    dims = value.type.tensor_type.shape.dim
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
 
 
 def tensor_types(model: onnx.ModelProto) -> TensorTypes:
@@ -123,7 +125,7 @@ def declared_batch(model: onnx.ModelProto) -> int | None:
     if None in leading:
         return None
     is_batched = all(len(declared_shape(value)) > 1 for value in real_inputs(model))
-    return leading.pop() if len(leading) == 1 and is_batched else 1
+    return (leading.pop() or 1) if len(leading) == 1 and is_batched else 1
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
