@@ -1,5 +1,6 @@
 """Writing outputs whole or not at all, and what is known of the files and packages here."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,11 @@ def installed_version(distribution: str) -> str | None:
 def cache_folder() -> Path:
     """For downloads, which every results folder shares."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bitsweep"
+
+
+def file_digest(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(path: Path) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from bitsweep.support.files import file_digest
+
 _FOLDER = Path(".snakemake/bitsweep")
 
 
@@ -51,7 +53,6 @@ def _status(path: str) -> str | None:
 
 def _digest(path: str) -> str | None:
     try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError:
         return None
