@@ -24,6 +24,8 @@ calibration:
   # Any folder of images; null reserves a tenth of the data set.
   path: null
   count: 128
+  # Of its text files.
+  encoding: utf-8
 
 # For each row of a precision that ends in -r.
 reconstruction:

@@ -32,10 +32,9 @@ def test_a_few_windows_never_read_the_whole_file(info, monkeypatch):
     assert len(set(places)) == 8 and places[-1] - places[0] > len(TEXT) / 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_passages_are_cut_between_characters(info, encoding):
-    text = TEXT * 2 if encoding == "cp1252" else TEXT
-    found = windows(info, text, encoding=encoding, count=40)
+    found = windows(info, TEXT, encoding=encoding, count=40)
     assert len(found) == 40 and all(len(each) == LENGTH and each in TEXT for each in found)
 
 

@@ -54,7 +54,19 @@ def draw_inputs(
     task: StatedTask | None = None,
 ) -> Inputs:
     """The split `check` needs no `model.outputs`, so export can draw it, without the `task`."""
-    model, kind = with_task(model, task), kind_of(split.path)
+    model = with_task(model, task)
+    with split.decoding():
+        return _draw(split, overrides, model, tokenizer, task)
+
+
+def _draw(
+    split: Split,
+    overrides: Mapping[str, Any],
+    model: ModelInfo,
+    tokenizer: str | None,
+    task: StatedTask | None,
+) -> Inputs:
+    kind = kind_of(split.path)
     if split.name == "calibration" and kind != "arrays":
         # Its statistics are summed position by position.
         model = model.at_usual_sizes()

@@ -1,10 +1,14 @@
 """The keys `dataset` and `calibration`, and the splits that they are resolved to."""
 
-from typing import Literal, Self
+from contextlib import AbstractContextManager
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from bitsweep.support.settings import Count, Settings, Whole
+from bitsweep.support.text import UTF8, require_encoding, stated_encoding
+
+Encoding = Annotated[str, AfterValidator(require_encoding)]
 
 
 class Dataset(Settings):
@@ -15,6 +19,7 @@ class Dataset(Settings):
     checksum: str | None = Field(default=None, pattern="^(md5|sha256):[0-9a-f]+$")
     limit: Count | None = None
     seed: Whole = 0
+    encoding: Encoding = UTF8
 
     @model_validator(mode="after")
     def _download_is_checked(self) -> Self:
@@ -26,6 +31,7 @@ class Dataset(Settings):
 class Calibration(Settings):
     path: str | None
     count: Count
+    encoding: Encoding = UTF8
 
 
 class Split(Settings):
@@ -41,3 +47,9 @@ class Split(Settings):
     seed: int = 0
     pooled: bool = False
     fingerprint: str = ""
+    encoding: str = UTF8
+    encoding_key: str = "dataset.encoding"
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Its text files are read inside."""
+        return stated_encoding(self.encoding, self.encoding_key)

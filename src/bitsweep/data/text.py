@@ -1,6 +1,5 @@
 """A text, cut into windows of tokens for a language model or a text encoder."""
 
-import codecs
 import math
 import re
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from pathlib import Path
 from bitsweep.data.draw import draw_indices
 from bitsweep.data.settings import Split
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.text import decode_typed_text, read_typed_text
+from bitsweep.support.text import read_passage, read_typed_text
 
 BUNDLED = Path(__file__).with_name("prose.txt")
 _WHOLE_UP_TO = 2**21
@@ -18,7 +17,6 @@ _PASSAGE_TOKENS, _PASSAGE_BYTES_PER_TOKEN = 128, 128
 """A passage then holds about thirty windows, so little is lost at its end."""
 MOST_TOKENS = 2**24
 _SHORT_POOL_SHARE = 3
-_INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 _CUT_WORD = re.compile(r"\A\S{1,32}")
 _Window = tuple[int, ...]
 
@@ -34,7 +32,8 @@ def draw_windows(path: str | None, tokenizer_json: str, length: int, split: Spli
 
 def token_windows(path: str | None, tokenizer_json: str, length: int) -> list[_Window]:
     """Whole windows only, each with the special tokens that the model expects."""
-    if windows := _cutter(tokenizer_json, length)(read_typed_text(Path(path or BUNDLED))):
+    text = read_typed_text(Path(path)) if path else BUNDLED.read_text("utf-8")
+    if windows := _cutter(tokenizer_json, length)(text):
         return windows
     raise _too_short(path or "The bundled text", length)
 
@@ -94,14 +93,5 @@ def _from_passages(
 
 def _passage(path: Path, start: int, size: int) -> str:
     """From its first whole word."""
-    with path.open("rb") as file:
-        mark = file.read(len(codecs.BOM_UTF16))
-        file.seek(start)
-        data, after = file.read(size), file.read(3)
-    # A passage may begin and end inside a character.
-    if mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        text = (mark + data.removeprefix(mark)).decode("utf-16", "ignore")
-    else:
-        rest = after.removesuffix(after.lstrip(_INSIDE_A_CHARACTER))
-        text = decode_typed_text(data.lstrip(_INSIDE_A_CHARACTER) + rest)
+    text = read_passage(path, start, size)
     return _CUT_WORD.sub("", text) if start else text

@@ -65,7 +65,7 @@ class Listing:
 
 
 def text_of(entry: Entry) -> str:
-    return decode_typed_text(read_bytes(entry))
+    return decode_typed_text(read_bytes(entry), entry.name)
 
 
 def list_files(root: Path, only_validation: bool) -> Listing:

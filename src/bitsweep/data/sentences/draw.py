@@ -20,7 +20,6 @@ from bitsweep.data.text import BUNDLED, MOST_TOKENS
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.task import CUSTOM
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.text import read_typed_text
 
 _TIMED_TEXTS = 32
 """Where each has its own length, it takes this many to show the usual time."""
@@ -75,7 +74,7 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
 
 def bundled_sentences(model: ModelInfo, count: int | None, tokenizer: str) -> Inputs:
     """Padded, as a table's would be. They check an export, which the task's keys must not reach."""
-    texts = re.split(r"(?<=\.)\s+", read_typed_text(BUNDLED))[:count]
+    texts = re.split(r"(?<=\.)\s+", BUNDLED.read_text("utf-8"))[:count]
     named = {f"sentence {index}": (text,) for index, text in enumerate(texts)}
     sentences, pad_id, _ = encode(model, tokenizer, named)
     return Inputs(model=model, dataset="bundled text", sentences=sentences, pad_id=pad_id)

@@ -25,9 +25,9 @@ from bitsweep.compiler.settings import PassList
 from bitsweep.models.settings import Model
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import ConfigError, nearest, require_known
+from bitsweep.support.limited_yaml import MOST_BYTES
 from bitsweep.support.settings import Settings
 from bitsweep.sweep.config.config_files import (
-    MOST_BYTES,
     bounded,
     bundle_root,
     config_files,
@@ -230,9 +230,8 @@ def _check_override(text: str, root: Path) -> str:
         if key == "dataset" and name not in known and os.path.exists(name):
             raise ConfigError(f"dataset: {name} is a path. Write dataset.path={name}.")
         require_known(key, name, known)
-    # A project's own config.yaml may be older than the key.
-    may_be_new = text.startswith(("shapes", "reconstruction", FLOAT_LAYERS))
-    return f"++{text}" if may_be_new else text
+    # The schema has vouched for the key, so no file need list it.
+    return text if key in _CHOSEN_GROUPS or text.startswith(("+", "~")) else f"++{text}"
 
 
 def validated(schema: type[_Schema], values: object, where: str) -> _Schema:

@@ -8,15 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import yaml
+from bitsweep.support.errors import BitsweepError, ConfigError
+from bitsweep.support.limited_yaml import parse_yaml, read_yaml_text
 
-from bitsweep.support.errors import ConfigError
-from bitsweep.support.text import read_typed_text
-
-MOST_BYTES = 1_000_000
-MOST_VALUES = 10_000
-MOST_LEVELS = 20
-LONGEST_VALUE = 10_000
 _MOST_CPU_SECONDS = 4
 
 
@@ -38,57 +32,16 @@ def read_config_file(paths: Sequence[Path]) -> str:
         raise ConfigError(f"{path} and {others[0]} have the same name. Remove or rename one.")
     if not path.is_file():
         raise ConfigError(f"{path} is no file, or a link to nothing. Replace or remove it.")
-    if path.stat().st_size > MOST_BYTES:
-        raise ConfigError(f"{path} is larger than the limit of {MOST_BYTES:,} bytes. Shorten it.")
     try:
-        text = read_typed_text(path)
-        _require_limits(text, path)
-        values = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        text = read_yaml_text(path)
+        values = parse_yaml(text, path)
+    except BitsweepError as error:
+        raise ConfigError(str(error)) from error
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
     if values is None:
         raise ConfigError(f"{path} is empty. Fill it in or remove it.")
     return text
-
-
-def _require_limits(text: str, path: Path) -> None:
-    """From the parser's events, which need no recursion and leave the aliases unexpanded."""
-    count = 0
-    sizes: dict[str | None, tuple[int, int]] = {}
-    """The values and levels behind each anchor."""
-    unclosed: list[tuple[str | None, int]] = []
-    """Each list or mapping's anchor, and the count before it."""
-    levels = [0]
-    """The most that has been seen inside each of those, after that of the whole text."""
-    for event in yaml.parse(text, yaml.SafeLoader):
-        where = f"{path}, line {event.start_mark.line + 1}" if event.start_mark else str(path)
-        if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, count))
-            levels.append(0)
-            count += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), depth = unclosed.pop(), levels.pop() + 1
-            sizes[anchor], levels[-1] = (count - before, depth), max(levels[-1], depth)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in unclosed):
-                raise ConfigError(f"{where}: the anchor {event.anchor} holds itself. Remove it.")
-            size, depth = sizes.get(event.anchor, (1, 0))
-            count, levels[-1] = count + size, max(levels[-1], depth)
-        elif isinstance(event, yaml.ScalarEvent):
-            count += 1
-            if len(event.value) > LONGEST_VALUE:
-                raise ConfigError(
-                    f"{where}: a value passes the limit of {LONGEST_VALUE:,} characters."
-                )
-        if len(unclosed) + levels[-1] > MOST_LEVELS:
-            raise ConfigError(f"{where}: it is nested past the limit of {MOST_LEVELS} levels.")
-        if count > MOST_VALUES:
-            raise ConfigError(
-                f"{where}: it passes the limit of {MOST_VALUES:,} values, with its aliases "
-                "written out. Shorten it."
-            )
 
 
 class _OutOfTime(BaseException):

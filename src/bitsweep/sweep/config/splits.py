@@ -28,6 +28,7 @@ _CHECKED_WITH_SPARES = 8
 """An image that cannot be read gives way to the next."""
 _MEASURED_EARLY = 1000
 """Every dry run reads these headers. Other images are measured when they are drawn."""
+_CALIBRATION_KEY = "calibration.encoding"
 _Read = TypeVar("_Read")
 
 
@@ -47,35 +48,43 @@ def resolve_splits(
     """`own_data` and `task` are those in a model's file."""
     path = own_data or _dataset_path(config.dataset)
     own_path = read_setting(key, lambda: _calibration_path(config, path, own_data, task))
-    # Whether a model needs the labels is not known before its export.
-    scored = read_setting(
-        key, lambda: _contents(path, task, partial(read_dataset, needs_labels=False))
-    )
     evaluation = Split(
         name="evaluation",
         path=path,
         count=config.dataset.limit,
         seed=config.dataset.seed,
         pooled=own_path is None,
-        fingerprint=scored.fingerprint(),
+        encoding=config.dataset.encoding,
     )
-    calibration = {"name": "calibration", "count": config.calibration.count}
+    with evaluation.decoding():
+        # Whether a model needs the labels is not known before its export.
+        scored = read_setting(
+            key, lambda: _contents(path, task, partial(read_dataset, needs_labels=False))
+        )
+    evaluation = evaluation.model_copy(update={"fingerprint": scored.fingerprint()})
+    calibration = evaluation.model_copy(
+        update={"name": "calibration", "count": config.calibration.count}
+    )
+    check = _check_split(evaluation, scored)
     if own_path:
         if path and kind_of(path) != kind_of(own_path):
             raise ConfigError(
                 f"calibration.path gives {kind_of(own_path)}, but dataset.path {kind_of(path)}. "
                 "Give both the same kind, or leave calibration.path unset."
             )
-        own = read_setting(
-            "calibration.path",
-            lambda: _contents(own_path, task, read_calibration, calibrating_files),
-        )
+        if own_path != path:
+            stated = {"encoding": config.calibration.encoding, "encoding_key": _CALIBRATION_KEY}
+            calibration = calibration.model_copy(update={"path": own_path, **stated})
+        with calibration.decoding():
+            own = read_setting(
+                "calibration.path",
+                lambda: _contents(own_path, task, read_calibration, calibrating_files),
+            )
         _require_disjoint(scored, own)
-        calibration |= {"path": own_path, "fingerprint": own.fingerprint()}
-    check = _check_split(path, scored) if path or not own_path else _check_split(own_path, own)
-    return {
-        each.name: each for each in (evaluation, evaluation.model_copy(update=calibration), check)
-    }
+        calibration = calibration.model_copy(update={"fingerprint": own.fingerprint()})
+        if not path:
+            check = _check_split(calibration, own)
+    return {split.name: split for split in (evaluation, calibration, check)}
 
 
 def _calibration_path(
@@ -88,10 +97,11 @@ def _calibration_path(
     return path if path and kind == "table" and training_files(path) else None
 
 
-def _check_split(path: str | None, data: ImageSet) -> Split:
+def _check_split(source: Split, data: ImageSet) -> Split:
     """It depends on no count or seed, and on no file but those that it may draw."""
-    split = Split(name="check", path=path, count=_CHECKED_INPUTS)
-    if not path:
+    where = source.model_dump(include={"path", "encoding", "encoding_key"})
+    split = Split(name="check", count=_CHECKED_INPUTS, **where)
+    if not split.path:
         return split
     drawn = draw_images(data.entries, split.model_copy(update={"count": _CHECKED_WITH_SPARES}))
     # A detector's library keeps the names of the classes.

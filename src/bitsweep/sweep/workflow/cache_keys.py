@@ -22,7 +22,7 @@ _DISTRIBUTIONS = {
     **{name: (name,) for name in ("timm", "torch", "torchvision", "matplotlib")},
     **{name: (name,) for name in ("transformers", "tokenizers", "safetensors")},
     **{name: (name,) for name in ("scipy", "pyarrow", "jinja2", "ijson", "pycocotools")},
-    "bs4": ("beautifulsoup4",),
+    "webencodings": ("webencodings",),
     "tabulate": ("tabulate",),
     "skimage": ("scikit-image",),
     "pillow_heif": ("pillow-heif",),
