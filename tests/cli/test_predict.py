@@ -7,7 +7,7 @@ import pytest
 
 from bitsweep.cli import main
 from bitsweep.compiler.emit.build import compile_model
-from bitsweep.results.library import append_info, read_info
+from bitsweep.results.library import LibraryInfo, append_info, read_info
 from bitsweep.targets.cpu_features import resolve
 from helpers.compiling import THREADS, pass_list
 from helpers.data import export
@@ -41,6 +41,15 @@ def test_only_a_classifier_prints_classes(capsys, ending, line):
     compile_doubling(ending)
     assert main(["predict", "model.so", "in.npz"]) == 0
     assert capsys.readouterr().out.splitlines()[:2] == ["row 0", line]
+
+
+def test_a_library_of_the_first_release_is_refused(capsys):
+    compile_doubling(lambda g, y: y)
+    keys = {"model", "tokenizer", "decoder", "preprocessing", "batch", "passes", "target"}
+    described = read_info(Path("model.so"))
+    append_info(Path("model.so"), LibraryInfo(**described.model_dump(include=keys)))
+    assert main(["predict", "model.so", "in.npz"]) == 2
+    assert "an earlier release's, and cannot run. Compile it again" in capsys.readouterr().err
 
 
 def test_a_language_model_that_cannot_generate_says_why(capsys):

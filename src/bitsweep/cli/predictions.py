@@ -64,10 +64,7 @@ def print_outputs(
     known, names = Inputs(model=model, dataset="", preprocessing=how), list(model.class_names)
     if known.has_imagenet_order:
         names = ["background"] * model.first_class(how or Preprocessing()) + class_names()
-    # A library that predates `is_classifier` shows it by naming its classes.
-    has_classes = is_known_classifier(known) or (
-        bool(names and model.classes) and "is_classifier" not in model.model_fields_set
-    )
+    has_classes = is_known_classifier(known)
     for title, outputs in zip(titles, samples_of(results, batch), strict=True):
         print(title)
         if has_classes:

@@ -43,7 +43,10 @@ def preprocess(
     if split.name == "evaluation":
         terminal.info("%s", "; ".join([f"{len(inputs)} from {inputs.dataset}", *inputs.notes]))
     settings = {**split.model_dump(), "preprocessing": overrides}
-    DrawnInputs(settings=settings, count=len(inputs), inputs=inputs).write(inputs_path)
+    drawn = DrawnInputs(settings=settings, count=len(inputs), inputs=inputs)
+    if split.name == "check":
+        drawn.tokenizer = tokenizer_of(inputs.model, exported.tokenizer)
+    drawn.write(inputs_path)
 
 
 def draw_inputs(

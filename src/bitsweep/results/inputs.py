@@ -36,5 +36,8 @@ class InputList(Fields):
 
 
 class DrawnInputs(Result):
+    """Only the split `check` has the `tokenizer`, for the library. It is set to pad and cut."""
+
     count: int
     inputs: InputList
+    tokenizer: str | None = None

@@ -82,11 +82,15 @@ def read_info(library: Path) -> LibraryInfo:
             if mark != _MARK:
                 raise ValueError("no mark")
             file.seek(-_END.size - size, os.SEEK_END)
-            return LibraryInfo.parse(zlib.decompress(file.read(size)), library)
+            info = LibraryInfo.parse(zlib.decompress(file.read(size)), library)
     except (OSError, ValueError, zlib.error) as error:
         raise BitsweepError(
             f"{library} is no library of bitsweep's, or was cut off or stripped. Compile it again."
         ) from error
+    # The first release stored no digest, under the same format number.
+    if not info.code_digest:
+        raise BitsweepError(f"{library} is an earlier release's, and cannot run. Compile it again.")
+    return info
 
 
 def require_whole(library: Path) -> None:

@@ -46,7 +46,7 @@ class TensorInfo(Settings):
     shape: tuple[int, ...]
     span: int | None = None
     holds_labels: bool = False
-    open_axes: dict[int, str] = Field(default_factory=dict, repr=False)
+    open_axes: dict[int, str] = Field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(repr(self))
