@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from bitsweep.data.images.decoding import decode
+from bitsweep.data.images.decoding import image_size
 from bitsweep.data.images.image_set import Entry
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.library import LibraryInfo
@@ -37,7 +37,7 @@ def print_predictions(
     """`images` are the samples' own, if they have any. Masks are saved in the folder `masks`."""
     files = _mask_files(titles, masks) if masks else []
     for index, (title, outputs) in enumerate(zip(titles, samples, strict=True)):
-        size = decode(images[index]).image.size if images else None
+        size = image_size(images[index]) if images else None
         prediction = task.predict(outputs, size)
         if masks and not prediction.mask:
             raise no_masks()

@@ -19,9 +19,9 @@ from bitsweep.data.sentences.tokenizer import token_count, tokenizer_of
 from bitsweep.data.settings import Split
 from bitsweep.data.stated import with_task
 from bitsweep.data.text import draw_windows
+from bitsweep.models.image_input import preprocessing_of
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export, ModelInfo
-from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import CUSTOM, StatedTask
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
@@ -151,7 +151,7 @@ def _random(model: ModelInfo, split: Split) -> Inputs:
 def _images(
     model: ModelInfo, split: Split, overrides: Mapping[str, Any], is_stated: bool
 ) -> Inputs:
-    how = Preprocessing(**{**(model.preprocessing or Preprocessing()).model_dump(), **overrides})
+    how = preprocessing_of(model, overrides)
     if _is_annotated(model, split):
         inputs = draw_annotated(model, split, how)
     else:

@@ -100,6 +100,7 @@ class Chat(Settings):
 class ModelInfo(Settings):
     """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
 
+    Above `largest_batch`, an open batch gives other results than the source model.
     `winner_among` counts the classes of a model that gives the winning one.
     `is_classifier` says that its library or its last operator shows that it has classes, and
     `class_output` which output holds them. `task` is its library's, and in a list of inputs also
@@ -109,6 +110,7 @@ class ModelInfo(Settings):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     fixed_batch: int | None
+    largest_batch: int | None = None
     preprocessing: Preprocessing | None = None
     has_random_weights: bool = False
     is_quantized: bool = False
@@ -176,6 +178,12 @@ class ModelInfo(Settings):
             raise BitsweepError(
                 f"The batch size {batch} is outside the range {own.low}..{own.high} in shapes. "
                 "Change `batches`, or the range."
+            )
+        if self.largest_batch and batch > self.largest_batch:
+            raise BitsweepError(
+                "The export does not give the model's results at the batch size "
+                f"{self.largest_batch + 1}, so {batch} cannot be used. Use batches of up to "
+                f"{self.largest_batch}."
             )
         require_size({each.name: each.shape for each in self.inputs}, batch)
 
