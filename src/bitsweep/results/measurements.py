@@ -17,7 +17,11 @@ class Check(Fields):
 
 
 class Verification(Check, Outcome):
+    """The digests are SHA-256 of the files that were compared."""
+
     limit: float = 1.0
+    library_digest: str | None = None
+    source_digest: str | None = None
 
 
 class Speed(Fields):
