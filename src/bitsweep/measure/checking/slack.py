@@ -52,16 +52,25 @@ _ELEMENTWISE = {
     *_POWERS,
 }
 
+_QDQ = {"QuantizeLinear", "DequantizeLinear"}
+_TO_WHOLE = {"Ceil", "Floor", "Round"}
+_KEEP_WHOLE = {"Add", "Clip", "Identity", "Max", "Min", "Sub"}
+
 Slack = np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Without `slack`, a right library holds just these values."""
+    """Without `slack`, a right library holds just these values.
+
+    Floats that were rounded to whole numbers, `is_whole`, carry no error of arithmetic. The least
+    one would let a cast to integers cut a whole step off each.
+    """
 
     values: np.ndarray
     slack: Slack = None
     is_constant: bool = False
+    is_whole: bool = False
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
@@ -80,7 +89,11 @@ def evaluate(
     with np.errstate(all="ignore"):
         slacks = _rule_for(node.op_type)(step)
     return [
-        Tensor(result, None if slack is None or not slack.any() else np.asarray(slack))
+        Tensor(
+            result,
+            None if slack is None or not slack.any() else np.asarray(slack),
+            is_whole=step.gives_whole,
+        )
         for result, slack in zip(step.results, slacks, strict=True)
     ]
 
@@ -94,6 +107,15 @@ class _Step:
         self.given = {index: each for index, each in enumerate(inputs) if each is not None}
         self.results = self.run({})
 
+    @property
+    def gives_whole(self) -> bool:
+        if self.node.op_type not in _KEEP_WHOLE:
+            return self.node.op_type in _TO_WHOLE
+        tensors = self.given.values()
+        if not all(tensor.is_whole or tensor.is_constant for tensor in tensors):
+            return False
+        return all(np.array_equal(x.values, np.round(x.values)) for x in tensors if x.is_constant)
+
     def run(self, replaced: dict[int, np.ndarray]) -> list[np.ndarray]:
         arrays = [replaced.get(index, array) for index, array in enumerate(self.arrays)]
         if self.node.op_type == "Sigmoid" and (x := arrays[0]) is not None:
@@ -105,7 +127,7 @@ class _Step:
         """By input: its slack, and for floats a share of its values more."""
         margins = {}
         for index, each in self.given.items():
-            if share and is_float(each.values.dtype) and not each.is_constant:
+            if share and is_float(each.values.dtype) and not (each.is_constant or each.is_whole):
                 margins[index] = _plus(_sizes(each.values, share), each.slack)
             elif each.slack is not None:
                 margins[index] = each.slack
@@ -179,8 +201,14 @@ def _picking(step: _Step) -> Sequence[Slack]:
 
 def _elementwise(step: _Step) -> Sequence[Slack]:
     operator, result = step.node.op_type, step.results[0]
-    parts = [step.change({index: margin})[0] for index, margin in step.margins(ROUNDING).items()]
-    if is_float(result.dtype):
+    margins = step.margins(ROUNDING)
+    # A computed zero point may be one off, but what is added here is subtracted again later.
+    zero_slack = margins.pop(2, None) if operator in _QDQ else None
+    parts = [step.change({index: margin})[0] for index, margin in margins.items()]
+    if operator == "QuantizeLinear" and zero_slack is not None:
+        bounds = ml_dtypes.iinfo(result.dtype)
+        parts.append(as_numbers(np.isin(result, (bounds.min, bounds.max))) * zero_slack.max())
+    if is_float(result.dtype) and not step.gives_whole:
         parts.append(_sizes(result, _CURVE if operator in _ACTIVATIONS | _POWERS else ROUNDING))
         if operator in _ACTIVATIONS | _POWERS:
             parts.append(

@@ -166,7 +166,7 @@ class Stretches:
             self.findings.ranges[name] = min(low, values.min()), max(high, values.max())
         slack = np.fmax.reduce([np.zeros_like(values), *spreads]) if spreads else None
         slack = None if slack is None or not slack.any() else np.asarray(slack)
-        return Tensor(np.asarray(values, tensor.values.dtype), slack)
+        return replace(tensor, values=np.asarray(values, tensor.values.dtype), slack=slack)
 
     def _check_output(
         self,
