@@ -60,7 +60,7 @@ def argument_parser() -> argparse.ArgumentParser:
     about = "run a compiled library on images, an .npz or text"
     add = command("predict", about, epilog=_PREDICT_HELP)
     add("library", None, Path, metavar="MODEL.so")
-    add("inputs", None, nargs="+", metavar="INPUT")
+    add("inputs", "files, or texts with each in quotes", nargs="+", metavar="INPUT")
     add("-o --output", "write the outputs to this .npz", Path)
     add("--masks", "write each image's mask to this folder, as a PNG", Path, metavar="DIR")
     add("--pairs", "take every two texts as one input", action="store_true")

@@ -1,105 +1,127 @@
 """bitsweep predict: a compiled library on images, on an .npz, or on text."""
 
-from __future__ import annotations
-
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from bitsweep.cli.predictions import Batches, is_printable, print_outputs, samples_of, save_outputs
-from bitsweep.cli.task_predictions import decoding_task, no_masks, print_predictions
+from bitsweep.cli.predictions import is_printable, print_outputs, run_samples, save_outputs
+from bitsweep.cli.task_predictions import decoding_task, mask_files, no_masks, print_predictions
 from bitsweep.data.arrays import read_arrays
 from bitsweep.data.images.image_set import Entry
 from bitsweep.data.images.readers import kind_of, read_unlabelled
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.sentences.tokenizer import token_count
+from bitsweep.data.sentences.encode import encode, require_vocabulary
+from bitsweep.data.sentences.prompts import prompt_tokens, text_pieces
+from bitsweep.data.sentences.tokenizer import plain_tokenizer
 from bitsweep.data.stated import with_task
 from bitsweep.measure.generation import generation_of
-from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import LibraryInfo, read_info
-from bitsweep.results.model import Chat, ModelInfo
-from bitsweep.results.target import ProbedTarget
+from bitsweep.results.model import ModelInfo
 from bitsweep.runtimes.instrument import listen, write_workloads
 from bitsweep.runtimes.local import library_in, open_here, require_runnable
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.owned_files import require_replaceable, writing_owned
 
-if TYPE_CHECKING:
-    from bitsweep.runtimes.tvm_library import TvmLibrary
-
-_Named = tuple[Sequence[str], Sequence[Entry], Batches]
-"""A title for each sample, the images if they are such, and their batches."""
+_Work = Callable[[Any], None]
+"""What is left to do with the open library, once every argument has been checked."""
 
 
 def main(options: Namespace) -> int:
     options.library = library_in(options.library)
     info = read_info(options.library)
     info.model = with_task(info.model, None)
-    model, probed = info.model, ProbedTarget(**dict(info.target))
     require_runnable(options.library, info)
+    is_text = bool(info.model.text) and kind_of(options.inputs[0]) != "arrays"
+    generates = is_text and info.model.text == "causal"
+    _require_options(info, options, is_text, generates)
+    if generates:
+        work = _generation(info, options)
+    else:
+        work = _prediction(info, options, (_texts if is_text else _files)(info, options))
+    without_compiler()
+    library = open_here(options.library, info)
+    seen = listen(library.machine) if options.workloads else None
+    work(library)
+    if seen is not None:
+        with writing_owned(options.workloads) as file:
+            write_workloads(seen, file)
+    return 0
+
+
+def _require_options(info: LibraryInfo, options: Namespace, is_text: bool, generates: bool) -> None:
     if options.workloads and "record_workloads" not in info.passes:
         raise BitsweepError(
             "--workloads needs a library compiled with record_workloads, as in passes=[workloads]."
         )
-    if options.workloads and probed.cuda:
+    if options.workloads and info.target.cuda:
         raise BitsweepError("--workloads needs a library for a CPU, as a GPU's runs as one graph.")
-    batch, is_text = info.batch, model.text and kind_of(options.inputs[0]) != "arrays"
-    generates = is_text and model.text == "causal"
     if options.pairs and (generates or not is_text or len(options.inputs) % 2):
         raise BitsweepError("--pairs needs a text encoder, and an even number of texts.")
-    if options.chat and not (generates and model.chat):
+    if options.chat and not (generates and info.model.chat):
         raise BitsweepError("--chat needs a language model that has a chat template. Leave it out.")
     if options.masks and options.output:
         raise BitsweepError("--output saves the raw outputs, and no masks. Give one of the two.")
+    if options.masks and is_text:
+        raise no_masks()
+
+
+def _require_outputs(
+    options: Namespace, read: Sequence[str] = (), masks: Sequence[Path] = ()
+) -> None:
+    """No output may replace a file of the user's, one that is `read`, or another output."""
+    written = {"--masks": masks, "--output": [options.output], "--workloads": [options.workloads]}
+    taken: set[Path] = set()
+    for option, named in written.items():
+        paths = list(filter(None, named))
+        require_replaceable(paths, option, [options.library, *read])
+        resolved = {path.resolve() for path in paths}
+        if both := taken & resolved:
+            raise BitsweepError(f"{min(both)} would be written twice. Give {option} another path.")
+        taken |= resolved
+
+
+def _prediction(info: LibraryInfo, options: Namespace, inputs: Inputs) -> _Work:
     task = None if options.output else decoding_task(info)
     if options.masks and not task:
         raise no_masks()
-    if generates:
-        _require_generation(model, info, options)
-    else:
-        titles, images, batches = (_texts if is_text else _files)(model, info, options)
-        if not (options.output or task or is_printable(model)):
-            raise BitsweepError(
-                "The model gives no classes to print. Name a file for its outputs: "
-                "--output FILE.npz"
-            )
-    without_compiler()
-    library = open_here(options.library, info)
-    seen = listen(library.machine) if options.workloads else None
-    if generates and info.decoder:
-        _generate(library, info, info.decoder, options)
-    else:
-        results = ((library.run(arrays), count) for arrays, count in batches)
+    if not (options.output or task or is_printable(info.model)):
+        raise BitsweepError(
+            "The model gives no classes to print. Name a file for its outputs: --output FILE.npz"
+        )
+    masks = mask_files(inputs.names, options.masks) if options.masks else []
+    read = [inputs.arrays] if inputs.arrays else [entry.path for entry in inputs.images]
+    _require_outputs(options, read, masks)
+
+    def work(library: Any) -> None:
         if options.output:
-            save_outputs(model, list(results), batch, options.output)
+            results = [(library.run(arrays), count) for arrays, count in inputs.batches(info.batch)]
+            save_outputs(info.model, results, info.batch, options.output)
         elif task:
-            print_predictions(task, titles, images, samples_of(results, batch), options.masks)
+            print_predictions(task, inputs, run_samples(library, inputs, info.batch), masks)
         else:
-            print_outputs(model, info.preprocessing, titles, results, batch)
-    if seen is not None:
-        write_workloads(seen, options.workloads)
-    return 0
+            print_outputs(inputs, run_samples(library, inputs, info.batch))
+
+    return work
 
 
-def _files(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
-    names = options.inputs
-    if missing := [name for name in names if not Path(name).exists()]:
+def _files(info: LibraryInfo, options: Namespace) -> Inputs:
+    names, model = options.inputs, info.model
+    if missing := [name for name in names if not os.path.exists(name)]:
         raise BitsweepError(f"{missing[0]} does not exist.")
     if arrays := [name for name in names if kind_of(name) == "arrays"]:
         if len(names) > 1:
             raise BitsweepError(f"{arrays[0]} must be the only input. Run it by itself.")
         rows = tuple(range(len(read_arrays(names[0], model.inputs)[0])))
-        inputs = Inputs(model=model, dataset="", arrays=names[0], rows=rows)
-    elif how := info.preprocessing:
-        images = tuple(entry for name in names for entry in _images_in(name))
-        inputs = Inputs(model=model, dataset="", preprocessing=how, images=images)
-    else:
+        return Inputs(model=model, dataset="", arrays=names[0], rows=rows)
+    if not info.preprocessing:
         raise BitsweepError(f"The model takes no images. Give one .npz with: {_arrays_of(model)}.")
-    return inputs.names, inputs.images, inputs.batches(info.batch)
+    images = tuple(entry for name in names for entry in _images_in(name))
+    return Inputs(model=model, dataset="", preprocessing=info.preprocessing, images=images)
 
 
 def _images_in(name: str) -> Sequence[Entry]:
@@ -115,15 +137,34 @@ def _arrays_of(model: ModelInfo) -> str:
     return ", ".join(f"{each.name} {each.dtype}{list(each.shape)}" for each in model.inputs)
 
 
-def _tokenizer(info: LibraryInfo) -> Any:
-    from tokenizers import Tokenizer
+def _tokenizer_for(info: LibraryInfo, texts: Sequence[str]) -> str:
+    if not info.tokenizer:
+        raise BitsweepError(
+            "The library holds no tokenizer. Compile it again, or give an .npz with "
+            f"{_arrays_of(info.model)}."
+        )
+    for number, text in enumerate(texts, 1):
+        # Python keeps an argument's undecodable bytes as surrogates, which no tokenizer takes.
+        if text.encode(errors="replace").decode() != text:
+            raise BitsweepError(f"Text {number} is not valid UTF-8. Convert it, as iconv does.")
+    return info.tokenizer
 
-    return Tokenizer.from_str(info.tokenizer or "")
+
+def _texts(info: LibraryInfo, options: Namespace) -> Inputs:
+    given, step = options.inputs, 2 if options.pairs else 1
+    groups = [tuple(given[start : start + step]) for start in range(0, len(given), step)]
+    samples = [(" | ".join(texts), texts) for texts in groups]
+    inputs = encode(info.model, _tokenizer_for(info, given), samples)
+    if empty := [sentence.name for sentence in inputs.sentences if not sentence.ids]:
+        raise BitsweepError(f"The text {empty[0]!r} has no tokens. Leave it out.")
+    for note in inputs.notes:
+        print(f"bitsweep: {note}", file=sys.stderr)
+    return inputs
 
 
-def _require_generation(model: ModelInfo, info: LibraryInfo, options: Namespace) -> None:
-    arrays = f"give an .npz with {_arrays_of(model)}, and --output FILE.npz."
-    if not info.decoder:
+def _generation(info: LibraryInfo, options: Namespace) -> _Work:
+    arrays = f"give an .npz with {_arrays_of(info.model)}, and --output FILE.npz."
+    if not (decoder := info.decoder):
         cause = info.why_no_generation
         raise BitsweepError(
             "This library cannot generate text: it has no prefill or decode"
@@ -131,47 +172,23 @@ def _require_generation(model: ModelInfo, info: LibraryInfo, options: Namespace)
         )
     if options.output:
         raise BitsweepError(f"The text after a prompt is printed, not saved. For logits, {arrays}")
-
-
-def _generate(library: TvmLibrary, info: LibraryInfo, decoder: Decoder, options: Namespace) -> None:
-    """Prints each piece of text as soon as it is whole."""
-    from tokenizers.decoders import DecodeStream
-
-    tokenizer, prompt = _tokenizer(info), " ".join(options.inputs)
+    _require_outputs(options)
+    tokenizer = plain_tokenizer(_tokenizer_for(info, options.inputs))
     chat = info.model.chat if options.chat else None
-    tokens = tokenizer.encode(
-        _as_message(chat, prompt) if chat else prompt, add_special_tokens=not chat
-    ).ids
-    generation = generation_of(library, decoder)
-    stream = DecodeStream(ids=tokens, skip_special_tokens=True)
-    for index, token in enumerate(generation.greedy(tokens, options.tokens)):
-        print(end="" if index or chat else tokenizer.decode(tokens))
-        if token in (decoder.end_token, *decoder.other_end_tokens):
-            break
-        print(end=stream.step(tokenizer, token) or "", flush=True)
-    print()
+    prompts = [prompt_tokens(tokenizer, text, chat) for text in options.inputs]
+    require_vocabulary(info.model, prompts)
+    ends = {decoder.end_token, *decoder.other_end_tokens}
 
+    def work(library: Any) -> None:
+        generation = generation_of(library, decoder)
+        for text, prompt in zip(options.inputs, prompts, strict=True):
+            generated = generation.greedy(prompt, options.tokens)
+            tokens = takewhile(lambda token: token not in ends, generated)
+            # The prompt is printed with the first piece, as it may yet be refused.
+            start = "" if chat else text
+            for piece in text_pieces(tokenizer, prompt, tokens):
+                print(start, piece, sep="", end="", flush=True)
+                start = ""
+            print()
 
-def _as_message(chat: Chat, text: str) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    conversation: Any = [{"role": "user", "content": text}]
-    options: dict[str, Any] = {"chat_template": chat.template, "add_generation_prompt": True}
-    return str(render_jinja_template([conversation], **options, **chat.tokens)[0][0])
-
-
-def _texts(model: ModelInfo, info: LibraryInfo, options: Namespace) -> _Named:
-    tokenizer, length = _tokenizer(info), token_count(model)
-    name = model.inputs[0].open_axes.get(1)
-    tokenizer.enable_padding(length=model.ranges[name].low if name else length)
-    tokenizer.no_truncation()
-    batches, step = [], 2 if options.pairs else 1
-    samples = [options.inputs[at : at + step] for at in range(0, len(options.inputs), step)]
-    for texts in samples:
-        if len(encoded := tokenizer.encode(*texts)) > length:
-            raise BitsweepError(
-                f"The text has {len(encoded)} tokens, and the library takes {length}."
-            )
-        parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)[: len(model.inputs)]
-        batches.append(([np.array([each] * info.batch) for each in parts], 1))
-    return [" | ".join(texts) for texts in samples], (), batches
+    return work

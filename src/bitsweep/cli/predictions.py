@@ -1,34 +1,43 @@
-"""What `bitsweep predict` makes of a library's outputs: classes, plain values, or an .npz."""
+"""A library's outputs in `bitsweep predict`: each input's, printed as plain values or saved."""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from bitsweep.data.images.classes import class_names
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.model import ModelInfo
-from bitsweep.results.preprocessing import Preprocessing
-from bitsweep.support.files import atomically
-from bitsweep.tasks.class_evidence import is_known_classifier
+from bitsweep.runtimes.runner import Runner
+from bitsweep.support.owned_files import writing_owned
 
 Batch = tuple[list[np.ndarray], int]
 """Its arrays, and how many of their rows count."""
-Batches = Iterable[Batch]
 _TOP, _MOST_PRINTED = 5, 32
+
+
+class Sample(NamedTuple):
+    """One input's outputs, as if it had been a batch of its own, and where a text's tokens are."""
+
+    outputs: list[np.ndarray]
+    real_tokens: np.ndarray | None
 
 
 def is_printable(model: ModelInfo) -> bool:
     return bool(model.classes) or all(prod(each.shape) <= _MOST_PRINTED for each in model.outputs)
 
 
-def samples_of(results: Batches, batch: int) -> Iterator[list[np.ndarray]]:
-    """Each input's outputs, as if it had been a batch of its own."""
-    for outputs, count in results:
+def run_samples(library: Runner, inputs: Inputs, batch: int) -> Iterator[Sample]:
+    for number, (given, count) in enumerate(inputs.batches(batch)):
+        outputs = library.run(given)
+        masks = inputs.real_tokens(range(number * batch, number * batch + count), given)
         for row in range(count):
-            yield [each[row : row + 1] if each.shape[:1] == (batch,) else each for each in outputs]
+            yield Sample(
+                [each[row : row + 1] if each.shape[:1] == (batch,) else each for each in outputs],
+                None if masks is None else masks[row],
+            )
 
 
 def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: Path) -> None:
@@ -49,7 +58,7 @@ def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: P
         else:
             arrays |= {f"{info.name}_{number}": each for number, each in enumerate(samples)}
     # numpy.savez would take an output that is called `file` for its own argument.
-    with atomically(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with writing_owned(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array)
@@ -58,49 +67,26 @@ def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: P
     print(f"{path}: {', '.join(shapes[:_MOST_PRINTED] + more)}")
 
 
-def print_outputs(
-    model: ModelInfo, how: Preprocessing | None, titles: Sequence[str], results: Batches, batch: int
-) -> None:
-    known, names = Inputs(model=model, dataset="", preprocessing=how), list(model.class_names)
-    if known.has_imagenet_order:
-        names = ["background"] * model.first_class(how or Preprocessing()) + class_names()
-    has_classes = is_known_classifier(known)
-    for title, outputs in zip(titles, samples_of(results, batch), strict=True):
+def print_outputs(inputs: Inputs, samples: Iterable[Sample]) -> None:
+    names = inputs.model.class_names
+    for title, sample in zip(inputs.names, samples, strict=True):
         print(title)
-        if has_classes:
-            _print_classes(outputs[model.answer_output].ravel(), names)
-            continue
-        for info, values in zip(model.outputs, outputs, strict=True):
+        for info, values in zip(inputs.model.outputs, sample.outputs, strict=True):
             _print_values(info.name, values.ravel(), names if info.scores == len(names) else ())
 
 
-def _print_classes(scores: np.ndarray, names: Sequence[str]) -> None:
-    def name(index: int) -> str:
-        return names[index] if 0 <= index < len(names) else f"class {index}"
-
-    if not np.all(scores < np.inf):
-        print("  no class, as its scores hold NaN or infinity")
-    elif scores.size == 1:
-        print(f"  {name(int(scores[0]))}")
-    else:
-        scores = scores.astype(np.float64)
-        if scores.min() < 0 or abs(scores.sum() - 1) > 0.01:
-            scores = np.exp(scores - np.logaddexp.reduce(scores))
-        for index in _highest(scores):
-            print(f"  {scores[index]:6.1%}  {name(index)}")
+def number_text(value: np.generic) -> str:
+    return f"{value:.6g}" if value.dtype.kind == "f" else str(value)
 
 
 def _print_values(name: str, values: np.ndarray, labels: Sequence[str]) -> None:
-    def text(value: np.generic) -> str:
-        return f"{value:.6g}" if values.dtype.kind == "f" else str(value)
-
     if labels:
-        parts = [f"{text(values[index])} {labels[index]}" for index in _highest(values)]
+        parts = [f"{number_text(values[index])} {labels[index]}" for index in _highest(values)]
     elif values.size <= _MOST_PRINTED:
-        parts = list(map(text, values))
+        parts = list(map(number_text, values))
     else:
         name = f"{name}, the highest of {values.size} values"
-        parts = [f"{text(values[index])} at {index}" for index in _highest(values)]
+        parts = [f"{number_text(values[index])} at {index}" for index in _highest(values)]
     print(f"  {name}: {', '.join(parts)}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +17,7 @@ from bitsweep.data.images.image_set import Entry, digest_of
 from bitsweep.data.images.label_order import why_no_top1
 from bitsweep.data.images.storage import read_bytes
 from bitsweep.data.random_inputs import random_sample, stack
-from bitsweep.data.tokens import Sentence, token_arrays
+from bitsweep.data.tokens import Sentence, length_range, mask_among, token_arrays, token_mask
 from bitsweep.results.inputs import DrawnInputs, InputList
 from bitsweep.results.preprocessing import Preprocessing
 
@@ -83,7 +83,7 @@ class Inputs(InputList):
     def _length(self, indices: Iterable[int]) -> int | None:
         if not self.has_own_lengths:
             return None
-        shortest = self.model.ranges[self.model.inputs[0].open_axes[1]].low
+        shortest = length_range(self.model)[0]
         return max(shortest, *(len(self.sentences[index].ids) for index in indices))
 
     def sample(
@@ -103,9 +103,17 @@ class Inputs(InputList):
         if self.sentences:
             sentence = self.sentences[index]
             return token_arrays(
-                tensors, sentence.ids, sentence.types, self.pad_id, length or self._length([index])
+                tensors, sentence.ids, sentence.types, self.padding, length or self._length([index])
             )
         return random_sample(tensors, self.seeds[index])
+
+    def real_tokens(self, indices: Sequence[int], given: Sequence[np.ndarray]) -> np.ndarray | None:
+        """For each of these inputs, which positions of their batch `given` are no padding."""
+        if not self.sentences:
+            mask = mask_among(self.model.inputs, given) if self.arrays else None
+            return None if mask is None else mask[: len(indices)]
+        counts = [len(self.sentences[index].ids) for index in indices]
+        return np.array([token_mask(count, given[0].shape[1], self.padding) for count in counts])
 
     def batch_of(self, indices: Iterable[int]) -> list[np.ndarray]:
         length = self._length(indices := list(indices))

@@ -14,11 +14,13 @@ from bitsweep.data.images.image_set import digest_of
 from bitsweep.data.images.readers import kind_of
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.draw import bundled_sentences, draw_sentences
+from bitsweep.data.sentences.encode import require_vocabulary
 from bitsweep.data.sentences.table import has_lines
-from bitsweep.data.sentences.tokenizer import token_count, tokenizer_of
+from bitsweep.data.sentences.tokenizer import shipped_tokenizer, tokenizer_of
 from bitsweep.data.settings import Split
 from bitsweep.data.stated import with_task
 from bitsweep.data.text import draw_windows
+from bitsweep.data.tokens import token_count
 from bitsweep.models.image_input import preprocessing_of
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export, ModelInfo
@@ -45,7 +47,7 @@ def preprocess(
     settings = {**split.model_dump(), "preprocessing": overrides}
     drawn = DrawnInputs(settings=settings, count=len(inputs), inputs=inputs)
     if split.name == "check":
-        drawn.tokenizer = tokenizer_of(inputs.model, exported.tokenizer)
+        inputs.model, drawn.tokenizer = shipped_tokenizer(inputs.model, exported.tokenizer)
     drawn.write(inputs_path)
 
 
@@ -130,6 +132,7 @@ def _texts(model: ModelInfo, split: Split, tokenizer: str, kind: str) -> Inputs:
 def _windows(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
     path = split.path if kind_of(split.path) == "text" else None
     tokens = tuple(draw_windows(path, tokenizer, token_count(model.at_usual_sizes()), split))
+    require_vocabulary(model, tokens)
     is_ignored = split.path and not path
     notes = ("takes text, so the images of the data set are not used",) if is_ignored else ()
     name = Path(path).name if path else "bundled text"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bitsweep.data.draw import draw_indices
+from bitsweep.data.sentences.tokenizer import plain_tokenizer
 from bitsweep.data.settings import Split
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.text import read_passage, read_typed_text
@@ -46,11 +47,7 @@ def _too_short(name: object, length: int) -> BitsweepError:
 
 
 def _cutter(tokenizer_json: str, length: int) -> Callable[[str], list[_Window]]:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = plain_tokenizer(tokenizer_json)
 
     def cut(text: str) -> list[_Window]:
         whole = tokenizer.encode("\n".join(text.splitlines()), add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""A text's tokens, as the arrays that a model takes."""
+"""A text's tokens, as the arrays that a model takes. An input's name tells what it holds."""
 
 import re
 from collections.abc import Sequence
@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitsweep.results.model import TensorInfo
+from bitsweep.results.inputs import Padding
+from bitsweep.results.model import ModelInfo, TensorInfo
+from bitsweep.support.errors import BitsweepError
 
-_MASK, _TYPES = re.compile("mask", re.IGNORECASE), re.compile("type|segment", re.IGNORECASE)
+_NAMES = {
+    # torch's layers call it so, and take it with ones at the padding.
+    "padding": "key_padding_mask",
+    "mask": "mask",
+    "types": "type|segment",
+    "positions": "position|(?<![a-z])pos(?![a-z])",
+}
 
 
 class Sentence(NamedTuple):
@@ -20,27 +28,87 @@ class Sentence(NamedTuple):
     types: tuple[int, ...] = ()
 
 
-def is_mask(tensor: TensorInfo) -> bool:
-    return bool(_MASK.search(tensor.name))
+def role_of(tensor: TensorInfo) -> str:
+    matching = (role for role, name in _NAMES.items() if re.search(name, tensor.name.lower()))
+    return next(matching, "ids")
 
 
-def is_ids(tensor: TensorInfo) -> bool:
-    return not is_mask(tensor) and not _TYPES.search(tensor.name)
+def ids_index(model: ModelInfo) -> int:
+    """Which input takes the token ids."""
+    roles = list(map(role_of, model.inputs))
+    return roles.index("ids") if "ids" in roles else 0
+
+
+def length_range(model: ModelInfo) -> tuple[int, int]:
+    """The fewest and the most tokens that it takes, padding included."""
+    roles, ids = list(map(role_of, model.inputs)), model.inputs[ids_index(model)]
+    is_alike = all(
+        (tensor.shape, tensor.open_axes) == (ids.shape, ids.open_axes) for tensor in model.inputs
+    )
+    if "ids" not in roles or len(set(roles)) < len(roles) or len(ids.shape) != 2 or not is_alike:
+        given = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in model.inputs)
+        raise BitsweepError(
+            f"The model takes {given}. For text, it must take token ids of [1, LENGTH], and "
+            "besides them only a mask, token types and positions of that shape, named so. Set its "
+            "`shapes`, or give its inputs in an .npz."
+        )
+    if name := ids.open_axes.get(1):
+        return model.ranges[name].low, model.ranges[name].high
+    return ids.shape[1], ids.shape[1]
+
+
+def token_count(model: ModelInfo) -> int:
+    """The most that it takes."""
+    return length_range(model)[1]
+
+
+def token_mask(count: int, length: int, padding: Padding) -> np.ndarray:
+    """Which of `length` positions hold a text's `count` tokens."""
+    mask = np.arange(length) < count
+    return mask[::-1] if padding.side == "left" else mask
+
+
+def mask_among(tensors: Sequence[TensorInfo], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Which positions hold tokens, if one of a batch's arrays says so."""
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if role_of(tensor) in ("mask", "padding") and array.ndim == 2:
+            return array > 0 if role_of(tensor) == "mask" else array == 0
+    return None
 
 
 def token_arrays(
     tensors: Sequence[TensorInfo],
     ids: Sequence[int],
     types: Sequence[int] = (),
-    pad_id: int = 0,
+    padding: Padding | None = None,
     length: int | None = None,
 ) -> list[np.ndarray]:
-    """Cut or padded to the `length`, or the inputs' own. An input's name tells which it is."""
-    arrays = []
-    for tensor in tensors:
-        values = ids if is_ids(tensor) else [1] * len(ids) if is_mask(tensor) else types
-        shape = (1, length) if length else tensor.shape
-        array = np.full(shape, pad_id if is_ids(tensor) else 0, tensor.dtype)
-        array[0, : len(values)] = values[: shape[1]]
-        arrays.append(array)
-    return arrays
+    """An array for each input, cut or padded to the `length`, or else to the inputs' shape."""
+    length, padding = length or tensors[0].shape[1], padding or Padding()
+    mask = token_mask(len(ids), length, padding)
+
+    def padded(values: Sequence[int], filler: int) -> np.ndarray:
+        array = np.full(length, filler)
+        array[mask] = values[:length] or 0
+        return array
+
+    arrays = {
+        "ids": padded(ids, padding.token_id),
+        "types": padded(types, padding.type_id),
+        "mask": mask,
+        "padding": ~mask,
+        # The first token is at 0, however much padding comes before it.
+        "positions": np.maximum(np.arange(length) - mask.argmax(), 0),
+    }
+    return [_as_input(arrays[role_of(tensor)], tensor) for tensor in tensors]
+
+
+def _as_input(values: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        array = values.astype(tensor.dtype)
+    if not np.array_equal(array, values):
+        raise BitsweepError(
+            f"Input {tensor.name!r} is {tensor.dtype}, which cannot hold {values.max()}. Export "
+            "the model with int32 or int64 inputs."
+        )
+    return array[None]

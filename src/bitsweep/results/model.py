@@ -38,6 +38,7 @@ class TensorInfo(Settings):
 
     An input with a `span` is valid from 0 up to it, as an index is in its table. An output that
     `holds_labels`, such as class numbers or a mask, is right or wrong in each place, never near.
+    It `is_sized_by_values` if its size depends on the data, as after a selection.
     `open_axes` name the entries of the model's `ranges`, and have the usual size in `shape`.
     """
 
@@ -46,6 +47,7 @@ class TensorInfo(Settings):
     shape: tuple[int, ...]
     span: int | None = None
     holds_labels: bool = False
+    is_sized_by_values: bool = False
     open_axes: dict[int, str] = Field(default_factory=dict)
 
     def __hash__(self) -> int:
@@ -85,6 +87,8 @@ class TensorInfo(Settings):
     @property
     def scores(self) -> int | None:
         """Its length, if it could be one score for each class."""
+        if self.is_sized_by_values or self.open_axes:
+            return None
         shape, is_float = self.shape, self.dtype.startswith("float")
         is_scores = is_float and len(shape) >= 2 and shape[0] == 1 and 1 < max(shape) == prod(shape)
         return max(shape) if is_scores else None

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from bitsweep.data.sentences.tokenizer import TOKENIZER_FILE
 from bitsweep.results.library import LibraryInfo
 from bitsweep.results.summary import Line
 
@@ -19,4 +20,4 @@ def write_description(info: LibraryInfo, row: Line | None, folder: Path, name: s
     )
     (folder / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
     if info.tokenizer:
-        (folder / "tokenizer.json").write_text(info.tokenizer, encoding="utf-8")
+        (folder / TOKENIZER_FILE).write_text(info.tokenizer, encoding="utf-8")

@@ -8,7 +8,6 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.settings import TextOptions
-from bitsweep.data.tokens import is_mask
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import BitsweepError
@@ -23,7 +22,7 @@ _FEWEST_TO_JUDGE = 30
 _MOST_INPUTS, _MOST_VALUES = 10_000, 2**24
 _QUERIES_AT_ONCE = 256
 _TIE = 1e-12
-Pooling = Literal["mean", "cls", "max", "last"]
+Pooling = Literal["mean", "cls", "max", "last", "mean_sqrt_len"]
 
 
 class _Recall(Metric):
@@ -39,10 +38,14 @@ RECALL = _Recall(f"recall@{_NEIGHBOURS}", f"recall@{_NEIGHBOURS}", "%")
 
 
 class EmbeddingOptions(TextOptions):
-    """`pooling` makes one vector of an `output` that has one for each token."""
+    """`pooling` makes one vector of an `output` that has one for each token.
+
+    With `normalize`, the vector is scaled to a length of 1.
+    """
 
     output: str | None = None
     pooling: Pooling | None = None
+    normalize: bool = False
 
 
 class Embedding(Signal):
@@ -54,8 +57,8 @@ class Embedding(Signal):
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         options, model = EmbeddingOptions.of(inputs.model.task), inputs.model
-        self._output = _output_index(model, options)
-        shape = model.outputs[self._output].shape
+        self.output, self._normalize = embedding_output(model), options.normalize
+        shape = model.outputs[self.output].shape
         self._pooling = (options.pooling or "mean") if len(shape) == 3 else None
         length = shape[-1] if self._pooling else math.prod(shape)
         most = max(min(_MOST_INPUTS, _MOST_VALUES // length), 1)
@@ -66,16 +69,25 @@ class Embedding(Signal):
     def fits(model: ModelInfo) -> bool:
         return False
 
+    @staticmethod
+    def used_outputs(model: ModelInfo) -> Sequence[int]:
+        return [embedding_output(model)]
+
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
-        model = self.inputs.model
+        masks = self.inputs.real_tokens(indices, given)
         for row, index in enumerate(indices):
             if index % self._stride:
                 continue
-            tensors = zip(model.inputs, one_input(model.inputs, given, row), strict=True)
-            mask = next((array[0] for tensor, array in tensors if is_mask(tensor)), None)
-            both = (one_input(model.outputs, each, row)[self._output] for each in (got, expected))
-            self._vectors.append([_vector(each, self._pooling, mask) for each in both])
+            both = (one_input(self.inputs.model.outputs, side, row) for side in (got, expected))
+            mask = None if masks is None else masks[row]
+            self._vectors.append([self.vector(outputs, mask) for outputs in both])
+
+    def vector(self, outputs: Arrays, real_tokens: np.ndarray | None) -> np.ndarray:
+        """From one input's outputs, each with a batch axis of 1."""
+        vector = _pooled(outputs[self.output].astype(np.float32), self._pooling, real_tokens)
+        length = np.linalg.norm(vector) if self._normalize else 1
+        return vector / length if 0 < length < np.inf else vector
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
@@ -118,8 +130,9 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors / np.where(lengths, lengths, 1))
 
 
-def _output_index(model: ModelInfo, options: EmbeddingOptions) -> int:
+def embedding_output(model: ModelInfo) -> int:
     """Unless it is named: a vector, or with `pooling` or no such output, one for each token."""
+    options = EmbeddingOptions.of(model.task)
     names = [each.name for each in model.outputs]
     shapes = ", ".join(f"{each.name} {list(each.shape)}" for each in model.outputs)
     if options.output:
@@ -135,12 +148,14 @@ def _output_index(model: ModelInfo, options: EmbeddingOptions) -> int:
     return fitting[0]
 
 
-def _vector(output: np.ndarray, pooling: Pooling | None, mask: np.ndarray | None) -> np.ndarray:
+def _pooled(output: np.ndarray, pooling: Pooling | None, mask: np.ndarray | None) -> np.ndarray:
     if not pooling:
-        return output.astype(np.float32).ravel()
-    tokens = output[0].astype(np.float32)
+        return output.ravel()
+    tokens = output[0]
     if mask is not None and mask.shape == tokens.shape[:1] and mask.any():
-        tokens = tokens[mask > 0]
+        tokens = tokens[mask]
     if pooling in ("cls", "last"):
         return np.array(tokens[0 if pooling == "cls" else -1])
+    if pooling == "mean_sqrt_len":
+        return np.asarray(tokens.sum(axis=0) / math.sqrt(len(tokens)))
     return np.asarray(tokens.mean(axis=0) if pooling == "mean" else tokens.max(axis=0))

@@ -7,6 +7,7 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.settings import TokenizerOption
+from bitsweep.data.tokens import ids_index
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import BitsweepError
@@ -24,10 +25,11 @@ class Language(Signal):
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
-        tokens, logits = inputs.model.inputs[0], inputs.model.outputs[0]
+        self._ids = ids_index(inputs.model)
+        tokens, logits = inputs.model.inputs[self._ids], inputs.model.outputs[0]
         if len(tokens.shape) != 2 or logits.shape[:-1] != tokens.shape or "int" not in tokens.dtype:
             raise BitsweepError(
-                "The task language needs token ids of [1, LENGTH] as the first input, and logits "
+                "The task language needs token ids of [1, LENGTH] as an input, and logits "
                 f"for each as the first output. The model has {tokens.dtype} {list(tokens.shape)} "
                 f"and {list(logits.shape)}. State another task."
             )
@@ -42,7 +44,7 @@ class Language(Signal):
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
-        for tokens, *both in zip(given[0], got[0], expected[0], strict=False):
+        for tokens, *both in zip(given[self._ids], got[0], expected[0], strict=False):
             # One position's logits stay in the cache, as a window's would not.
             compared = np.array(list(map(_compared, *both, np.roll(tokens, -1))), np.float64)
             self._divergences.append(float(compared[:, 0].mean()))

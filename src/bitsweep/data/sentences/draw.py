@@ -10,13 +10,14 @@ from bitsweep.data.images.image_set import digest_of, left_out
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.labels import UnusableLabels, label_key, match_labels
 from bitsweep.data.sentences.columns import find_columns, is_title
+from bitsweep.data.sentences.encode import encode
 from bitsweep.data.sentences.files import calibrating_files, scored_files
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.data.sentences.table import names_of_numbers, read_table, require_size
-from bitsweep.data.sentences.tokenizer import encode, token_count
 from bitsweep.data.settings import Split
 from bitsweep.data.stated import CLASSIFYING, with_class_names
 from bitsweep.data.text import BUNDLED, MOST_TOKENS
+from bitsweep.data.tokens import token_count
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.task import CUSTOM
 from bitsweep.support.errors import BitsweepError
@@ -24,6 +25,10 @@ from bitsweep.support.errors import BitsweepError
 _TIMED_TEXTS = 32
 """Where each has its own length, it takes this many to show the usual time."""
 _NO_LABELS = "no accuracy, as no column is called `label`: rename it, or set task.label"
+_UNUSED_LABELS = (
+    "the table's labels are not used, as only the task text-classification or a task of your own "
+    "reads them"
+)
 
 
 class _Text(NamedTuple):
@@ -50,13 +55,16 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
             notes.append(f"the labels are not used: {error}".rstrip("."))
     elif task in CLASSIFYING and not is_own_calibration:
         notes.append(_NO_LABELS)
+    elif has_labels and task != CUSTOM and not is_own_calibration:
+        notes.append(_UNUSED_LABELS)
     if split.name == "check" and model.inputs[0].open_axes:
         split = split.model_copy(update={"count": max(split.count or 0, _TIMED_TEXTS)})
     indices = draw_indices(len(texts), split)
     _require_count(len(indices), token_count(model), split)
     drawn = [texts[i] for i in (sorted(indices) if split.name == "evaluation" else indices)]
-    sentences, pad_id, cut = encode(model, tokenizer, {each.name: each.texts for each in drawn})
-    notes += left_out(cut, f"texts are cut to the {token_count(model)} tokens that it takes")
+    encoded = encode(model, tokenizer, [(text.name, text.texts) for text in drawn])
+    notes += encoded.notes
+    tokens = [(sentence.ids, sentence.types) for sentence in encoded.sentences]
     labels = tuple(each.class_index for each in drawn if each.class_index is not None)
     raw = tuple(each.label for each in drawn) if task == CUSTOM and has_labels else ()
     return Inputs(
@@ -64,20 +72,19 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
         dataset=files[0].name,
         notes=tuple(notes),
         calibration_notes=tuple(f"in {files[0].name}, {n}" for n in notes if is_own_calibration),
-        sentences=sentences,
-        pad_id=pad_id,
+        sentences=encoded.sentences,
+        padding=encoded.padding,
         row_labels=labels,
         raw_labels=raw,
-        digest=digest_of([*((each.ids, each.types) for each in sentences), labels, raw]),
+        digest=digest_of([*tokens, encoded.padding, labels, raw]),
     )
 
 
 def bundled_sentences(model: ModelInfo, count: int | None, tokenizer: str) -> Inputs:
     """Padded, as a table's would be. They check an export, which the task's keys must not reach."""
     texts = re.split(r"(?<=\.)\s+", BUNDLED.read_text("utf-8"))[:count]
-    named = {f"sentence {index}": (text,) for index, text in enumerate(texts)}
-    sentences, pad_id, _ = encode(model, tokenizer, named)
-    return Inputs(model=model, dataset="bundled text", sentences=sentences, pad_id=pad_id)
+    samples = [(f"sentence {index}", (text,)) for index, text in enumerate(texts)]
+    return encode(model, tokenizer, samples).model_copy(update={"dataset": "bundled text"})
 
 
 def _read(files: Sequence[Path], model: ModelInfo) -> tuple[list[_Text], list[str]]:

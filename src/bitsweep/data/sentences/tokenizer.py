@@ -1,102 +1,114 @@
-"""A model's tokenizer, and what it makes of sentences."""
+"""A model's tokenizer, in the tokenizers library's JSON, and how it is set to pad and cut."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bitsweep.data.sentences.settings import TextOptions
-from bitsweep.data.tokens import Sentence, is_ids
+from bitsweep.data.tokens import length_range
+from bitsweep.models.pretrained_files import load_tokenizer, saved_json, tokenizer_json
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import BitsweepError, missing_extra
 from bitsweep.support.files import installed_version
 from bitsweep.support.steplog import last_line
 
-_PADS = ("[PAD]", "<pad>", "<|pad|>")
-_MOST_CHARACTERS_A_TOKEN = 100
-"""Of a text that is longer than this allows, the tokenizer sees only the beginning."""
-
-
-class Encoded(NamedTuple):
-    """`cut` names the sentences that had more tokens than the model takes."""
-
-    sentences: tuple[Sentence, ...]
-    pad_id: int
-    cut: list[str]
+TOKENIZER_FILE = "tokenizer.json"
+_SETTINGS_FILE, _MODEL_FILE = "tokenizer_config.json", "config.json"
+_BESIDE = (_SETTINGS_FILE, _MODEL_FILE, "special_tokens_map.json", "added_tokens.json")
+_PADS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>", "<|endoftext|>")
 
 
 def tokenizer_file(name: str) -> Path:
-    return Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
+    return Path(name, TOKENIZER_FILE) if Path(name).is_dir() else Path(name)
+
+
+def tokenizer_files(file: Path) -> list[Path]:
+    """The file, and those that transformers saved with it."""
+    beside = map(file.with_name, _BESIDE) if file.name == TOKENIZER_FILE else ()
+    return [file, *filter(Path.is_file, beside)]
 
 
 def tokenizer_of(model: ModelInfo, brought: str | None) -> str | None:
-    """The one that its task names, or else its library's, in the tokenizers library's JSON."""
+    """The one that its task names, or else its library's."""
     if not (name := TextOptions.of(model.task).tokenizer):
         return brought
     if not installed_version("transformers"):
         raise missing_extra("transformers", "Tokenizers")
     try:
         if name.startswith("hf:"):
-            from transformers import AutoTokenizer
-
-            return str(AutoTokenizer.from_pretrained(name[3:]).backend_tokenizer.to_str())
-        from tokenizers import Tokenizer
-
-        return str(Tokenizer.from_file(str(tokenizer_file(name))).to_str())
+            return _from_transformers(load_tokenizer(name[3:]), name[3:])
+        return _from_file(tokenizer_file(name))
+    except BitsweepError:
+        raise
     # The tokenizers library raises no class of its own.
     except Exception as error:
         raise BitsweepError(
             f"task.tokenizer: {name} could not be loaded ({last_line(error)}). Give hf:NAME, or a "
-            "tokenizer.json."
+            f"{TOKENIZER_FILE} in a folder of its own."
         ) from error
 
 
-def token_count(model: ModelInfo) -> int:
-    """The most that it takes, in each of its inputs."""
-    shapes = {each.shape for each in model.inputs}
-    if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or sum(map(is_ids, model.inputs)) != 1:
-        given = ", ".join(f"{each.name} {list(each.shape)}" for each in model.inputs)
-        raise BitsweepError(
-            f"The model takes {given}. For text, it must take token ids of [1, LENGTH], and "
-            "besides them only a mask and token types of that shape. Set its `shapes`, or give its "
-            "inputs in an .npz."
-        )
-    name = model.inputs[0].open_axes.get(1)
-    return model.ranges[name].high if name else shape[1]
-
-
-def encode(model: ModelInfo, tokenizer_json: str, texts: Mapping[str, tuple[str, ...]]) -> Encoded:
-    """`texts` are one or two for each name. Of a pair, the longer is cut first."""
+def _from_file(file: Path) -> str:
     from tokenizers import Tokenizer
 
-    tokenizer: Any = Tokenizer.from_str(tokenizer_json)
-    length, pad_id = token_count(model), _pad_id(tokenizer)
+    beside, folder = {path.name for path in tokenizer_files(file)}, str(file.parent)
+    if _SETTINGS_FILE in beside:
+        return _from_transformers(load_tokenizer(folder), folder)
+    tokenizer = Tokenizer.from_file(str(file))
+    pad_id = _graphs_pad_id(folder) if _MODEL_FILE in beside else None
+    if pad_id is not None:
+        pad = {"pad_id": pad_id, "pad_token": tokenizer.id_to_token(pad_id) or ""}
+        tokenizer.enable_padding(**(tokenizer.padding or {}) | pad)
+    return str(tokenizer.to_str())
+
+
+def _from_transformers(tokenizer: Any, name: str) -> str:
+    pad_ids = (_graphs_pad_id(name), tokenizer.pad_token_id, tokenizer.eos_token_id)
+    pad_id = next((token for token in pad_ids if token is not None), None)
+    return tokenizer_json(tokenizer, pad_id, tokenizer.padding_side)
+
+
+def _graphs_pad_id(name: str) -> int | None:
+    """A graph that looks for its padding among the ids looks for the one in the model's config."""
+    pad_id = (saved_json(name, _MODEL_FILE) or {}).get("pad_token_id")
+    return pad_id if isinstance(pad_id, int) and pad_id >= 0 else None
+
+
+def plain_tokenizer(saved: str) -> Any:
+    """It neither pads nor cuts."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(saved)
     tokenizer.no_padding()
-    if length <= tokenizer.num_special_tokens_to_add(any(len(t) > 1 for t in texts.values())):
-        raise BitsweepError(f"The model takes only {length} tokens. Set longer `shapes`.")
-    sentences, cut = [], []
-    for name, whole in texts.items():
-        parts = tuple(text[: length * _MOST_CHARACTERS_A_TOKEN] for text in whole)
-        tokenizer.no_truncation()
-        if len(tokens := tokenizer.encode(*parts)) > length:
-            tokenizer.enable_truncation(length)
-            tokens = tokenizer.encode(*parts)
-            cut.append(name)
-        types = tuple(tokens.type_ids) if any(tokens.type_ids) else ()
-        sentences.append(Sentence(name, parts, tuple(tokens.ids), types))
-    _require_vocabulary(model, max((max(each.ids, default=0) for each in sentences), default=0))
-    return Encoded(tuple(sentences), pad_id, cut)
+    tokenizer.no_truncation()
+    return tokenizer
 
 
-def _pad_id(tokenizer: Any) -> int:
-    if tokenizer.padding:
-        return int(tokenizer.padding["pad_id"])
-    return int(next((each for each in map(tokenizer.token_to_id, _PADS) if each is not None), 0))
+def fitted_tokenizer(model: ModelInfo, saved: str) -> Any:
+    """Set to cut and pad to the model's length. The saved sides and pad token are kept."""
+    from tokenizers import Tokenizer
+
+    tokenizer, (shortest, longest) = Tokenizer.from_str(saved), length_range(model)
+    side = (tokenizer.truncation or {}).get("direction", "right")
+    tokenizer.enable_truncation(longest, direction=side)
+    lengths = {"length": longest if shortest == longest else None, "pad_to_multiple_of": None}
+    tokenizer.enable_padding(**(tokenizer.padding or _usual_padding(tokenizer)) | lengths)
+    return tokenizer
 
 
-def _require_vocabulary(model: ModelInfo, highest: int) -> None:
-    span = next(filter(is_ids, model.inputs)).span
-    if span and highest >= span:
-        raise BitsweepError(
-            f"The tokenizer gives the token {highest}, and the model knows only {span}. Set "
-            "task.tokenizer to the model's own."
-        )
+def _usual_padding(tokenizer: Any) -> dict[str, Any]:
+    known = (token for token in _PADS if tokenizer.token_to_id(token) is not None)
+    if token := next(known, None):
+        return {"pad_id": tokenizer.token_to_id(token), "pad_token": token}
+    return {"pad_id": 0, "pad_token": tokenizer.id_to_token(0) or ""}
+
+
+def shipped_tokenizer(model: ModelInfo, brought: str | None) -> tuple[ModelInfo, str | None]:
+    """What a library keeps: the tokenizer as it scores, and a model that names no path to it."""
+    if not (saved := tokenizer_of(model, brought)):
+        return model, None
+    tokenizer = plain_tokenizer(saved) if model.text == "causal" else fitted_tokenizer(model, saved)
+    if model.task and TextOptions.of(model.task).tokenizer:
+        options = model.task.options | {"tokenizer": TOKENIZER_FILE}
+        task = model.task.model_copy(update={"options": options})
+        model = model.model_copy(update={"task": task})
+    return model, str(tokenizer.to_str())
