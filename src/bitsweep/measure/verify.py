@@ -19,6 +19,7 @@ from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.instrument import watch_kernels
 from bitsweep.runtimes.runner import Artifact, Runner
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import file_digest
 from bitsweep.support.numerics import is_silent
 from bitsweep.support.steplog import log
 
@@ -36,15 +37,19 @@ def verify(
 ) -> None:
     """Compares a library with `source_path`, the ONNX file that it was compiled from."""
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
+    digests = {
+        "library_digest": file_digest(artifact.path),
+        "source_digest": file_digest(source_path),
+    }
     if unrun := artifact.not_run_on(probed := ProbedTarget.read(target_path)):
-        return Verification(settings=settings, **unrun).write(result_path)
+        return Verification(settings=settings, **digests, **unrun).write(result_path)
     batches = _to_check(Inputs.read(inputs_path), artifact.batch)
     if is_large_in_floats(model := load_model(source_path)):
         # Each input takes a minute or more.
         batches = batches[-1:]
     info = read_info(artifact.path) if has_info(artifact.path) else None
     has_norms = any(node.op_type == "InstanceNormalization" for node in model.graph.node)
-    result = Verification(settings=settings, float64_norms=has_norms)
+    result = Verification(settings=settings, float64_norms=has_norms, **digests)
 
     def check(library: Runner) -> Batches:
         whole = WholeOutputs(model, batches, threads)

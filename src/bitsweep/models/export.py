@@ -17,6 +17,7 @@ from bitsweep.graph.normal_form import normalize
 from bitsweep.graph.rewrites.qoperators import to_qdq
 from bitsweep.models import export_check
 from bitsweep.models.index_spans import index_spans
+from bitsweep.models.onnx_metadata import metadata_facts
 from bitsweep.models.outputs import class_facts, label_outputs
 from bitsweep.models.ranges import GivenShapes, OpenShapes, largest
 from bitsweep.models.settings import Model
@@ -245,6 +246,7 @@ def _from_file(model: Model, shapes: GivenShapes) -> _Exported:
         normal,
         export_check.exact_runner(source),
         tolerance,
+        facts=metadata_facts(original or source),
         fixed_batch=batch,
         original=original,
         sizes=sizes,

@@ -78,5 +78,5 @@ class DecoderGraph(Settings):
         made = {name for node in model.graph.node for name in node.output}
         needed = {name for each in marks.attentions for name in (*each.sources, each.mixed)}
         if (needed or Decoder.of(model)) and not made >= {POSITIONS, *(needed or [""])}:
-            return DecoderGraph(why_not="its file was edited, or is an earlier release's")
+            return DecoderGraph(why_not="its file was edited")
         return marks
