@@ -66,7 +66,7 @@ def test_yolos_files_as_other_tools_write_them(tmp_path, file, edit):
         (WIDE, "0 0.5 0.5 nan 0.1", "nan is no fraction"),
         ("data.yaml", "train: images/val", "has no key `val`"),
         ("data.yaml", "val: gone", "`val` is gone, which does not exist"),
-        ("data.yaml", "val: [", "no valid YAML"),
+        ("data.yaml", "val: [", "not valid YAML"),
     ],
 )
 def test_a_faulty_yolo_file_is_named(tmp_path, file, text, message):

@@ -88,7 +88,7 @@ def six_columns(*found):
     return [np.column_stack([corners, scores, classes]).astype(np.float32)[None]]
 
 
-def own_head(outputs, size, factor):
+def own_head(outputs, width, height, factor):
     return outputs[1][0] * factor, outputs[0][0]
 
 

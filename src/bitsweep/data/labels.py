@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
+from bitsweep.data.class_names import are_placeholders
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.tables import shortened
@@ -17,7 +18,6 @@ LABEL_TITLES = (
 )
 """Of a table's column of labels, the likeliest first."""
 _NUMBER = re.compile(r"[+-]?\d{1,9}(\.\d{1,20})?([eE][+-]?\d{1,2})?")
-_UNNAMED = re.compile(r"LABEL_\d+")
 _TRUTH_VALUES = {"false": 0, "true": 1}
 _SHOWN = 6
 _FIX = "Give task.classes in the model's file: the labels, in the order of its outputs"
@@ -53,9 +53,15 @@ def match_labels(
     labels: Sequence[str], model: ModelInfo, where: str, are_folders: bool = False
 ) -> Matched:
     """A label is a class's name or else its index. An empty one is no label."""
+    if len(model.class_names) not in (0, model.classes):
+        raise UnusableLabels(
+            f"The model names {len(model.class_names)} classes, and has {model.classes}. {_FIX}."
+        )
     counts, names, notes = Counter(filter(None, labels)), model.class_names, []
     known = _indices(list(counts), names, model.classes or 0)
-    is_unnamed = all(map(_UNNAMED.fullmatch, names))
+    is_unnamed = are_placeholders(names) and {*map(label_key, names)}.isdisjoint(
+        map(label_key, counts)
+    )
     are_names = sum(counts[each] for each in known) * 2 < counts.total() and not _are_numbers(
         counts
     )
@@ -77,6 +83,34 @@ def match_labels(
     if missing := len(labels) - counts.total():
         notes.append(f"{missing} inputs are left out, as they have no label")
     return Matched([known.get(each) for each in labels], names, tuple(notes))
+
+
+def match_listed(
+    labels: Sequence[str], listed: Sequence[str], model: ModelInfo, where: str, are_folders: bool
+) -> Matched:
+    """As `match_labels`, for data that has `listed` its classes. Labels may be indices into those.
+
+    A model without names takes the list's. One that knows none of them keeps the indices.
+    """
+    given = set(labels) - {""}
+    by_label = {name: name for name in listed}
+    if not given <= by_label.keys():
+        numbers = {label: whole_number(label) for label in given}
+        indexed: dict[int | None, str] = dict(enumerate(listed))
+        by_label = {label: indexed[n] for label, n in numbers.items() if n in indexed}
+    elif are_folders:
+        # Whatever a list says, ImageFolder numbers folders in sorted order.
+        by_label = {}
+    if not given <= by_label.keys():
+        return match_labels(labels, model, where, are_folders)
+    names = [by_label.get(label, "") for label in labels]
+    if not {*map(label_key, model.class_names)}.isdisjoint(map(label_key, listed)):
+        return match_labels(names, model, where)
+    if are_placeholders(model.class_names) and len(listed) == model.classes:
+        return match_labels(names, model.model_copy(update={"class_names": tuple(listed)}), where)
+    matched = match_labels(labels, model, where, are_folders)
+    note = "the model and the data share no class name, so their classes are paired by number"
+    return matched if names == labels else matched._replace(notes=(*matched.notes, note))
 
 
 def _indices(labels: Sequence[str], names: Sequence[str], classes: int) -> dict[str, int]:

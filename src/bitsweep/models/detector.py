@@ -16,6 +16,8 @@ from bitsweep.support.user_code import loading
 
 Outputs = Sequence[np.ndarray]
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
+_SELECTED = 300
+"""How many boxes Ultralytics' models give when they choose them inside the graph."""
 _Share = Annotated[Finite, Field(ge=0, le=1)]
 
 
@@ -66,8 +68,11 @@ class Detector:
             )
         self.size = input_size(model.inputs[0], preprocessing or Preprocessing())
         self._is_own = isinstance(options.head, dict)
-        self._head = _Head(_own, 0.65, True, "") if self._is_own else _HEADS[options.head]
         self.stated_count = len(model.class_names) or options.class_count
+        if self._is_own:
+            self._head = _Head(_own, 0.65, True, "")
+        else:
+            self._head = _HEADS["yolov10" if _is_end_to_end(self) else options.head]
         self.clips = self._head.clips
         self.iou = self._head.iou if options.iou is None else options.iou
         is_multiple = self._head.multi_label or options.activation == "sigmoid"
@@ -99,6 +104,23 @@ class Detector:
         if self.options.box_units == "fractions" or self.options.head == "detr":
             return boxes._replace(corners=boxes.corners * (self.size * 2))
         return boxes
+
+    def require_fitting(self, outputs: Outputs) -> None:
+        """Six columns can be read in two ways, which only the float model's values tell apart."""
+        tables = _tables(outputs)
+        if self._head.read not in (_yolov5, _yolov8, _yolov10) or not tables:
+            return
+        last = tables[0][:, -1]
+        are_whole = not (np.abs(last - np.rint(last)) > 0).any()
+        shape = f"The output {list(outputs[0].shape)} of task.head {self.options.head}"
+        if self._head.read is _yolov10 and not are_whole:
+            raise BitsweepError(
+                f"{shape} has the shape of yolov10's corners, score and class, but its last column "
+                "holds no class numbers. Choose another head, or write one."
+            )
+        has_classes = tables[0].shape[1] == 6 and are_whole and last.max(initial=0) > 1
+        if self._head.read is not _yolov10 and has_classes and self.class_count() in (1, 2):
+            raise BitsweepError(f"{shape} ends in class numbers, not scores. Use the head yolov10.")
 
     @cached_property
     def own_head(self) -> Callable[..., Any]:
@@ -134,19 +156,38 @@ def _cells(size: tuple[int, int], strides: Sequence[int]) -> np.ndarray:
     return np.vstack(grids).astype(np.float32)
 
 
+def _is_grid(count: int, size: tuple[int, int]) -> bool:
+    """Whether there are one or three boxes for each cell of the usual grids."""
+    cells = [len(_cells(size, strides)) for strides in _STRIDES]
+    return count in cells or count / 3 in cells
+
+
+def _is_end_to_end(detector: Detector) -> bool:
+    """Whether a YOLO gives chosen boxes in six columns, and not a candidate for each cell."""
+    extra = {"yolov5": 5, "yolov8": 4}.get(detector.options.head)
+    shapes = [tensor.shape[-2:] for tensor in detector.model.outputs if len(tensor.shape) in (2, 3)]
+    if extra is None or not shapes or shapes[0][1] != 6:
+        return False
+    rows = shapes[0][0]
+    if detector.stated_count not in (None, 6 - extra):
+        return detector.stated_count != rows - extra
+    # Six columns are also the usual form of a yolov5 with one class.
+    return not _is_grid(rows, detector.size) and (extra == 4 or rows == _SELECTED)
+
+
 def _yolo_rows(detector: Detector, outputs: Outputs, extra: int, turn: bool) -> np.ndarray | None:
     """Exporters put the boxes on either axis. `turn` is the family's usual way."""
     if not (tables := _tables(outputs)):
         return None
     usual = tables[0].T if turn else tables[0]
-    cells = [len(_cells(detector.size, strides)) for strides in _STRIDES]
 
     def evidence(rows: np.ndarray) -> tuple[bool, bool]:
-        is_grid = len(rows) in cells or len(rows) / 3 in cells
-        return rows.shape[1] - extra == detector.stated_count, is_grid
+        return rows.shape[1] - extra == detector.stated_count, _is_grid(len(rows), detector.size)
 
     rows = max((usual, usual.T), key=evidence)
-    return rows if rows.shape[1] > extra else None
+    # With masks or keypoints, chosen boxes have more than six columns.
+    are_chosen = len(tables[0]) == _SELECTED and not any(evidence(rows))
+    return rows if rows.shape[1] > extra and not are_chosen else None
 
 
 def _yolov5(detector: Detector, outputs: Outputs) -> Boxes | None:
@@ -159,6 +200,11 @@ def _yolov8(detector: Detector, outputs: Outputs) -> Boxes | None:
     if (rows := _yolo_rows(detector, outputs, 4, turn=True)) is None:
         return None
     return Boxes(_corners(rows[:, :2], rows[:, 2:4]), rows[:, 4:])
+
+
+def _yolov10(detector: Detector, outputs: Outputs) -> Boxes | None:
+    rows = next((table for table in _tables(outputs) if table.shape[1] == 6), None)
+    return None if rows is None else Boxes(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
 def _yolox(detector: Detector, outputs: Outputs) -> Boxes | None:
@@ -199,8 +245,7 @@ def _detr(detector: Detector, outputs: Outputs) -> Boxes | None:
 
 def _decoded(detector: Detector, outputs: Outputs) -> Boxes | None:
     if len(outputs) == 1:
-        rows = next((each for each in _tables(outputs) if each.shape[1] == 6), None)
-        return None if rows is None else Boxes(rows[:, :4], rows[:, 4], rows[:, 5])
+        return _yolov10(detector, outputs)
     if len(outputs) == 2:
         pair = _boxes_and_scores(detector, outputs)
         return Boxes(*pair) if pair else None
@@ -219,16 +264,16 @@ def _decoded(detector: Detector, outputs: Outputs) -> Boxes | None:
 def _own(detector: Detector, outputs: Outputs) -> Boxes:
     head, target = detector.own_head, detector.options.head["_target_"]
     try:
-        corners, scores, *classes = map(np.asarray, head(list(outputs), detector.size))
+        corners, scores, *classes = map(np.asarray, head(list(outputs), *detector.size))
         count = len(corners := corners.reshape(-1, 4).astype(np.float32))
         if classes:
             return Boxes(corners, scores.reshape(count), classes[0].reshape(count))
         return Boxes(corners, scores.reshape(count, scores.shape[-1]))
     except Exception as error:
         raise BitsweepError(
-            f"{target} failed: {type(error).__name__}: {error}. From the outputs and the input's "
-            "size, a head returns corners [N, 4] and scores [N, classes], or corners, scores [N] "
-            "and classes [N]."
+            f"{target} failed: {type(error).__name__}: {error}. A head is called with the outputs, "
+            "the input's width and its height. It returns corners [N, 4] and scores [N, classes], "
+            "or corners, scores [N] and classes [N]."
         ) from error
 
 
@@ -245,6 +290,7 @@ class _Head(NamedTuple):
 _HEADS = {
     "yolov5": _Head(_yolov5, 0.6, True, "[1, boxes, 5 + classes]", clips=True),
     "yolov8": _Head(_yolov8, 0.7, True, "[1, 4 + classes, boxes]", clips=True),
+    "yolov10": _Head(_yolov10, 1, False, "[1, boxes, 6]: corners, score and class", clips=True),
     "yolox": _Head(_yolox, 0.65, False, "[1, cells, 5 + classes] on grids of stride 8, 16 and 32"),
     "detr": _Head(_detr, 1, False, "logits [1, queries, classes + 1] and boxes [1, queries, 4]"),
     "boxes": _Head(

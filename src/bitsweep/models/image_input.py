@@ -13,6 +13,8 @@ from bitsweep.results.preprocessing import Preprocessing
 _THIN = 16
 """Of an image that is this many times as long as what is kept of it, only that part is resized."""
 _ONE = 1 << 11
+_CUBIC = -0.75
+"""The parameter of Keys' kernel in OpenCV and torch."""
 _WHOLE_IMAGE = ("detection", "segmentation")
 """The tasks in which a crop would cut off a part of the answer."""
 
@@ -95,6 +97,8 @@ def _placed(image: Image.Image, where: Placement, how: Preprocessing) -> Image.I
     method = Image.Resampling[how.interpolation.upper()]
     if how.interpolation == "bilinear" and not antialias:
         part = _bilinear_as_opencv(image, where)
+    elif how.interpolation == "bicubic" and not antialias:
+        part = _bicubic_as_opencv(image, where)
     elif math.prod(where.resized) <= _THIN * math.prod(where.input_size):
         part = image.resize(where.resized, method).crop(kept)
     else:
@@ -124,6 +128,22 @@ def _bilinear_as_opencv(image: Image.Image, where: Placement) -> Image.Image:
     )
     blend = ((upper * (_ONE - down)) >> 16) + ((lower * down) >> 16)
     return Image.fromarray(((blend + 2) >> 2).astype(np.uint8))
+
+
+def _bicubic_as_opencv(image: Image.Image, where: Placement) -> Image.Image:
+    """From the four nearest pixels on each axis, as torch does too. Pillow always antialiases."""
+    pixels = np.asarray(image)
+    for axis in (1, 0):
+        length, kept = image.size[axis], np.arange(*where.kept[axis::2])
+        centres = (kept + 0.5) * (length / where.resized[axis]) - 0.5
+        taps = np.floor(centres).astype(int) + np.arange(-1, 3)[:, None]
+        distance = np.abs(taps - centres).astype(np.float32)
+        near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
+        far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
+        weights = np.where(distance <= 1, near, far)[..., None, None]
+        # Each round resizes the first axis, and leaves the other one first.
+        pixels = (pixels[np.clip(taps, 0, length - 1)] * weights).sum(axis=0).swapaxes(0, 1)
+    return Image.fromarray(np.clip(pixels.round(), 0, 255).astype(np.uint8))
 
 
 def _offset(spare: int, how: Preprocessing) -> int:

@@ -21,10 +21,12 @@ class SegmentationOptions(Settings):
     """`ignore` are the masks' values that count for nothing, and `first_class` that of class 0.
 
     `threshold` is for one score a pixel: by default 0.5 for probabilities and 0 for logits.
+    Masks that are `black_and_white` have class 1 where they are bright; by default they show it.
     """
 
     ignore: Annotated[Several[Whole], BeforeValidator(lambda v: () if v is None else v)] = (255,)
     first_class: Whole = 0
+    black_and_white: bool | None = None
     output: str | None = None
     layout: Annotated[ImageLayout | None, ANY_CASE] = None
     threshold: Finite | None = None
@@ -36,11 +38,11 @@ class Segmenter:
     def __init__(self, model: ModelInfo, preprocessing: Preprocessing | None) -> None:
         if not model.takes_images:
             raise BitsweepError("A segmenter must take one image. Remove the model's `task`.")
-        self.model, self._how = model, preprocessing or Preprocessing()
+        self.model, self.preprocessing = model, preprocessing or Preprocessing()
         self.options = SegmentationOptions(**model.task.options if model.task else {})
-        self.size = input_size(model.inputs[0], self._how)
-        self._output = self._find_output()
-        tensor, named = model.outputs[self._output], len(model.class_names)
+        self.size = input_size(model.inputs[0], self.preprocessing)
+        self.output = self._find_output()
+        tensor, named = model.outputs[self.output], len(model.class_names)
         self._is_last = len(tensor.shape) == 4 and self._layout(tensor.shape) == "nhwc"
         channels = 1 if len(tensor.shape) < 4 else tensor.shape[3 if self._is_last else 1]
         is_float = tensor.dtype.startswith("float")
@@ -51,6 +53,10 @@ class Segmenter:
                 f"task.classes has {named} names, but output {tensor.name!r} has scores for "
                 f"{self.class_count} classes. Name each, the background too."
             )
+        self.class_names = model.class_names
+        if named == 1 and self.class_count == 2:
+            # One score a pixel is that of the object.
+            self.class_names = ("background", *model.class_names)
 
     def _find_output(self) -> int:
         outputs, wanted = self.model.outputs, self.options.output
@@ -69,7 +75,7 @@ class Segmenter:
         """The map has the input's proportions."""
         _, first, middle, last = shape
         ways = {"nchw": (first, middle, last), "nhwc": (last, first, middle)}
-        of_input = self.model.inputs[0].image_layout(self._how.layout)
+        of_input = self.model.inputs[0].image_layout(self.preprocessing.layout)
 
         def misfit(layout: ImageLayout) -> tuple[bool, float, bool]:
             channels, height, width = ways[layout]
@@ -79,6 +85,16 @@ class Segmenter:
         layouts: tuple[ImageLayout, ...] = ("nchw", "nhwc")
         return self.options.layout or min(layouts, key=misfit)
 
+    def scores(self, outputs: Outputs) -> np.ndarray | None:
+        """As [height, width, channels], or None if the model gives class numbers."""
+        return None if self._has_numbers else self._values(outputs)
+
+    def _values(self, outputs: Outputs) -> np.ndarray:
+        values = outputs[self.output]
+        if values.ndim < 4:
+            return values.reshape(*values.shape[-2:], 1)
+        return np.asarray(values[0] if self._is_last else values[0].transpose(1, 2, 0))
+
     def mask(
         self, outputs: Outputs, size: tuple[int, int], mask_size: tuple[int, int] | None = None
     ) -> np.ndarray:
@@ -86,12 +102,8 @@ class Segmenter:
 
         Scores are interpolated to the mask's pixels before the best is taken, as the field does.
         """
-        values = outputs[self._output]
-        if values.ndim < 4:
-            values = values.reshape(*values.shape[-2:], 1)
-        else:
-            values = values[0] if self._is_last else values[0].transpose(1, 2, 0)
-        where = placement(size, self.model.inputs[0], self._how)
+        values = self._values(outputs)
+        where = placement(size, self.model.inputs[0], self.preprocessing)
         width, height = mask_size or size
 
         def centres(axis: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -106,10 +118,10 @@ class Segmenter:
             numbers = np.nan_to_num(values[np.ix_(ys.astype(int), xs.astype(int))][..., 0])
             mask[np.ix_(rows, columns)] = np.clip(numbers.astype(np.float32).round(), 0, 65535)
         else:
-            mask[np.ix_(rows, columns)] = _best_between(self._scores(values), ys, xs)
+            mask[np.ix_(rows, columns)] = _best_between(self._with_threshold(values), ys, xs)
         return mask
 
-    def _scores(self, values: np.ndarray) -> np.ndarray:
+    def _with_threshold(self, values: np.ndarray) -> np.ndarray:
         if values.shape[2] > 1:
             return values
         threshold = self.options.threshold

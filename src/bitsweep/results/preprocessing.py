@@ -22,7 +22,7 @@ class Preprocessing(Settings):
     `crop` over 1 pads. Libraries differ in how they round the resized length and the crop's offset.
     A squash keeps the whole image unless a `crop` is stated beside it. A letterbox keeps it
     whatever the `crop`, and fills the rest with `pad_value`.
-    `antialias` is for bilinear resizing: Pillow's has it, and OpenCV's, the letterbox's own, not.
+    `antialias` is for bilinear and bicubic: Pillow's have it, and OpenCV's, the letterbox's, not.
     """
 
     size: Annotated[tuple[Count, Count] | None, BeforeValidator(_square)] = None

@@ -55,7 +55,8 @@ class Dense(Signal):
         super().__init__(inputs, reference)
         self._differences: dict[int, float] = {}
         # Arrays come as the model takes them, so nothing is to be undone.
-        self.how = inputs.preprocessing or Preprocessing(crop=1, crop_mode="squash")
+        self.how = inputs.preprocessing or Preprocessing(crop_mode="squash")
+        self.class_names = inputs.model.class_names
 
     @staticmethod
     def fits(model: object) -> bool:
@@ -77,8 +78,7 @@ class Dense(Signal):
         return size or input_size(self.inputs.model.inputs[0], self.how)
 
     def class_name(self, number: int) -> str:
-        names = self.inputs.model.class_names
-        return names[number] if number < len(names) else f"class {number}"
+        return self.class_names[number] if number < len(self.class_names) else f"class {number}"
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)

@@ -41,6 +41,7 @@ class Detection(Dense):
         return BoxLabels(self.data, self.inputs.model) if self.data else None
 
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
+        self._detector.require_fitting(expected)
         both = ours, floats = [self._detections(each, size) for each in (got, expected)]
         if self._labels:
             truth = self._labels.of(self.inputs.images[index], size)

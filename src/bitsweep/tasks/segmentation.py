@@ -4,12 +4,13 @@ import base64
 import io
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
 from bitsweep.data.annotated.draw import SEGMENTATION
-from bitsweep.data.annotated.labelling import mask_labels
+from bitsweep.data.annotated.mask_labels import MaskLabels
 from bitsweep.data.inputs import Inputs
 from bitsweep.models.segmenter import NO_CLASS, SegmentationOptions, Segmenter
 from bitsweep.results.accuracy import Accuracy
@@ -68,11 +69,16 @@ class Segmentation(Dense):
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         self._segmenter = Segmenter(inputs.model, self.how)
+        self.class_names = self._segmenter.class_names
         self.tallies, self._is_cropped = (Overlaps(), Overlaps()), False
 
+    @cached_property
+    def _labels(self) -> MaskLabels | None:
+        return MaskLabels(self.data, self._segmenter) if self.data else None
+
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
-        if self.data:
-            truth = mask_labels(self.data, self.inputs.images[index], self._segmenter)
+        if self._labels:
+            truth = self._labels.of(self.inputs.images[index])
             height, width = truth.shape
         else:
             scale = min(_LARGEST_SIDE / max(size), 1)
@@ -81,14 +87,14 @@ class Segmentation(Dense):
             self._segmenter.mask(each, size, (width, height)) for each in (got, expected)
         ]
         for overlaps, found in zip(self.tallies, both, strict=True):
-            overlaps.add(truth if self.data else floats, found)
+            overlaps.add(truth if self._labels else floats, found)
         self._is_cropped |= bool((floats == NO_CLASS).any())
         return float(np.mean(ours != floats))
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
         if self._is_cropped and self.data:
-            fix = "`crop_mode: squash` with `crop: 1` keeps all"
+            fix = "`crop_mode: squash` keeps all"
             result.notes = (*result.notes, f"pixels that the crop cuts off are not scored: {fix}")
 
     def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from bitsweep.data.annotated.classes import is_object
-from bitsweep.models.detector import Boxes, Detector, Outputs
+from bitsweep.models.detector import Detector, Outputs
 
 _OPSET, _IR_VERSION = 17, 8
 
@@ -22,26 +22,31 @@ def detect(detector: Detector, outputs: Outputs) -> tuple[np.ndarray, np.ndarray
     rows = np.flatnonzero(is_box & (best > options.confidence))
     corners, scores = boxes.corners[rows], scores[rows]
     if boxes.classes is None:
-        rows, classes = _survivors(detector, Boxes(corners, scores))
-        corners, scores = corners[rows], scores[rows, classes]
+        if not detector.multi_label:
+            scores = scores * (np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None])
+        numbers = np.arange(scores.shape[1])
     else:
-        classes = np.rint(np.nan_to_num(boxes.classes[rows].astype(np.float32))).astype(int)
+        given = np.rint(np.nan_to_num(boxes.classes[rows].astype(np.float32))).astype(int)
+        numbers = np.unique(given)
+        scores = scores[:, None] * (given[:, None] == numbers)
+    rows, columns = _survivors(detector, corners, scores)
+    corners, scores, classes = corners[rows], scores[rows, columns], numbers[columns]
     empty = [at for at, name in enumerate(detector.model.class_names) if not is_object(name)]
     order = np.argsort(-scores, kind="stable")
     kept = order[~np.isin(classes[order], empty) & (classes[order] >= 0)][: options.max_detections]
     return corners[kept].astype(np.float64), scores[kept], classes[kept]
 
 
-def _survivors(detector: Detector, boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
-    """Their rows and classes. Each class is suppressed on its own."""
-    scores, options = boxes.scores, detector.options
-    if not detector.multi_label:
-        scores = scores * (np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None])
+def _survivors(
+    detector: Detector, corners: np.ndarray, scores: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the scores [boxes, classes] that suppression within a class keeps."""
+    options = detector.options
     if detector.iou == 1 or not len(scores):
         rows, classes = np.nonzero(scores > options.confidence)
         return rows, classes
     arrays = [
-        boxes.corners[None].astype(np.float32),
+        corners[None].astype(np.float32),
         np.ascontiguousarray(scores.T[None]),
         np.array([options.max_detections], np.int64),
         *(np.array([each], np.float32) for each in (detector.iou, options.confidence)),

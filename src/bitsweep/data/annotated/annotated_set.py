@@ -1,7 +1,7 @@
 """What every form of annotated images gives."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -27,12 +27,14 @@ class Truth(NamedTuple):
 class AnnotatedSet(ImageSet):
     """`entries` are scored, and `training` images calibrate. `categories` are names by number.
 
-    `described_in` is the file that says all this, if there is one.
+    `described_in` is the file that says all this, if there is one. Roboflow's files begin with a
+    category that only groups the others, which `first_is_supercategory` says.
     """
 
     training: tuple[Entry, ...] = ()
     categories: Mapping[int, str] = field(default_factory=dict)
     described_in: Path | None = None
+    first_is_supercategory: bool = False
 
     def has_boxes(self, entries: Iterable[Entry]) -> bool:
         """Whether these are labelled. One without boxes is then an image of no object."""
@@ -41,9 +43,17 @@ class AnnotatedSet(ImageSet):
     def boxes(self, entry: Entry, size: tuple[int, int]) -> Truth:
         raise NotImplementedError
 
-    def annotated_size(self, entry: Entry) -> tuple[int, int] | None:
-        """The width and height that its boxes were drawn at, if those are in pixels."""
-        return None
+    def fits(self, entry: Entry, size: tuple[int, int]) -> bool:
+        """Whether its boxes were drawn on an image of these proportions."""
+        return True
+
+    def first_is_unused(self) -> bool:
+        """Whether category 0 has no box, and so may be a supercategory that is not called one."""
+        return False
+
+    def stray_boxes(self, entries: Iterable[Entry]) -> tuple[str, ...]:
+        """The note on labels that lie among these images' and belong to no image."""
+        return ()
 
     def mask_file(self, entry: Entry) -> Path | None:
         return None
@@ -59,7 +69,7 @@ class AnnotatedSet(ImageSet):
         return digest.hexdigest()[:16]
 
 
-def is_alike(size: tuple[int, int], other: tuple[int, int]) -> bool:
+def is_alike(size: Sequence[int], other: Sequence[int]) -> bool:
     """Whether one is the other scaled, give or take the rounding of a side."""
     slack = _SKEW + 1 / min(*size, *other)
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= slack

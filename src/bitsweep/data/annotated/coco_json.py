@@ -15,14 +15,18 @@ from typing import Any, NamedTuple
 import ijson
 import numpy as np
 
-from bitsweep.data.annotated.annotated_set import AnnotatedSet, Truth
+from bitsweep.data.annotated.annotated_set import AnnotatedSet, Truth, is_alike
+from bitsweep.data.images.decoding import orientation_of
 from bitsweep.data.images.image_set import Entry, left_out
+from bitsweep.data.images.orientation import upright_corners
 from bitsweep.data.images.split_names import VALIDATION
 from bitsweep.support.errors import BitsweepError
 
 _OTHER_KINDS = ("captions", "person_keypoints", "panoptic", "stuff")
-_COLUMNS = 7
-"""The image, the category, whether it is a crowd, and COCO's x, y, width and height."""
+_COLUMNS = 6
+"""The category, whether it is a crowd, and COCO's x, y, width and height."""
+_OVERHANG = 0.02
+"""The share of a side by which a box may reach out of the image that it was drawn on."""
 
 
 class _Listed(NamedTuple):
@@ -32,36 +36,63 @@ class _Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class CocoSet(AnnotatedSet):
+    """`listed` are the images that are present, by path, and `image_ids` those of all images."""
+
     listed: Mapping[str, _Listed] = field(default_factory=dict)
+    image_ids: frozenset[str] = frozenset()
 
     def has_boxes(self, entries: Iterable[Entry]) -> bool:
-        return len(self._table[1]) > 0
+        return any(image.id in self._boxes for image in self.listed.values())
 
-    def annotated_size(self, entry: Entry) -> tuple[int, int] | None:
-        return self.listed[entry.path].size
+    def fits(self, entry: Entry, size: tuple[int, int]) -> bool:
+        return is_alike(size, self.listed[entry.path].size or size) or self._is_stored(entry, size)
 
     def boxes(self, entry: Entry, size: tuple[int, int]) -> Truth:
-        numbers, table = self._table
         listed = self.listed[entry.path]
-        rows = table[table[:, 0] == numbers[listed.id]]
-        corners = np.hstack([rows[:, 3:5], rows[:, 3:5] + rows[:, 5:]])
-        scale = np.divide(size * 2, (listed.size or size) * 2)
-        return Truth(corners * scale, rows[:, 1].astype(int), rows[:, 2] > 0)
+        rows, stated = self._rows(listed.id), listed.size or size
+        corners = np.hstack([rows[:, 2:4], rows[:, 2:4] + rows[:, 4:]])
+        if self._is_stored(entry, size):
+            as_stored, as_shown = corners / (stated * 2), corners / (stated[::-1] * 2)
+            # Some tools state the stored size, though they showed the photograph upright.
+            was_shown = as_shown.max(initial=0) <= 1 + _OVERHANG < as_stored.max(initial=0)
+            shares = as_shown if was_shown else upright_corners(as_stored, orientation_of(entry))
+            corners = shares * (size * 2)
+        else:
+            corners = corners * np.divide(size * 2, stated * 2)
+        return Truth(corners, rows[:, 0].astype(int), rows[:, 1] > 0)
+
+    def first_is_unused(self) -> bool:
+        is_used = any((self._rows(id)[:, 0] == 0).any() for id in self._boxes)
+        return min(self.categories) == 0 and bool(self._boxes) and not is_used
+
+    def stray_boxes(self, entries: Iterable[Entry]) -> tuple[str, ...]:
+        unknown = [id for id in self._boxes if id not in self.image_ids]
+        ids = [repr(id) for id in unknown for _ in self._rows(id)]
+        return left_out(ids, "boxes have the image_id of no image and are left out")
+
+    def _is_stored(self, entry: Entry, size: tuple[int, int]) -> bool:
+        """Whether the stated size is that of a turned photograph before it is made upright."""
+        stated = self.listed[entry.path].size or size
+        is_turned = not is_alike(size, stated) and is_alike(size[::-1], stated)
+        return is_turned and orientation_of(entry).swaps_axes
+
+    def _rows(self, image_id: str) -> np.ndarray:
+        return np.reshape(self._boxes.get(image_id, ()), (-1, _COLUMNS))
 
     @cached_property
-    def _table(self) -> tuple[dict[str, int], np.ndarray]:
-        """A number for each image's id, and a row for each box."""
-        numbers = {each.id: number for number, each in enumerate(self.listed.values())}
-        values, file = array("d"), Path(self.described_in or "")
+    def _boxes(self) -> "dict[str, array[float]]":
+        """The numbers of each image's boxes, by its id."""
+        boxes: dict[str, array[float]] = {}
+        file = Path(self.described_in or "")
         for index, item in enumerate(_items(file, "annotations")):
             with _naming(file, "annotations", index, "image_id, category_id and bbox [x, y, w, h]"):
                 x, y, width, height = box = [float(each) for each in item["bbox"]]
                 if not math.isfinite(x + y + width + height) or min(width, height) < 0:
                     raise ValueError(f"its bbox is {box}")
                 is_crowd = str(item.get("iscrowd")).lower() in ("1", "1.0", "true")
-                if (number := numbers.get(_id(item["image_id"]))) is not None:
-                    values.extend((number, int(item["category_id"]), is_crowd, *box))
-        return numbers, np.frombuffer(values).reshape(-1, _COLUMNS)
+                numbers = boxes.setdefault(_id(item["image_id"]), array("d"))
+                numbers.extend((int(item["category_id"]), is_crowd, *box))
+        return boxes
 
 
 def find_coco(root: Path) -> CocoSet | None:
@@ -90,12 +121,14 @@ def read_coco(file: Path, folder: Path | None = None) -> CocoSet:
             listed[name] = _Listed(_id(item["id"]), size if min(size) > 0 else None)
     if not listed:
         raise BitsweepError(f"{file} has no list `images`. Give COCO's annotations, not results.")
-    if len({each.id for each in listed.values()}) < len(listed):
+    image_ids = frozenset(image.id for image in listed.values())
+    if len(image_ids) < len(listed):
         raise BitsweepError(f"{file} gives several images one id. Give each its own.")
-    categories = {}
+    categories, parents = {}, {}
     for index, item in enumerate(_items(file, "categories")):
         with _naming(file, "categories", index, "a whole id and a name"):
             categories[int(item["id"])] = str(item["name"]).strip()
+            parents[int(item["id"])] = str(item.get("supercategory")).strip()
     if not categories:
         raise BitsweepError(f"{file} has no list `categories`. Add each class's id and name.")
     folder = folder or _image_folder(file, list(listed))
@@ -115,8 +148,16 @@ def read_coco(file: Path, folder: Path | None = None) -> CocoSet:
         left_out(missing, f"images of {file.name} are not in {folder.name} and are left out"),
         categories=dict(sorted(categories.items())),
         described_in=file,
+        first_is_supercategory=_first_is_supercategory(categories, parents),
         listed=found,
+        image_ids=image_ids,
     )
+
+
+def _first_is_supercategory(names: Mapping[int, str], parents: Mapping[int, str]) -> bool:
+    first = min(names)
+    others = {parent for number, parent in parents.items() if number != first}
+    return others == {names[first]} and parents[first] != names[first]
 
 
 def _id(value: object) -> str:
@@ -185,15 +226,24 @@ def _image_folder(file: Path, names: Sequence[str]) -> Path:
     for base in (own, own.parent) if "annotation" in own.name.lower() else (own,):
         folders += [base, *sorted(base.glob("*/")), *sorted(base.glob("[iI]mages/*/"))]
 
+    # Trying every name in every folder would be quadratic for a folder of frames for each video.
+    by_first_part: dict[str, list[str]] = {}
+    for name in names:
+        for part in {os.path.normpath(name).partition("/")[0], os.path.basename(name)}:
+            by_first_part.setdefault(part.casefold(), []).append(name)
+
     def evidence(folder: Path) -> tuple[bool, bool, bool]:
-        has_any = any(_located(folder, name) for name in names)
+        parts = ["", "..", *(path.name.casefold() for path in folder.glob("*"))]
+        likely = (name for part in parts for name in by_first_part.get(part, ()))
+        has_any = any(_located(folder, name) for name in likely)
         is_named = folder.name.lower() in words or bool(
             VALIDATION.search(folder.name) and VALIDATION.search(words)
         )
         return has_any, is_named, folder == own
 
     ranks = {folder: evidence(folder) for folder in dict.fromkeys(folders)}
-    best = [folder for folder, rank in ranks.items() if rank == max(ranks.values())]
+    highest = max(ranks.values())
+    best = [folder for folder, rank in ranks.items() if rank == highest]
     if len({_located(folder, names[0]) for folder in best} - {None}) > 1:
         raise BitsweepError(
             f"The images of {file} could be those in {best[0]} or in {best[1]}. Put their "

@@ -1,21 +1,23 @@
 """YOLO's data.yaml, which says where the splits are and names the classes."""
 
 import os
-from contextlib import suppress
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from bitsweep.data.annotated.folders import IMAGE_FOLDERS, FolderSet, images_in
+from bitsweep.data.annotated.folders import IMAGE_FOLDERS, FolderSet, images_in, listed_names
 from bitsweep.data.class_names import read_class_names
 from bitsweep.data.images.image_set import Entry
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.limited_yaml import MOST_BYTES, parse_yaml, read_yaml_text
 from bitsweep.support.text import read_typed_text
 
 SUFFIXES = (".yaml", ".yml")
 _SCORED = ("val", "valid", "validation", "test")
+_NAMES_KEY = re.compile(rb"^\W*names\W*:", re.IGNORECASE | re.MULTILINE)
 _UNSET = ("", "null", "~", "None")
 
 
@@ -31,6 +33,10 @@ def find_data_yaml(root: Path) -> FolderSet | None:
         return None
     if folder.name.lower() in IMAGE_FOLDERS and folder.parent == file.parent:
         return read_data_yaml(file)
+    # Above a data set that lists its classes, the file may describe another one.
+    is_outside = file.parent != folder.parent and folder.name.lower() in IMAGE_FOLDERS
+    if is_outside and listed_names(folder, highest=folder.parent):
+        return None
     return _described(file, _keys(file), root.name, images_in(folder))
 
 
@@ -54,22 +60,30 @@ def read_data_yaml(file: Path) -> FolderSet:
 
 def _described_in(folder: Path) -> Path | None:
     files = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() in SUFFIXES)
-    found = [each for each in files if each.stem.lower() == "data"]
-    for file in () if found else files:
-        with suppress(BitsweepError, OSError):
-            keys = _keys(file)
-            found += [file] * ("names" in keys and not keys.keys().isdisjoint(_SCORED))
+    found = [file for file in files if file.stem.lower() == "data"]
+    found = found or list(filter(_describes_data, files))
     if len(found) > 1:
         raise BitsweepError(f"{folder} has both {found[0].name} and {found[1].name}. Give one.")
     return next(iter(found), None)
 
 
+def _describes_data(file: Path) -> bool:
+    """Any YAML may lie in a folder, but a faulty one that names classes is not passed over."""
+    try:
+        keys = _keys(file)
+    except OSError:
+        return False
+    except BitsweepError:
+        with file.open("rb") as stream:
+            if _NAMES_KEY.search(stream.read(MOST_BYTES)):
+                raise
+        return False
+    return "names" in keys and not keys.keys().isdisjoint(_SCORED)
+
+
 def _keys(file: Path) -> dict[str, Any]:
     """Every value stays text, so that a class called `no` or `007` keeps its name."""
-    try:
-        document = yaml.load(read_typed_text(file).expandtabs(2), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise BitsweepError(f"{file} is no valid YAML: {' '.join(str(error).split())}") from error
+    document = parse_yaml(read_yaml_text(file).expandtabs(2), file, yaml.BaseLoader)
     if not isinstance(document, dict):
         raise BitsweepError(f"{file} is no YOLO data set. It needs the keys `val` and `names`.")
     return {key.lower(): value for key, value in document.items() if value not in _UNSET}
@@ -79,7 +93,7 @@ def _described(file: Path, keys: dict[str, Any], name: str, scored: tuple[Entry,
     names = keys.get("names", [])
     try:
         if isinstance(names, str):
-            names = list(read_class_names(file.parent / names))
+            names = list(read_class_names(file.parent / names, f"{file}, `names`"))
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
         categories = dict(sorted((int(number), each.strip()) for number, each in pairs))
     except (OSError, ValueError, AttributeError) as error:

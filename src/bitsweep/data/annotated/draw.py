@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from bitsweep.data.annotated.annotated_set import AnnotatedSet
-from bitsweep.data.annotated.labelling import Labelling, with_boxes, with_masks, with_names
+from bitsweep.data.annotated.labelling import Labelling, with_boxes, with_names
+from bitsweep.data.annotated.mask_labels import with_masks
 from bitsweep.data.annotated.readers import is_description, read_annotated
 from bitsweep.data.draw import in_drawing_order, in_reading_order
 from bitsweep.data.images.image_set import Entry, digest_of, left_out
@@ -50,6 +51,8 @@ def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing)
     if data.training:
         split = split.model_copy(update={"pooled": False})
     has_labels = bool(found) and task == DETECTION and data.has_boxes(entries)
+    if task == DETECTION:
+        notes += data.stray_boxes(entries)
     if task == SEGMENTATION and (masked := tuple(filter(data.mask_file, entries))):
         bare = sorted(entry.name for entry in {*entries} - {*masked})
         notes += left_out(bare, "images have no mask and are left out")

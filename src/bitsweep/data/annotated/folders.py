@@ -7,15 +7,14 @@ from pathlib import Path
 
 from bitsweep.data.annotated.annotated_set import AnnotatedSet, Truth
 from bitsweep.data.annotated.label_files import read_label_file
-from bitsweep.data.class_names import read_class_names
-from bitsweep.data.images.image_set import Entry
-from bitsweep.data.images.listing import list_files
+from bitsweep.data.class_names import NAME_LISTS, nearest_class_names
+from bitsweep.data.images.image_set import Entry, left_out
+from bitsweep.data.images.listing import IMAGES, list_files
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
 
 IMAGE_FOLDERS = ("images", "jpegimages", "img_dir", "imgs")
 _LABEL_FOLDERS = ("labels", "Labels")
 _MASK_FOLDERS = ("masks", "Masks", "annotations", "ann_dir", "SegmentationClass", "labels")
-_NAME_LISTS = ("classes.txt", "obj.names")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,15 @@ class FolderSet(AnnotatedSet):
 
     def boxes(self, entry: Entry, size: tuple[int, int]) -> Truth:
         return read_label_file(_label_file(entry), size, self.has_keypoints)
+
+    def stray_boxes(self, entries: Iterable[Entry]) -> tuple[str, ...]:
+        stray = []
+        for folder, entry in {Path(entry.path).parent: entry for entry in entries}.items():
+            stems = {path.stem for path in folder.glob("*") if path.suffix.lower() in IMAGES}
+            for mirror in {Path(stem).parent for stem in _mirrored(entry, _LABEL_FOLDERS)}:
+                files = (path for path in mirror.glob("[!.]*.[tT][xX][tT]") if path.stat().st_size)
+                stray += [f.name for f in files if f.stem not in stems and f.name not in NAME_LISTS]
+        return left_out(sorted(stray), "label files have no image and are left out")
 
     def mask_file(self, entry: Entry) -> Path | None:
         return _first_file(_mirrored(entry, _MASK_FOLDERS), (".png", ".PNG"))
@@ -49,7 +57,7 @@ def find_folders(root: Path) -> FolderSet | None:
         root.name,
         images_in(scored),
         training=images_in(training) if training else (),
-        categories=_listed_names([root, *root.parents[:2], root / "labels"]),
+        categories=listed_names(scored, highest=[root, *root.parents[:2]][-1]),
     )
     return data if any(data.label_files()) else None
 
@@ -60,7 +68,7 @@ def images_in(folder: Path) -> tuple[Entry, ...]:
 
 def _beside_their_labels(root: Path) -> FolderSet | None:
     """Text beside an image may as well be its caption, so the list of classes must be there."""
-    names = _listed_names([root])
+    names = listed_names(root, highest=root)
     data = FolderSet(root.name, images_in(root), categories=names) if names else None
     return data if data and data.has_boxes(data.entries) else None
 
@@ -81,10 +89,16 @@ def _is_among_images(folder: Path) -> bool:
     return any(part.lower() in IMAGE_FOLDERS for part in folder.parts[-2:])
 
 
-def _listed_names(folders: Sequence[Path]) -> dict[int, str]:
-    files = (folder / name for folder in folders for name in _NAME_LISTS)
-    file = next(filter(Path.is_file, files), None)
-    return dict(enumerate(read_class_names(file))) if file else {}
+def listed_names(images: Path, highest: Path) -> dict[int, str]:
+    """From the list nearest to a folder of images or to its labels, up to the folder `highest`."""
+    folders = []
+    for folder in (images, *images.parents):
+        if not folder.is_relative_to(highest):
+            break
+        inside = Entry(str(folder / "image"))
+        mirrors = _mirrored(inside, (*_LABEL_FOLDERS, *_MASK_FOLDERS))
+        folders += [*(Path(stem).parent for stem in mirrors), folder]
+    return dict(enumerate(nearest_class_names(folders)))
 
 
 def _label_file(entry: Entry) -> Path | None:

@@ -15,7 +15,10 @@ _OVERHANG = 0.5
 
 
 def read_label_file(file: Path | None, size: tuple[int, int], has_keypoints: bool) -> Truth:
-    """No file, or an empty one, is an image without objects. A polygon gives the box around it."""
+    """No file, or an empty one, is an image without objects. A polygon gives the box around it.
+
+    A box that is written twice is one object, as it is for Ultralytics.
+    """
     rows = []
     for number, line in enumerate(read_typed_text(file).splitlines() if file else (), 1):
         if fields := _fields(line.partition("#")[0]):
@@ -26,7 +29,7 @@ def read_label_file(file: Path | None, size: tuple[int, int], has_keypoints: boo
                     f"{file}, line {number}: {error}. A line is a class number, then a box's "
                     "centre, width and height or a polygon's points, all from 0 to 1."
                 ) from error
-    table = np.reshape(rows, (-1, 5))
+    table = np.reshape(list(dict.fromkeys(map(tuple, rows))), (-1, 5))
     return Truth(table[:, 1:] * (size * 2), table[:, 0].astype(int), np.zeros(len(table), bool))
 
 

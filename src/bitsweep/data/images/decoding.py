@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from pillow_heif import register_heif_opener
 
 from bitsweep.data.images.image_set import Entry
+from bitsweep.data.images.orientation import BY_EXIF_TAG, Orientation
 from bitsweep.data.images.storage import read_bytes
 from bitsweep.models.image_input import as_input
 from bitsweep.results.model import TensorInfo
@@ -25,7 +26,6 @@ _HALVED_FROM = 64_000_000
 _DARK = 16
 """Values that stay under this fraction of a range were not meant for that range."""
 _WHITE_IS_ZERO = 0
-_QUARTER_TURNS = (5, 6, 7, 8)
 _BROKEN_EXIF = (SyntaxError, TypeError, ValueError, struct.error)
 
 register_heif_opener()
@@ -71,11 +71,21 @@ def image_size(entry: Entry) -> tuple[int, int]:
     with _naming_failure(entry):
         file = _opened(entry, io.BytesIO(read_bytes(entry)))
         # Pillow turns a TIFF as it opens it.
-        if not entry.is_imagenets and file.format != "TIFF":
-            with suppress(*_BROKEN_EXIF):
-                if file.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
-                    return file.height, file.width
-        return file.size
+        is_turned = file.format != "TIFF" and _orientation(entry, file).swaps_axes
+        return (file.height, file.width) if is_turned else file.size
+
+
+def orientation_of(entry: Entry) -> Orientation:
+    """How `decode` turns the stored pixels."""
+    with _naming_failure(entry):
+        return _orientation(entry, _opened(entry, io.BytesIO(read_bytes(entry))))
+
+
+def _orientation(entry: Entry, file: ImageFile.ImageFile) -> Orientation:
+    if not entry.is_imagenets:
+        with suppress(*_BROKEN_EXIF):
+            return BY_EXIF_TAG.get(file.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+    return Orientation()
 
 
 def stored_values(entry: Entry) -> np.ndarray:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from bitsweep.data.draw import in_drawing_order, in_reading_order
 from bitsweep.data.images.class_folders import NUMBERED_FOLDERS
-from bitsweep.data.images.image_set import ImageSet, digest_of
-from bitsweep.data.images.label_order import why_no_top1
+from bitsweep.data.images.image_set import ImageSet, digest_of, left_out
+from bitsweep.data.images.label_order import reordered_outputs, why_no_top1
 from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import NO_LABELS, read_calibration, read_dataset
 from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.screening import screen
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.labels import match_labels
+from bitsweep.data.labels import match_listed
 from bitsweep.data.settings import Split
 from bitsweep.data.stated import with_class_names
 from bitsweep.results.model import IMAGENET_CLASSES, ModelInfo
@@ -51,6 +51,8 @@ def draw_image_inputs(
             on_labels = [f"the labels are not used: {error}".rstrip(".")]
     elif split.path and split.name != "check" and not task and _has_own_classes(model):
         own = _folder_for_each_output(model, split.path, is_scored=not is_own_calibration)
+    if task in ("", "classification") and (outputs := reordered_outputs(model, how)):
+        own = _imagenets_by_name(model, split, outputs) or own
     if own and is_stated and task != CUSTOM and not why_no_top1(model, how):
         own = None if _are_imagenets(split.path) else own
     images = own.images if own else _usual_images(model, split, how)
@@ -100,7 +102,8 @@ def assumptions(model: ModelInfo, used: Preprocessing, given: Mapping[str, Any])
         return []
     tensor = model.inputs[0]
     values = used.model_dump(mode="json") | {"layout": tensor.image_layout(used.layout)}
-    framing = ["pad_value", "pad_position"] if used.crop_mode == "letterbox" else ["crop"]
+    framings = {"letterbox": ["pad_value", "pad_position"], "squash": ["crop_mode"]}
+    framing = framings.get(used.crop_mode, ["crop"])
     keys = ["channel_order", *framing]
     if tensor.dtype != "uint8":
         keys += ["pixel_range", "mean", "std"]
@@ -116,7 +119,10 @@ def assumptions(model: ModelInfo, used: Preprocessing, given: Mapping[str, Any])
 
 
 def _takes_own_labels(model: ModelInfo, is_stated: bool) -> bool:
-    if not model.task or model.task.name not in ("classification", CUSTOM):
+    if not model.task:
+        # A file that names each of its scores is a classifier.
+        return len(model.class_names) == model.classes and _has_own_classes(model)
+    if model.task.name not in ("classification", CUSTOM):
         return False
     return is_stated or _has_own_classes(model)
 
@@ -141,6 +147,22 @@ def _are_imagenets(path: str | None) -> bool:
     return False
 
 
+def _imagenets_by_name(
+    model: ModelInfo, split: Split, outputs: Mapping[int, int]
+) -> _Labelled | None:
+    """`outputs` gives the model's output for each of ImageNet's indices."""
+    if split.name == "check" or (split.name == "calibration" and not split.pooled):
+        return None
+    if not split.path or not _are_imagenets(split.path):
+        return None
+    images = read_dataset(split.path)
+    entries = [e.labelled(outputs[e.label]) for e in images.entries if e.label in outputs]
+    unknown = [entry.base_name for entry in images.entries if entry.label not in outputs]
+    notes = left_out(unknown, "images are of a class that the model does not name and are left out")
+    images = replace(images, entries=tuple(entries), notes=(*images.notes, *notes))
+    return _Labelled(images, model.class_names) if entries else None
+
+
 def _usual_images(model: ModelInfo, split: Split, how: Preprocessing) -> ImageSet:
     if split.name == "calibration" and not split.pooled and split.path:
         return read_calibration(split.path)
@@ -151,7 +173,7 @@ def _usual_images(model: ModelInfo, split: Split, how: Preprocessing) -> ImageSe
 def _own_labels(model: ModelInfo, path: str, is_scored: bool) -> _Labelled | None:
     if not (found := read_own_labels(path, is_scored)):
         return None
-    images, labels, are_folders = found
+    images, labels, are_folders, listed = found
     if model.task and model.task.name == CUSTOM:
         names = tuple(sorted(set(labels)))
         numbers = {name: index for index, name in enumerate(names) if name}
@@ -161,7 +183,7 @@ def _own_labels(model: ModelInfo, path: str, is_scored: bool) -> _Labelled | Non
             missing
         )
     else:
-        indices, names, notes = match_labels(labels, model, path, are_folders)
+        indices, names, notes = match_listed(labels, listed, model, path, are_folders)
     pairs = zip(images.entries, indices, strict=True)
     entries = tuple(entry.labelled(index) for entry, index in pairs if index is not None)
     return _Labelled(replace(images, entries=entries, notes=(*images.notes, *notes)), names)

@@ -3,7 +3,8 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 from bitsweep.data.images.classes import WNID, index_of, require_index
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
@@ -113,24 +114,40 @@ def _labels(rows: Sequence[Row]) -> list[Entry]:
     return labels
 
 
+class _ImagesByName:
+    """Many folders may each hold an image of one name, so their paths' endings are indexed too."""
+
+    def __init__(self, images: Sequence[Entry]) -> None:
+        self._by_key: dict[str, list[Entry]] = defaultdict(list)
+        for image in images:
+            self._by_key[key_of(image.name)].append(image)
+        self._by_ending: dict[tuple[Callable[[str], str], str], list[Entry]] = defaultdict(list)
+        self._by_path = {image.name: image for image in images}
+        for image in chain.from_iterable(same for same in self._by_key.values() if len(same) > 1):
+            for spelled in (folded, str):
+                parts = spelled(image.name).lstrip("/").split("/")
+                for start in range(len(parts)):
+                    self._by_ending[spelled, "/".join(parts[start:])].append(image)
+
+    def matches(self, name: str, folder: str) -> list[Entry]:
+        """The images that a list in this folder may mean."""
+        matches = self._by_key.get(key_of(name), [])
+        for spelled in (folded, str):
+            if len(matches) > 1:
+                matches = self._by_ending.get((spelled, spelled(name.lstrip("/"))), matches)
+        beside = self._by_path.get(f"{folder}/{name}")
+        return [beside] if beside and len(matches) > 1 else matches
+
+
 def joined(
     listing: Listing, file: Entry, labels: _Labels, not_named: str = "have no label"
 ) -> ImageSet:
     """By name, never by order."""
-    images, by_key = listing.images, defaultdict(list)
-    for image in images:
-        by_key[key_of(image.name)].append(image)
+    images, index = listing.images, _ImagesByName(listing.images)
     found: dict[Entry, int | None] = {}
     missing = []
     for named in labels:
-        matches = by_key.get(key_of(named.name), [])
-        for spelled in (folded, str):
-            if len(matches) > 1:
-                ending = spelled(f"/{named.name.lstrip('/')}")
-                matches = [e for e in matches if spelled(e.name).endswith(ending)] or matches
-        if len(matches) > 1:
-            beside = f"{file.name.rpartition('/')[0]}/{named.name}"
-            matches = [each for each in matches if each.name == beside] or matches
+        matches = index.matches(named.name, file.name.rpartition("/")[0])
         if len(matches) > 1:
             raise BitsweepError(
                 f"{file.name} names {named.name}, which could be {matches[0].name} or "

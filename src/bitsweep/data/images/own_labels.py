@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from bitsweep.data.class_names import NAME_LISTS, nearest_class_names
 from bitsweep.data.delimited import Table, parse_table, title_key
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
 from bitsweep.data.images.label_list import joined
@@ -26,11 +27,15 @@ _SPACED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGES))})|\S+)[\s,;|]+(
 
 
 class OwnLabels(NamedTuple):
-    """`labels` has one for each image, which is empty where the data gives none."""
+    """`labels` has one for each image, which is empty where the data gives none.
+
+    `listed` are the classes' names, in the order of their indices, if the data has such a list.
+    """
 
     images: ImageSet
     labels: list[str]
     are_folders: bool = False
+    listed: tuple[str, ...] = ()
 
 
 def read_own_labels(path: str, is_scored: bool) -> OwnLabels | None:
@@ -40,7 +45,22 @@ def read_own_labels(path: str, is_scored: bool) -> OwnLabels | None:
     if not found or not any(found.labels):
         return None
     notes = (*found.images.notes, *unread_files(listing))
-    return found._replace(images=replace(found.images, notes=notes))
+    listed = found.listed or nearest_class_names(_list_folders(listing))
+    return found._replace(images=replace(found.images, notes=notes), listed=listed)
+
+
+def class_lists(listing: Listing) -> list[Entry]:
+    """The files that may name the classes of numbered labels."""
+    files = (folder / name for folder in _list_folders(listing) for name in NAME_LISTS)
+    return [Entry(str(file)) for file in files if file.is_file()]
+
+
+def _list_folders(listing: Listing) -> list[Path]:
+    """The data's own comes first. The folder above counts only for a split or an archive."""
+    inside = listing.named(*NAME_LISTS)
+    folders = [Path(inside.path).parent] if inside and not inside.member else []
+    is_part = not listing.root.is_dir() or VALIDATION.fullmatch(listing.root.name)
+    return [*folders, listing.root, listing.root.parent] if is_part else [*folders, listing.root]
 
 
 def label_files(listing: Listing) -> list[Entry]:
@@ -55,6 +75,7 @@ def label_files(listing: Listing) -> list[Entry]:
 
 def _from_shards(listing: Listing) -> OwnLabels | None:
     labels: dict[Entry, str] = {}
+    names: list[str] = []
     for table in listing.tables:
         rows, names = rows_of(table.path)
         named: dict[int | None, str] = {None: "", **dict(enumerate(names))}
@@ -65,7 +86,8 @@ def _from_shards(listing: Listing) -> OwnLabels | None:
             labels[image] = text_of(file).strip() if file else ""
     if not labels:
         return None
-    return OwnLabels(ImageSet(listing.root.name, tuple(labels)), list(labels.values()))
+    images = ImageSet(listing.root.name, tuple(labels))
+    return OwnLabels(images, list(labels.values()), listed=tuple(names))
 
 
 def _from_list(listing: Listing) -> OwnLabels | None:

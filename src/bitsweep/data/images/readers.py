@@ -15,7 +15,7 @@ from bitsweep.data.images.class_folders import (
 from bitsweep.data.images.image_set import Entry, ImageSet, digest_of, left_out
 from bitsweep.data.images.leftovers import unread_files, unused_labels
 from bitsweep.data.images.listing import Listing, list_files
-from bitsweep.data.images.own_labels import label_files
+from bitsweep.data.images.own_labels import class_lists, label_files
 from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.shards import read_parquet, read_webdataset, rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
@@ -74,7 +74,7 @@ def read_unlabelled(path: str) -> ImageSet:
 
 
 def _finished(images: ImageSet, listing: Listing) -> ImageSet:
-    files = [*label_files(listing), *listing.ending(".cls")]
+    files = [*label_files(listing), *class_lists(listing), *listing.ending(".cls")]
     # An archive's members change only with it.
     state = digest_of(read_bytes(file) for file in files if not file.member)
     return replace(_noting(images, *unread_files(listing)), label_state=state)

@@ -5,9 +5,11 @@ import tarfile
 import threading
 import zipfile
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +91,8 @@ class _Rows:
         self._batches: Iterator[Any] = iter(())
         self._images: list[dict[str, bytes | None]] = []
         self._first = self._group_end = 0
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._starts = list(accumulate((group.num_rows for group in groups), initial=0))
 
     def read(self, entry: Entry) -> bytes:
         if not self._first <= entry.offset < self._group_end:
@@ -99,10 +103,8 @@ class _Rows:
         return (self._images[entry.offset - self._first] or {}).get("bytes") or b""
 
     def _enter_group(self, row: int) -> None:
-        group, self._group_end = -1, 0
-        while self._group_end <= row:
-            group, self._first = group + 1, self._group_end
-            self._group_end += self._file.metadata.row_group(group).num_rows
+        group = bisect_right(self._starts, row) - 1
+        self._first, self._group_end = self._starts[group : group + 2]
         self._images = []
         self._batches = self._file.iter_batches(
             _ROWS_AT_ONCE, [group], ["image"], use_threads=False

@@ -10,6 +10,7 @@ from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import StatedTask
 
 _DETECTOR, _SEGMENTER = "ForObjectDetection", "ForSemanticSegmentation"
+_REDUCE_LABELS = ("do_reduce_labels", "reduce_labels")
 _SSD_HEAD = "bitsweep.models.sources.ssd_head.SsdHead"
 
 
@@ -26,11 +27,18 @@ def with_transformers_task(source: Source, config: Any, processor: Any) -> Sourc
     names = tuple(config.id2label[number] for number in range(config.num_labels))
     if is_detector:
         with torch.no_grad():
-            has_no_object = module.eval()(torch.zeros(shape))["logits"].shape[-1] > len(names)
-        options: dict[str, Any] = {"head": "detr", "max_detections": 100, "confidence": 0}
-        options["activation"] = "softmax" if has_no_object else "sigmoid"
+            outputs = source.module.eval().network(torch.zeros(shape))
+        has_no_object = outputs["logits"].shape[-1] > len(names)
+        options: dict[str, Any] = {
+            "head": "detr",
+            "confidence": 0,
+            "activation": "softmax" if has_no_object else "sigmoid",
+            "max_detections": _boxes_kept(processor, outputs),
+        }
     else:
-        options = {"first_class": int(bool(getattr(processor, "do_reduce_labels", False)))}
+        # ADE20K's checkpoints have the key's first name, which transformers no longer reads.
+        reduces = any(getattr(processor, key, False) for key in _REDUCE_LABELS)
+        options = {"first_class": 1} if reduces else {}
     task = StatedTask(name="detection" if is_detector else "segmentation", options=options)
     source = replace(source, module=module, task=task, class_names=names)
     if not source.notes:
@@ -39,8 +47,18 @@ def with_transformers_task(source: Source, config: Any, processor: Any) -> Sourc
     whole = (source.preprocessing or Preprocessing()).model_copy(
         update={"crop": 1, "crop_mode": "squash"}
     )
-    note = f"each image is squashed to one size, which {type(processor).__name__} does not do"
-    return replace(source, preprocessing=whole, notes=(note,))
+    return replace(source, preprocessing=whole, notes=(squashed_note(type(processor).__name__),))
+
+
+def squashed_note(library: str) -> str:
+    return f"each image is squashed to one size, which {library} does not do"
+
+
+def _boxes_kept(processor: Any, outputs: Any) -> int:
+    """Some processors keep a box for each query, and others a fixed number: each is asked."""
+    outputs.logits = torch.zeros_like(outputs.logits)
+    (found,) = processor.post_process_object_detection(outputs, 0.0, [(1, 1)])
+    return len(found["scores"])
 
 
 def torchvision_task(

@@ -45,7 +45,8 @@ def fit_preprocessing(process: Processor, size: tuple[int, int]) -> Preprocessin
     crops = [crop_fraction(size[0], each) for each in lengths]
     how = best(colours, crop=crops, crop_mode=("center", "squash"))
     how = best(how, crop=crops, crop_rounding=_ROUNDINGS, resize_rounding=_ROUNDINGS)
-    return best(how, interpolation=("bilinear", "bicubic", "nearest", "lanczos"))
+    how = best(how, interpolation=("bilinear", "bicubic"), antialias=(None, False))
+    return best(how, interpolation=(how.interpolation, "nearest", "lanczos"))
 
 
 def mismatch(process: Processor, size: tuple[int, int], how: Preprocessing) -> str | None:

@@ -27,6 +27,9 @@ def from_timm(name: str, how: source.Loading) -> source.Source:
         raise BitsweepError(f"bitsweep cannot reproduce the preprocessing {data}.") from error
     card = module.pretrained_cfg
     names = card.get("label_names") or ()
+    if isinstance(names, dict):
+        by_index = {int(index): name for index, name in names.items()}
+        names = [by_index.get(index, f"class {index}") for index in range(module.num_classes)]
     repository = card.get("hf_hub_id") if pretrained else None
     files = filter(None, [*_WEIGHTS, card.get("hf_hub_filename")])
     # A count of classes is not enough: CLIP's towers give their embedding's length as one.
@@ -36,7 +39,7 @@ def from_timm(name: str, how: source.Loading) -> source.Source:
         module,
         source.one_input(data["input_size"]),
         preprocessing,
-        class_names=tuple(map(str, names)) if isinstance(names, list | tuple) else (),
+        class_names=tuple(map(str, names)),
         revision=source.cached_revision(repository, files) if repository else None,
         is_classifier=is_classifier,
         task=source.CLASSIFICATION if is_classifier else headless,

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torchvision import models
 
-from bitsweep.models.sources.dense_tasks import torchvision_task
+from bitsweep.models.sources.dense_tasks import squashed_note, torchvision_task
 from bitsweep.models.sources.source import (
     CLASSIFICATION,
     Loading,
@@ -56,7 +56,9 @@ def from_torchvision(name: str, loading: Loading) -> Source:
     )
     if family == "detection":
         own = module.transform
-        how = Preprocessing(crop=1, crop_mode="squash", mean=own.image_mean, std=own.image_std)
+        how = Preprocessing(
+            crop_mode="squash", antialias=False, mean=own.image_mean, std=own.image_std
+        )
         return source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
     own = weights.transforms()
     if family == "video":
@@ -68,6 +70,9 @@ def from_torchvision(name: str, loading: Loading) -> Source:
         mean=own.mean,
         std=own.std,
     )
+    if family == "segmentation":
+        how = how.model_copy(update={"crop_mode": "squash"})
+        source = partial(source, notes=(squashed_note("torchvision"),))
     return source(module, one_input((3, size, size)), how)
 
 

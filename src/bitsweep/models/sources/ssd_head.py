@@ -15,13 +15,17 @@ class SsdHead:
 
     @torch.no_grad()
     def __call__(
-        self, outputs: Sequence[np.ndarray], size: tuple[int, int]
+        self, outputs: Sequence[np.ndarray], width: int, height: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        detector, shape = self._detector, size[::-1]
+        detector, shape = self._detector, (height, width)
         if self._anchors is None:
             image = torch.zeros(1, 3, *shape)
             features = list(detector.backbone(image).values())
             self._anchors = detector.anchor_generator(ImageList(image, [shape]), features)[0]
         offsets, logits = (torch.tensor(each[0]).float() for each in outputs)
         corners = detector.box_coder.decode_single(offsets, self._anchors)
-        return ops.clip_boxes_to_image(corners, shape).numpy(), logits.softmax(-1).numpy()
+        # Only each class's best candidates take part in the suppression.
+        scores = logits.softmax(-1)
+        best, rows = scores.topk(min(detector.topk_candidates, len(scores)), dim=0)
+        scores = torch.zeros_like(scores).scatter(0, rows, best)
+        return ops.clip_boxes_to_image(corners, shape).numpy(), scores.numpy()
