@@ -151,11 +151,14 @@ def test_1008_outputs_are_scored_only_in_a_stated_order(tmp_path):
     assert read(tmp_path, outputs=1001).labels.tolist() == [4, 6]
 
 
-def test_a_thousand_classes_in_another_order_are_not_imagenets(tmp_path):
+def test_a_thousand_classes_in_another_order_pair_by_name(tmp_path):
     write_listed(tmp_path / "photos", [3, 5])
     short = [name.partition(",")[0] for name in class_names()]
     assert read(tmp_path, class_names=short).labels.tolist() == [3, 5]
-    assert read(tmp_path, class_names=sorted(short)).labels is None
+    reordered = read(tmp_path, class_names=sorted(short))
+    assert [sorted(short)[label] for label in reordered.labels] == [short[3], short[5]]
+    assert not reordered.has_imagenet_order
+    assert read(tmp_path, class_names=[f"plant {n}" for n in range(1000)]).labels is None
 
 
 def test_stated_preprocessing_is_not_called_assumed(tmp_path):
