@@ -55,7 +55,7 @@ def race(library: Path, gguf: Path, threads: int, rounds: int) -> np.ndarray:
     runtimes = [opened(library, threads), *(generation_of(each, None) for each in rivals)]
     tokens = np.random.default_rng(0).integers(100, 2000, LONG).tolist()
     for each in runtimes:
-        each.prefill(tokens[:SHORT])
+        each.prefill(tokens[: each.positions])
     ours, *theirs = np.swapaxes([[rates(x, tokens) for x in runtimes] for _ in range(rounds)], 0, 1)
     return np.array([ours, np.choose(np.median(theirs, axis=1).argmax(axis=0), theirs)])
 

@@ -5,6 +5,7 @@ import transformers
 
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.settings import Model
+from bitsweep.results.gguf import GgufFormat
 from bitsweep.runtimes.llamacpp import build
 from bitsweep.runtimes.llamacpp.convert import write_gguf
 from bitsweep.runtimes.runner import Artifact
@@ -22,6 +23,8 @@ def test_its_rows_need_a_gguf_file_in_the_nearest_format():
     assert "language models" in image.unsupported
     formats = [bundled(name).gguf_format for name in ("w4g32a8", "w4g32", "int8", "bf16")]
     assert formats == [("Q4_0", False), ("Q4_0", True), ("Q8_0", False), ("BF16", False)]
+    # With a float embedding, our file is larger than any of pure Q4_0.
+    assert bundled("w4g32a8").model_copy(update={"embeddings": False}).gguf_format.has_wide_edges
 
 
 @pytest.mark.skipif(
@@ -34,7 +37,8 @@ def test_it_gives_transformers_logits(tmp_path):
     (network := transformers.GPT2LMHeadModel(config).eval()).save_pretrained(tmp_path)
     # The converter knows only published tokenizers.
     transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
-    write_gguf(Model(source=f"hf:{tmp_path}"), "Q8_0", False, path := tmp_path / "model.gguf")
+    path = tmp_path / "model.gguf"
+    write_gguf(Model(source=f"hf:{tmp_path}"), GgufFormat("Q8_0"), None, path)
     tokens = np.random.default_rng(0).integers(0, 50000, (2, 12))
     expected = network(torch.tensor(tokens)).logits.detach().numpy()
     runner = Artifact("llamacpp", path, 2).open(1)

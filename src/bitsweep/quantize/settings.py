@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.formats import NumberFormat, format_of
 from bitsweep.quantize.methods.table import METHODS, RECONSTRUCTED
+from bitsweep.results.gguf import GgufFormat
 from bitsweep.support.settings import (
     Count,
     Finite,
@@ -207,14 +208,15 @@ class Precision(Settings):
         return not needs_whole and all(x.rounds_blocks or not x.activations for x in used)
 
     @property
-    def gguf_format(self) -> tuple[str, bool]:
-        """llama.cpp's type that is nearest in bytes, and whether its two ends are wider."""
-        if not (own := self.weights):
-            return "F32", False
-        if own.bits > 8:
-            return "BF16" if own.format == "bfloat" else "F16", False
-        kind = "Q4_0" if own.bits <= 4 else "Q8_0"
-        return kind, bool(self.first_and_last_bits)
+    def gguf_format(self) -> GgufFormat:
+        """llama.cpp's format that is nearest in bytes."""
+        if not (weights := self.weights):
+            return GgufFormat("F32")
+        if weights.bits > 8:
+            return GgufFormat("BF16" if weights.format == "bfloat" else "F16")
+        if weights.bits > 4:
+            return GgufFormat("Q8_0")
+        return GgufFormat("Q4_0", bool(self.first_and_last_bits) or not self.embeddings)
 
     @property
     def family(self) -> Family:
