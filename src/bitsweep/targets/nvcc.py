@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.toolchain import require_nvcc, run_tool
 
 
@@ -17,6 +18,17 @@ class Image(NamedTuple):
 
 def capability_of(arch: str) -> int:
     return int(re.sub(r"\D", "", arch))
+
+
+def require_arch(arch: str) -> None:
+    """Each release of nvcc drops old architectures and adds new ones."""
+    nvcc = require_nvcc()
+    known = sorted(run_tool([nvcc, "--list-gpu-code"]).split(), key=capability_of)
+    if capability_of(arch) not in map(capability_of, known):
+        raise BitsweepError(
+            f"{nvcc} cannot compile for {arch}, only for {', '.join(known)}. Set the target's "
+            f"`cuda` to one of those, or CUDA_PATH to a toolkit that has {arch}."
+        )
 
 
 def _own_code(arch: str) -> str:
@@ -35,6 +47,7 @@ def nvcc_options(arch: str) -> list[str]:
 
 
 def build_image(source: str, arch: str) -> Image:
+    require_arch(arch)
     with tempfile.TemporaryDirectory() as name:
         code, fatbin = Path(name, "model.cu"), Path(name, "model.fatbin")
         code.write_text(source)
