@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: sweep test test-quick quick lint venv
+.PHONY: sweep test test-quick lint venv
 
 sweep: $(INSTALLED)
 	@set -f; $(BIN)/bitsweep run $(ARGS)
@@ -21,7 +21,7 @@ QUICK := $(addprefix tests/, cli data graph/test_rewriting.py report results sea
 	quantize/test_quantizer.py runtimes/test_baselines.py tuning/test_search.py \
 	tuning/test_kept_records.py)
 
-test-quick quick: $(INSTALLED)
+test-quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)
 
 lint: $(INSTALLED)

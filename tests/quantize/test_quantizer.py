@@ -137,14 +137,14 @@ def test_least_squared_error_clips_a_rare_outlier(tmp_path):
     assert 1 / 255 < mse < 0.6 * minmax
 
 
-@pytest.mark.parametrize("method", ["minmax", "percentile", "mse", "entropy", "compensated"])
+@pytest.mark.parametrize("method", ["minmax", "percentile", "mse", "entropy", "gptq"])
 def test_calibration_keeps_no_activations(tmp_path, method):
     g = Builder()
     path, info = export(
         g.model(g("Conv", g.input([1, 25, 100, 100]), np.ones((1, 25, 3, 3)))), tmp_path
     )
     precision = precisions.bundled("w4a8")
-    if method != "compensated":
+    if method != "gptq":
         precision = precisions.bundled("int8", activations={"bits": 8, "range": method})
 
     def peak(count):

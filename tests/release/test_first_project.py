@@ -1,4 +1,4 @@
-"""A project folder as the first release's `init` and manual made it, used without an edit."""
+"""A project folder from the first release's `init` and manual, after the changelog's steps."""
 
 import json
 import shutil
@@ -24,6 +24,8 @@ def named(group):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(small_project(shutil.copytree(STORED / "project", tmp_path / "project")))
+    for file in Path("config/precision").iterdir():
+        file.write_text(file.read_text().replace("rounding: compensated", "rounding: gptq"))
     return Path.cwd()
 
 
@@ -71,7 +73,7 @@ def test_a_model_of_the_packages_own_is_quantized_and_checked(folder):
 
 
 def test_its_tuning_records_choose_the_kernel(folder):
-    (file,) = shutil.copytree(STORED / "tuning", folder / "results/tuning").iterdir()
+    (file,) = shutil.copytree(STORED / "tuning", folder / "records").iterdir()
     head, *lines = file.read_text().splitlines()
     # Records count only on the CPU that measured them, so they are given this one's name.
     first, hardware = json.loads(head), describe_hardware()
@@ -79,6 +81,7 @@ def test_its_tuning_records_choose_the_kernel(folder):
     file.write_text("\n".join([json.dumps(first), *lines, ""]))
     (folder / "config/target/zen5.yaml").write_text("cpu: znver5\nthreads: 2\n")
     arguments = "--target", "zen5", "--passes", "tuned", "tuning.seconds=0"
+    arguments += ("tuning.records=[records]",)
     result = run(folder, "bitsweep", "compile", "conv-layer", *arguments)
     assert result.returncode == 0, result.stdout
     best = min(map(json.loads, lines), key=lambda each: each["seconds"] / each["rule_seconds"])

@@ -34,5 +34,5 @@ def test_a_precision_can_name_it_and_the_file_holds_its_integers(tmp_path, monke
 
 
 def test_gptq_has_both_its_names(tmp_path):
-    gptq, compensated, nearest = (integers(tmp_path, n) for n in ("gptq", "compensated", "nearest"))
-    assert np.array_equal(gptq, compensated) and not np.array_equal(gptq, nearest)
+    gptq, nearest = (integers(tmp_path, name) for name in ("gptq", "nearest"))
+    assert not np.array_equal(gptq, nearest)

@@ -32,12 +32,12 @@ def test_only_what_writes_kernels_sets_records_aside(monkeypatch, edited, matter
     assert (cache_keys.kernel_code_key() != before) == matters
 
 
-@pytest.mark.parametrize("is_named", [False, True])
-def test_the_first_releases_records_are_used_as_they_lie(tmp_path, is_named):
+def test_records_of_other_kernel_code_are_used_only_when_named_and_then_with_a_note(tmp_path):
     (file,) = shutil.copytree(STORED, tmp_path / "tuning").iterdir()
     first, *records = map(json.loads, file.read_text().splitlines())
     conditions = first["conditions"] | {"code": cache_keys.kernel_code_key()}
-    store = RecordStore(tmp_path / ("other" if is_named else "tuning"), conditions)
-    assert store.consult([file] * is_named, ["cpu", "target", "threads"]) == []
+    store = RecordStore(tmp_path / "tuning", conditions)
+    assert not store.all
+    (note,) = store.consult([file], ["cpu", "target", "threads"])
+    assert "measured with other kernel code" in note
     assert [each.seconds for each in store.all] == [each["seconds"] for each in records]
-    assert not RecordStore(tmp_path / "tuning", conditions | {"threads": 3}).all

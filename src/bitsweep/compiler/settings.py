@@ -35,8 +35,7 @@ Machine = Literal["native", "bytecode", "compiled"]
 
 class SelectArguments(Settings):
     block: Literal[8, 16, 32] = 16
-    # Stored verdicts of the tuner know a plan by its repr.
-    tensor_cores: bool = Field(default=True, repr=False)
+    tensor_cores: bool = True
 
 
 class IntegerArguments(Settings):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,8 +18,6 @@ from bitsweep.compiler.ir.kernel import Choice, stored_choice
 from bitsweep.results.record import Document, Record
 from bitsweep.results.tuning import Conditions, StoredTrial, Verdict, record_files, verdicts_file
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.steplog import log
-from bitsweep.support.text import read_typed_text
 
 Candidate = Choice | str
 """A generator's choice, or a MetaSchedule trace as JSON. An empty trace means no tuning."""
@@ -57,13 +54,6 @@ class TuningRecord:
 _Entry = TypeVar("_Entry")
 
 
-_FIRST_RELEASES_CODE = re.compile(r"[0-9a-f]{16}")
-"""That key also hashed the settings and libraries, so it has many values for the same kernels.
-
-They are this release's kernels. A release that changes their speed must stop accepting it.
-"""
-
-
 class RecordStore:
     """One file of JSON lines for each set of conditions under which times compare."""
 
@@ -74,27 +64,11 @@ class RecordStore:
         self._records: dict[str, list[TuningRecord]] = defaultdict(list)
         self.all: list[TuningRecord] = []
         self.verdicts: list[Verdict] = []
-        for file in sorted(folder.glob("*.jsonl")):
-            if file != self._path and self._is_inherited(file):
-                log.info("%s was written by the first release, and is used too", file)
-                self._add(file)
         if self._path.exists() or verdicts_file(self._path).exists():
             self._add(self._path)
 
-    def _is_inherited(self, file: Path) -> bool:
-        try:
-            theirs = _conditions_of(file)
-        except BitsweepError:
-            return False
-        return theirs != self._conditions and not self._differences(theirs)
-
     def _differences(self, theirs: Document) -> list[str]:
-        is_first = [
-            bool(_FIRST_RELEASES_CODE.fullmatch(str(each.get("code"))))
-            for each in (theirs, self._conditions)
-        ]
-        keys = [key for key, own in self._conditions.items() if theirs.get(key) != own]
-        return [key for key in keys if key != "code" or is_first != [True, False]]
+        return [key for key, ours in self._conditions.items() if theirs.get(key) != ours]
 
     def of(self, kernel: str) -> list[TuningRecord]:
         return self._records[kernel]
@@ -156,9 +130,9 @@ class RecordStore:
         self.verdicts += _read(verdicts_file(path), lambda line: Verdict.parse(line, path))
 
 
-def _read(path: Path, parse: Callable[[str], _Entry]) -> Iterator[_Entry]:
+def _read(path: Path, parse: Callable[[bytes], _Entry]) -> Iterator[_Entry]:
     """A line that is no such entry, as one that a kill cut off, is skipped."""
-    for line in read_typed_text(path).splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             yield parse(line)
 

@@ -66,9 +66,7 @@ def tune_model(
         device.use_threads(context.threads)
         model = TunedModel(module, context, inputs, budget.searches, device)
         is_measured = not untimed and budget.seconds and budget.trials
-        # Verdicts are on the kernels, so they hold whatever calls those.
-        plan = context.plan.model_copy(update={"vm": "bytecode"})
-        return _search(model, _digest(plan), store, budget if is_measured else None)
+        return _search(model, _digest(context.plan), store, budget if is_measured else None)
 
     search, chosen, untuned_seconds, whole, caveat = on_device(probed, tune)
     write_search_log(search, chosen, untuned_seconds, context, log_folder)

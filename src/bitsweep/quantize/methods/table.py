@@ -7,7 +7,6 @@ RECONSTRUCTED = "reconstructed"
 METHODS: dict[str, type[Nearest]] = {
     "nearest": Nearest,
     "gptq": Gptq,
-    "compensated": Gptq,
     RECONSTRUCTED: Gptq,
 }
-"""`compensated` is GPTQ's name in the first release. Reconstruction starts from GPTQ."""
+"""Reconstruction starts from GPTQ."""
