@@ -1,7 +1,12 @@
 import pytest
 
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.owned_files import owned_files, require_replaceable, writing_owned
+from bitsweep.support.owned_files import (
+    owned_files,
+    require_replaceable,
+    writing_owned,
+    writing_set,
+)
 
 
 def write(path, text):
@@ -38,3 +43,30 @@ def test_links_and_folders_are_the_users(tmp_path):
     for taken in (path, tmp_path / "dangling", tmp_path):
         with pytest.raises(BitsweepError, match="Move or delete it"):
             require_replaceable([taken], "--output")
+
+
+def write_set(folder, files):
+    with writing_set(folder, "export", "--output") as scratch:
+        for name, text in files.items():
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_text(text)
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_a_set_replaces_the_earlier_one_and_nothing_else(tmp_path):
+    write_set(tmp_path, {"a.h": "1", "tokenizer.json": "1", "runtime/old.h": "1"})
+    write(tmp_path / "model.so", "another command's")
+    (tmp_path / "main.c").write_text("theirs")
+    write_set(tmp_path, second := {"a.h": "2", "runtime/new.h": "2"})
+    assert contents(tmp_path) == second | {"model.so": "another command's", "main.c": "theirs"}
+
+
+def test_one_edited_file_keeps_the_whole_earlier_set(tmp_path):
+    write_set(tmp_path, {"a.h": "1", "example.c": "1", "tokenizer.json": "1"})
+    (tmp_path / "example.c").write_text("edited")
+    with pytest.raises(BitsweepError, match=r"example\.c was changed"):
+        write_set(tmp_path, {"a.h": "2", "example.c": "2"})
+    assert contents(tmp_path) == {"a.h": "1", "example.c": "edited", "tokenizer.json": "1"}

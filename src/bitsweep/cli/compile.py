@@ -8,7 +8,7 @@ from bitsweep.cli.workflow import run_workflow
 from bitsweep.report.summary import failed_step
 from bitsweep.results.measurements import Verification
 from bitsweep.support.errors import BitsweepError, ConfigError
-from bitsweep.support.files import atomically
+from bitsweep.support.owned_files import require_replaceable, writing_owned
 from bitsweep.sweep.config.overrides import quoted
 from bitsweep.sweep.config.resolve import resolve_sweep, warn_of_unused_file
 from bitsweep.sweep.workflow import paths
@@ -31,21 +31,26 @@ def main(options: Namespace) -> int:
             row.unsupported or "compile builds one combination. Use `bitsweep run` for several."
         )
     wanted = row.results()[: row.results().index(row.path(paths.VERIFY.output)) + 1]
+    library, copy = Path(row.artifact_file()), options.output
+    if copy:
+        copy = copy / library.name if copy.is_dir() else copy
+        require_replaceable([copy], "--output")
     outcome = run_workflow(sweep, [*wanted, *options.for_snakemake], options.verbose)
     print(outcome.printed, end="")
     if outcome.status:
         raise BitsweepError(
             failed_step(row) or "The workflow was stopped. Run the same command again."
         )
-    library, checked = Path(row.artifact_file()), Path(wanted[-1])
+    checked = Path(wanted[-1])
     if not checked.exists():
         return 0
-    if options.output:
-        copy = options.output / library.name if options.output.is_dir() else options.output
-        with atomically(copy) as partial:
+    if copy:
+        # The sweep may have taken hours.
+        require_replaceable([copy], "--output")
+        with writing_owned(copy) as partial:
             shutil.copy(library, partial)
     result = Verification.read(checked)
     is_ok = result.status == "ok"
     verdict = "checked against ONNX Runtime" if is_ok else f"not checked, because {result.reason}"
-    print(f"{options.output or library} ({verdict})")
+    print(f"{copy or library} ({verdict})")
     return 0

@@ -1,58 +1,54 @@
 """bitsweep export: a run as a C library that needs neither TVM nor Python."""
 
 import shlex
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.library import LibraryInfo, read_info
+from bitsweep.results.measurements import Verification
 from bitsweep.results.summary import Line, Summary
 from bitsweep.ship import cpu
 from bitsweep.ship.description import write_description
 from bitsweep.ship.interface import require_name
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import file_digest
+from bitsweep.support.owned_files import is_empty, owned_files, writing_set
 from bitsweep.sweep.workflow import paths
 
 _LIBRARY = Path(paths.COMPILE.output)
 _DEPTH = len(_LIBRARY.parts) - 1
-_OWN_FILE = "check.bin"
+_KIND = "export"
 
 
 def main(options: Namespace) -> int:
     require_name(name := options.name)
     run = options.run.parent if options.run.name == _LIBRARY.name else options.run
     library, folder = run / _LIBRARY.name, options.output
-    if (info := read_info(library)).target.cuda:
-        from bitsweep.ship import cuda
-
-        cuda.program_in(library, info)
-    else:
+    if not (info := read_info(library)).cuda:
         cpu.program_beside(library, info)
     _require_free(folder, name)
     source, checked = _files_behind(run.resolve())
     inputs, _ = next(Inputs.read(checked).batches(info.batch))
-    (nearest := folder.absolute().parent).mkdir(parents=True, exist_ok=True)
-    # An export that fails leaves an earlier one whole.
-    with tempfile.TemporaryDirectory(dir=folder if folder.exists() else nearest) as temporary:
-        partial = Path(temporary)
+    with writing_set(folder, _KIND, "--output") as partial:
         if info.cuda:
-            cuda.export_cuda(library, source, inputs, partial, name)
+            from bitsweep.ship.cuda import export_cuda
+
+            export_cuda(library, source, inputs, partial, name)
         else:
             cpu.export_cpu(library, info, source, inputs, partial, name)
         write_description(info, _measured(run.resolve(), info), partial, name)
-        for file in list(filter(Path.is_file, partial.rglob("*"))):
-            (path := folder / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
-            file.replace(path)
     print(f"Wrote {folder}. Check and time it with: make -C {shlex.quote(str(folder))} check")
     return 0
 
 
 def _require_free(folder: Path, name: str) -> None:
-    if folder.is_file():
-        raise BitsweepError(f"{folder} is a file. Give --output a new or empty folder.")
-    is_earlier = all((folder / each).exists() for each in (_OWN_FILE, f"{name}.h"))
-    if folder.exists() and any(folder.iterdir()) and not is_earlier:
+    """An export replaces only an earlier one of the same name."""
+    earlier = {path.name for path in owned_files(folder, _KIND)}
+    has_other_name = any(
+        file.endswith(".json") for file in earlier - {f"{name}.json", "tokenizer.json"}
+    )
+    if has_other_name or not (earlier or is_empty(folder)):
         raise BitsweepError(f"{folder} holds other files. Give --output a new or empty folder.")
 
 
@@ -82,14 +78,20 @@ def _files_behind(run: Path) -> tuple[Path, Path]:
         raise moved
     names = dict(zip(("model", "target", "precision"), run.parts[2 - _DEPTH :], strict=False))
 
-    def found(*steps: paths.Step) -> Path:
-        options = (each.output.format(**names).partition("/")[2] for each in steps)
-        files = (run.parents[_DEPTH - 2] / each for each in options)
-        if not (file := next(filter(Path.exists, files), None)):
+    def existing(*steps: paths.Step) -> list[Path]:
+        options = (step.output.format(**names).partition("/")[2] for step in steps)
+        if not (files := [*filter(Path.exists, (run.parents[_DEPTH - 2] / o for o in options))]):
             raise moved
-        return file
+        return files
 
-    files = found(paths.QUANTIZE_MIXED, paths.QUANTIZE, paths.EXPORT), found(paths.CHECK)
-    if not (run / Path(paths.VERIFY.output).name).exists():
+    sources = existing(paths.QUANTIZE_MIXED, paths.QUANTIZE, paths.EXPORT)
+    (checked,) = existing(paths.CHECK)
+    if not (verified := run / Path(paths.VERIFY.output).name).exists():
         raise BitsweepError(f"{run} has not passed its check. See verify.log there.")
-    return files
+    passed = Verification.read(verified)
+    if passed.library_digest != file_digest(run / _LIBRARY.name):
+        raise BitsweepError(f"{verified} is not the check of this library. Run its sweep again.")
+    for source in sources:
+        if file_digest(source) == passed.source_digest:
+            return source, checked
+    raise BitsweepError(f"The model has changed since {run} was compiled. Run its sweep again.")

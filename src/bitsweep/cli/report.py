@@ -6,6 +6,7 @@ from dataclasses import replace
 from bitsweep.report.history import read_summary
 from bitsweep.report.page import write_report
 from bitsweep.support.errors import BitsweepError, require_known
+from bitsweep.support.owned_files import writing_set
 from bitsweep.sweep.config.compose import validated
 from bitsweep.tasks.settings import Limits
 
@@ -32,6 +33,7 @@ def main(options: Namespace) -> int:
     limits = summaries[0].limits.model_dump()
     if options.accuracy_limit is not None:
         limits["accuracy_limit"] = options.accuracy_limit
-    write_report(summaries, options.output, validated(Limits, limits, "--"))
+    with writing_set(options.output, "report", "--output") as folder:
+        write_report(summaries, folder, validated(Limits, limits, "--"))
     print(options.output / "report.html")
     return 0
