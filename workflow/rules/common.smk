@@ -1,6 +1,6 @@
+from contextlib import suppress
 from functools import cache
 
-from bitsweep.data.images.readers import kind_of
 from bitsweep.targets.hardware import describe_hardware, physical_cores
 from bitsweep.sweep.workflow import paths
 from bitsweep.sweep.workflow import snakemake_patches
@@ -19,6 +19,7 @@ from bitsweep.sweep.workflow.scheduling import (
     is_on_cluster,
     run_timed_jobs_alone,
 )
+from bitsweep.sweep.workflow.users_files import keep_edited_files, note_report_files
 from bitsweep.targets.toolchain import installed_tools
 from bitsweep.support.watchdog import announce_the_sweep
 
@@ -104,24 +105,9 @@ def tuned_choices(wildcards):
     return row_of(wildcards).files(paths.TUNE)
 
 
-def described_preprocessing(wildcards):
-    is_arrays = kind_of(SWEEP.split(wildcards.model, "check").path) == "arrays"
-    return None if is_arrays else SWEEP.model(wildcards.model).preprocessing
-
-
 def stated_task(wildcards):
     task = SWEEP.model(wildcards.model).task
     return task and task.model_dump(mode="json")
-
-
-def described_task(wildcards):
-    model = SWEEP.model(wildcards.model)
-    if not (model.task or model.checkpoint):
-        return None
-    # Unless its file names the classes, the data may.
-    is_named = model.task and model.task.classes
-    data = None if is_named else SWEEP.split(wildcards.model, "check").model_dump()
-    return {"task": stated_task(wildcards), "data": data}
 
 
 def task_code(wildcards):
@@ -133,26 +119,42 @@ def precision_settings(wildcards):
 
 
 def gguf_format(wildcards):
-    return list(SWEEP.precision(wildcards.precision, wildcards.model).gguf_format)
+    return SWEEP.precision(wildcards.precision, wildcards.model).gguf_format
+
+
+def gguf_calibration(wildcards):
+    return (
+        [paths.CALIBRATION.output.format(**wildcards)]
+        if gguf_format(wildcards).takes_importance
+        else []
+    )
 
 
 def rows_of_earlier_sweeps(wildcards):
     return [row.model_dump(mode="json") for row in earlier_rows(SWEEP, ROW_KEY)]
 
 
-def finish_sweep():
+def writes_report():
     # Someone who asked for one result file gets that file, and the old report stays.
-    if any(job.rule.name == "summary" for job in workflow.dag.jobs):
-        from bitsweep.report.finish import finish
+    return any(job.rule.name == "summary" for job in workflow.dag.jobs)
 
-        waiting = workflow.dag.needrun_jobs()
-        unfinished = {str(file) for job in waiting for file in job.output}
-        return finish(SWEEP, unfinished, ROW_KEY)
-    return True
+
+def finish_sweep():
+    if not writes_report():
+        return True
+    from bitsweep.report.finish import finish
+
+    unfinished = {str(file) for job in workflow.dag.needrun_jobs() for file in job.output}
+    is_whole = finish(SWEEP, unfinished, ROW_KEY)
+    with suppress(OSError):
+        note_report_files()
+    return is_whole
 
 
 onstart:
     lock_results()
+    if writes_report():
+        keep_edited_files()
     if is_on_cluster(workflow):
         with exiting_on_bad_config():
             require_names_for_a_cluster(SWEEP)

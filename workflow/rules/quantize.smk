@@ -70,8 +70,10 @@ rule convert_for_llamacpp:
     input:
         # The export comes first, so that two jobs never download the same weights.
         info=paths.MODEL_INFO,
+        calibration=gguf_calibration,
     output:
         result=paths.GGUF.output,
+        conversion=paths.GGUF_RESULT,
     log:
         paths.GGUF.log,
     conda:
@@ -79,9 +81,10 @@ rule convert_for_llamacpp:
     threads: machine_share
     resources:
         **needs("export"),
+        runtime_threads=SWEEP.threads,
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
-        format=gguf_format,
+        format=lambda wildcards: list(gguf_format(wildcards)),
         code=code_key("runtimes.llamacpp.convert"),
     script:
         "../scripts/convert_for_llamacpp.py"

@@ -2,8 +2,7 @@ rule tune:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        # Other data does not change which kernel is fastest.
-        inputs=ancient(paths.CHECK.output),
+        inputs=paths.CHECK.output,
         target=paths.PROBE.output,
     output:
         result=paths.TUNE.output,

@@ -15,5 +15,4 @@ with job(snakemake) as (inputs, outputs, params):
         outputs.result,
         inputs.inputs,
         params.dump_ir,
-        params.task is not None,
     )

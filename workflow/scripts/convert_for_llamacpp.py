@@ -1,6 +1,13 @@
 from bitsweep.models.settings import Model
+from bitsweep.results.gguf import GgufFormat
 from bitsweep.runtimes.llamacpp.convert import write_gguf
-from bitsweep.sweep.workflow.job import job
+from bitsweep.sweep.workflow.job import job, runtime_threads
 
-with job(snakemake) as (_, outputs, params):
-    write_gguf(Model(**params.source["model"]), *params.format, outputs.result)
+with job(snakemake) as (inputs, outputs, params):
+    write_gguf(
+        Model(**params.source["model"]),
+        GgufFormat(*params.format),
+        inputs.calibration,
+        outputs.result,
+        runtime_threads(snakemake),
+    ).write(outputs.conversion)

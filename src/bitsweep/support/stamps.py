@@ -16,6 +16,14 @@ def stamp(name: str, paths: Iterable[str]) -> None:
     _write(name, {path: [_status(path), _digest(path)] for path in paths})
 
 
+def stamped(name: str) -> list[str]:
+    """The files that are remembered under a name."""
+    try:
+        return list(json.loads(_file(name).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return []
+
+
 def changed_since_stamp(name: str) -> list[str] | None:
     """The files that differ or are gone, or None if nothing is known under the name."""
     try:

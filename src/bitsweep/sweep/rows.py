@@ -15,6 +15,7 @@ _FURTHER_OUTPUTS = {
         paths.ORIGINAL.for_baseline(name): (paths.ORIGINAL_RESULT.replace("{baseline}", name),)
         for name in ("onnxruntime", "openvino")
     },
+    paths.GGUF: (paths.GGUF_RESULT,),
     paths.COMPILE: (paths.COMPILE_RESULT,),
     paths.QUANTIZE: (paths.LAYER_TABLE,),
     paths.QUANTIZE_MIXED: (paths.MIXED_LAYER_TABLE, paths.MIXED_SEARCH),
@@ -71,6 +72,8 @@ class Row(RowName):
         elif self.runtime in TORCH_RUNTIMES:
             steps.append(paths.EXPORT_TORCH)
         elif self.runtime == LLAMACPP:
+            if self.is_quantized:
+                steps.append(paths.CALIBRATION)
             steps.append(paths.GGUF)
         steps += self._originals()
         return [*steps, paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]

@@ -61,12 +61,8 @@ def compile_model(
     result_path: Path,
     inputs_path: Path | None = None,
     dump_ir: bool = False,
-    task_from_inputs: bool = False,
 ) -> None:
-    """The library describes its preprocessing as `inputs_path` does, or else as the model's own.
-
-    With `task_from_inputs`, the same goes for its task and the names of its classes.
-    """
+    """The library describes its task and preprocessing as `inputs_path` does, if it is given."""
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
@@ -91,7 +87,7 @@ def compile_model(
         executable.export_library(
             str(partial), cc=probed.linker, addons=addons, workspace_dir=scratch
         )
-        info = _library_info(info_path, inputs_path, task_from_inputs, probed, batch, context)
+        info = _library_info(info_path, inputs_path, probed, batch, context)
         if linked.program:
             info.watched, info.calls = TWIN, linked.program.calls
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
@@ -113,19 +109,18 @@ def compile_model(
 def _library_info(
     info_path: Path,
     inputs_path: Path | None,
-    task_from_inputs: bool,
     probed: ProbedTarget,
     batch: int,
     context: Context,
 ) -> library.LibraryInfo:
     exported = Export.read(info_path)
-    used = DrawnInputs.read(inputs_path).inputs if inputs_path else None
+    drawn = DrawnInputs.read(inputs_path) if inputs_path else None
     return library.LibraryInfo(
-        model=used.model if used and task_from_inputs else exported.model,
-        tokenizer=exported.tokenizer,
+        model=drawn.inputs.model if drawn else exported.model,
+        tokenizer=(drawn and drawn.tokenizer) or exported.tokenizer,
         decoder=context.decoder,
         why_no_generation=None if context.decoder else context.why_no_generation,
-        preprocessing=(used or exported.model).preprocessing,
+        preprocessing=(drawn.inputs if drawn else exported.model).preprocessing,
         batch=batch,
         passes=context.passes,
         target=library.Requirements(**dict(probed)),

@@ -123,7 +123,8 @@ def _torch_files(name: str, model: ResolvedModel, is_chosen: bool) -> tuple[str,
         raise ConfigError(f"config/model/{name}.yaml: checkpoint: {files[0]} does not exist.")
     folder = Path(model.source.removeprefix("hf:"))
     if library_of(model.source) == "hf" and folder.is_dir():
-        files += sorted(folder.iterdir())
+        # sentence-transformers keeps its pooling in a folder of its own.
+        files += sorted(filter(Path.is_file, [*folder.glob("*"), *folder.glob("[!.]*/*")]))
     try:
         return (*map(fingerprint, files), *filter(None, [code_state(model.module)]))
     except BitsweepError as error:

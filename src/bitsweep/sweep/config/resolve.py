@@ -25,6 +25,7 @@ from bitsweep.sweep.config.schema import Axes, Config, Sweep
 from bitsweep.sweep.config.splits import read_setting, resolve_splits
 from bitsweep.sweep.workflow.paths import SUMMARY_JSON, TUNING_RECORDS
 from bitsweep.sweep.workflow.provenance import recorded
+from bitsweep.sweep.workflow.users_files import require_own_results
 from bitsweep.targets.hardware import physical_cores
 
 MOST_BATCH = 65_536
@@ -40,6 +41,7 @@ def resolve_sweep(
     """
     if Path(SUMMARY_JSON).exists():
         _require_known_format(Path(SUMMARY_JSON))
+    require_own_results()
     composed = compose_config([bundle_root() / "config", Path("config")], overrides)
     config = composed.config
     _require_size(config)

@@ -203,7 +203,6 @@ class Sweep(Settings):
             family=settings.family,
             is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
             is_file=self.model(model).is_file,
-            lacks_task=self.model(model).is_file and not self.model(model).task,
             base=self.bases.get(passes),
             is_host=self.target(target).cpu == "host",
             unsupported=_why_unsupported(

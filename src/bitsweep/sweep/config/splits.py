@@ -14,6 +14,7 @@ from bitsweep.data.download import download
 from bitsweep.data.draw import draw_images
 from bitsweep.data.images.decoding import require_size
 from bitsweep.data.images.image_set import Entry, ImageSet
+from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import kind_of, read_calibration, read_dataset
 from bitsweep.data.sentences.files import calibrating_files, scored_files, training_files
 from bitsweep.data.sentences.table import require_size as require_table_size
@@ -104,11 +105,22 @@ def _check_split(source: Split, data: ImageSet) -> Split:
     if not split.path:
         return split
     drawn = draw_images(data.entries, split.model_copy(update={"count": _CHECKED_WITH_SPARES}))
-    # A detector's library keeps the names of the classes.
-    names = ascii(data.categories) if isinstance(data, AnnotatedSet) else ""
+    names = ascii(_class_names(split, data))
     entries = tuple(entry._replace(label=None) for entry in drawn)
     unlabelled = ImageSet(data.name, entries, label_state=names)
     return split.model_copy(update={"fingerprint": unlabelled.fingerprint()})
+
+
+def _class_names(split: Split, data: ImageSet) -> object:
+    """Those that the data gives, since a library keeps them."""
+    if isinstance(data, AnnotatedSet):
+        return data.categories
+    if split.path and kind_of(split.path) == "images" and not data.entries[0].is_imagenets:
+        # A model that needs these labels says what is wrong with them.
+        with suppress(BitsweepError), split.decoding():
+            if found := read_own_labels(split.path, is_scored=True):
+                return sorted(set(found.labels))
+    return None
 
 
 def _dataset_path(dataset: Dataset) -> str | None:

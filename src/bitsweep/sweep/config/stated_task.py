@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from bitsweep.data.class_names import read_class_names
 from bitsweep.data.sentences.settings import TextOptions
-from bitsweep.data.sentences.tokenizer import tokenizer_file
+from bitsweep.data.sentences.tokenizer import tokenizer_file, tokenizer_files
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, ConfigError
 from bitsweep.support.files import fingerprint
@@ -41,7 +41,7 @@ def _resolved(task: StatedTask) -> dict[str, Any]:
             raise BitsweepError(
                 f"task.tokenizer: {file} does not exist. Give hf:NAME, or a tokenizer.json."
             )
-        files.append(file)
+        files += tokenizer_files(file)
         task = task.model_copy(update={"options": task.options | {"tokenizer": str(file)}})
     return {
         "task": task,
