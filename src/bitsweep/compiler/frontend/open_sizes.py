@@ -16,7 +16,7 @@ from bitsweep.compiler.ir.graph import dtype_of, shape_of
 _Inputs = Sequence[Any]
 """TVM's list, which gives None for an input that is left out."""
 _Converter = Callable[[relax.BlockBuilder, _Inputs, dict[str, Any]], Expr]
-_BROADCASTING = (
+BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
@@ -87,7 +87,7 @@ def _repeated(builder: relax.BlockBuilder, data: Expr, sizes: list[Expr]) -> Exp
 
 def with_common_sizes(builder: relax.BlockBuilder, operator: str, inputs: list[Expr]) -> list[Expr]:
     """TVM broadcasts only sizes of which it can prove that they match."""
-    if operator not in _BROADCASTING or all(shape_of(each) is not None for each in inputs):
+    if operator not in BROADCASTING or all(shape_of(each) is not None for each in inputs):
         return inputs
     shapes = [list(getattr(each.ty, "shape", None) or ())[::-1] for each in inputs]
     if all(len(set(axis) - {1}) < 2 for axis in _keys_by_axis(shapes)):
