@@ -21,10 +21,14 @@ def load_checkpoint(module: torch.nn.Module, path: str) -> None:
         state = state[keys[0]]
     if not isinstance(state, Mapping):
         raise BitsweepError(f"{path} holds no named tensors. Save module.state_dict() instead.")
-    wanted = module.state_dict().keys()
+    tensors = module.state_dict(keep_vars=True)
     renamed = ({str(k).removeprefix(p): v for k, v in state.items()} for p in _WRAPPING_PREFIXES)
+    weights = max(renamed, key=lambda each: len(each.keys() & tensors.keys()))
+    # safetensors keeps a tensor that layers share under only one of its names.
+    shared = {id(tensor): weights[name] for name, tensor in tensors.items() if name in weights}
+    tied = {name: shared[id(tensor)] for name, tensor in tensors.items() if id(tensor) in shared}
     try:
-        module.load_state_dict(max(renamed, key=lambda each: len(each.keys() & wanted)))
+        module.load_state_dict(tied | weights)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise BitsweepError(f"{path} does not fit the model. {cause}") from error

@@ -1,17 +1,15 @@
 """Models from Hugging Face: image models, text encoders and causal language models."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
-from bitsweep.models.settings import Input
 from bitsweep.models.sources.dense_tasks import is_dense, with_transformers_task
 from bitsweep.models.sources.fit_preprocessing import fit_preprocessing, mismatch
-from bitsweep.models.sources.sentence_pooling import sentence_task
 from bitsweep.models.sources.source import (
     CLASSIFICATION,
     Loading,
@@ -20,7 +18,6 @@ from bitsweep.models.sources.source import (
     not_loaded,
     one_input,
 )
-from bitsweep.results.model import Chat
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError, missing_extra
@@ -30,9 +27,10 @@ try:
 except ImportError as error:
     raise missing_extra("transformers", "hf: models") from error
 
-_TOKENS = 128
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_CAUSAL = ("ForCausalLM", "LMHeadModel")
+from bitsweep.models.sources.sentence_pooling import sentence_modules
+from bitsweep.models.sources.text_models import text_source
+from bitsweep.models.sources.transformers_network import Network, load_network
+
 _CLASSIFIER = re.compile(r"For(Image|Sequence)Classification")
 _USUAL_SIDE = 224
 
@@ -40,87 +38,46 @@ _USUAL_SIDE = 224
 def from_transformers(name: str, how: Loading) -> Source:
     """`name` is on the hub, or a folder. No code that comes with a model is run."""
     try:
-        return _load(name, how.pretrained, how.eager_attention)
+        return _load(name, how)
     except BitsweepError:
         raise
     except Exception as error:
         raise not_loaded("transformers", name, error) from error
 
 
-def _load(name: str, pretrained: bool, eager_attention: bool) -> Source:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    architecture = (config.architectures or [""])[0]
-    kind = getattr(transformers, architecture, None) or transformers.MODEL_MAPPING[type(config)]
-    has_decoder = config.is_encoder_decoder and not is_dense(architecture)
-    if has_decoder or kind.main_input_name not in ("pixel_values", "input_ids"):
-        raise BitsweepError(
-            f"{name} is no image model, text encoder or causal language model. "
-            "Give the part that you need as an ONNX file."
-        )
-    settings = {"dtype": torch.float32, "attn_implementation": "eager" if eager_attention else None}
-    if pretrained:
-        network = kind.from_pretrained(name, **settings)
+def _load(name: str, how: Loading) -> Source:
+    modules = sentence_modules(name)
+    network, notes = load_network(name, modules, how)
+    config, architecture = network.config, type(network).__name__
+    is_classifier = _is_classifier(config, architecture)
+    if network.main_input_name == "pixel_values":
+        source = _image_source(name, network, is_classifier)
     else:
-        network = kind._from_config(config, **settings)
-    labels = (
-        tuple(config.id2label[i] for i in range(config.num_labels))
-        if "Classification" in architecture
-        else ()
-    )
-    facts: dict[str, Any] = {
-        "class_names": labels,
-        "is_classifier": _is_classifier(config, architecture),
-        "revision": cached_revision(name, [transformers.CONFIG_NAME]),
-    }
-    if kind.main_input_name == "pixel_values":
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        size, preprocessing = _image_settings(processor)
-        source = Source(
-            Network(network, ["pixel_values"]),
-            one_input((3, *size)),
-            preprocessing,
-            notes=_processor_notes(processor, size, preprocessing),
-            task=CLASSIFICATION if facts["is_classifier"] else _image_embedding(architecture),
-            **facts,
-        )
-        return (
-            with_transformers_task(source, config, processor) if is_dense(architecture) else source
-        )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    is_causal = architecture.endswith(_CAUSAL)
-    names = _TEXT_INPUTS[: 1 if is_causal else 2 + (getattr(config, "type_vocab_size", 0) > 1)]
-    network.config.use_cache = False
-    length = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS))
-    if is_causal or facts["is_classifier"]:
-        facts["task"] = StatedTask(name="language" if is_causal else "text-classification")
-    elif kind is transformers.MODEL_MAPPING.get(type(config), None):
-        facts["task"], facts["notes"] = sentence_task(name)
-    if is_causal and tokenizer.chat_template:
-        special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
-        facts["chat"] = Chat(template=tokenizer.get_chat_template(), tokens=special)
-    if not is_causal and tokenizer.pad_token is not None:
-        # The saved tokenizer then says which token pads.
-        padding = {"pad_id": tokenizer.pad_token_id, "pad_token": tokenizer.pad_token}
-        tokenizer.backend_tokenizer.enable_padding(**padding)
-    return Source(
-        Network(network, list(names)),
-        dict.fromkeys(names, Input(shape=(1, length), dtype="int64")),
-        text="causal" if is_causal else "encoder",
-        tokenizer=tokenizer.backend_tokenizer.to_str(),
-        **facts,
+        source = text_source(name, network, modules, is_classifier)
+    if "Classification" in architecture:
+        source.class_names = tuple(config.id2label[i] for i in range(config.num_labels))
+    return replace(
+        source,
+        is_classifier=is_classifier,
+        notes=(*notes, *source.notes),
+        revision=cached_revision(name, [transformers.CONFIG_NAME]),
     )
 
 
-class Network(torch.nn.Module):
-    """Takes its tensors by position, and gives only tensors."""
-
-    def __init__(self, network: torch.nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.network, self._names = network, names
-
-    def forward(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = self.network(**dict(zip(self._names, tensors, strict=True)))
-        return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
+def _image_source(name: str, network: Any, is_classifier: bool) -> Source:
+    architecture = type(network).__name__
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    size, preprocessing = _image_settings(processor)
+    source = Source(
+        Network(network, ["pixel_values"]),
+        one_input((3, *size)),
+        preprocessing,
+        notes=_processor_notes(processor, size, preprocessing),
+        task=CLASSIFICATION if is_classifier else _image_embedding(architecture),
+    )
+    if is_dense(architecture):
+        return with_transformers_task(source, network.config, processor)
+    return source
 
 
 def _is_classifier(config: Any, architecture: str) -> bool:

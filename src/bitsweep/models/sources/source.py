@@ -42,7 +42,7 @@ class Source:
 
 
 class Loading(NamedTuple):
-    """`as_trained` builds the model with its weights' settings even if they are not loaded."""
+    """`as_trained` builds the model as its weights have it, though they will be replaced."""
 
     pretrained: bool
     eager_attention: bool = True

@@ -1,0 +1,150 @@
+"""transformers' text encoders and causal language models, each with its tokenizer."""
+
+import inspect
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import normalizers
+
+from bitsweep.models.pretrained_files import load_tokenizer, tokenizer_json
+from bitsweep.models.settings import Input
+from bitsweep.models.sources.sentence_pooling import SentenceModules
+from bitsweep.models.sources.source import Source
+from bitsweep.models.sources.transformers_network import Network, unsupported
+from bitsweep.results.model import Chat
+from bitsweep.results.task import StatedTask
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import FLOAT_TOLERANCE, relative_error
+
+_TOKENS = 128
+_TRIED_TOKENS, _TRIED_PADDING, _TRIED_PADS = 8, 4, 4
+_PADDING_MATTERS = (
+    "padding changes its results, so they are its own only for a text that fills the length: "
+    "give `shapes` a range of lengths, and use batch 1"
+)
+
+
+def text_source(name: str, network: Any, modules: SentenceModules, is_classifier: bool) -> Source:
+    config = network.config.get_text_config()
+    network.config.use_cache = config.use_cache = False
+    tokenizer = load_tokenizer(name, modules.subfolder)
+    if modules.lowers_case:
+        backend = tokenizer.backend_tokenizer
+        steps = filter(None, [normalizers.Lowercase(), backend.normalizer])
+        backend.normalizer = normalizers.Sequence(list(steps))
+    # XLNet says -1 for no limit.
+    positions = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+    tokens = Input(shape=(1, min(_TOKENS, positions or _TOKENS)), dtype="int64")
+    if isinstance(network, transformers.GenerationMixin):
+        return _language_model(name, network, tokenizer, tokens)
+    has_head = "Classification" in type(network).__name__
+    if "vision_config" in network.config.sub_configs and not (has_head or modules.is_pooled):
+        raise unsupported(name)
+    module = Network(network, _input_names(network, tokenizer))
+    pad_id, pad_side, notes = _padding(name, module, tokenizer)
+    return Source(
+        module,
+        dict.fromkeys(module.input_names, tokens),
+        text="encoder",
+        tokenizer=tokenizer_json(tokenizer, pad_id, pad_side),
+        notes=(*modules.notes, *notes),
+        task=StatedTask(name="text-classification") if is_classifier else modules.task,
+    )
+
+
+def _language_model(name: str, network: Any, tokenizer: Any, tokens: Input) -> Source:
+    """One that also takes images or sound is run on text alone."""
+    module, notes = Network(network, ["input_ids"]), list[str]()
+    _require_causal(name, module)
+    if network.config.get_text_config() is not network.config:
+        notes.append("is run on text alone")
+    # Generation ends at every token that any of the model's files names for it.
+    sources = (network.generation_config, network.config, tokenizer)
+    named = [getattr(source, "eos_token_id", None) for source in sources]
+    ends = [int(token) for each in named if each is not None for token in np.ravel(each)]
+    network.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
+    special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    chat = tokenizer.chat_template and Chat(template=tokenizer.get_chat_template(), tokens=special)
+    return Source(
+        module,
+        {"input_ids": tokens},
+        text="causal",
+        tokenizer=tokenizer_json(tokenizer, None, tokenizer.padding_side),
+        notes=tuple(notes),
+        task=StatedTask(name="language"),
+        chat=chat or None,
+    )
+
+
+def _require_causal(name: str, module: Network) -> None:
+    """A model that sees the token that it is to predict would get a perplexity of no meaning."""
+    network: Any = module.network
+    tokens = _ordinary_ids(network.config.get_text_config().vocab_size)
+    rows = torch.tensor([tokens, [*tokens[:-1], tokens[0]]])
+    with torch.no_grad():
+        first, second = (module(row[None])["logits"][0, :-1].numpy() for row in rows)
+    if relative_error([second], [first]) > FLOAT_TOLERANCE:
+        raise BitsweepError(
+            f"{name} is a {type(network).__name__} whose tokens see later ones, so it is no causal "
+            "language model. Give the part that you need as an ONNX file."
+        )
+
+
+def _ordinary_ids(vocabulary: int) -> list[int]:
+    """Special tokens lie at a vocabulary's ends."""
+    return list(range(vocabulary // 2, vocabulary)[:_TRIED_TOKENS])
+
+
+def _input_names(network: Any, tokenizer: Any) -> list[str]:
+    types = getattr(network.config, "type_vocab_size", None)
+    is_given = "token_type_ids" in tokenizer.model_input_names
+    is_taken = "token_type_ids" in inspect.signature(network.forward).parameters
+    has_types = is_given and is_taken if types is None else types > 1
+    return ["input_ids", "attention_mask", *(["token_type_ids"] if has_types else [])]
+
+
+def _padding(name: str, module: Network, tokenizer: Any) -> tuple[int, str, tuple[str, ...]]:
+    """The token and the side that leave the model's results as they are without padding; and notes.
+
+    The tokenizer's own come first, but they can be wrong: a decoder's classifier looks for the
+    config's pad token, and padding on the left moves a text along a table of positions.
+    """
+    network: Any = module.network
+    config = network.config.get_text_config()
+    vocabulary = getattr(config, "vocab_size", len(tokenizer))
+    stated = getattr(config, "pad_token_id", None)
+    named = (tokenizer.pad_token_id, stated, tokenizer.eos_token_id, *tokenizer.all_special_ids)
+    pad_ids = [token for token in dict.fromkeys(named) if token in range(vocabulary)]
+    text = tokenizer.decode(_ordinary_ids(min(vocabulary, len(tokenizer))))
+    encoded = tokenizer(text, return_token_type_ids=True, truncation=True, max_length=_TRIED_TOKENS)
+    ids, types = encoded["input_ids"], encoded["token_type_ids"]
+
+    def run(pad_id: int, before: int, after: int) -> list[np.ndarray]:
+        rows = ((ids, pad_id), ([1] * len(ids), 0), (types, tokenizer.pad_token_type_id))
+        tensors = [torch.tensor([[pad] * before + row + [pad] * after]) for row, pad in rows]
+        with torch.no_grad():
+            return [y.numpy() for y in module(*tensors[: len(module.input_names)]).values()]
+
+    expected = run(0, 0, 0)
+    sides = dict.fromkeys((tokenizer.padding_side, "right", "left"))
+    for side, pad_id in product(sides, pad_ids[:_TRIED_PADS] or [0]):
+        if pad_ids and stated not in range(vocabulary):
+            config.pad_token_id = pad_id
+        before = _TRIED_PADDING if side == "left" else 0
+        padded = run(pad_id, before, _TRIED_PADDING - before)
+        got = [
+            ours if ours.shape == theirs.shape else ours[:, before : before + len(ids)]
+            for ours, theirs in zip(padded, expected, strict=True)
+        ]
+        if relative_error(got, expected) <= FLOAT_TOLERANCE:
+            return pad_id, side, ()
+    if not pad_ids:
+        raise BitsweepError(
+            f"{name} names no token to pad with, and takes any other for text. Set pad_token_id in "
+            "its config.json."
+        )
+    config.pad_token_id = stated
+    return pad_ids[0], tokenizer.padding_side, (_PADDING_MATTERS,)
