@@ -1,11 +1,14 @@
 """What exporters and optimizers commonly write, from the file to the running library."""
 
+from itertools import starmap
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from bitsweep.graph.normal_form import normalize, with_batch
+from bitsweep.graph.onnx_file import declared_batch
 from bitsweep.support.errors import BitsweepError
 from helpers.compiling import Compiled
 from helpers.graphs import Builder, reference
@@ -45,14 +48,6 @@ def choose(g, condition, then, otherwise):
         output = helper.make_tensor_value_info(renamed[result], TensorProto.FLOAT, None)
         branches[key] = helper.make_graph(nodes, key, [], [output])
     return g("If", condition, **branches)
-
-
-def with_microsoft_operator(g, output):
-    g.nodes[-1].domain = "com.microsoft"
-    value = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
-    graph = helper.make_graph(g.nodes, "test", g.inputs, [value], g.constants)
-    opsets = [helper.make_opsetid("", g.opset), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def test_pads_as_the_older_exporter_computes_them(tmp_path):
@@ -212,10 +207,10 @@ def test_onnx_runtimes_integer_products(operator, tmp_path):
     weights, zeros = g.constant([[2, 8], [6, 16]], "int8"), g.constant([0, 0], "int8")
     if operator == "MatMulIntegerToFloat":
         stored, zero = g.quantize(x, 0.125, 100), g.constant(100, "uint8")
-        output = g(operator, stored, weights, 0.125, scales, zero, zeros, [10, 20])
+        output = g.microsoft(operator, stored, weights, 0.125, scales, zero, zeros, [10, 20])
     else:
-        output = g(operator, x, weights, scales, zeros, [10, 20])
-    model = with_microsoft_operator(g, output)
+        output = g.microsoft(operator, x, weights, scales, zeros, [10, 20])
+    model = g.model(output, dtype="float32")
     (result,) = assert_runs_like(model, exported(model, tmp_path), floats([[1, 1]]))
     np.testing.assert_allclose(result, [[14, 26]], 1e-6)
 
@@ -234,8 +229,8 @@ def test_onnx_runtimes_integer_products(operator, tmp_path):
 )
 def test_onnx_runtimes_fused_operators(operator, shapes, attributes):
     g = Builder(17)
-    output = g(operator, g.input([1, 3, 4]), *(noise(*each) for each in shapes), **attributes)
-    model, given = with_microsoft_operator(g, output), noise(1, 3, 4) + 0.5
+    output = g.microsoft(operator, g.input([1, 3, 4]), *starmap(noise, shapes), **attributes)
+    model, given = g.model(output, dtype="float32"), noise(1, 3, 4) + 0.5
     normal = normalize(model, {})
     assert not any(node.domain for node in normal.graph.node)
     np.testing.assert_allclose(reference(normal, given), reference(model, given), atol=1e-5)
@@ -265,3 +260,36 @@ def test_group_norm_has_a_scale_for_each_group_before_opset_21(opset, tmp_path):
     unit = (groups - groups.mean(1, keepdims=True)) / np.sqrt(groups.var(1, keepdims=True) + 1e-5)
     got = Compiled(exported(model, tmp_path))(given)
     np.testing.assert_allclose(got.reshape(2, -1), unit * [[2], [3]] + [[10], [20]], 1e-5)
+
+
+def test_halves_that_are_sliced_in_reverse_order():
+    g = Builder(17)
+    x = g.input([1, 4])
+    second = g("Neg", g("Slice", x, *(whole(g, [each]) for each in (2, 4, 1))))
+    first = g("Slice", x, *(whole(g, [each]) for each in (0, 2, 1)))
+    compiled = Compiled(normalize(g.model(g("Concat", second, first, axis=1)), {}))
+    assert compiled(floats([[1, 2, 3, 4]])).tolist() == [[-3, -4, 1, 2]]
+
+
+def steps_from_reshape(spelling):
+    """Three steps of four features, which the shapes hide while the batch is open."""
+    g = Builder(17)
+    x = g.input(["N", 12])
+    batch = g("Shape", x, end=1) if spelling == "batch" else whole(g, [1])
+    steps = g("Reshape", x, g("Concat", whole(g, [-1]), batch, whole(g, [4]), axis=0))
+    states = g("LSTM", steps, noise(1, 32, 4) / 2, noise(1, 32, 8) / 3, hidden_size=8)
+    return g.model(g("Transpose", states, perm=[2, 0, 1, 3]))
+
+
+@pytest.mark.parametrize(("spelling", "batch"), [("batch", 2), ("one", 1)])
+def test_int8_of_an_lstm_whose_steps_come_from_a_reshape(spelling, batch, tmp_path):
+    model = steps_from_reshape(spelling)
+    compiled = Compiled(in_int8(model, tmp_path), batch=batch)
+    assert compiled.is_all_integer
+    # Within the range that calibration saw.
+    assert_runs_like(model, compiled, np.tanh(noise(batch, 12)), tolerance=0.03)
+
+
+def test_samples_that_would_run_as_one_sequence_fix_the_batch():
+    assert declared_batch(normalize(steps_from_reshape("one"), {})) == 1
+    assert declared_batch(normalize(steps_from_reshape("batch"), {})) is None

@@ -30,6 +30,12 @@ class Builder:
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
+    def microsoft(self, operator, *inputs, outputs=1, **attributes):
+        """One of ONNX Runtime's own operators. Later outputs are named NAME_1, NAME_2 and so on."""
+        name = self(operator, *inputs, domain="com.microsoft", **attributes)
+        self.nodes[-1].output.extend(f"{name}_{index}" for index in range(1, outputs))
+        return name
+
     def quantize(self, value, scale, zero=0, dtype="uint8"):
         return self("QuantizeLinear", value, scale, self.constant(zero, dtype))
 
@@ -41,10 +47,14 @@ class Builder:
     def round_trip(self, value, scale, zero=0, dtype="uint8"):
         return self.dequantize(self.quantize(value, scale, zero, dtype), scale, zero, dtype)
 
-    def model(self, *outputs):
+    def model(self, *outputs, dtype=None):
+        """`dtype` is that of the outputs, for when it cannot be inferred."""
         values = [onnx.ValueInfoProto(name=name) for name in outputs]
+        for value in values if dtype else ():
+            value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         graph = helper.make_graph(self.nodes, "test", self.inputs, values, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} if name]
         return onnx.shape_inference.infer_shapes(
             helper.make_model(graph, opset_imports=opsets, ir_version=10)
         )

@@ -54,7 +54,7 @@ def _cast(source: str, result: str, to: int) -> onnx.NodeProto:
 
 
 def _names_half(attribute: onnx.AttributeProto) -> bool:
-    return attribute.name in ("to", "dtype") and attribute.i in HALVES
+    return attribute.name in ("to", "dtype", "output_dtype", "precision") and attribute.i in HALVES
 
 
 def _widen(graph: onnx.GraphProto, renamed: dict[str, str], is_inner: bool) -> None:

@@ -13,6 +13,7 @@ from bitsweep.graph.reading import copy_of, label, nested_nodes, subgraphs
 from bitsweep.graph.rewrites import fused_operators
 from bitsweep.graph.rewrites.matmuls import rewrite_matmuls
 from bitsweep.graph.rewrites.pooling import name_global_pooling
+from bitsweep.graph.rewrites.recurrent import state_steps, step_counts
 from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS
@@ -29,7 +30,6 @@ def normalize(
     model = copy_of(source)
     inline_functions(model)
     model = rewrite_removed_operators(model)
-    fused_operators.mark_fused_operators(model.graph)
     _refuse_unsupported(model)
     if computes_in_halves(model):
         compute_in_float32(model)
@@ -45,7 +45,7 @@ def normalize(
     model = _fold_fully(fused_operators.rewrite_fused_operators(convert_opset(model, OPSET)))
     if (rewritten := rewrite_matmuls(model)) is not model:
         model = _fold_fully(rewritten)
-    return name_global_pooling(model)
+    return _with_known_steps(name_global_pooling(model))
 
 
 def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
@@ -65,6 +65,17 @@ def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelPr
                 dim.dim_value = sizes[dim.dim_param]
     _forget_inferred_shapes(model)
     return _fold_fully(model) if _unfolded(model) else model
+
+
+def _with_known_steps(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An open batch can hide a recurrent layer's number of steps, which unrolling needs."""
+    if None not in step_counts(model).values():
+        return model
+    single, double = (step_counts(with_batch(copy_of(model), batch)) for batch in (1, 2))
+    if single != double:
+        # Several samples would run as one long sequence.
+        return with_batch(model, 1)
+    return state_steps(model, single)
 
 
 def _unfolded(model: onnx.ModelProto) -> int:
@@ -95,6 +106,8 @@ def _optimize(model: onnx.ModelProto) -> onnx.ModelProto:
 
     whole = ir.serde.deserialize_model(model)
     optimizer.optimize_ir(whole, num_iterations=8, should_fold=lambda _: False)
+    # Where it makes one Split of two Slices, that may come after a reader.
+    whole.graph.sort()
     return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(whole), data_prop=True)
 
 

@@ -21,7 +21,8 @@ SIZED_BY_VALUES = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 _QUANTIZED = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
     *("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm"),
-    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+    *("GatherBlockQuantized", "QAttention", "QEmbedLayerNormalization"),
 }
 
 

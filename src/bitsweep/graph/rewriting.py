@@ -20,7 +20,7 @@ from bitsweep.graph.reading import FreshNames, nested_nodes
 Operand: TypeAlias = Value | np.ndarray | np.generic | list[int] | None
 """An array becomes a constant, and so does a list, of int64. None leaves an input out."""
 Replacement: TypeAlias = Value | Sequence[Value | None] | None
-_MOST_INPUTS = 12
+_MOST_INPUTS = 18
 
 
 class Builder:
@@ -72,6 +72,11 @@ class Match(Builder):
 
     def attributes(self, *without: str) -> dict[str, Any]:
         return {name: each for name, each in self.node.attributes.items() if name not in without}
+
+    def is_read(self, *positions: int) -> bool:
+        """Whether anything needs one of these outputs, which the node may lack."""
+        outputs = (value for i, value in enumerate(self.node.outputs) if i in positions)
+        return any(value.uses() or value.is_graph_output() for value in outputs)
 
     def again(self, *inputs: Operand, **changes: Any) -> list[Value]:
         """The node's own operator, with its attributes but for these, on other inputs."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
@@ -12,8 +11,8 @@ from onnx_ir import Value
 from bitsweep.graph.onnx_file import MICROSOFT, default_opset
 from bitsweep.graph.opsets import convert_opset, inline_functions
 from bitsweep.graph.reading import attribute, copy_of
-from bitsweep.graph.rewrites.fused_operators import mark_fused_operators
-from bitsweep.graph.rewriting import Match, Rule, array_of, rewrite
+from bitsweep.graph.rewrites import blocked_weights
+from bitsweep.graph.rewriting import Match, Replacement, Rule, array_of, rewrite
 from bitsweep.support.errors import BitsweepError
 
 _BY_TRIPLES = {"Add": 2, "Mul": 2, "MatMul": 2} | dict.fromkeys(
@@ -44,8 +43,9 @@ def _raise_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         if node.op_type in _QDQ:
             waiting[node.output[0]] = [helper.make_attribute(a.name, a.i) for a in node.attribute]
             del node.attribute[:]
-    mark_fused_operators(model.graph)
     model = convert_opset(model, needed)
+    # The old opset's DequantizeLinear gave float32, whatever the type of its scale.
+    del model.graph.value_info[:]
     for node in model.graph.node:
         node.attribute.extend(waiting.get(node.output[0], ()))
     return model
@@ -126,29 +126,24 @@ def _integer_convolution(op: Match) -> Value:
     )
 
 
-def _blocked_product(op: Match) -> Value:
-    source, packed, scales, zeros, order, bias = op.inputs[:6]
-    inputs, outputs, block, bits = (
-        op.attribute(key, 4) for key in ("K", "N", "block_size", "bits")
-    )
-    if bits not in (4, 8) or order or (zeros and array_of(zeros).dtype != np.uint8):
-        raise BitsweepError(
-            f"{op.label} must have 4 or 8 bits, integer zero points and no "
-            "g_idx. Quantize the model to the QDQ form instead."
-        )
+def _attention(op: Match) -> Replacement:
+    source, weights, bias, scale, weight_scale, mask, zero, weight_zero, past = op.inputs[:9]
+    factors = _real(op, [source, scale, zero]), _real(op, [weights, weight_scale, weight_zero], 1)
+    return _in_floats(op, *factors, bias, mask, past)
 
-    def by_input(value: Value, count: int) -> np.ndarray:
-        stored = array_of(value).reshape(outputs, -1)
-        if bits == 4:
-            stored = np.stack([stored & 15, stored >> 4], axis=-1).reshape(outputs, -1)
-        return np.asarray(stored[:, :count].T, dtype)
 
-    dtype, blocks = ml_dtypes.uint4 if bits == 4 else np.uint8, -(-inputs // block)
-    middle = np.full((blocks, outputs), 2 ** (bits - 1), dtype)
-    by_block = array_of(scales).reshape(outputs, blocks).T
-    parameters = by_block, by_input(zeros, blocks) if zeros else middle
-    weights = op(_QDQ[1], by_input(packed, inputs), *parameters, axis=0, block_size=block)
-    return _product(op, [source, weights], bias)
+def _embed_layer_norm(op: Match) -> Replacement:
+    """Five constants, each with its scale six inputs later and its zero point five after that."""
+    triples = ([op.inputs[i], op.inputs[i + 6], op.inputs[i + 11]] for i in range(2, 7))
+    constants = [_real(op, triple) if triple[0] else None for triple in triples]
+    return _in_floats(op, *op.inputs[:2], *constants, op.inputs[7])
+
+
+def _in_floats(op: Match, *inputs: Value | None) -> Replacement:
+    """ONNX Runtime's operator of the same name without its Q, which is rewritten in its turn."""
+    names = [output.name or "" for output in op.node.outputs]
+    operator = op.node.op_type.removeprefix("Q")
+    return op.several(operator, *inputs, names=names, _domain=MICROSOFT, **op.attributes())
 
 
 def _dynamic_product(op: Match) -> Value:
@@ -171,7 +166,14 @@ _RULES: dict[str, Rule] = {
     "QLinearWhere": _where,
     "MaxPool": _max_pool,
     "ConvInteger": _integer_convolution,
-    "MatMulNBits": _blocked_product,
+    "MatMulNBits": lambda op: _product(
+        op, [op.inputs[0], blocked_weights.matrix(op)], op.inputs[5]
+    ),
+    "GatherBlockQuantized": lambda op: op(
+        "Gather", blocked_weights.table(op), op.inputs[1], axis=op.attribute("gather_axis", 0)
+    ),
+    "QAttention": _attention,
+    "QEmbedLayerNormalization": _embed_layer_norm,
     "MatMulIntegerToFloat": lambda op: _product(
         op, [_real(op, op.inputs[side:6:2], -1) for side in (0, 1)], op.inputs[6]
     ),

@@ -1,12 +1,14 @@
 """Unrolls LSTM, GRU and RNN nodes into matrix products, which can be quantized and compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import onnx
 from onnx_ir import Value
 
+from bitsweep.graph.onnx_file import tensor_types
+from bitsweep.graph.reading import attribute
 from bitsweep.graph.rewriting import Match, array_of, rewrite
 from bitsweep.support.errors import BitsweepError
 
@@ -26,6 +28,33 @@ def unroll(model: onnx.ModelProto, but: Callable[[Match], bool] | None = None) -
     def rule(op: Match) -> list[Value | None] | None:
         unrolled = _Unrolled(op)
         return None if but and but(op) else unrolled.emit()
+
+    return rewrite(model, dict.fromkeys(_ACTIVATIONS, rule))
+
+
+def step_counts(model: onnx.ModelProto) -> dict[str, int | None]:
+    """By each recurrent node's first named output. None where the shapes do not tell."""
+    nodes = [node for node in model.graph.node if node.op_type in _ACTIVATIONS]
+    types, counts = tensor_types(model) if nodes else {}, {}
+    for node in nodes:
+        _, shape = types.get(node.input[0], (0, []))
+        steps = shape[attribute(node, "layout", 0)] if shape else None
+        counts[next(filter(None, node.output))] = steps
+    return counts
+
+
+def state_steps(model: onnx.ModelProto, counts: Mapping[str, int | None]) -> onnx.ModelProto:
+    """Puts a Reshape that spells out its steps before each recurrent node that lacks them."""
+    known = step_counts(model)
+
+    def rule(op: Match) -> list[Value] | None:
+        steps, features = counts.get(op.name), op.type_of(op.inputs[1])[1][2:]
+        if known[op.name] or not steps or not features:
+            return None
+        sizes = [0, steps] if op.attribute("layout") else [steps, 0]
+        return op.again(
+            op("Reshape", op.inputs[0], [*sizes, features[0] or 0]), *op.node.inputs[1:]
+        )
 
     return rewrite(model, dict.fromkeys(_ACTIVATIONS, rule))
 
