@@ -18,8 +18,11 @@ from helpers.endless_yaml import ENDLESS
 from helpers.painted import (
     SCENES,
     coco_document,
+    describe,
+    drawn,
     mask_of,
     rectangles,
+    score_inputs,
     scored,
     write_coco,
     write_masks,
@@ -58,6 +61,17 @@ def test_label_files_of_no_image_are_counted(tmp_path):
     (write_yolo(tmp_path) / "images/val/wide.png").unlink()
     notes = scored(detector, DETECTION, tmp_path).notes
     assert "1 label files have no image and are left out, such as wide.txt" in notes
+
+
+def test_names_in_a_stated_encoding_are_read_so_when_they_are_scored(tmp_path):
+    names = ["rosé", "grün", "bleu"]
+    text = f"val: images/val\nnames: [{', '.join(names)}]"
+    (write_yolo(tmp_path) / "data.yaml").write_bytes(text.encode("cp1252"))
+    info = describe(detector, class_names=names)
+    inputs = drawn(info, DETECTION, tmp_path, encoding="cp1252")
+    assert score_inputs(inputs, detector, detector).score == 100
+    with pytest.raises(BitsweepError, match="line 2 is not valid utf-8"):
+        drawn(info, DETECTION, tmp_path)
 
 
 def turn(path, orientation):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from bitsweep.models.image_input import input_size
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.text import stated_encoding
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import Signal
@@ -70,9 +72,14 @@ class Dense(Signal):
     def data(self) -> AnnotatedSet | None:
         if not (path := self.inputs.annotations):
             return None
-        if not (data := annotated_images(path, self.inputs.model.task)):
+        with self._decoding():
+            data = annotated_images(path, self.inputs.model.task)
+        if not data:
             raise BitsweepError(f"The annotations in {path} are gone. Run the sweep again.")
         return data
+
+    def _decoding(self) -> AbstractContextManager[None]:
+        return stated_encoding(self.inputs.encoding, "dataset.encoding")
 
     def own_size(self, size: tuple[int, int] | None) -> tuple[int, int]:
         return size or input_size(self.inputs.model.inputs[0], self.how)
@@ -85,7 +92,8 @@ class Dense(Signal):
         for row, index in enumerate(indices):
             size = image_size(self.inputs.images[index]) if self.inputs.images else None
             both = (self._one(outputs, row, len(given[0])) for outputs in (got, expected))
-            self._differences[index] = self.compare(index, self.own_size(size), *both)
+            with self._decoding():
+                self._differences[index] = self.compare(index, self.own_size(size), *both)
 
     def _one(self, outputs: Arrays, row: int, batch: int) -> Arrays:
         if batch == 1:

@@ -42,7 +42,7 @@ class Detection(Dense):
 
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
         self._detector.require_fitting(expected)
-        both = ours, floats = [self._detections(each, size) for each in (got, expected)]
+        both = ours, floats = [self.detections(each, size) for each in (got, expected)]
         if self._labels:
             truth = self._labels.of(self.inputs.images[index], size)
             truth = Truth(*(each[truth.categories != UNKNOWN] for each in truth))
@@ -67,7 +67,7 @@ class Detection(Dense):
 
     def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
         size = self.own_size(size)
-        corners, scores, classes = _sure(self._detections(outputs, size))
+        corners, scores, classes = _sure(self.detections(outputs, size))
         rows = zip(np.clip(corners, 0, size * 2).tolist(), scores, classes, strict=True)
         return Prediction(
             boxes=[
@@ -79,12 +79,13 @@ class Detection(Dense):
     def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
         batch, size = self.inputs.model.fixed_batch or 1, self.own_size(None)
         images = (self._one(outputs, row, batch) for row in range(count))
-        return np.stack([as_table(self._detections(each, size)) for each in images])
+        return np.stack([as_table(self.detections(each, size)) for each in images])
 
     def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
         return expected_map_drop(reference, evidence)
 
-    def _detections(self, outputs: Arrays, size: tuple[int, int]) -> Detections:
+    def detections(self, outputs: Arrays, size: tuple[int, int]) -> Detections:
+        """Of one image, in its own pixels: what is scored, and whose sure part is shown."""
         corners, scores, classes = detect(self._detector, outputs)
         corners = placement(size, self.inputs.model.inputs[0], self.how).in_image(corners)
         if self._detector.clips:

@@ -77,6 +77,7 @@ def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing)
         preprocessing=preprocessing,
         images=drawn,
         annotations=split.path if has_labels and split.path else "",
+        encoding=split.encoding,
         digest=digest_of(sorted(contents[e] + labelling.digests.get(e, "") for e in drawn)),
     )
 

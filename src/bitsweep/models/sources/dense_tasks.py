@@ -56,6 +56,8 @@ def squashed_note(library: str) -> str:
 
 def _boxes_kept(processor: Any, outputs: Any) -> int:
     """Some processors keep a box for each query, and others a fixed number: each is asked."""
+    if not hasattr(processor, "post_process_object_detection"):
+        return int(outputs.logits.shape[1])
     outputs.logits = torch.zeros_like(outputs.logits)
     (found,) = processor.post_process_object_detection(outputs, 0.0, [(1, 1)])
     return len(found["scores"])
