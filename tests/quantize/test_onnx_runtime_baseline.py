@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization.calibrate import HistogramCollector
 
 from bitsweep.quantize import onnx_runtime_baseline as baseline
 from bitsweep.support.numerics import relative_error
@@ -49,6 +50,48 @@ def test_without_vnni_seven_bit_weights_are_tried_too(tmp_path, monkeypatch, fla
     # Whichever is kept, the row is an int8 one.
     floats = {each.name for each in model.graph.initializer if each.data_type == each.FLOAT}
     assert not [n for n in model.graph.node if n.op_type == "Conv" and n.input[1] in floats]
+
+
+def network_with_outliers(spike):
+    """One activation in 65,536 gains `spike`, and the next layer makes nothing of it."""
+    rng, g = np.random.default_rng(0), Builder()
+    spikes = np.zeros((1, 16, 64, 64))
+    spikes[0, 0, 0, 0] = spike
+    first = g("Conv", g.input([1, 16, 64, 64]), rng.normal(0, 0.1, (16, 16, 3, 3)), pads=[1] * 4)
+    weights = rng.normal(0, 0.2, (16, 16, 1, 1))
+    weights[:, 0] = 0
+    return g.model(g("Conv", g("Add", first, spikes), weights))
+
+
+@pytest.fixture
+def static_only(monkeypatch):
+    """Whether the dynamic quantizer is kept depends on the clock."""
+    monkeypatch.setattr(baseline, "_recipes", lambda _: [baseline._Recipe(True, True)])
+
+
+@pytest.mark.usefixtures("static_only")
+def test_a_percentile_is_kept_where_outliers_ruin_min_max(tmp_path, monkeypatch):
+    held, collect = [], HistogramCollector.collect
+
+    def count_batches(collector, tensors):
+        held.append(max(map(len, tensors.values())))
+        collect(collector, tensors)
+
+    monkeypatch.setattr(HistogramCollector, "collect", count_batches)
+    source = network_with_outliers(1000)
+    model, x = quantized(source, tmp_path, 1, tmp_path / "trials.json")
+    result = read_result(tmp_path / "trials.json")
+    assert result["tried"][0]["snr_db"] < 6 and "at percentile 99.99 " in result["chosen"]
+    assert relative_error(reference(model, *x), reference(source, *x)) < 0.1
+    # Each of two percentiles saw all four inputs, and held the activations of one at a time.
+    assert held == [1] * 8
+
+
+@pytest.mark.usefixtures("static_only")
+def test_no_percentile_is_tried_where_min_max_is_accurate(tmp_path):
+    quantized(network_with_outliers(0), tmp_path, 1, tmp_path / "trials.json")
+    (trial,) = read_result(tmp_path / "trials.json")["tried"]
+    assert "percentile" not in trial["quantizer"] and trial["snr_db"] > 20
 
 
 @pytest.mark.parametrize(

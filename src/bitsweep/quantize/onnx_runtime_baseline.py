@@ -3,12 +3,17 @@
 Which of its quantizers suits a model cannot be told from the operators, so each is tried.
 """
 
+import io
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import ceil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -31,31 +36,48 @@ from bitsweep.support.numerics import relative_error
 from bitsweep.support.steplog import Progress, last_line, log
 from bitsweep.targets.hardware import architecture_of, cpu_flags
 
-_JUDGED_INPUTS = 8
+_JUDGED_INPUTS = 16
+_PERCENTILES = 99.999, 99.99, 99.9
 _VNNI = {"avx512_vnni", "avx_vnni"}
-_COLLAPSED_DB, _FAITHFUL_DB = 6.0, 30.0
+_COLLAPSED_DB, _ACCURATE_DB, _FAITHFUL_DB = 6.0, 20.0, 30.0
 _NEARLY_AS_FAST = 1.5
 _SAME_DB = 1.0
+_LARGEST_ERROR = 10.0
+"""Of one input. Poor files often err by more than their outputs' size, and must still rank."""
 
 
 @dataclass(frozen=True)
 class _Recipe:
     is_static: bool
     reduce_range: bool
+    percentile: float | None = None
+    """Without one, the static quantizer calibrates by min-max."""
 
     def __str__(self) -> str:
         name = "quantize_static" if self.is_static else "quantize_dynamic"
-        return name + " with reduce_range" * self.reduce_range
+        if self.percentile:
+            name += f" at percentile {self.percentile}"
+        return f"{name} with reduce_range" if self.reduce_range else name
 
 
 class _Reader(quantization.CalibrationDataReader):
+    """The calibrator keeps every activation of a range of batches, so it asks for short ranges."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._names = [tensor.name for tensor in inputs.model.inputs]
-        self._batches = inputs.batches()
+        self._count = ceil(len(inputs) / inputs.model.batch_near(1))
+        self._batches = self._range = inputs.batches()
         self._progress, self._done = Progress(len(inputs), "inputs measured"), 0
 
+    def __len__(self) -> int:
+        return self._count
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        """Each range starts where the last one ended."""
+        self._range = islice(self._batches, end_index - start_index)
+
     def get_next(self) -> dict[str, np.ndarray] | None:
-        if (batch := next(self._batches, None)) is None:
+        if (batch := next(self._range, None)) is None:
             return None
         self._done += batch[1]
         self._progress.update(self._done)
@@ -71,33 +93,82 @@ def quantize_for_onnx_runtime(
     result_path: Path | None = None,
 ) -> None:
     model, inputs = require_small(load_model(float_path)), Inputs.read(calibration_path)
-    judging = inputs.only(lambda index: index < _JUDGED_INPUTS)
-    expected = [outputs for outputs, _ in _outputs(model, judging, threads)]
-    trials, failures = [], {}
     with tempfile.TemporaryDirectory() as scratch:
-        for recipe in _recipes(precision):
-            path = Path(scratch, f"{recipe}.onnx")
-            try:
-                _quantize(model, inputs, precision, recipe, threads, path)
-                trials.append(_trial(str(recipe), onnx.load(path), judging, expected, threads))
-                log.info("%s: %.3g ms, %.1f dB", *asdict(trials[-1]).values())
-            except (OSError, MemoryError):
-                raise
-            except Exception as error:  # noqa: BLE001
-                failures[str(recipe)] = last_line(error)
-                log.info("%s failed", recipe, exc_info=True)
-        if not trials:
-            causes = "; ".join(f"{name}: {cause}" for name, cause in failures.items())
-            raise BitsweepError(f"ONNX Runtime cannot quantize the model. {causes}")
-        chosen = best_of(trials).quantizer
+        search = _Search(model, inputs, precision, threads, Path(scratch))
+        chosen = search.best().quantizer
         log.info("%s is kept", chosen)
         with atomically(out_path) as partial:
-            shutil.copyfile(Path(scratch, f"{chosen}.onnx"), partial)
+            shutil.copyfile(search.path_of(chosen), partial)
     if result_path:
         settings = {**precision.model_dump(), "threads": threads}
-        BaselineTrials(settings=settings, chosen=chosen, tried=trials, failed=failures).write(
-            result_path
-        )
+        BaselineTrials(
+            settings=settings, chosen=chosen, tried=search.trials, failed=search.failures
+        ).write(result_path)
+
+
+class _Search:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        inputs: Inputs,
+        precision: Precision,
+        threads: int,
+        folder: Path,
+    ) -> None:
+        self._model, self._inputs, self._precision = model, inputs, precision
+        self._threads, self._folder = threads, folder
+        self._judged = inputs.only(lambda index: index < _JUDGED_INPUTS)
+        self._expected = [outputs for outputs, _ in _outputs(model, self._judged, threads)]
+        self.trials: list[Trial] = []
+        self.failures: dict[str, str] = {}
+
+    def path_of(self, quantizer: str) -> Path:
+        return self._folder / f"{quantizer}.onnx"
+
+    def best(self) -> Trial:
+        attempts = {recipe: self._attempt(recipe) for recipe in _recipes(self._precision)}
+        trials = {recipe: trial for recipe, trial in attempts.items() if trial}
+        if not trials:
+            causes = "; ".join(f"{name}: {cause}" for name, cause in self.failures.items())
+            raise BitsweepError(f"ONNX Runtime cannot quantize the model. {causes}")
+        kept = best_of(list(trials.values()))
+        if static := [recipe for recipe in trials if recipe.is_static]:
+            recipe = max(static, key=lambda recipe: trials[recipe].snr_db)
+            is_fast_enough = trials[recipe].ms <= _NEARLY_AS_FAST * kept.ms
+            if is_fast_enough or kept.snr_db < _COLLAPSED_DB:
+                trials[recipe] = self._best_calibration(recipe, trials[recipe])
+        return best_of(list(trials.values()))
+
+    def _best_calibration(self, recipe: _Recipe, min_max: Trial) -> Trial:
+        """Clips more while that helps. The files run the same kernels, so only accuracy counts."""
+        best = min_max
+        for percentile in _PERCENTILES:
+            if best.snr_db >= _ACCURATE_DB:
+                break
+            if not (trial := self._attempt(replace(recipe, percentile=percentile))):
+                break
+            if trial.snr_db > best.snr_db:
+                best = trial
+            elif best.snr_db >= _COLLAPSED_DB:
+                break
+        return replace(best, ms=min(best.ms, min_max.ms))
+
+    def _attempt(self, recipe: _Recipe) -> Trial | None:
+        name, path = str(recipe), self.path_of(str(recipe))
+        try:
+            _quantize(self._model, self._inputs, self._precision, recipe, self._threads, path)
+            trial = _trial(name, onnx.load(path), self._judged, self._expected, self._threads)
+        except Exception as error:
+            # A histogram keeps its first bins' width, so a mask of -1e9 can ask for terabytes.
+            fatal = OSError if recipe.percentile else (OSError, MemoryError)
+            if isinstance(error, fatal):
+                raise
+            self.failures[name] = last_line(error)
+            log.info("%s failed", name, exc_info=True)
+            return None
+        log.info("%s: %.3g ms, %.1f dB", name, trial.ms, trial.snr_db)
+        self.trials.append(trial)
+        return trial
 
 
 def best_of(trials: Sequence[Trial]) -> Trial:
@@ -133,19 +204,32 @@ def _quantize(
     }
     # Given a path, it would write a scratch file beside it, where other jobs read.
     if recipe.is_static:
-        quantization.quantize_static(
-            copy_of(model),
-            path,
-            _Reader(inputs),
-            quant_format=quantization.QuantFormat.QDQ,
-            activation_type=quantization.QuantType.QUInt8,
-            **weights,
-        )
+        # Its histograms print a line for every batch.
+        with redirect_stdout(io.StringIO()):
+            quantization.quantize_static(
+                copy_of(model),
+                path,
+                _Reader(inputs),
+                quant_format=quantization.QuantFormat.QDQ,
+                activation_type=quantization.QuantType.QUInt8,
+                **weights,
+                **_calibration(recipe),
+            )
         return
     # Its dynamic convolution is slower than float, so a transformer's one is better left alone.
     spared = set() if _is_convolutional(model, inputs, threads) else {"Conv"}
     operators = sorted(IntegerOpsRegistry.keys() - spared)
     quantization.quantize_dynamic(copy_of(model), path, op_types_to_quantize=operators, **weights)
+
+
+def _calibration(recipe: _Recipe) -> dict[str, Any]:
+    if not recipe.percentile:
+        return {}
+    return {
+        "calibrate_method": quantization.CalibrationMethod.Percentile,
+        # Despite its name, the stride is the number of batches in a range for every method.
+        "extra_options": {"CalibPercentile": recipe.percentile, "CalibStridedMinMax": 1},
+    }
 
 
 def _is_convolutional(model: onnx.ModelProto, inputs: Inputs, threads: int) -> bool:
@@ -184,6 +268,6 @@ def _trial(
 ) -> Trial:
     errors, times = [], []
     for (got, seconds), want in zip(_outputs(model, inputs, threads), expected, strict=True):
-        errors.append(np.clip(relative_error(got, want), 1e-6, 1))
+        errors.append(np.clip(relative_error(got, want), 1e-6, _LARGEST_ERROR))
         times.append(seconds)
     return Trial(name, 1000 * min(times), float(-10 * np.log10(np.mean(np.square(errors)))))
