@@ -6,6 +6,7 @@ import numpy as np
 
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.measure.profile import profile_artifact
+from bitsweep.results.target import Peaks
 from bitsweep.targets.cpu_features import resolve
 from helpers.compiling import THREADS, pass_list
 from helpers.data import export, inputs_for
@@ -21,6 +22,7 @@ PEAKS = {
 def test_a_wrong_count_of_operations_shows(tmp_path, monkeypatch):
     monkeypatch.setattr("bitsweep.measure.profile._SECONDS", 0)
     monkeypatch.setattr("bitsweep.measure.profile.measure_arithmetic", lambda *_: {})
+    monkeypatch.setattr("bitsweep.measure.profile.measure_peaks", lambda *_: Peaks(**PEAKS))
     g = Builder()
     path, info = export(g.model(g("MatMul", g.input([1, 16]), np.ones((16, 16)))), tmp_path)
     inputs_for(info, "check", count=1)
@@ -39,5 +41,5 @@ def test_a_wrong_count_of_operations_shows(tmp_path, monkeypatch):
     work["needed_operations"] = 10**16
     compiled.write_text(json.dumps(record))
     wrong = profile()
-    assert wrong["peaks"] == PEAKS and wrong["roofline_share"] > 100
+    assert wrong["peaks"] is None and wrong["roofline_share"] is None
     assert name in wrong["notes"][0] and "fp32 peak" in wrong["notes"][0]

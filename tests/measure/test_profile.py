@@ -25,8 +25,8 @@ def work(operations, needed, peak, activations, weights, **more):
 def test_only_our_own_kernels_rates_are_held_against_the_peak():
     functions = {"ours": work(9e9, 4e9, "int8", 0, 10), "estimated": work(9e9, 9e9, "fp32", 0, 0)}
     (note,) = roofline({"ours": [2, 0.5], "estimated": [1]}, functions, PEAKS).notes
-    assert "ours ran at 200% of the int8 peak" in note
-    assert not roofline({"ours": [2, 1], "estimated": [1]}, functions, PEAKS).notes
+    assert "ours ran faster than the int8 peak" in note
+    assert not roofline({"ours": [2, 1], "estimated": [8]}, functions, PEAKS).notes
 
 
 def test_the_roofline_is_the_slower_of_arithmetic_and_memory():

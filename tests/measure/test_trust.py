@@ -44,8 +44,8 @@ def test_a_wide_spread_is_repeated_and_marked_if_it_stays(noisy_rounds, attempts
 
 
 def test_a_busy_machine_is_noticed(monkeypatch):
-    monkeypatch.setattr(timing, "_SHORTEST_LOAD_SECONDS", 0)
-    monkeypatch.setattr(timing, "_foreign_seconds", itertools.count().__next__)
+    monkeypatch.setattr("bitsweep.measure.load._SHORTEST_LOAD_SECONDS", 0)
+    monkeypatch.setattr("bitsweep.measure.load._foreign_seconds", itertools.count().__next__)
     assert "other processes" in timing.time_undisturbed([lambda _: [1.0]], LEAST, 2)[0].disturbed
 
 

@@ -149,11 +149,10 @@ def test_rows_with_the_same_code_show_how_large_noise_is(again, is_tie):
     assert grouped(lines)[0].is_tie(lines[0], lines[2]) == is_tie
 
 
-def test_a_slow_spell_of_the_machine_is_told_and_left_out_of_the_figures():
+def test_a_slow_spell_of_the_machine_is_told():
     lines = [row("int8", "O3", 4, 80), row("fp32", "O3", 2, 80), row("fp32", "O2", 1, 80)]
     lines[0].latency_median_ms *= 3
     (group,) = grouped(lines)
-    assert [line.latency_median_ms for line in group.steadied] == [2.5, 5, 10]
     assert "up to 3.0 times as fast" in answer(group, Limits()).warnings[0]
 
 

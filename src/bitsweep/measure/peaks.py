@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from bitsweep.compiler.backends.interface import PeakTrial
 from bitsweep.compiler.backends.table import backend_for
+from bitsweep.measure.load import ForeignLoad
 from bitsweep.results.target import Bandwidth, Peaks
 from bitsweep.runtimes.device import Device
 from bitsweep.support.watchdog import time_limit
@@ -23,6 +24,7 @@ _LARGEST_UPLOAD = 2**26
 
 def measure_peaks(target: Target, threads: int, device: Device) -> Peaks:
     """A multiply-add is two operations."""
+    load = ForeignLoad(threads if device.is_this_cpu else 0)
     rates, backend = measure_arithmetic(target, threads, device), backend_for(target, threads)
     sizes = [size for size in _FOOTPRINTS if device.is_this_cpu or size <= _LARGEST_UPLOAD]
     memory = device.tensor(np.ones(sizes[-1] // 4, np.float32))
@@ -30,7 +32,22 @@ def measure_peaks(target: Target, threads: int, device: Device) -> Peaks:
     levels = [
         Bandwidth(bytes=n, bytes_per_second=rate) for n, rate in zip(sizes, reads, strict=True)
     ]
-    return Peaks(operations_per_second=rates, bandwidth=levels)
+    return Peaks(operations_per_second=rates, bandwidth=levels, disturbed=load.disturbance())
+
+
+def higher_peaks(first: Peaks, second: Peaks) -> Peaks:
+    """Noise only ever lowers a peak, so one undisturbed measurement is enough."""
+    rates = dict(first.operations_per_second)
+    for kind, rate in second.operations_per_second.items():
+        rates[kind] = max(rate, rates.get(kind, 0))
+    levels = sorted(
+        [*first.bandwidth, *second.bandwidth], key=lambda x: (x.bytes, x.bytes_per_second)
+    )
+    return Peaks(
+        operations_per_second=rates,
+        bandwidth=list({level.bytes: level for level in levels}.values()),
+        disturbed=first.disturbed and second.disturbed,
+    )
 
 
 def measure_arithmetic(

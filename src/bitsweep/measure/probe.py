@@ -13,7 +13,7 @@ from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
 from bitsweep.targets import toolchain
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
-from bitsweep.targets.nvcc import capability_of
+from bitsweep.targets.nvcc import capability_of, require_arch
 from bitsweep.targets.settings import Llvm, Target
 
 _GPU_WHEN_ABSENT = "sm_90"
@@ -34,6 +34,7 @@ def _probe(target: Target, device: Device) -> ProbedTarget:
     probed = (_remote if target.rpc else _local)(target, device)
     if target.cuda:
         _find_gpu(target, probed, device)
+        require_arch(probed.cuda or target.cuda)
     if not (probed.absent or probed.qemu or probed.cuda):
         device.probed = probed
         probed.peaks = measure_peaks(tvm.target.Target(probed.llvm), probed.threads, device)

@@ -8,7 +8,7 @@ from tvm.target import Target
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.measure.generation import decoder_of, generation_of, last_logits
-from bitsweep.measure.peaks import measure_arithmetic
+from bitsweep.measure.peaks import higher_peaks, measure_arithmetic, measure_peaks
 from bitsweep.results.compilation import Compilation, Work
 from bitsweep.results.library import read_info
 from bitsweep.results.measurements import KernelTime, Profile
@@ -44,17 +44,16 @@ def profile_artifact(
         return Profile(settings=settings, **untimed).write(result_path)
     inputs, _ = next(Inputs.read(inputs_path).at_usual_sizes().batches(batch))
     artifact = Artifact("tvm", library_path, batch)
-    peaks = probed.peaks
     functions = compiled.functions
 
-    def profile(device: Device) -> dict[str, list[float]]:
+    def profile(device: Device) -> Profile:
         library = TvmLibrary(library_path, probed.threads, batch, device)
         if probed.is_this_cpu and "record_workloads" in compiled.settings["passes"]:
             write_workloads(
                 _workloads(artifact, library, inputs), result_path.with_name(_WORKLOADS)
             )
         if library.cuda:
-            return library.cuda.time_calls(inputs)
+            return roofline(library.cuda.time_calls(inputs), functions, None)
         if names := read_info(library_path).calls:
             times = time_native_calls(library, names, inputs, _SECONDS)
         # A compiled virtual machine calls its kernels directly, where no watcher sees them.
@@ -62,17 +61,25 @@ def profile_artifact(
             times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)
         else:
             times = time_apart(library.module, functions, device)
-        if peaks:
-            # A shared machine may be faster now than when it was probed.
-            kinds, rates = {work.peak for work in functions.values()}, peaks.operations_per_second
-            now = measure_arithmetic(Target(probed.llvm), probed.threads, device, kinds)
-            rates |= {kind: max(rate, now.get(kind, 0)) for kind, rate in rates.items()}
-        return times
+        return roofline(times, functions, _present_peaks(probed, device, times, functions))
 
-    result = roofline(on_device(probed, profile), functions, peaks)
+    result = on_device(probed, profile)
     result.settings = settings
     log.info("%s", "\n".join([as_table(result), *result.notes]))
     result.write(result_path)
+
+
+def _present_peaks(
+    probed: ProbedTarget, device: Device, times: _Times, functions: Mapping[str, Work]
+) -> Peaks | None:
+    """A shared machine may be faster now than when it was probed."""
+    if not (peaks := probed.peaks):
+        return None
+    target = Target(probed.llvm)
+    if peaks.disturbed or not roofline(times, functions, peaks).peaks:
+        return higher_peaks(peaks, measure_peaks(target, probed.threads, device))
+    rates = measure_arithmetic(target, probed.threads, device, {w.peak for w in functions.values()})
+    return higher_peaks(peaks, Peaks(operations_per_second=rates, bandwidth=[]))
 
 
 def _workloads(artifact: Artifact, library: TvmLibrary, inputs: list[np.ndarray]) -> Workloads:
@@ -83,22 +90,19 @@ def _workloads(artifact: Artifact, library: TvmLibrary, inputs: list[np.ndarray]
     return seen.copy()
 
 
-def _past_the_peaks(times: _Times, functions: Mapping[str, Work], peaks: Peaks) -> list[str]:
+def _past_the_peak(times: _Times, functions: Mapping[str, Work], peaks: Peaks) -> str | None:
     """By our kernels' own count of their operations."""
     shares = [
         (work.needed_operations / min(times[name]) / peaks.operations_per_second[work.peak], name)
         for name, work in functions.items()
         if name in times and work.weight_bytes
     ]
-    return [
-        f"its roofline share is in doubt: {name} ran at {share:.0%} of the {functions[name].peak} "
-        "peak, so its operations are overcounted or the peak was measured on a busy machine"
-        for share, name in sorted(shares)[-1:]
-        if share > _DRIFT
-    ]
+    share, name = max(shares, default=(0, ""))
+    return f"{name} ran faster than the {functions[name].peak} peak" if share > _DRIFT else None
 
 
 def roofline(times: _Times, functions: Mapping[str, Work], peaks: Peaks | None) -> Profile:
+    """Peaks that the kernels clearly beat are no bound, and are left out."""
     known = {name: functions[name] for name in times if name in functions}
     weights = sum(
         work.weight_bytes * (len(times[name]) - work.repeats) for name, work in known.items()
@@ -112,10 +116,24 @@ def roofline(times: _Times, functions: Mapping[str, Work], peaks: Peaks | None) 
         if work and peaks:
             _set_against_peaks(kernel, work, peaks, weights)
     total, least = sum(each.ms for each in kernels), sum(each.least_ms for each in kernels)
+    notes = []
+    if peaks:
+        excess = "its kernels ran faster than the peaks" if least > _DRIFT * total else None
+        if excess := _past_the_peak(times, functions, peaks) or excess:
+            cause = "its work is overcounted, or the peaks were measured on a busy machine"
+            notes.append(f"has no roofline share, as {excess}: {cause}")
+            return roofline(times, functions, None).model_copy(update={"notes": notes})
+        if peaks.disturbed:
+            notes.append("its roofline share may be too high, as the machine stayed busy")
+    # A kernel that was a little faster than its bound has shown a better one.
+    for kernel in filter(lambda kernel: kernel.bound, kernels):
+        kernel.least_ms = min(kernel.least_ms, kernel.ms)
+        kernel.roofline_share = 100 * kernel.least_ms / kernel.ms
+    least = sum(kernel.least_ms for kernel in kernels)
     return Profile(
         settings={},
         peaks=peaks,
-        notes=_past_the_peaks(times, functions, peaks) if peaks else [],
+        notes=notes,
         kernel_ms=total,
         roofline_share=100 * least / total if total and peaks else None,
         kernels=sorted(kernels, key=lambda kernel: -kernel.ms),
@@ -135,7 +153,6 @@ def _set_against_peaks(
     kernel.bytes = calls * moved
     kernel.bound = work.peak if compute >= (warm if 2 * repeats > calls else cold) else "memory"
     kernel.least_ms = 1000 * ((calls - repeats) * max(compute, cold) + repeats * max(compute, warm))
-    kernel.roofline_share = 100 * kernel.least_ms / kernel.ms
 
 
 def _bandwidth(peaks: Peaks, footprint: int) -> float:
@@ -153,5 +170,6 @@ def as_table(profile: Profile) -> str:
 
     figures = "ms", "calls", "Mop", "MB", "roof"
     table = format_table((*figures, "bound", "kernel"), map(row, profile.kernels), figures=figures)
-    share = profile.roofline_share or 0
-    return f"{table}\n{profile.kernel_ms:.3f} in all, {share:.0f}% of the roofline"
+    total = f"{table}\n{profile.kernel_ms:.3f} in all"
+    share = profile.roofline_share
+    return total if share is None else f"{total}, {share:.0f}% of the roofline"

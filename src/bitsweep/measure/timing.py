@@ -1,16 +1,14 @@
 """Times several artifacts in alternating rounds, so that a noisy machine slows all alike."""
 
 import math
-import os
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-import psutil
 
+from bitsweep.measure.load import ForeignLoad
 from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS, Latency
 from bitsweep.measure.worker import Worker
 from bitsweep.runtimes.runner import Artifact
@@ -21,10 +19,6 @@ _REWARM_SECONDS = 0.02
 _ATTEMPTS = 3
 _WIDEST_SPREAD = 0.2
 """Between the quartiles of the rounds' medians, as a share of their median."""
-_MOST_FOREIGN_LOAD = 0.2
-"""Other processes' use of our CPUs, for each thread that is timed."""
-_SHORTEST_LOAD_SECONDS = 0.5
-"""Linux counts CPU time in hundredths of a second, so over less the load is not known."""
 
 Timer = Callable[[float], list[float]]
 """Calls something for at least so many seconds, and gives each call's milliseconds."""
@@ -103,12 +97,9 @@ def time_undisturbed(
     warm_ups = [timer(_WARM_UP_SECONDS) for timer in timers]
     for attempt in range(1, _ATTEMPTS + 1):
         timings = [Timing(list(each), attempts=attempt) for each in warm_ups]
-        started, foreign = time.monotonic(), _foreign_seconds()
+        load = ForeignLoad(local_threads)
         _take_turns(timers, timings, least)
-        seconds = time.monotonic() - started
-        is_known = local_threads and seconds >= _SHORTEST_LOAD_SECONDS
-        load = (_foreign_seconds() - foreign) / seconds / local_threads if is_known else 0
-        if not (problem := _disturbance(timings, load)):
+        if not (problem := load.disturbance() or _spread(timings)):
             break
         terminal.info("the timing was disturbed: %s", problem)
         for timing in timings:
@@ -126,9 +117,7 @@ def _take_turns(timers: Sequence[Timer], timings: Sequence[Timing], least: Laten
         progress.update(index + 1, f"median {np.median(timings[0].samples):.3g} ms")
 
 
-def _disturbance(timings: Sequence[Timing], load: float) -> str | None:
-    if load > _MOST_FOREIGN_LOAD:
-        return f"other processes used {load:.0%} as much CPU time as the timed threads had"
+def _spread(timings: Sequence[Timing]) -> str | None:
     if len(timings[0].rounds) < FEWEST_TELLING_ROUNDS:
         return None
     low, middle, high = np.transpose(
@@ -136,11 +125,3 @@ def _disturbance(timings: Sequence[Timing], load: float) -> str | None:
     )
     spread = max((high - low) / middle)
     return f"its rounds spread by {spread:.0%}" if spread > _WIDEST_SPREAD else None
-
-
-def _foreign_seconds() -> float:
-    """The time that our CPUs have spent on anything but this process and its workers."""
-    allowed, own = os.sched_getaffinity(0), psutil.Process()
-    cpus = (each for index, each in enumerate(psutil.cpu_times(percpu=True)) if index in allowed)
-    busy = sum(each.user + each.nice + each.system + each.steal for each in cpus)
-    return float(busy - sum(sum(each.cpu_times()[:2]) for each in (own, *own.children())))

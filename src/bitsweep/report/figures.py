@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bitsweep.formats import label_of
-from bitsweep.report.cells import choice_name
+from bitsweep.report.cells import cell, choice_name
 from bitsweep.report.criteria import known_metrics, scored_metrics
 from bitsweep.report.groups import Group, median_ms, ratio, speed
 from bitsweep.results.summary import Details, Line
@@ -89,14 +89,14 @@ def _change(line: Line, metric: Metric) -> tuple[float, float, float] | None:
 
 def _tradeoff(group: Group) -> Figure | None:
     """Each row's change in score from the float model, with its paired 95% interval, against its
-    latency. Hollow marks are baselines. The figures' times are corrected for the machine's drift.
+    latency. Hollow marks are baselines.
     """
-    scored = {each for line in group.timed for each in scored_metrics(line)}
+    scored = {each for line in group.plotted for each in scored_metrics(line)}
     # Any task's own metric says more than those that every model has.
     known = sorted(known_metrics(*group.timed), key=lambda each: each in Signal.metrics)
     if not (metric := next((each for each in known if each in scored), None)):
         return None
-    points = [line for line in group.steadied if line.get(metric.name) is not None]
+    points = [line for line in group.plotted if line.get(metric.name) is not None]
     # A signal-to-noise ratio has no float score to change from.
     are_changes = all(_change(line, metric) for line in points)
 
@@ -177,7 +177,7 @@ def _legend(figure: Figure) -> None:
 
 def _bit_widths(group: Group) -> Figure | None:
     """Each precision's fastest combination."""
-    own = [line for line in group.steadied if line.passes]
+    own = [line for line in group.plotted if line.passes]
     fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, own)][
         :_MOST_BARS
     ]
@@ -193,8 +193,7 @@ def _bit_widths(group: Group) -> Figure | None:
     for axes, (key, label) in zip(figure.subplots(1, 3, sharey=True), columns.items(), strict=True):
         values = [line.get(key) or 0 for line in lines]
         bars = axes.barh(range(len(names)), values, color=colours, tick_label=names)
-        labels = [f"{value:.3g}" if value < 100 else f"{value:.0f}" for value in values]
-        axes.bar_label(bars, labels, padding=2, fontsize=8)
+        axes.bar_label(bars, [cell(line, key) for line in lines], padding=2, fontsize=8)
         axes.set(xlabel=label, xticks=[], xlim=(0, 1.35 * max(values) or 1))
         axes.set_ylim(len(names) - 0.4, -0.6)
     return figure

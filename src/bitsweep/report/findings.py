@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from bitsweep.report.groups import Group, ratio
+from bitsweep.report.groups import Group, is_well_timed, ratio
 from bitsweep.results.summary import Details, Line
 
 _LARGE_SHARE, _NOTABLE_SHARE = 0.15, 0.05
 _GOOD_INTEGER_GAIN, _NOTABLE_GAIN = 2.5, 1.15
+_EXPLAINED = 0.6
+"""Of the ratio of two peaks."""
 _NARROWER = 0.8
 """Of the size of int8's library."""
 _WIDER_VECTORS = (("avx512bw", "AVX-512"), ("avx2", "AVX2"))
@@ -25,10 +27,15 @@ def _share(details: Details, kind: str) -> float:
     return details.ms_by_kind.get(kind, 0) / details.kernel_ms if details.kernel_ms else 0
 
 
+def _gain_over(line: Line, precision: str, group: Group) -> float | None:
+    """Only from timings that noise does not explain."""
+    twin = group.twin(line, precision=precision)
+    return ratio(line, twin) if twin and is_well_timed(line) and is_well_timed(twin) else None
+
+
 def _against_float(line: Line, group: Group) -> str:
-    if not (plain := group.twin(line, precision="fp32")) or not line.latency_median_ms:
+    if (gain := _gain_over(line, "fp32", group)) is None:
         return ""
-    gain = ratio(line, plain)
     return (
         f"{line.precision} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast "
         "as fp32: "
@@ -108,7 +115,10 @@ def _no_byte_dot(line: Line, details: Details, group: Group) -> str | None:
         "the target does not use this CPU's" if present & _BYTE_DOTS.keys() else "this CPU has no"
     )
     text = f"{cause} {name}, so its int8 peak is {gain:.1f} times its fp32 peak."
-    return start + text if (start := _against_float(line, group)) else text[0].upper() + text[1:]
+    # A gain that is far below the peaks' has another cause.
+    if (_gain_over(line, "fp32", group) or 0) < _EXPLAINED * max(gain, 1):
+        return text[0].upper() + text[1:]
+    return _against_float(line, group) + text
 
 
 def _no_narrow_gain(line: Line, details: Details, group: Group) -> str | None:
@@ -116,7 +126,8 @@ def _no_narrow_gain(line: Line, details: Details, group: Group) -> str | None:
     if not (wide and wide.details and line.has_integers and (line.integer_share or 0) > 50):
         return None
     is_narrower = (line.size_mb or 0) < _NARROWER * (wide.size_mb or 0)
-    if not is_narrower or (gain := ratio(line, wide)) >= _NOTABLE_GAIN:
+    gain = _gain_over(line, "int8", group)
+    if not is_narrower or gain is None or gain >= _NOTABLE_GAIN:
         return None
     share = memory_bound_share(wide.details)
     bound = "" if share is None else f", which is {share:.0%} of int8's time"

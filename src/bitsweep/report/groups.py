@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median, median_low
+from statistics import median_low
 
 from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS
 from bitsweep.report.history import IDENTITY, StoredSweep
@@ -14,7 +14,6 @@ from bitsweep.results.summary import Line
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
 _NOTABLE_DRIFT, _SLOWED = 1.25, 1.5
-_LATENCIES = ("latency_low_ms", "latency_median_ms", "latency_high_ms")
 
 
 @dataclass
@@ -78,15 +77,9 @@ class Group:
         return max(self._yardstick_ms, default=1) / min(self._yardstick_ms, default=1)
 
     @cached_property
-    def steadied(self) -> list[Line]:
-        """The timed rows, with the times that their speedups give at the machine's usual speed."""
-
-        def steady(line: Line) -> Line:
-            times = (usual / each for each in reversed(speed(line)))
-            return line.model_copy(update=dict(zip(_LATENCIES, times, strict=True)))
-
-        usual = median(self._yardstick_ms or [0])
-        return [steady(line) if line.speedup else line for line in self.timed]
+    def plotted(self) -> list[Line]:
+        """The rows whose time the table shows."""
+        return [line for line in self.timed if not line.is_slowed]
 
     @cached_property
     def _own(self) -> dict[tuple[str, str, str], Line]:
@@ -186,6 +179,12 @@ def speed(line: Line) -> tuple[float, float, float]:
 def ratio(line: Line, other: Line) -> float:
     """How many times as fast as the other."""
     return speed(line)[1] / speed(other)[1]
+
+
+def is_well_timed(line: Line) -> bool:
+    """Whether its time can tell a cause from noise. The first summaries did not count rounds."""
+    is_brief = 0 < line.rounds < FEWEST_TELLING_ROUNDS
+    return bool(line.latency_median_ms) and not line.disturbed and not is_brief
 
 
 def is_same_code(line: Line, other: Line) -> bool:

@@ -12,10 +12,14 @@ class Bandwidth(Fields):
 
 
 class Peaks(Fields):
-    """Operations by the type that is multiplied, and reads by the size of what is read."""
+    """Operations by the type that is multiplied, and reads by the size of what is read.
+
+    `disturbed` says why they may be too low.
+    """
 
     operations_per_second: dict[str, float]
     bandwidth: list[Bandwidth]
+    disturbed: str | None = None
 
 
 class ProbedTarget(Result):
