@@ -8,6 +8,7 @@ from bitsweep.report.criteria import watched_metrics
 from bitsweep.report.details import spared_layers
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.compilation import Compilation
+from bitsweep.results.gguf import GgufConversion
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.quantization import BaselineTrials, MixedSearch, Reconstructed
@@ -49,7 +50,10 @@ def on_baseline(row: Row) -> Iterator[str]:
     ):
         trials = BaselineTrials.read(path)
         yield f"quantized by {trials.chosen}, the best of {len(trials.tried)} that were tried"
-    if row.is_quantized and row.family != "int8" and row.runner == row.runtime:
+    if row.files(paths.GGUF):
+        if (path := Path(row.path(paths.GGUF_RESULT))).exists():
+            yield GgufConversion.read(path).note
+    elif row.is_quantized and row.family != "int8" and row.runner == row.runtime:
         yield "runs bitsweep's file, and may only simulate its precision"
     if not row.is_host:
         yield f"{row.runtime} uses all of this CPU's instructions, whatever the target"
