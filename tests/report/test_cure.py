@@ -155,7 +155,7 @@ def test_an_older_summary_gets_the_new_columns_from_its_old_ones(folder):
     [(True, "snr_db", True), (False, "snr_db", False), (True, "depth", False)],
 )
 def test_a_file_without_a_task_is_told_how_to_state_one(lacks_task, metric, is_told):
-    made = row("int8", 1, 2, judged_by=[metric]).model_copy(update={"lacks_task": lacks_task})
+    made = row("int8", 1, 2, judged_by=[metric], lacks_task=lacks_task)
     assert any("config/model/m.yaml" in text for text in answer_to(made).advice) == is_told
 
 

@@ -4,67 +4,20 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from bitsweep.cli import main
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
-from bitsweep.report.answer import answer
-from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import read_summary
-from bitsweep.report.summary import collect, write_summary
-from bitsweep.runtimes.runner import Artifact
-from bitsweep.sweep.workflow import paths
-from bitsweep.tasks.settings import Limits
-from helpers.data import export, inputs_for, write_listed
+from bitsweep.report.summary import write_summary
+from helpers.data import write_listed
 from helpers.graphs import Builder
-from helpers.rows import finished_row
-from helpers.stored import write_result
-
-X = np.random.default_rng(0).normal(size=(200, 8)).astype(np.float32)
-EYE, NOISE = np.eye(8), np.random.default_rng(1).normal(size=(8, 8)) / 8**0.5
+from helpers.judging import EYE, NOISE, X, arrays, decibels, linear, swept, winner
 
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def arrays(**named):
-    np.savez("data.npz", **{"input0": X, **named})
-    return "data.npz"
-
-
-def linear(weights, bias=0.0, ending=lambda g, y: [y]):
-    g = Builder()
-    return g.model(*ending(g, g("Add", g("MatMul", g.input(["N", 8]), weights), bias)))
-
-
-def swept(exact, data=None, **narrow):
-    """Each of the `narrow` models is faster than the one before. Gives the rows and the answer."""
-    path, info = export(exact, Path("results/models/m"))
-    inputs_for(info, path=data)
-    files = path, info.with_name("evaluation.json"), Path("reference.json"), Path("target.json")
-    predict_reference(*files[:2], 1, files[2])
-    write_result(files[3], {}, {"threads": 1, "cpu_flags": []})
-    models, exported = {"fp32": exact, **narrow}, {each: each.read_bytes() for each in (path, info)}
-    rows = [finished_row(precision=name) for name in models]
-    for each, content in exported.items():
-        each.write_bytes(content)
-    for speedup, (row, model) in enumerate(zip(rows, models.values(), strict=True), 1):
-        onnx.save(model, "row.onnx")
-        artifact = Artifact("onnxruntime", Path("row.onnx"), 1)
-        measure_accuracy(artifact, *files, 1, Path(row.path(paths.ACCURACY.output)))
-        latency = {"status": "ok", "median_ms": 1 / speedup, "speedup": speedup, "size_mb": 1}
-        write_result(Path(row.path(paths.LATENCY.output)), {"threads": 1}, latency)
-    write_summary(collect(rows), {}, Path("results"))
-    (group,) = grouped(merged([read_summary(Path("results"))]))
-    return {line.precision: line for line in group.lines}, answer(group, Limits())
-
-
-def decibels(got, want):
-    return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
 
 
 def test_a_regression_is_not_judged_by_its_highest_output():
@@ -76,26 +29,11 @@ def test_a_regression_is_not_judged_by_its_highest_output():
     assert "signal-to-noise" in next(Path("report/figures").glob("*tradeoff*")).read_text()
 
 
-@pytest.mark.parametrize(
-    ("ending", "best"), [(lambda g, y: [y], "int8"), (lambda g, y: [g("Softmax", y)], "fp32")]
-)
-def test_near_ties_count_against_a_classifier_and_not_an_embedding(ending, best):
-    weights = EYE + 0.07 * NOISE
-    rows, result = swept(linear(EYE, 0, ending), arrays(), int8=linear(weights, 0, ending))
-    agreement = 100 * np.mean((X @ weights).argmax(1) == X.argmax(1))
-    assert result.best is rows[best] and agreement < 99 and rows["int8"].snr_db > 20
-    assert rows["int8"].agreement == (None if best == "int8" else pytest.approx(agreement))
-
-
 def test_a_class_that_never_changes_does_not_vouch_for_a_row():
     bias = 9.0 * EYE[0]
     exact, wrong = (linear(w, bias, lambda g, y: [g("LogSoftmax", y)]) for w in (EYE, 0 * EYE))
     rows, result = swept(exact, arrays(), w1a1=wrong)
     assert rows["w1a1"].agreement == 100 and result.best is rows["fp32"]
-
-
-def winner(g, scores):
-    return g("ArgMax", scores, axis=1, keepdims=0)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +77,7 @@ def test_the_references_own_error_in_a_faint_output_is_no_noise():
         return [g("Reciprocal", g("Add", g("Exp", g("Neg", y)), 1))]
 
     blind = linear(0.1 * EYE, -17, lambda g, y: [g("Sigmoid", y)])
-    rows, result = swept(blind, arrays(), int8=linear(0.1 * EYE, -17, sigmoid))
+    rows, result = swept(blind, arrays(), "signal", int8=linear(0.1 * EYE, -17, sigmoid))
     assert result.best is rows["int8"] and "too near zero" in rows["int8"].notes
     assert "its export is hardly checked" in rows["int8"].notes
 
@@ -173,7 +111,7 @@ def test_no_recommendation_rests_on_a_top1_near_chance():
     rows, result = swept(image_classifier(0), images, w1a1=image_classifier(1))
     assert rows["fp32"].top1 == 0 and result.best is rows["fp32"]
     assert "near chance" in result.warnings[0] and "near chance" in rows["w1a1"].notes
-    assert "of the float model's answers" in result.sentences[0]
+    assert "is estimated to keep 99%" in result.sentences[0]
 
 
 def test_1008_outputs_get_no_top1_in_an_unknown_order():

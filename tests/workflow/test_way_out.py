@@ -15,7 +15,7 @@ from helpers.graphs import Builder
 from helpers.sweeps import QUICK, summary, sweep
 
 ODD = """/block:2/it's a "$HOME" [*]"""
-AXES = [*QUICK, "models=[net.onnx]", "dataset.path=data.npz", "passes=[O3]"]
+AXES = [*QUICK, "models=[net]", "dataset.path=data.npz", "passes=[O3]"]
 
 
 def write_project(folder):
@@ -30,6 +30,8 @@ def write_project(folder):
     g.nodes[-1].name = ODD
     x = g("Tanh", g("Mul", x, ~is_first))
     onnx.save(g.model(dense(g("Tanh", dense(x)))), folder / "net.onnx")
+    (folder / "config/model").mkdir(parents=True)
+    (folder / "config/model/net.yaml").write_text("source: net.onnx\ntask: signal\n")
     np.savez(folder / "data.npz", input0=rng.normal(size=(40, 8, 16)).astype(np.float32))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bitsweep.graph.onnx_file import winner_among
+from bitsweep.graph.onnx_file import SIZED_BY_VALUES, winner_among
 from bitsweep.graph.reading import origin
 from bitsweep.results.model import TensorInfo
 
@@ -16,6 +16,40 @@ _MOVES = {*_RESHAPES, "Gather", "GatherElements", "GatherND", "Slice", "Split", 
 _DECISIONS = {"ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Sign"}
 _DECISIONS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _AMOUNTS = {"Shape", "Size", "ReduceSum", "CumSum", "QuantizeLinear", "DynamicQuantizeLinear"}
+_SIZES_FROM = {"Range": 0, "ConstantOfShape": 0, "Reshape": 1, "Expand": 1, "Tile": 1, "Slice": 1}
+_SIZES_FROM |= {"TopK": 1, "Split": 1, "Pad": 1, "If": 0, "Loop": 0}
+"""The first of an operator's inputs whose values set the size of its result."""
+
+
+def outputs_sized_by_values(model: onnx.ModelProto) -> list[bool]:
+    """For each output, whether the inputs' values change its size, as after a selection."""
+    computed = {value.name for value in model.graph.input}
+    selected: set[str] = set()
+    resized: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type in SIZED_BY_VALUES or selected.intersection(node.input):
+            selected.update(node.output)
+        sizing = node.input[_SIZES_FROM.get(node.op_type, len(node.input)) :]
+        if (
+            node.output[0] in selected
+            or resized.intersection(node.input)
+            or computed.intersection(sizing)
+        ):
+            resized.update(node.output)
+        reads = resized if node.op_type in ("Shape", "Size") else computed
+        if reads.intersection(node.input):
+            computed.update(node.output)
+    stated = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim}
+
+    def stays_open(output: onnx.ValueInfoProto) -> bool:
+        """What was selected may be reduced to a known size again."""
+        tensor = output.type.tensor_type
+        # Shape inference often loses the name of the batch axis.
+        dims = tensor.shape.dim[0 if output.name in selected else 1 :]
+        known = (dim.HasField("dim_value") or dim.dim_param in stated - {""} for dim in dims)
+        return not tensor.HasField("shape") or not all(known)
+
+    return [output.name in resized and stays_open(output) for output in model.graph.output]
 
 
 def label_outputs(model: onnx.ModelProto, arrays: Sequence[np.ndarray]) -> list[bool]:

@@ -99,11 +99,13 @@ def owners_of_noise(plan: Plan) -> dict[str, Collection[str]]:
 
 
 def with_noise_inputs(
-    plan: Plan, sources: Sequence[NoiseSource]
+    plan: Plan, sources: Sequence[NoiseSource], outputs: Sequence[int]
 ) -> tuple[onnx.ModelProto, list[str]]:
-    """The float model, and an optional input for each source, which is added where it rounds."""
+    """The float model with only these outputs, and an optional input for each source, which is
+    added where it rounds.
+    """
     model = copy_of(plan.model)
-    expose_scores(model.graph)
+    expose_scores(model.graph, outputs)
     fresh, layers = FreshNames(model.graph), {layer.name for layer in plan.layers}
     noises = {each: fresh(f"{each.output}_noise") for each in sources}
     for name in noises.values():
@@ -128,10 +130,11 @@ def with_noise_inputs(
     return rewrite(model, everywhere(model, disturb)), list(noises.values())
 
 
-def expose_scores(graph: onnx.GraphProto) -> None:
+def expose_scores(graph: onnx.GraphProto, kept: Sequence[int] | None = None) -> None:
     """Replaces each output that names a winner by the scores that it is picked from.
 
     The difference between two class numbers says nothing about how near a model came.
+    With `kept`, the outputs at any other index are dropped.
     """
     fresh = FreshNames(graph)
 
@@ -145,6 +148,7 @@ def expose_scores(graph: onnx.GraphProto) -> None:
             return negated
         return str(node.input[0])
 
-    names = dict.fromkeys([scores(value.name) for value in graph.output])
+    indices = range(len(graph.output)) if kept is None else kept
+    names = dict.fromkeys([scores(graph.output[index].name) for index in indices])
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

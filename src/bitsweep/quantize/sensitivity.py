@@ -20,6 +20,7 @@ from bitsweep.quantize.noise_sources import (
 )
 from bitsweep.quantize.output_parts import OutputParts, energy
 from bitsweep.quantize.plan import Plan, Widths
+from bitsweep.tasks.table import used_outputs
 
 _MULTIPLY_ADDS, _RUNS = 4e11, 512
 """What one set of widths may cost: the whole model runs once for every stretch and input."""
@@ -32,7 +33,7 @@ _Values = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Noise:
-    """Noise energy over signal energy: where it is made, and at the model's outputs.
+    """Noise energy over signal energy: where it is made, and at the outputs that the task uses.
 
     The latter is an estimate if it was `traced_with` other sources. `multiply_adds` are a layer's.
     """
@@ -51,7 +52,7 @@ def measure_noise(
     by_key = noise_sources(plan)
     sources, entries = list(by_key.values()), [value.name for value in plan.model.graph.input]
     roundings = [_Rounding(plan, sources, widths, threads) for widths in options]
-    model, noise_inputs = with_noise_inputs(plan, sources)
+    model, noise_inputs = with_noise_inputs(plan, sources, used_outputs(inputs.model))
     disturbed = OnnxRuntime(model.SerializeToString(), threads)
     stretches = _stretches(len(sources))
     needed = [*entries, *(name for rounding in roundings for name in rounding.needed)]

@@ -5,7 +5,13 @@ import shlex
 from dataclasses import dataclass, field, replace
 
 from bitsweep.report.cells import cell, choice_name, format_figure, listed
-from bitsweep.report.criteria import accuracy_text, is_accurate, limit_text, straddle_text
+from bitsweep.report.criteria import (
+    accuracy_text,
+    is_accurate,
+    limit_text,
+    rests_on_decibels,
+    straddle_text,
+)
 from bitsweep.report.cure import Cure, cure
 from bitsweep.report.groups import Group, drift_warning, ratio
 from bitsweep.results.summary import Line, SearchLimit
@@ -80,14 +86,15 @@ def _earlier(group: Group) -> list[str]:
 
 
 def _task_hint(group: Group) -> list[str]:
-    """A model that is judged by its labels needs none."""
+    """A model that is judged by its classes needs none."""
     unlabelled = {each.name for each in Signal.metrics}
     scored = [line for line in group.lines if line.metrics]
     text = (
-        "No task is stated, so it is only compared with the float model: for a score in its own "
+        "It has no task, so it is only compared with the float model. For a score in its own "
         f"metric, give config/model/{group.model}.yaml the keys `source`, `data` and `task`, as "
         "in `task: {name: detection, head: yolov8}` or `task: classification`, and name that "
-        "model in `models`."
+        "model in `models`. If its outputs are signals, such as pictures or sound, `task: signal` "
+        "lets decibels decide."
     )
     is_needed = scored and all(line.lacks_task and {*line.metrics} <= unlabelled for line in scored)
     return [text] if is_needed else []
@@ -95,7 +102,8 @@ def _task_hint(group: Group) -> list[str]:
 
 def _choose(group: Group, limits: Limits) -> Answer:
     own = [line for line in group.ranked if line.passes]
-    allowed = [line for line in own if is_accurate(line, limits)]
+    within = [line for line in own if is_accurate(line, limits)]
+    allowed = [line for line in within if not rests_on_decibels(line)]
     warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
     doubts = dict.fromkeys(line.doubt for line in group.lines if line.doubt)
     warnings = [*(f"{text[0].upper()}{text[1:]}." for text in doubts), *warnings]
@@ -105,16 +113,21 @@ def _choose(group: Group, limits: Limits) -> Answer:
         return Answer(
             group, None, [f"No combination was timed; their status is {statuses}."], warnings
         )
-    if not allowed:
+    if not within:
         sentences = [
             f"No combination {limit_text(own[0], limits)}.",
             f"The fastest is {choice_name(own[0])}, with {accuracy_text(own[0])}.",
         ]
         return Answer(group, None, sentences, warnings)
+    if not allowed:
+        sentences = ["No combination can be recommended.", _unproven(within[0])]
+        return Answer(group, None, sentences, warnings)
     best = _plainest(group, allowed)
+    is_passed_over = rests_on_decibels(within[0])
+    condition = "can be recommended" if is_passed_over else limit_text(best, limits)
     sentences = [
         (
-            f"The fastest combination that {limit_text(best, limits)} is {choice_name(best)}, at "
+            f"The fastest combination that {condition} is {choice_name(best)}, at "
             f"{format_figure(best.latency_median_ms, 'latency_median_ms')} ms."
         ),
         *_gain(group, best),
@@ -122,12 +135,15 @@ def _choose(group: Group, limits: Limits) -> Answer:
     ]
     if ties := [line for line in allowed if line is not best and group.is_tie(line, best)]:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
+    if is_passed_over:
+        sentences.append(_unproven(within[0]))
     if not is_accurate(fastest := own[0], limits) and not group.is_tie(fastest, best):
         sentences.append(
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {accuracy_text(fastest)}."
         )
-    rivals = (line for line in group.ranked if not line.passes and is_accurate(line, limits))
+    baselines = (line for line in group.ranked if not line.passes)
+    rivals = (x for x in baselines if is_accurate(x, limits) and not rests_on_decibels(x))
     if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
         verdict = (
             "ties with it"
@@ -147,6 +163,14 @@ def _choose(group: Group, limits: Limits) -> Answer:
         )
     warnings += drift_warning([group])
     return Answer(group, best, sentences, warnings, _library(best))
+
+
+def _unproven(line: Line) -> str:
+    return (
+        f"{choice_name(line)} takes {format_figure(line.latency_median_ms, 'latency_median_ms')} "
+        f"ms and has {accuracy_text(line)}. That is within the limit, but decibels alone do not "
+        "show that it keeps the model's answers."
+    )
 
 
 def _plainest(group: Group, allowed: list[Line]) -> Line:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from bitsweep.results.accuracy import Scores
 from bitsweep.results.summary import Line
-from bitsweep.tasks.metric import ROUNDING, HitRate, Metric
+from bitsweep.tasks.metric import ROUNDING, Estimate, HitRate, Metric
 from bitsweep.tasks.settings import Limits
-from bitsweep.tasks.signal import AGREEMENT, SNR
+from bitsweep.tasks.signal import AGREEMENT, SNR, UNCHANGED
 from bitsweep.tasks.table import all_metrics, metric_of, metrics_named
 
 _MOST_INPUTS = 1_000_000
+_UNROUNDED = ("fp32", "source")
 
 
 def scored_metrics(line: Line) -> list[Metric]:
@@ -48,10 +49,38 @@ def accuracy_text(line: Line) -> str:
     return "outputs that cannot be scored" if line.collapsed else "the float model's outputs"
 
 
-def _allowed_loss(metric: Metric, line: Line, limits: Limits) -> float:
-    share = limits.accuracy_limit
-    part = 1 - share if metric.direction > 0 else 1 / max(share, ROUNDING) - 1
-    return part * abs(metric.reference(line))
+def rests_on_decibels(line: Line) -> bool:
+    """Whether only a signal-to-noise ratio speaks for an output that may be no signal.
+
+    A row that rounds nothing needs no other evidence.
+    """
+    is_rounded = line.precision not in _UNROUNDED and line.snr_db is not None
+    is_unknown = (line.lacks_task or bool(line.doubt)) and not line.counts_decisions
+    return is_rounded and is_unknown and SNR.name in line.metrics
+
+
+def verdict_text(line: Line, limits: Limits) -> str:
+    """On a row outside the limit, and no more than its intervals show. It follows its name."""
+    missed = [metric for metric in scored_metrics(line) if not metric.is_kept(line, limits)]
+    shown = [metric for metric in missed if not _could_be_chance(metric, line, limits)]
+    if not shown:
+        return "misses the limit on these inputs, which could be chance"
+    if set(shown) <= {AGREEMENT, UNCHANGED}:
+        return "changes too many answers"
+    return "loses too much"
+
+
+def _loss_interval(metric: Metric, line: Line) -> tuple[float, float] | None:
+    low, high = line.score_change_low, line.score_change_high
+    if metric.name != line.metric or low is None or high is None:
+        return None
+    least, most = sorted(-metric.direction * bound for bound in (low, high))
+    return least, most
+
+
+def _could_be_chance(metric: Metric, line: Line, limits: Limits) -> bool:
+    bounds = _loss_interval(metric, line)
+    return bounds is not None and bounds[0] <= metric.allowed_loss(line, limits)
 
 
 def tolerated_noise(line: Line, limits: Limits) -> float | None:
@@ -59,7 +88,7 @@ def tolerated_noise(line: Line, limits: Limits) -> float | None:
     shares = [
         10 ** ((metric.of(line) - limits.least_snr_db) / 10)
         if metric == SNR
-        else _allowed_loss(metric, line, limits) / max(metric.loss(line), ROUNDING)
+        else metric.allowed_loss(line, limits) / max(metric.loss(line), ROUNDING)
         for metric in scored_metrics(line)
         if not metric.is_kept(line, limits)
     ]
@@ -68,11 +97,16 @@ def tolerated_noise(line: Line, limits: Limits) -> float | None:
 
 def straddle_text(line: Line, limits: Limits) -> str | None:
     """If chance could have put it on the wrong side of the limit. It follows the row's name."""
-    metric, low, high = metric_of(line), line.score_change_low, line.score_change_high
-    if not metric or metric.name not in line.metrics or low is None or high is None:
+    metric = metric_of(line)
+    if (
+        not metric
+        or metric.name not in line.metrics
+        or not (bounds := _loss_interval(metric, line))
+    ):
         return None
-    least, most = sorted(-metric.direction * bound for bound in (low, high))
-    loss, allowed = metric.loss(line), _allowed_loss(metric, line, limits)
+    least, most = bounds
+    low, high = line.score_change_low, line.score_change_high
+    loss, allowed = metric.loss(line), metric.allowed_loss(line, limits)
     if not line.images or not least < allowed < most:
         return None
     # An interval narrows with the square root of the count.
@@ -84,6 +118,8 @@ def straddle_text(line: Line, limits: Limits) -> str | None:
         if more < _MOST_INPUTS
         else "It is so near that a million more inputs would not settle it"
     )
+    if isinstance(metric, Estimate):
+        remedy = "Score more inputs, with labels"
     return (
         f"the 95% interval of its change in {metric.title}, {low:+z.2g} to {high:+z.2g}, straddles "
         f"the limit of {-metric.direction * allowed:+z.2g}. {remedy}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from bitsweep.report.cells import listed
-from bitsweep.report.criteria import is_accurate, tolerated_noise
+from bitsweep.report.criteria import is_accurate, tolerated_noise, verdict_text
 from bitsweep.report.groups import Group, speed
 from bitsweep.results.summary import FloatLayers, LayerShare, Line
 from bitsweep.sweep.config.float_layers import command_with, pattern_for
@@ -79,7 +79,7 @@ def _cure_of(line: Line, limits: Limits) -> Cure | None:
         (_DOMINANT, few, False),
     ):
         if chosen := _fewest(layers[: max(room, 0)], wanted):
-            return _leaving_in_float(line, chosen, is_likely)
+            return _leaving_in_float(line, chosen, is_likely, verdict_text(line, limits))
     return Cure(
         line,
         f"The noise of {line.precision} is spread over many layers, led by {_named(layers[:3])}, "
@@ -94,7 +94,9 @@ def _fewest(layers: Sequence[LayerShare], percent: float) -> Sequence[LayerShare
     return layers[: next((count for count, made in enumerate(sums, 1) if made >= percent), 0)]
 
 
-def _leaving_in_float(line: Line, layers: Sequence[LayerShare], is_likely: bool) -> Cure:
+def _leaving_in_float(
+    line: Line, layers: Sequence[LayerShare], is_likely: bool, verdict: str
+) -> Cure:
     kept, precision = _in_float(line), _precision(line)
     patterns = (*kept, *map(_pattern, layers))
     entry = FloatLayers(model=line.model, precision=precision, layers=patterns)
@@ -106,7 +108,7 @@ def _leaving_in_float(line: Line, layers: Sequence[LayerShare], is_likely: bool)
     subject, them = ("layer", "it") if len(layers) == 1 else ("layers", "them")
     outlook = "should keep the limit" if is_likely else "may be enough, or else shows what is left"
     text = (
-        f"{line.precision} loses too much. The {subject} at fault, by share of the noise at the "
+        f"{line.precision} {verdict}. The {subject} at fault, by share of the noise at the "
         f"output: {_named(layers)}. This command adds the row {entry.name}, which leaves {them} "
         f"in float{' too' * bool(kept)} and {outlook}:"
     )

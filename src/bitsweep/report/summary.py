@@ -125,6 +125,7 @@ def _measured(row: Row) -> Line:
     line = Line(**dict(row), **cells, status=times.status, reason=times.reason)
     model = _read(Export, row, paths.MODEL_INFO).model
     line.metrics, line.collapsed = accuracy.judged_by, notes.collapse(accuracy)
+    line.lacks_task = accuracy.lacks_task
     line.revision, line.inputs_key = model.revision, _inputs_key(accuracy)
     line.examples = [] if row.is_baseline or row.precision == "fp32" else accuracy.examples
     remarks = [accuracy.doubt, *accuracy.notes, *model.notes, *notes.on_precision(row)]

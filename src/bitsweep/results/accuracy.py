@@ -13,7 +13,11 @@ _Hits = Annotated[str, Field(pattern=r"^([0-9a-fA-F]{2})*$")]
 
 
 class Reference(Result):
+    """The float model's answer for each input, and its likeliest classes with their chances."""
+
     top1_classes: list[int] | None
+    leading_classes: list[list[int]] = []
+    leading_chances: list[list[float]] = []
 
 
 class MetricTerms(Fields):
@@ -31,6 +35,7 @@ class Scores(Fields):
     `score` is in the task's own `metric`, and `score_change` is from the float model's.
     `hits` are those of top-1 if there is one, and otherwise of agreement. `further` holds the
     figures that have no column here, by the names that a column would have.
+    It `counts_decisions` if changed decisions were counted in every output, and mean something.
     """
 
     dataset: str | None = None
@@ -57,6 +62,7 @@ class Scores(Fields):
     top_token_agreement: float | None = None
     hits: _Hits | None = None
     agreement_hits: _Hits | None = None
+    counts_decisions: bool = False
     doubt: str | None = None
     further: dict[str, float] = {}
 
@@ -75,6 +81,7 @@ class Accuracy(Scores, Outcome):
 
     judged_by: Sequence[str] = ()
     reference_top1: float | None = None
+    lacks_task: bool = False
     is_broken: bool = False
     warning: str | None = None
     labels: list[int] | None = None

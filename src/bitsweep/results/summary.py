@@ -70,8 +70,7 @@ class FloatLayers(Settings):
 class RowName(Fields):
     """`passes` is empty for a baseline, and `base` names the list that it was made from.
 
-    `float_layers` is the entry that made its precision, if one did. A model `lacks_task` if it is
-    an ONNX file for which none is stated.
+    `float_layers` is the entry that made its precision, if one did.
     """
 
     model: str
@@ -83,13 +82,13 @@ class RowName(Fields):
     base: str | None = None
     has_integers: bool = False
     float_layers: FloatLayers | None = None
-    lacks_task: bool = False
 
 
 class Line(Scores, Speed, RowName):
     """`metrics` decide whether it is accurate enough.
 
-    It `is_slowed` if the machine was slower for it than for the rows beside it.
+    It `is_slowed` if the machine was slower for it than for the rows beside it. Its model
+    `lacks_task` if neither its file nor its library names one.
     The fields from `sweep` on tell which summary holds it, and are set on reading.
     """
 
@@ -114,6 +113,7 @@ class Line(Scores, Speed, RowName):
     revision: str | None = None
     inputs_key: str | None = None
     metrics: Sequence[str] = ()
+    lacks_task: bool = False
     collapsed: str | None = None
     is_slowed: bool = False
     rounds: int = 0

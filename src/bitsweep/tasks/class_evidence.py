@@ -8,7 +8,6 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.results.model import ModelInfo
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
-from bitsweep.tasks.signal import by_outputs
 from bitsweep.tasks.statistics import interval, percent
 from bitsweep.tasks.task import LEAST_SKILL
 
@@ -21,10 +20,13 @@ _SAME_ANSWER = "the float model gives nearly every input the same class, so agre
 
 @dataclass(frozen=True)
 class Judgement:
-    """`metrics` name the scores that a row must keep. `doubt` is on one that was set aside."""
+    """What a row must keep: its score `by_labels`, or else, if the model `has_classes`, an
+    estimate of it; and with `by_outputs`, those as any model's. `doubt` is on a score set aside.
+    """
 
-    metrics: tuple[str, ...]
-    has_classes: bool = False
+    has_classes: bool
+    by_labels: bool = False
+    by_outputs: bool = False
     doubt: str | None = None
     notes: tuple[str, ...] = ()
 
@@ -34,16 +36,17 @@ def judge(inputs: Inputs, answers: np.ndarray, metric: Metric) -> Judgement:
     model = inputs.model
     doubt = near_chance(inputs, answers, metric)
     if inputs.labels is not None and not doubt:
-        return Judgement((metric.name,), True, notes=_unjudged_outputs(model))
+        return Judgement(has_classes=True, by_labels=True, notes=_unjudged_outputs(model))
     if not is_known_classifier(inputs):
-        return Judgement(by_outputs(model), doubt=doubt, notes=() if doubt else (_NOT_KNOWN,))
+        notes: tuple[str, ...] = () if doubt else (_NOT_KNOWN,)
+        return Judgement(has_classes=False, by_outputs=True, doubt=doubt, notes=notes)
     # Always giving the commonest answer would keep the usual limit.
     if np.unique(answers, return_counts=True)[1].max() >= Limits().accuracy_limit * len(answers):
-        return Judgement(by_outputs(model), True, doubt, (_SAME_ANSWER,))
+        return Judgement(has_classes=True, by_outputs=True, doubt=doubt, notes=(_SAME_ANSWER,))
     notes = _unjudged_outputs(model)
     if not is_stated_classifier(inputs):
         notes += (f"is taken for an ImageNet classifier, as it has {model.classes} outputs",)
-    return Judgement(("agreement",), True, doubt, notes)
+    return Judgement(has_classes=True, doubt=doubt, notes=notes)
 
 
 def is_stated_classifier(inputs: Inputs) -> bool:

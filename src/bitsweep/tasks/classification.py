@@ -1,4 +1,4 @@
-"""A model that gives a score for each class, or the winning one: top-1, or else agreement."""
+"""A model that gives a score for each class, or the winning one: top-1, or an estimate of it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,16 +14,16 @@ from bitsweep.results.model import ModelInfo
 from bitsweep.results.predictions import Label, Prediction
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.settings import Settings
 from bitsweep.tasks.class_evidence import Judgement, is_known_classifier, judge
-from bitsweep.tasks.expected_drop import as_logits, expected_drop
+from bitsweep.tasks.expected_drop import Leaders, expected_drop, expected_top1, log_chances
 from bitsweep.tasks.metric import HitRate, Metric
-from bitsweep.tasks.signal import AGREEMENT, SNR, Signal
+from bitsweep.tasks.signal import AGREEMENT, Signal
 from bitsweep.tasks.statistics import interval, packed, paired_interval, percent
 from bitsweep.tasks.task import Arrays
 
 NO_ANSWER = -1
 _TOP = 5
-_HUGE, _ROUNDED_SUM = 1e30, 0.01
 
 
 class _Top1(HitRate):
@@ -54,13 +54,29 @@ def best_classes(model: ModelInfo, outputs: Arrays, count: int) -> list[list[int
     return list(best.tolist())
 
 
+def class_scores(model: ModelInfo, outputs: Arrays, count: int) -> np.ndarray | None:
+    """[input][class], from the first output that could hold them."""
+    shape = (model.fixed_batch or 1, model.classes or 1)
+    fitting = (y for y in outputs if y.dtype.kind == "f" and y.size == prod(shape))
+    return next((y.reshape(shape)[:count] for y in fitting), None)
+
+
 class Classification(Signal):
+    """Without the float model's `leaders`, as when no scores lie behind its answer, the loss
+    cannot be estimated, and every changed answer counts.
+    """
+
     name = "classification"
+    Options: ClassVar[type[Settings]] = Settings
     metrics: ClassVar[tuple[HitRate, ...]] = (TOP1,)
     searched: ClassVar[Metric | None] = TOP1
+    estimates = True
 
-    def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
+    def __init__(
+        self, inputs: Inputs, reference: Sequence[int] = (), leaders: Leaders | None = None
+    ) -> None:
         super().__init__(inputs, reference)
+        self._leaders = leaders
         self._labels, self._hits = inputs.labels, 0
         self._best: dict[int, list[int]] = {}
         self._leads: dict[int, float] = {}
@@ -70,13 +86,22 @@ class Classification(Signal):
     def fits(model: ModelInfo) -> bool:
         return bool(model.classes)
 
+    @staticmethod
+    def used_outputs(model: ModelInfo) -> Sequence[int]:
+        is_stated = model.task or model.is_classifier
+        return [model.answer_output] if is_stated else range(len(model.outputs))
+
+    @property
+    def looks_for_decisions(self) -> bool:
+        return super().looks_for_decisions and not self._judgement.has_classes
+
     @cached_property
     def _judgement(self) -> Judgement:
         return judge(self.inputs, self.reference, self.metrics[0])
 
     @property
     def needs_float_outputs(self) -> bool:
-        return not self.inputs.model.is_imagenet_classifier or SNR.name in self._judgement.metrics
+        return not self.inputs.model.is_imagenet_classifier or self._judgement.by_outputs
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         best = best_classes(self.inputs.model, got, len(indices))
@@ -85,7 +110,7 @@ class Classification(Signal):
             self._hits += int((np.array(best)[:, 0] == self._labels[list(indices)]).sum())
         for row, index in enumerate(indices):
             if index < len(self.reference) and best[row][0] != (wanted := self.reference[index]):
-                chances = _chances(self._answer(got, row))
+                chances = np.exp(log_chances(self._answer(got, row)))
                 self._leads[index] = (
                     float(chances.max() - chances[wanted]) if len(chances) > 1 else 1
                 )
@@ -99,7 +124,7 @@ class Classification(Signal):
         if self.needs_float_outputs:
             super().score(result)
         judgement, scored = self._judgement, list(self._best)
-        result.judged_by, result.doubt = judgement.metrics, judgement.doubt
+        result.doubt = judgement.doubt
         result.notes, result.predictions = (*result.notes, *judgement.notes), [*self._best.values()]
         if not judgement.has_classes:
             return
@@ -110,8 +135,29 @@ class Classification(Signal):
         if self._labels is not None:
             _count_hits(result, best, reference, labels := self._labels[scored])
             self.metrics[0].fill_hits(result, best[:, 0] == labels, reference == labels)
-        elif AGREEMENT.name in judgement.metrics:
-            AGREEMENT.fill_hits(result, agrees, np.ones_like(agrees))
+        by_outputs = result.judged_by if judgement.by_outputs else ()
+        if judgement.by_labels:
+            metric: Metric = self.metrics[0]
+        else:
+            metric = self._without_labels(result, scored, best[:, 0], agrees)
+        result.judged_by = tuple(dict.fromkeys([metric.name, *by_outputs]))
+
+    def _without_labels(
+        self, result: Accuracy, scored: list[int], answers: np.ndarray, agrees: np.ndarray
+    ) -> Metric:
+        """Says which metric judges. Labels that were set aside still give the row's `score`."""
+        if self._leaders is None:
+            if self._labels is None:
+                AGREEMENT.fill_hits(result, agrees, np.ones_like(agrees))
+            return AGREEMENT
+        leaders = Leaders(*(each[scored] for each in self._leaders))
+        metric = self.metrics[0].estimate
+        ours, floats, bounds = expected_top1(leaders, self.inputs.model.classes or 1, answers)
+        if self._labels is None:
+            metric.fill(result, ours, floats, bounds)
+        else:
+            result.further |= {metric.name: ours, f"reference_{metric.name}": floats}
+        return metric
 
     def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
         """Scores with a NaN or an infinity give no label."""
@@ -126,7 +172,7 @@ class Classification(Signal):
             return Prediction()
         if scores.size == 1:
             return Prediction(labels=[label(int(scores[0]))])
-        chances = _chances(scores)
+        chances = np.exp(log_chances(scores))
         best = np.argsort(-chances, kind="stable")[:_TOP].tolist()
         return Prediction(labels=[label(index, chances[index]) for index in best])
 
@@ -162,24 +208,15 @@ class Classification(Signal):
 
     def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
         model = self.inputs.model
-        shape = (model.fixed_batch or 1, model.classes or 1)
-        if not (fitting := [y for y in outputs if y.dtype.kind == "f" and y.size == prod(shape)]):
+        if (scores := class_scores(model, outputs, count)) is None:
             raise BitsweepError(
                 f"A mixed precision needs the {model.classes} scores behind the model's answer. "
                 "Export the model with them as an output."
             )
-        return fitting[0].reshape(shape)[:count]
+        return scores
 
     def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
-        return expected_drop(as_logits(reference), as_logits(evidence))
-
-
-def _chances(scores: np.ndarray) -> np.ndarray:
-    """Scores that are not probabilities already are taken for logits."""
-    scores = np.nan_to_num(scores.astype(np.float64), nan=-_HUGE, posinf=_HUGE, neginf=-_HUGE)
-    if scores.min() >= 0 and abs(scores.sum() - 1) <= _ROUNDED_SUM:
-        return scores
-    return np.asarray(np.exp(scores - np.logaddexp.reduce(scores)))
+        return expected_drop(reference, evidence)
 
 
 def _count_hits(

@@ -21,7 +21,7 @@ from bitsweep.support.steplog import last_line, log
 from bitsweep.support.user_code import loading
 from bitsweep.support.user_files import watching
 from bitsweep.tasks import user_task
-from bitsweep.tasks.metric import ROUNDING, Metric
+from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.statistics import bootstrap_interval, resamples
@@ -37,10 +37,8 @@ class UserMetric(Metric):
 
     tolerance: float | None = None
 
-    def is_kept(self, scores: Scores, limits: Limits) -> bool:
-        if self.tolerance is None:
-            return super().is_kept(scores, limits)
-        return self.loss(scores) <= self.tolerance + ROUNDING
+    def allowed_loss(self, scores: Scores, limits: Limits) -> float:
+        return super().allowed_loss(scores, limits) if self.tolerance is None else self.tolerance
 
     def limit_text(self, limits: Limits) -> str:
         if self.tolerance is None:

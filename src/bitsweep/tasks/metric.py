@@ -37,6 +37,12 @@ class Metric:
             + " (lower is better)" * (self.direction < 0)
         )
 
+    @property
+    def estimate(self) -> "Estimate":
+        """What takes its place where there are no labels."""
+        name, title = f"estimated_{self.name}", f"estimated {self.title}"
+        return Estimate(name, title, self.unit, self.direction, subject=self.title)
+
     def amount(self, figure: float, digits: int = 6) -> str:
         """A difference between two scores, with its unit."""
         return f"{figure:.{digits}g} {'points' if self.unit == '%' else self.unit}".strip()
@@ -63,8 +69,13 @@ class Metric:
         """From the float model, in its own unit."""
         return self.direction * (self.reference(scores) - self.of(scores))
 
+    def allowed_loss(self, scores: Scores, limits: Limits) -> float:
+        share = limits.accuracy_limit
+        part = 1 - share if self.direction > 0 else 1 / max(share, ROUNDING) - 1
+        return part * abs(self.reference(scores))
+
     def is_kept(self, scores: Scores, limits: Limits) -> bool:
-        return self._keeps(limits.accuracy_limit, self.of(scores), self.reference(scores))
+        return self.loss(scores) <= self.allowed_loss(scores, limits) + ROUNDING
 
     def limit_text(self, limits: Limits) -> str:
         """It follows "a combination that"."""
@@ -115,6 +126,25 @@ class Metric:
         return (
             loss * (1 if self.direction > 0 else share) <= (1 - share) * abs(reference) + ROUNDING
         )
+
+
+@dataclass(frozen=True)
+class Estimate(Metric):
+    """The score in the metric `subject`, if labels were drawn from the float model's confidence."""
+
+    subject: str = ""
+
+    def limit_text(self, limits: Limits) -> str:
+        share = f"{100 * limits.accuracy_limit:g}%"
+        return f"is estimated to keep {share} of the float {self.subject} (there are no labels)"
+
+    def score_text(self, scores: Scores) -> str:
+        change = f"{-self.loss(scores):+z.2f} points of {self.subject}"
+        low, high = scores.score_change_low, scores.score_change_high
+        text = f"an estimated change of {change} on {scores.images} inputs"
+        if scores.metric != self.name or low is None or high is None:
+            return text
+        return f"{text} (95% interval {low:+z.2f} to {high:+z.2f})"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""Any model: how far its outputs are from the float model's, as signals or as labels."""
+"""Any model: how far its outputs are from the float model's, as signals or as decisions."""
 
-from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from typing import ClassVar
@@ -8,12 +7,16 @@ from typing import ClassVar
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.summary import Line
+from bitsweep.support.settings import Settings
+from bitsweep.tasks.decisions import Decisions, Labels
 from bitsweep.tasks.metric import HitRate, Metric
+from bitsweep.tasks.padding import real_positions, without_padding
 from bitsweep.tasks.settings import Limits
-from bitsweep.tasks.statistics import packed
+from bitsweep.tasks.statistics import interval, packed, percent
 from bitsweep.tasks.task import Arrays, Task
 
 _LEAST_RATIO = 1e-10
@@ -40,6 +43,19 @@ class _Agreement(HitRate):
         return super().collapse(scores) and text
 
 
+class _Unchanged(Metric):
+    def limit_text(self, limits: Limits) -> str:
+        return f"changes no decision in {100 * limits.accuracy_limit:g}% of the inputs"
+
+    def score_text(self, scores: Scores) -> str:
+        changed = round((scores.images or 0) * (1 - self.of(scores) / 100))
+        return f"a changed decision in {changed} of {scores.images} inputs"
+
+    def collapse(self, scores: Scores) -> None:
+        """One frame of hundreds is enough to change an input."""
+        return
+
+
 class _SignalToNoise(Metric):
     def is_kept(self, scores: Scores, limits: Limits) -> bool:
         return self.of(scores) >= limits.least_snr_db
@@ -62,51 +78,63 @@ class _SignalToNoise(Metric):
 
 
 AGREEMENT = _Agreement("agreement", "agreement with the float model", "%", hits="agreement_hits")
+UNCHANGED = _Unchanged("unchanged_inputs", "unchanged inputs", "%")
 SNR = _SignalToNoise("snr_db", "signal-to-noise ratio", "dB")
 
 
 class Signal(Task):
-    """Each score is the worst output's. An output without noise has no signal-to-noise ratio."""
+    """Each score is the worst used output's, without padding. An output without noise has no
+    signal-to-noise ratio.
+    """
 
     name = "signal"
-    metrics: ClassVar[tuple[Metric, ...]] = (AGREEMENT, SNR)
+    Options: ClassVar[type[Settings]] = TextOptions
+    metrics: ClassVar[tuple[Metric, ...]] = (AGREEMENT, UNCHANGED, SNR)
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
-        self._outputs = [
-            _Labels(prod(each.shape) == 1) if each.holds_labels else _Signal(each.name)
-            for each in inputs.model.outputs
-        ]
+        used = {index: inputs.model.outputs[index] for index in self.used_outputs(inputs.model)}
+        self._signals = {i: _Signal(y.name) for i, y in used.items() if not y.holds_labels}
+        self._decided = {i: Labels(prod(y.shape) == 1) for i, y in used.items() if y.holds_labels}
+        self._decisions: dict[int, Decisions] = {}
         self._count = self._other_shapes = 0
 
     @staticmethod
     def fits(model: ModelInfo) -> bool:
         return True
 
+    @property
+    def looks_for_decisions(self) -> bool:
+        """A model with a task has said what its outputs mean."""
+        return self.inputs.model.task is None
+
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
-        self._count += len(indices)
+        model, real = self.inputs.model, real_positions(self.inputs, indices, given)
         self._other_shapes += [each.shape for each in got] != [each.shape for each in expected]
-        for output, *pair in zip(self._outputs, got, expected, strict=True):
-            output.add(*pair)
+        for row in range(len(indices)):
+            ours, floats = (without_padding(model, side, row, real) for side in (got, expected))
+            if not self._count and self.looks_for_decisions:
+                found = {
+                    i: Decisions.find(model, model.outputs[i], floats[i]) for i in self._signals
+                }
+                self._decisions = {index: made for index, made in found.items() if made}
+            for tallies in (self._signals, self._decided, self._decisions):
+                for index, tally in tallies.items():
+                    tally.add(ours[index], floats[index])
+            self._count += 1
 
     def score(self, result: Accuracy) -> None:
-        result.judged_by = by_outputs(self.inputs.model)
-        signals = [each for each in self._outputs if isinstance(each, _Signal)]
+        signals = list(self._signals.values())
         if not all(np.isfinite(each.noise) for each in signals):
             result.is_broken = True
         elif ratios := [s.signal / s.noise for s in signals if s.noise and not s.is_faint]:
             result.snr_db = float(10 * np.log10(max(min(ratios), _LEAST_RATIO)))
-        if labels := [each for each in self._outputs if isinstance(each, _Labels)]:
-            result.agreement = min(each.agreement() for each in labels)
-            if len(labels) == 1 and len(labels[0].hits) == self._count:
-                result.agreement_hits = packed(np.array(labels[0].hits))
-        if SNR.name in result.judged_by:
-            result.metric, result.score = SNR.name, result.snr_db
-        elif result.agreement_hits:
-            hits = np.array(labels[0].hits)
-            AGREEMENT.fill_hits(result, hits, np.ones_like(hits))
-        elif result.agreement is not None:
-            AGREEMENT.fill(result, result.agreement, 100, None)
+        judged = self._score_decisions(result)
+        if signals:
+            if UNCHANGED not in judged:
+                result.metric, result.score = SNR.name, result.snr_db
+            judged.append(SNR)
+        result.judged_by = tuple(metric.name for metric in judged)
         warnings = [
             f"output {each.name!r} stays too near zero to be in the SNR"
             for each in signals
@@ -119,9 +147,29 @@ class Signal(Task):
             )
         result.warning = "; ".join(warnings) or None
 
-
-def by_outputs(model: ModelInfo) -> tuple[str, ...]:
-    return tuple(sorted({(AGREEMENT if each.holds_labels else SNR).name for each in model.outputs}))
+    def _score_decisions(self, result: Accuracy) -> list[Metric]:
+        """Says which metrics judge them."""
+        found, judged = list(self._decisions.values()), list[Metric]()
+        labels = [*self._decided.values(), *(decisions.labels for decisions in found)]
+        if not labels:
+            return judged
+        result.counts_decisions = sum(made.are_telling for made in found) == len(self._signals)
+        result.agreement = min(output.agreement() for output in labels)
+        if len(labels) == 1 and len(labels[0].hits) == self._count:
+            result.agreement_hits = packed(np.array(labels[0].hits))
+        if self._decided or any(decisions.is_map for decisions in found):
+            judged.append(AGREEMENT)
+        if by_input := [decisions.unchanged for decisions in found if not decisions.is_map]:
+            unchanged = np.all(by_input, axis=0)
+            low, high = interval(unchanged)
+            UNCHANGED.fill(result, percent(unchanged), 100, (low - 100, high - 100))
+            judged.append(UNCHANGED)
+        elif not self._signals and result.agreement_hits:
+            hits = np.array(labels[0].hits)
+            AGREEMENT.fill_hits(result, hits, np.ones_like(hits))
+        elif not self._signals:
+            AGREEMENT.fill(result, result.agreement, 100, None)
+        return judged
 
 
 class _Signal:
@@ -149,28 +197,3 @@ class _Signal:
             and bool(np.all((signal >= 0) & (signal <= _FAINT)))
             and bool(np.all(np.abs(noise) <= _SIGMOID_ERROR))
         )
-
-
-class _Labels:
-    def __init__(self, is_single: bool) -> None:
-        self.hits: list[bool] = []
-        self._is_single, self._positions = is_single, 0
-        self._wanted: Counter[float] = Counter()
-        self._matched: Counter[float] = Counter()
-
-    def add(self, got: np.ndarray, want: np.ndarray) -> None:
-        same = got == want if got.shape == want.shape else np.zeros(want.shape, bool)
-        self._positions += max(got.size, want.size)
-        for counter, values in ((self._wanted, want), (self._matched, want[same])):
-            labels, counts = np.unique(values, return_counts=True)
-            counter.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
-        if self._is_single:
-            self.hits += np.ravel(same).tolist()
-
-    def agreement(self) -> float:
-        """A background that both give does not count, or an empty mask would be nearly right."""
-        label, count = max(self._wanted.items(), key=lambda pair: pair[1], default=(0, 0))
-        has_background = not self._is_single and 2 * count > self._positions
-        spared = self._matched[label] if has_background else 0
-        positions = self._positions - spared
-        return 100 * (self._matched.total() - spared) / positions if positions else 100.0

@@ -42,7 +42,13 @@ def task_named(name: str) -> type[Task]:
 
 def all_metrics() -> dict[str, Metric]:
     """By name. Where a row has several, the first says most."""
-    return {metric.name: metric for task in TASKS for metric in task.metrics}
+    metrics = [metric for task in TASKS for metric in task.metrics]
+    estimates = [task.metrics[0].estimate for task in TASKS if task.estimates]
+    return {metric.name: metric for metric in (*metrics, *estimates)}
+
+
+def used_outputs(model: ModelInfo) -> Sequence[int]:
+    return task_of(model).used_outputs(model)
 
 
 def metric_of(scores: Scores) -> Metric | None:

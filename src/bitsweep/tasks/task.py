@@ -45,13 +45,15 @@ class Task(ABC):
     A model's file states it by `name`, with further keys that `Options` validates.
     `reference` holds the float model's classes, if it has any. A mixed precision is searched by
     the task's scores, unless it can estimate a metric's loss from fewer inputs: it then names the
-    metric that is `searched`, and has `evidence` and `expected_loss`.
+    metric that is `searched`, and has `evidence` and `expected_loss`. One that
+    `estimates` is judged without labels by the `estimate` of its first metric.
     """
 
     name: ClassVar[str] = ""
     Options: ClassVar[type[Settings]] = Settings
     metrics: ClassVar[tuple[Metric, ...]]
     searched: ClassVar[Metric | None] = None
+    estimates: ClassVar[bool] = False
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         self.inputs, self.reference = inputs, np.array(reference)
@@ -60,6 +62,11 @@ class Task(ABC):
     def fits(model: ModelInfo) -> bool:
         """Whether it is the task of a model that states none."""
         return False
+
+    @staticmethod
+    def used_outputs(model: ModelInfo) -> Sequence[int]:
+        """The indices of those that it reads. Noise in any other output costs nothing."""
+        return range(len(model.outputs))
 
     @abstractmethod
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:

@@ -8,7 +8,7 @@ from bitsweep.quantize.mixed import judge
 from bitsweep.quantize.mixed.search import cheapening_picks, last_that, quantize_mixed
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import resolve
-from bitsweep.tasks.expected_drop import as_logits, expected_drop
+from bitsweep.tasks.expected_drop import expected_drop, log_chances
 from bitsweep.tuning.layer_times import time_layers
 from helpers.compiling import THREADS, Compiled
 from helpers.data import export, inputs_for
@@ -144,5 +144,5 @@ def test_a_large_error_on_a_sure_answer_costs_nothing():
 
 
 def test_probabilities_are_read_as_their_logarithms():
-    np.testing.assert_allclose(as_logits(np.array([[0.25, 0.75]])), np.log([[0.25, 0.75]]))
-    np.testing.assert_array_equal(as_logits(np.array([[0.25, 3]])), [[0.25, 3]])
+    np.testing.assert_allclose(log_chances(np.array([[0.25, 0.75]])), np.log([[0.25, 0.75]]))
+    np.testing.assert_allclose(np.diff(log_chances(np.array([[0.25, 3]]))), [[2.75]])

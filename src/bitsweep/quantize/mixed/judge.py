@@ -71,8 +71,7 @@ class _Estimating(Judge):
     def _evidence(self, model: onnx.ModelProto, inputs: Inputs) -> np.ndarray:
         if isinstance(self.metric, HitRate):
             model = copy_of(model)
-            model.graph.output.insert(0, model.graph.output.pop(inputs.model.answer_output))
-            expose_scores(model.graph)
+            expose_scores(model.graph, [inputs.model.answer_output])
         runner, evidence = _runner(model, self._threads), self._task.evidence
         return np.concatenate([evidence(runner.run(x), count) for x, count in inputs.batches()])
 

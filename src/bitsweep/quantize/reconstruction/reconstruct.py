@@ -18,6 +18,7 @@ from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
 from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
+from bitsweep.tasks.table import used_outputs
 
 _FEWEST_INPUTS = 8
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 1 / 8, 2, 48
@@ -91,7 +92,7 @@ def _judge(
     """A file's signal-to-noise ratio, by ONNX Runtime, which knows nothing of the fitting."""
 
     def opened(model: onnx.ModelProto) -> OnnxRuntime:
-        expose_scores((model := copy_of(model)).graph)
+        expose_scores((model := copy_of(model)).graph, used_outputs(inputs.model))
         return OnnxRuntime(model.SerializeToString(), threads, optimize=False, spins=False)
 
     exact = opened(floats)
