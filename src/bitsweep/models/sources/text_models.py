@@ -57,35 +57,53 @@ def text_source(name: str, network: Any, modules: SentenceModules, is_classifier
 
 def _language_model(name: str, network: Any, tokenizer: Any, tokens: Input) -> Source:
     """One that also takes images or sound is run on text alone."""
-    module, notes = Network(network, ["input_ids"]), list[str]()
-    _require_causal(name, module)
-    if network.config.get_text_config() is not network.config:
-        notes.append("is run on text alone")
+    _require_causal(name, network)
     # Generation ends at every token that any of the model's files names for it.
     sources = (network.generation_config, network.config, tokenizer)
     named = [getattr(source, "eos_token_id", None) for source in sources]
     ends = [int(token) for each in named if each is not None for token in np.ravel(each)]
     network.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
+    is_text_only = network.config.get_text_config() is network.config
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     chat = tokenizer.chat_template and Chat(template=tokenizer.get_chat_template(), tokens=special)
     return Source(
-        module,
+        Network(network if is_text_only else _text_decoder(network), ["input_ids"]),
         {"input_ids": tokens},
         text="causal",
         tokenizer=tokenizer_json(tokenizer, None, tokenizer.padding_side),
-        notes=tuple(notes),
+        notes=() if is_text_only else ("is run on text alone",),
         task=StatedTask(name="language"),
         chat=chat or None,
     )
 
 
-def _require_causal(name: str, module: Network) -> None:
-    """A model that sees the token that it is to predict would get a perplexity of no meaning."""
-    network: Any = module.network
-    tokens = _ordinary_ids(network.config.get_text_config().vocab_size)
-    rows = torch.tensor([tokens, [*tokens[:-1], tokens[0]]])
+def _text_decoder(network: Any) -> Any:
+    """Its text part as a model of its own, if transformers has one that gives the same logits."""
+    config = network.config.get_text_config()
+    if not (kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)):
+        return network
+    with torch.device("meta"):
+        decoder = kind(config).eval()
+    body = network.get_decoder()
+    if type(decoder.base_model) is not type(body):
+        return network
+    setattr(decoder, decoder.base_model_prefix, body)
+    decoder.set_output_embeddings(network.get_output_embeddings())
+    decoder.generation_config = network.generation_config
+    ids = _ordinary_ids(config.vocab_size)
+    error = relative_error([_logits(decoder, ids)], [_logits(network, ids)])
+    return decoder if error <= FLOAT_TOLERANCE else network
+
+
+def _logits(network: Any, ids: list[int]) -> np.ndarray:
     with torch.no_grad():
-        first, second = (module(row[None])["logits"][0, :-1].numpy() for row in rows)
+        return np.asarray(network(input_ids=torch.tensor([ids])).logits[0])
+
+
+def _require_causal(name: str, network: Any) -> None:
+    """A model that sees the token that it is to predict would get a perplexity of no meaning."""
+    ids = _ordinary_ids(network.config.get_text_config().vocab_size)
+    first, second = (_logits(network, row)[:-1] for row in (ids, [*ids[:-1], ids[0]]))
     if relative_error([second], [first]) > FLOAT_TOLERANCE:
         raise BitsweepError(
             f"{name} is a {type(network).__name__} whose tokens see later ones, so it is no causal "
