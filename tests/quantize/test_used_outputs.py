@@ -1,0 +1,40 @@
+"""The layer table weighs only the outputs that the model's task reads."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from bitsweep.data.preprocess import preprocess
+from bitsweep.data.settings import Split
+from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.results.task import StatedTask
+from helpers.data import export
+from helpers.graphs import Builder
+from helpers.precisions import bundled
+
+
+def shares(folder, task, has_pooler):
+    rng, g = np.random.default_rng(0), Builder()
+    first, second, third = rng.normal(size=(3, 16, 16)) / 4
+    vector = g("MatMul", g("Tanh", g("MatMul", g.input(["N", 16]), first)), second)
+    pooled = [g("Sin", g("MatMul", g("Tanh", vector), 9 * third[:, :8]))] if has_pooler else []
+    path, info = export(g.model(vector, *pooled), folder)
+    split, inputs = Split(name="calibration", count=16), folder / "calibration.json"
+    preprocess(info, split, {}, inputs, StatedTask.model_validate(task))
+    precision = bundled("int8", float_below_db=None)
+    quantize_file(path, inputs, precision, 1, folder / "int8.onnx", folder / "layers.csv")
+    with (folder / "layers.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["operator"] in ("MatMul", "Gemm")]
+    return [float(row["sensitivity"]) for row in rows]
+
+
+@pytest.mark.parametrize("task", [{"name": "embedding", "output": "matmul2"}, "classification"])
+def test_a_layer_that_only_an_unused_output_reads_has_no_share(tmp_path, task):
+    *used, pooler = shares(tmp_path / "with", task, has_pooler=True)
+    assert pooler == 0
+    assert used == pytest.approx(shares(tmp_path / "without", task, has_pooler=False), abs=0.1)
+
+
+def test_a_signal_uses_every_output(tmp_path):
+    assert shares(tmp_path, "signal", has_pooler=True)[-1] > 10
