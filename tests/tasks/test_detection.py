@@ -212,7 +212,8 @@ def test_classes_are_paired_by_name_and_an_unknown_one_is_left_out(tmp_path):
 
 def test_without_labels_the_float_models_boxes_stand_for_them(tmp_path):
     result = scored(detector(order=(1, 0, 2)), TASK, write_images(tmp_path), floats=detector())
-    assert (result.metric, result.score) == ("box_agreement", pytest.approx(100 / 3))
+    assert result.get("box_agreement") == pytest.approx(100 / 3)
+    assert result.judged_by == ("estimated_map",) and result.score_change_high < -10
     assert any("no mAP, as the images have no boxes" in note for note in result.notes)
 
 

@@ -101,7 +101,8 @@ def test_a_class_that_the_model_lacks_is_left_out_and_masks_may_count_from_one(t
 def test_without_masks_the_float_models_stand_for_them(tmp_path):
     data = write_images(tmp_path, FITTING)
     result = scored(segmenter((1, 0, 2)), TASK, data, floats=segmenter())
-    assert (result.metric, result.score) == ("mask_agreement", 50)
+    assert result.get("mask_agreement") == 50
+    assert result.judged_by == ("estimated_miou",) and result.score_change < -10
 
 
 @pytest.mark.parametrize(

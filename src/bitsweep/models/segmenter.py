@@ -89,6 +89,10 @@ class Segmenter:
         """As [height, width, channels], or None if the model gives class numbers."""
         return None if self._has_numbers else self._values(outputs)
 
+    def winners(self, outputs: Outputs) -> np.ndarray:
+        """The class of each pixel of an output that holds scores."""
+        return np.asarray(self._with_threshold(self._values(outputs)).argmax(axis=2))
+
     def _values(self, outputs: Outputs) -> np.ndarray:
         values = outputs[self.output]
         if values.ndim < 4:

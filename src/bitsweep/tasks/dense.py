@@ -49,9 +49,14 @@ class FloatAgreement(Metric):
 
 
 class Dense(Signal):
-    """`metrics` are that with labels and that without. `tallies` are the row's and the float's."""
+    """`metrics` are that with labels and that without. `tallies` are the row's and the float's.
+
+    `estimated` are the same for the first metric's estimate, which judges without labels.
+    """
 
     tallies: tuple[Tally, Tally]
+    estimated: tuple[Tally, Tally]
+    estimates = True
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
@@ -110,23 +115,34 @@ class Dense(Signal):
             whose = "the labels hold" if self.inputs.annotations else "the float model finds"
             result.notes = (*result.notes, f"no {metric.title}, as {whose} nothing to find")
             return
-        metric.fill(result, ours, floats, self._interval())
+        metric.fill(result, ours, floats, self._interval(self.tallies))
         is_random = self.inputs.model.has_random_weights
         if floats >= _GUESSING and (self.data or not is_random):
             result.judged_by = (metric.name,)
+            self._estimate(result, metric)
         elif not is_random:
             result.doubt = (
                 f"the float model's {metric.title} is {floats:.1f}, so no recommendation rests on "
                 "it: check the task, the labels and the preprocessing"
             )
 
-    def _interval(self) -> tuple[float, float] | None:
+    def _estimate(self, result: Accuracy, agreement: Metric) -> None:
+        """Agreement counts every box or pixel that was a near thing as lost."""
+        ours, floats = (tally.score() for tally in self.estimated)
+        if ours is not None and floats:
+            for name in (agreement.name, f"reference_{agreement.name}"):
+                result.further[name] = result.get(name)
+            metric = self.metrics[0].estimate
+            metric.fill(result, ours, floats, self._interval(self.estimated))
+            result.judged_by = (metric.name,)
+
+    def _interval(self, tallies: tuple[Tally, Tally]) -> tuple[float, float] | None:
         if (count := len(self._differences)) < 2:
             return None
         weights = np.empty((_DRAWS, count), np.uint8)
         for row, drawn in zip(weights, resamples(count, _DRAWS), strict=True):
             row[:] = np.bincount(drawn, minlength=count)
-        changes = np.subtract(*(each.resampled(weights) for each in self.tallies))
+        changes = np.subtract(*(tally.resampled(weights) for tally in tallies))
         return bootstrap_interval(changes[np.isfinite(changes)].tolist())
 
     def most_different(self) -> list[int]:

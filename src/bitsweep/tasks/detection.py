@@ -12,10 +12,11 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.models.detector import DetectionOptions, Detector
 from bitsweep.models.image_input import placement
 from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.model import ModelInfo
 from bitsweep.results.predictions import Box, Prediction
 from bitsweep.tasks.average_precision import Detections, Matches, overlaps
 from bitsweep.tasks.dense import Dense, FloatAgreement
-from bitsweep.tasks.expected_map_drop import as_table, expected_map_drop
+from bitsweep.tasks.expected_map_drop import DrawnMatches, add_image, as_table, expected_map_drop
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.suppression import detect
 from bitsweep.tasks.task import Arrays
@@ -30,11 +31,22 @@ class Detection(Dense):
     name, Options = DETECTION, DetectionOptions
     metrics, searched = (MAP, BOX_AGREEMENT), MAP
     tallies: tuple[Matches, Matches]
+    estimated: tuple[DrawnMatches, DrawnMatches]
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         self._detector = Detector(inputs.model, self.how)
         self.tallies, self._last_class = (Matches(), Matches()), 0
+        self.estimated = DrawnMatches(len(inputs)), DrawnMatches(len(inputs))
+
+    @staticmethod
+    def used_outputs(model: ModelInfo) -> Sequence[int]:
+        """A bundled head reads neither a network's hidden states nor its raw grids."""
+        indices = range(len(model.outputs))
+        if isinstance(DetectionOptions(**model.task.options if model.task else {}).head, dict):
+            return indices
+        tables = (index for index in indices if len(model.outputs[index].shape) <= 3)
+        return [index for index in tables if "hidden" not in model.outputs[index].name] or indices
 
     @cached_property
     def _labels(self) -> BoxLabels | None:
@@ -47,6 +59,7 @@ class Detection(Dense):
             truth = self._labels.of(self.inputs.images[index], size)
             truth = Truth(*(each[truth.categories != UNKNOWN] for each in truth))
         else:
+            add_image(self.estimated, list(map(as_table, both)), index)
             sure = _sure(floats)
             truth = Truth(sure.corners, sure.classes, np.zeros(len(sure.classes), bool))
         for matches, found in zip(self.tallies, both, strict=True):

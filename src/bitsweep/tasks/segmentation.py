@@ -14,8 +14,10 @@ from bitsweep.data.annotated.mask_labels import MaskLabels
 from bitsweep.data.inputs import Inputs
 from bitsweep.models.segmenter import NO_CLASS, SegmentationOptions, Segmenter
 from bitsweep.results.accuracy import Accuracy
+from bitsweep.results.model import ModelInfo
 from bitsweep.results.predictions import Label, Prediction
 from bitsweep.tasks.dense import Dense, FloatAgreement
+from bitsweep.tasks.expected_iou import ExpectedOverlaps, add_image
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.task import Arrays
 
@@ -65,12 +67,18 @@ class Segmentation(Dense):
     name, Options = SEGMENTATION, SegmentationOptions
     metrics = (MIOU, MASK_AGREEMENT)
     tallies: tuple[Overlaps, Overlaps]
+    estimated: tuple[ExpectedOverlaps, ExpectedOverlaps]
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
         self._segmenter = Segmenter(inputs.model, self.how)
         self.class_names = self._segmenter.class_names
         self.tallies, self._is_cropped = (Overlaps(), Overlaps()), False
+        self.estimated = ExpectedOverlaps(), ExpectedOverlaps()
+
+    @staticmethod
+    def used_outputs(model: ModelInfo) -> Sequence[int]:
+        return [Segmenter(model, None).output]
 
     @cached_property
     def _labels(self) -> MaskLabels | None:
@@ -81,6 +89,9 @@ class Segmentation(Dense):
             truth = self._labels.of(self.inputs.images[index])
             height, width = truth.shape
         else:
+            if (scores := self._segmenter.scores(expected)) is not None:
+                winners = [self._segmenter.winners(side) for side in (got, expected)]
+                add_image(self.estimated, scores, winners, index)
             scale = min(_LARGEST_SIDE / max(size), 1)
             height, width = (max(round(side * scale), 1) for side in size[::-1])
         both = ours, floats = [
