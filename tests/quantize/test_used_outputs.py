@@ -19,8 +19,12 @@ def shares(folder, task, has_pooler):
     first, second, third = rng.normal(size=(3, 16, 16)) / 4
     vector = g("MatMul", g("Tanh", g("MatMul", g.input(["N", 16]), first)), second)
     pooled = [g("Sin", g("MatMul", g("Tanh", vector), 9 * third[:, :8]))] if has_pooler else []
-    path, info = export(g.model(vector, *pooled), folder)
-    split, inputs = Split(name="calibration", count=16), folder / "calibration.json"
+    return shares_of(g.model(vector, *pooled), folder, task)
+
+
+def shares_of(model, folder, task, data=None):
+    path, info = export(model, folder)
+    split, inputs = Split(name="calibration", count=16, path=data), folder / "calibration.json"
     preprocess(info, split, {}, inputs, StatedTask.model_validate(task))
     precision = bundled("int8", float_below_db=None)
     quantize_file(path, inputs, precision, 1, folder / "int8.onnx", folder / "layers.csv")
@@ -38,3 +42,20 @@ def test_a_layer_that_only_an_unused_output_reads_has_no_share(tmp_path, task):
 
 def test_a_signal_uses_every_output(tmp_path):
     assert shares(tmp_path, "signal", has_pooler=True)[-1] > 10
+
+
+def test_a_layer_that_only_reaches_the_padding_has_no_share(tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    ids, mask = (g.input(["N", 6], "int64", name) for name in ("input_ids", "attention_mask"))
+    tokens = g("Gather", rng.normal(size=(20, 16)), ids)
+    is_real = g("Unsqueeze", g("Cast", mask, to=1), g.constant([2], "int64"))
+    real, padded = (g("MatMul", tokens, weights) for weights in rng.normal(size=(2, 16, 16)))
+    model = g.model(g("Add", real, g("Mul", padded, g("Sub", 1, is_real))))
+    masks = (np.arange(6) < rng.integers(1, 6, (16, 1))).astype(np.int64)
+    np.savez(
+        data := str(tmp_path / "a.npz"),
+        input_ids=rng.integers(20, size=(16, 6)),
+        attention_mask=masks,
+    )
+    first, second = shares_of(model, tmp_path, "signal", data)
+    assert first > 10 and second == 0

@@ -20,6 +20,7 @@ from bitsweep.quantize.noise_sources import (
 )
 from bitsweep.quantize.output_parts import OutputParts, energy
 from bitsweep.quantize.plan import Plan, Widths
+from bitsweep.tasks.padding import padding_zeroed, real_positions
 from bitsweep.tasks.table import used_outputs
 
 _MULTIPLY_ADDS, _RUNS = 4e11, 512
@@ -59,9 +60,20 @@ def measure_noise(
     own, signal = np.zeros((len(options), len(sources))), np.zeros(len(sources))
     at_output: Any = 0.0
     parts, done = OutputParts(), 0
+
+    def outputs(
+        arrays: list[np.ndarray], noise: _Values, real: np.ndarray | None
+    ) -> list[np.ndarray]:
+        names = (value.name for value in model.graph.output)
+        named = dict(zip(names, disturbed.run(arrays, noise), strict=True))
+        return padding_zeroed(inputs.model, named, real)
+
     for values in observe(plan.model, needed, inputs, threads, "inputs traced"):
         arrays = [values[name] for name in entries]
-        parts.add(disturbed.run(arrays))
+        batch = inputs.model.batch_near(1)
+        indices = [min(done * batch + row, len(inputs) - 1) for row in range(batch)]
+        real = real_positions(inputs, indices, arrays)
+        parts.add(outputs(arrays, {}, real))
         signal += [energy(values[source.output]) for source in sources]
         changes = np.zeros((len(options), len(stretches), len(parts)))
         for option, rounding in enumerate(roundings):
@@ -70,7 +82,7 @@ def measure_noise(
             for index, stretch in enumerate(stretches):
                 if any(error.any() for error in errors[stretch]):
                     added = dict(zip(noise_inputs[stretch], errors[stretch], strict=True))
-                    changes[option, index] = parts.changes(disturbed.run(arrays, added))
+                    changes[option, index] = parts.changes(outputs(arrays, added, real))
         at_output, done = at_output + changes, done + 1
         work = [_multiply_adds(source, values) for source in sources]
         if done >= effort * _affordable_inputs(sum(work), len(plan.layers), len(stretches)):

@@ -1,7 +1,7 @@
 """Which positions of an output stand for an input's padding, where nothing reads it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -50,6 +50,25 @@ def without_padding(
         return arrays
     for index, (tensor, array) in enumerate(zip(model.outputs, arrays, strict=True)):
         if (axis := token_axis(model, tensor)) is not None:
-            starts = np.arange(array.shape[axis]) * real.shape[1] // array.shape[axis]
-            arrays[index] = array.compress(real[row, starts], axis)
+            arrays[index] = array.compress(_at_positions(real, array.shape[axis])[row], axis)
     return arrays
+
+
+def padding_zeroed(
+    model: ModelInfo, outputs: Mapping[str, np.ndarray], real: np.ndarray | None
+) -> list[np.ndarray]:
+    """A batch's outputs, which are given by name, with their shapes kept."""
+    zeroed = dict(outputs)
+    for tensor in model.outputs:
+        axis = token_axis(model, tensor)
+        if real is not None and axis is not None and tensor.name in outputs:
+            array = outputs[tensor.name]
+            others = [other for other in range(1, array.ndim) if other != axis]
+            is_real = np.expand_dims(_at_positions(real, array.shape[axis]), others)
+            zeroed[tensor.name] = np.where(is_real, array, 0)
+    return list(zeroed.values())
+
+
+def _at_positions(real: np.ndarray, count: int) -> np.ndarray:
+    """A frame is real if its first sample is."""
+    return np.asarray(real[:, np.arange(count) * real.shape[1] // max(count, 1)])

@@ -150,14 +150,14 @@ class Signal(Task):
     def _score_decisions(self, result: Accuracy) -> list[Metric]:
         """Says which metrics judge them."""
         found, judged = list(self._decisions.values()), list[Metric]()
-        labels = [*self._decided.values(), *(decisions.labels for decisions in found)]
-        if not labels:
-            return judged
         result.counts_decisions = sum(made.are_telling for made in found) == len(self._signals)
-        result.agreement = min(output.agreement() for output in labels)
+        # Where the float model always decides the same, one change would be all that counts.
+        varied = [decisions for decisions in found if decisions.labels.varies]
+        if labels := [*self._decided.values(), *(decisions.labels for decisions in varied)]:
+            result.agreement = min(output.agreement() for output in labels)
         if len(labels) == 1 and len(labels[0].hits) == self._count:
             result.agreement_hits = packed(np.array(labels[0].hits))
-        if self._decided or any(decisions.is_map for decisions in found):
+        if self._decided or any(decisions.is_map for decisions in varied):
             judged.append(AGREEMENT)
         if by_input := [decisions.unchanged for decisions in found if not decisions.is_map]:
             unchanged = np.all(by_input, axis=0)
@@ -167,7 +167,7 @@ class Signal(Task):
         elif not self._signals and result.agreement_hits:
             hits = np.array(labels[0].hits)
             AGREEMENT.fill_hits(result, hits, np.ones_like(hits))
-        elif not self._signals:
+        elif not self._signals and result.agreement is not None:
             AGREEMENT.fill(result, result.agreement, 100, None)
         return judged
 
