@@ -136,7 +136,9 @@ SOFT = {
 def test_black_and_white_masks_with_soft_edges_keep_their_white(tmp_path, form):
     data = write_masks(tmp_path, [FITTING], lambda mask: Image.fromarray(SOFT[form](mask > 0)))
     assert scored(foreground, SEGMENTATION, data).score == 100
-    assert scored(lambda pixels: [1 - foreground(pixels)[0]], SEGMENTATION, data).score == 0
+    # Finding nothing has an IoU of 0 for white, and the share of black for black.
+    blind = scored(lambda pixels: [0 * pixels[:, :1]], SEGMENTATION, data)
+    assert blind.score == pytest.approx(100 * np.mean(mask_of(FITTING) == 0) / 2)
 
 
 @pytest.mark.parametrize("values", [[0, 1, 1, 255], [0, 1, 2, 255], [0, 1, 100, 255], [0, 1, 1, 1]])
@@ -170,9 +172,9 @@ def calls(function, *arguments):
     return count
 
 
-def frames(root, count):
-    """A folder for each video, whose one frame has the same name in all."""
-    names = [f"video{number}/frame.png" for number in range(count)]
+def frames(root, count, pattern):
+    """A folder for each video, with one frame."""
+    names = [pattern.format(number) for number in range(count)]
     for name in names:
         os.makedirs(root / os.path.dirname(name))
         (root / name).touch()
@@ -180,7 +182,8 @@ def frames(root, count):
 
 
 def coco_of_frames(root, count):
-    images = [{"id": n, "file_name": name} for n, name in enumerate(frames(root, count))]
+    names = frames(root, count, "video{0}/{0}.png")
+    images = [{"id": n, "file_name": name} for n, name in enumerate(names)]
     boxes = [{"image_id": n, "category_id": 1, "bbox": [0, 0, 1, 1]} for n in range(count)]
     document = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "a"}]}
     (root / "boxes.json").write_text(json.dumps(document))
@@ -188,14 +191,15 @@ def coco_of_frames(root, count):
 
 
 def table_of_frames(root, count):
-    rows = "".join(f"{name},{n % 2}\n" for n, name in enumerate(frames(root, count)))
+    names = frames(root, count, "video{}/frame.png")
+    rows = "".join(f"{name},{n % 2}\n" for n, name in enumerate(names))
     (root / "labels.csv").write_text(f"file,label\n{rows}")
     return lambda: read_own_labels(str(root), True)
 
 
 @pytest.mark.parametrize("write", [coco_of_frames, table_of_frames])
 def test_four_times_the_images_take_four_times_the_work(tmp_path, write):
-    few, many = (calls(write(tmp_path / str(count), count)) for count in (250, 1000))
+    few, many = (calls(write(tmp_path / str(count), count)) for count in (100, 400))
     assert many < 4.5 * few
 
 

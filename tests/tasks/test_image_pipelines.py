@@ -24,6 +24,7 @@ from bitsweep.data.stated import with_task
 from bitsweep.models.image_input import as_input, preprocessing_of
 from bitsweep.models.settings import Model
 from bitsweep.models.sources.create import create
+from bitsweep.models.sources.fit_preprocessing import fit_preprocessing
 from bitsweep.results.library import LibraryInfo, Requirements, append_info
 from bitsweep.results.model import ModelInfo, TensorInfo
 from bitsweep.results.preprocessing import Preprocessing
@@ -358,6 +359,16 @@ def test_a_resize_without_antialiasing_is_torchs(mode, size):
     floats = torch.tensor(pixels).permute(2, 0, 1)[None].float()
     theirs = torch.nn.functional.interpolate(floats, (48, 64), mode=mode).clamp(0, 255)
     np.testing.assert_allclose(as_input(Image.fromarray(pixels), tensor, how), theirs, atol=1)
+
+
+@pytest.mark.parametrize(("kind", "antialias"), [("RTDetr", None), ("RfDetr", False)])
+def test_a_processor_that_enlarges_most_images_shows_its_antialiasing(kind, antialias):
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**side(512))
+
+    def process(image):
+        return processor(image, return_tensors="np")["pixel_values"][0]
+
+    assert fit_preprocessing(process, (512, 512)).antialias is antialias
 
 
 def test_a_squash_replaces_the_librarys_crop_unless_one_is_stated():

@@ -107,10 +107,10 @@ class Detector:
 
     def require_fitting(self, outputs: Outputs) -> None:
         """Six columns can be read in two ways, which only the float model's values tell apart."""
-        tables = _tables(outputs)
-        if self._head.read not in (_yolov5, _yolov8, _yolov10) or not tables:
+        boxes = _yolov10(self, outputs)
+        if self._head.read not in (_yolov5, _yolov8, _yolov10) or not boxes:
             return
-        last = tables[0][:, -1]
+        last = np.asarray(boxes.classes)
         are_whole = not (np.abs(last - np.rint(last)) > 0).any()
         shape = f"The output {list(outputs[0].shape)} of task.head {self.options.head}"
         if self._head.read is _yolov10 and not are_whole:
@@ -118,7 +118,7 @@ class Detector:
                 f"{shape} has the shape of yolov10's corners, score and class, but its last column "
                 "holds no class numbers. Choose another head, or write one."
             )
-        has_classes = tables[0].shape[1] == 6 and are_whole and last.max(initial=0) > 1
+        has_classes = are_whole and last.max(initial=0) > 1
         if self._head.read is not _yolov10 and has_classes and self.class_count() in (1, 2):
             raise BitsweepError(f"{shape} ends in class numbers, not scores. Use the head yolov10.")
 

@@ -156,7 +156,7 @@ def _imagenets_by_name(
     if not split.path or not _are_imagenets(split.path):
         return None
     images = read_dataset(split.path)
-    entries = [e.labelled(outputs[e.label]) for e in images.entries if e.label in outputs]
+    entries = [e.labelled(outputs[e.label or 0]) for e in images.entries if e.label in outputs]
     unknown = [entry.base_name for entry in images.entries if entry.label not in outputs]
     notes = left_out(unknown, "images are of a class that the model does not name and are left out")
     images = replace(images, entries=tuple(entries), notes=(*images.notes, *notes))

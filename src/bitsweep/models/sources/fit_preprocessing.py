@@ -31,7 +31,7 @@ def fit_preprocessing(process: Processor, size: tuple[int, int]) -> Preprocessin
     colours = _colours(process, size)
     if colours is None:
         return Preprocessing(crop=1)
-    examples = [each for each in _examples(process) if each[1].shape[1:] == size]
+    examples = [each for each in _examples(process, size) if each[1].shape[1:] == size]
     if not examples:
         return colours
 
@@ -51,17 +51,17 @@ def fit_preprocessing(process: Processor, size: tuple[int, int]) -> Preprocessin
 
 def mismatch(process: Processor, size: tuple[int, int], how: Preprocessing) -> str | None:
     """How the processor's result differs from ours, if it does."""
-    examples = _examples(process)
+    examples = _examples(process, size)
     if any(theirs.shape[1:] != size for _, theirs in examples):
         return f"its size follows each image's, where ours is {size[0]} x {size[1]}"
     error = max(_error(each, how) for each in examples)
     return None if error <= _TOLERANCE else f"they differ by {error:.0f} of 255 grey levels"
 
 
-def _examples(process: Processor) -> list[_Example]:
-    """Grainy, so that a shift by one pixel shows."""
+def _examples(process: Processor, size: tuple[int, int]) -> list[_Example]:
+    """Grainy, so that a shift by one pixel shows. Antialiasing shows only in one that shrinks."""
     rng, examples = np.random.default_rng(0), []
-    for width, height in _SIZES:
+    for width, height in (*_SIZES, (2 * max(size) + 71, 2 * max(size) + 13)):
         grain = rng.integers(0, 256, (height // _GRAIN, width // _GRAIN, 3), np.uint8)
         image = Image.fromarray(grain).resize((width, height), Image.Resampling.NEAREST)
         examples.append((image, process(image)))
