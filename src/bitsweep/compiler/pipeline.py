@@ -22,6 +22,7 @@ from bitsweep.compiler.passes.legalize.expand_group_norms import expand_group_no
 from bitsweep.compiler.passes.legalize.fold_constants import fold_constants
 from bitsweep.compiler.passes.legalize.keep_bfloat_rounding import keep_bfloat_rounding
 from bitsweep.compiler.passes.legalize.lower_cumulative_sums import lower_cumulative_sums
+from bitsweep.compiler.passes.legalize.lower_guards import lower_guards
 from bitsweep.compiler.passes.legalize.lower_top_k import lower_top_k
 from bitsweep.compiler.passes.legalize.record_fallbacks import record_fallbacks, trace_fallbacks
 from bitsweep.compiler.passes.legalize.record_work import record_work
@@ -89,6 +90,7 @@ def _lowering_stages(context: Context) -> _Stages:
         "emit_kernels": [emit_kernels(context)],
         # 5. Give every other operator TVM's lowering.
         "legalize": [
+            lower_guards(context),
             keep_bfloat_rounding(),
             expand_group_norms(),
             lower_top_k(context),

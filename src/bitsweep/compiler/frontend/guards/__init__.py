@@ -1,0 +1,1 @@
+"""Keeps a library in bounds, whatever the values of its inputs."""
