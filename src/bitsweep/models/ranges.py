@@ -9,12 +9,13 @@ from pydantic import BeforeValidator, TypeAdapter
 
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS, SizeRange
+from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.settings import Count
+from bitsweep.support.settings import Whole
 
 _USUAL_LENGTH = 128
 _RANGE = ".."
-_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+_WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
 
 def _ends(text: str) -> tuple[int, int]:
@@ -24,7 +25,7 @@ def _ends(text: str) -> tuple[int, int]:
 
 def _size(given: object) -> int | str:
     if not (isinstance(given, str) and _RANGE in given):
-        return _COUNT.validate_python(given)
+        return _WHOLE.validate_python(given)
     is_range = re.fullmatch(r" *[0-9]{1,10} *\.\. *[0-9]{1,10} *", given)
     low, high = _ends(given) if is_range else (0, 0)
     if not 0 < low <= high:
@@ -85,3 +86,13 @@ class OpenShapes:
         """Those of an input that are open, other than the batch."""
         sizes = enumerate(self.named.get(name, ()))
         return {axis: size for axis, size in sizes if isinstance(size, str) and size != BATCH_AXIS}
+
+
+def image_shape(name: str, declared: list[int | None], how: Preprocessing) -> GivenShapes:
+    """The shape that preprocessing.size asks of an image input."""
+    if not how.size:
+        return {}
+    batch, first, _, last = declared if len(declared) == 4 else [None] * 4
+    is_last = how.layout == "nhwc" or (not how.layout and last in (1, 3) and first not in (1, 3))
+    sizes = (*how.size, last or 3) if is_last else (first or 3, *how.size)
+    return {name: (batch or 1, *sizes)}

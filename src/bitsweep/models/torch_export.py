@@ -1,19 +1,22 @@
 """From a torch module to ONNX."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from bitsweep.graph import external
 from bitsweep.graph.normal_form import OPSET
-from bitsweep.models.settings import Input
+from bitsweep.models.guards import Axes, Guards, Traces
+from bitsweep.models.size_search import Batched, Sizes, SizeSpace
+from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line, log
 
@@ -30,8 +33,20 @@ class Flattened(torch.nn.Module):
 
 
 def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    with torch.no_grad():
-        return [each.numpy() for each in Flattened(module)(*map(torch.from_numpy, inputs))]
+    with _running(inputs), torch.no_grad():
+        return [each.numpy() for each in Flattened(module)(*map(torch.tensor, inputs))]
+
+
+@contextmanager
+def _running(inputs: Sequence[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
+        raise BitsweepError(
+            f"The module does not run on {shapes}: {last_line(error).rstrip('.')}. Give the right "
+            "`inputs` in the model's file, the right `shapes`, or an .npz of valid inputs."
+        ) from error
 
 
 def to_onnx(
@@ -41,8 +56,8 @@ def to_onnx(
     outputs: Sequence[str],
     open_axes: Any,
     scratch: Path,
-) -> onnx.ModelProto:
-    """A large model's weights are left in a file in `scratch`."""
+) -> tuple[onnx.ModelProto, Any]:
+    """Gives the graph and torch's traced program. A large model's weights are left in `scratch`."""
     program: Any = torch.onnx.export(
         module.eval(),
         examples,
@@ -58,10 +73,10 @@ def to_onnx(
         sum(each.const_value.nbytes for each in graph.initializers.values())
         <= external.MOST_INLINE_BYTES
     ):
-        return program.model_proto
+        return program.model_proto, program.exported_program
     _fold_transposes(graph)
     ir.save(program.model, path := scratch / "model.onnx", external_data="weights")
-    return external.load_model(path)
+    return external.load_model(path), program.exported_program
 
 
 def _fold_transposes(graph: ir.Graph) -> None:
@@ -81,51 +96,60 @@ def _fold_transposes(graph: ir.Graph) -> None:
 
 def export_module(
     module: torch.nn.Module,
-    inputs: Mapping[str, Input],
-    data: Callable[[int], Sequence[np.ndarray]] | None = None,
-    ranged: Mapping[str, Collection[int]] = MappingProxyType({}),
-    scratch: Path = Path(),
-) -> onnx.ModelProto:
-    """The batch is left open, unless the module only works with the one that `inputs` give.
+    inputs: Sequence[str],
+    space: SizeSpace,
+    data: Batched,
+    has_batch: bool,
+    scratch: Path,
+) -> tuple[onnx.ModelProto, Traces]:
+    """It is traced on `data`. The batch is left open, unless the module only works with its own."""
 
-    `data` gives a batch of a size to trace it on. Without that, it is traced on ones. The `ranged`
-    axes of each input stay open too.
-    """
+    def examples(sizes: Sizes) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.tensor, space.inputs_at(data, space.usual | sizes)))
 
-    def examples(batch: int | None) -> tuple[torch.Tensor, ...]:
-        if data:
-            return tuple(map(torch.tensor, data(batch or next(iter(inputs.values())).shape[0])))
-        return tuple(
-            torch.ones(batch or each.shape[0], *each.shape[1:], dtype=getattr(torch, each.dtype))
-            for each in inputs.values()
-        )
+    def export(sizes: Sizes, axes: Axes) -> tuple[onnx.ModelProto, Traces]:
+        def trace(other: Sizes) -> Guards | None:
+            return _guards_at(flattened, examples(other), axes)
 
-    def export(batch: int | None, open_axes: Any) -> onnx.ModelProto:
-        return to_onnx(Flattened(module), examples(batch), list(inputs), names, open_axes, scratch)
+        open_axes = (_marked(axes, torch.export.Dim.DYNAMIC),) if any(axes) else None
+        graph, program = to_onnx(flattened, examples(sizes), inputs, names, open_axes, scratch)
+        return graph, Traces([Guards(program, axes)], trace)
 
-    def open_axes(*more: int) -> Any:
-        axes = ([*more, *ranged.get(name, ())] for name in inputs)
-        return (tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes),)
-
+    flattened, usual = Flattened(module), examples({})
+    with _running(usual), torch.no_grad():
+        names = _output_names(module(*usual))
     try:
-        names = _output_names(module(*examples(None)))
-    except Exception as error:
-        shapes = {name: list(each.shape) for name, each in inputs.items()}
-        raise BitsweepError(
-            f"The module does not run on {shapes}: {last_line(error).rstrip('.')}. Give the right "
-            "`inputs` in the model's file, the right `shapes`, or an .npz of valid inputs."
-        ) from error
-    try:
-        # A batch of one would be taken for a constant.
-        return export(2, open_axes(0))
+        if has_batch:
+            # A batch of one would be taken for a constant.
+            batch = max(2, space.usual.get(BATCH_AXIS, 0))
+            axes = [
+                {0: BATCH_AXIS, **open_axes} if len(tensor) == len(usual[0]) else open_axes
+                for tensor, open_axes in zip(usual, space.axes, strict=True)
+            ]
+            return export({BATCH_AXIS: batch}, axes)
     except torch.onnx.OnnxExporterError:
         log.info("the module cannot be exported with an open batch", exc_info=True)
     try:
-        return export(None, open_axes() if any(ranged.values()) else None)
+        return export({}, space.axes)
     except torch.onnx.OnnxExporterError as error:
         log.info("nor with a fixed one", exc_info=True)
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise BitsweepError(f"torch cannot export the module: {cause}") from error
+
+
+def _marked(axes: Axes, mark: Any) -> tuple[dict[int, Any], ...]:
+    return tuple(dict.fromkeys(open_axes, mark) for open_axes in axes)
+
+
+def _guards_at(module: torch.nn.Module, examples: tuple[Any, ...], axes: Axes) -> Guards | None:
+    try:
+        # As the ONNX exporter does, so that a size of one is not taken for a constant.
+        with symbolic_config.patch(backed_size_oblivious=True):
+            open_axes = (_marked(axes, torch.export.Dim.AUTO),)
+            return Guards(torch.export.export(module, examples, dynamic_shapes=open_axes), axes)
+    except Exception:  # noqa: BLE001 (torch raises many kinds, and so may the module)
+        log.info("the module cannot be traced at these sizes", exc_info=True)
+        return None
 
 
 def _output_names(outputs: Any) -> list[str]:

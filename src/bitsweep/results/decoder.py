@@ -21,29 +21,22 @@ def _metadata(model: onnx.ModelProto, key: str) -> str | None:
 
 
 class Decoder(Settings):
-    """The cache has room for `positions` tokens, in `layers` of `key_heads` heads of `key_size`.
-
-    Without those two, it has them for all the `heads`, which divide the `width` among them.
-    """
+    """The cache has room for `positions` tokens, in `layers` of `key_heads` heads of `key_size`."""
 
     layers: int
     heads: int
     width: int
     positions: int
     vocabulary: int
+    key_heads: int
+    key_size: int
     end_token: int | None = None
-    key_heads: int | None = None
-    key_size: int | None = None
     other_end_tokens: tuple[int, ...] = ()
-
-    @property
-    def head_size(self) -> int:
-        return self.key_size or self.width // self.heads
 
     @property
     def cache_shape(self) -> tuple[int, int, int, int, int]:
         capacity = self.positions + -self.positions % _POSITIONS_TOGETHER
-        return self.layers, 2, self.key_heads or self.heads, capacity, self.head_size
+        return self.layers, 2, self.key_heads, capacity, self.key_size
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Decoder | None:

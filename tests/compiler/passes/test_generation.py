@@ -149,7 +149,8 @@ def test_prefill_and_decode_are_checked_under_emulation(folder, tmp_path, monkey
     row = Row(files, tmp_path, bundled("w8g32a8"), target=arm | {"linker": "aarch64-linux-gnu-g++"})
     steps = []
     monkeypatch.setattr(Generation, "decode", partialmethod(_counted, Generation.decode, steps))
-    assert row.compile().verify()["status"] == "ok" and len(steps) == 12
+    # Three steps end each of four texts, and of three more lengths up to the cache's end.
+    assert row.compile().verify()["status"] == "ok" and len(steps) == 21
 
 
 def _counted(generation, decode, steps, token):

@@ -1,0 +1,149 @@
+"""All the checks of one open library against its file, on the data and throughout its ranges."""
+
+import tempfile
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
+from bitsweep.measure.checking.stretches import Stretches
+from bitsweep.measure.checking.trace import Trace
+from bitsweep.measure.generation import generation_of, last_logits
+from bitsweep.models.size_search import Sizes, SizeSearch, SizeSpace
+from bitsweep.results.decoder import LENGTH_AXIS
+from bitsweep.results.library import LibraryInfo
+from bitsweep.results.measurements import Verification
+from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.instrument import watch_kernels
+from bitsweep.runtimes.runner import Runner
+from bitsweep.support.numerics import is_silent
+from bitsweep.support.steplog import last_line, log
+
+_MOST_WATCHED_GROWTH = 16
+"""Past this many times the usual work, the kernels' results take gigabytes to record."""
+
+
+class LibraryCheck:
+    """Its checks raise WrongLibraryError."""
+
+    def __init__(
+        self,
+        library: Runner,
+        info: LibraryInfo | None,
+        model: onnx.ModelProto,
+        probed: ProbedTarget,
+        threads: int,
+    ) -> None:
+        self._library, self._info, self._model = library, info, model
+        self._probed, self._threads = probed, threads
+        self._stretches = Stretches(model, threads) if info and not probed.rpc else None
+        self._error, self._notes = 0.0, list[str]()
+
+    def check(self, batches: Batches, is_large: bool = False) -> Batches:
+        """Gives the library's outputs."""
+        whole = WholeOutputs(self._model, batches, self._threads)
+        got = self._check_main(whole, batches, is_large)
+        self._check_generation(whole, batches)
+        return got
+
+    def check_ranges(self, space: SizeSpace, inputs: Inputs) -> None:
+        if self._probed.cuda:
+            # There `main` has fixed sizes, and only the cache takes any length.
+            names = [LENGTH_AXIS] if self._info and self._info.decoder else []
+            space = replace(space, ranges={name: space.ranges[name] for name in names})
+
+        def check_at(sizes: Sizes) -> None:
+            log.info("checking at %s", sizes)
+            is_large = space.growth(sizes) > _MOST_WATCHED_GROWTH
+            self._check_resized([space.inputs_at(inputs, sizes)], is_large)
+
+        SizeSearch(space, check_at).require_right()
+        for name, size in space.highest.items():
+            if size < (high := space.ranges[name].high):
+                self._notes.append(f"The library was checked on up to {size} of its {high} tokens.")
+
+    def report(self, result: Verification, got: Batches) -> None:
+        """`got` are the outputs on the data."""
+        if self._stretches:
+            found = self._stretches.findings
+            silent = [f"output {x!r}" for x in self._stretches.outputs if x not in found.heard]
+            silent += [f"tensor {name!r}" for name in found.silent_layers]
+            result.method, result.error = "kernels", max(self._error, found.error)
+            result.kernel_results, result.confirmed_results = found.calls, found.confirmed
+            result.notes = [*_silence_notes(silent), *self._notes]
+            return
+        silent = [
+            f"output {output.name!r}"
+            for output, *arrays in zip(self._model.graph.output, *got, strict=True)
+            if all(array.dtype.kind == "f" and is_silent(array) for array in arrays)
+        ]
+        reason = "RPC does not show" if self._probed.rpc else "it does not describe"
+        only_outputs = f"Only the library's outputs were checked, as {reason} its kernels."
+        result.method, result.error = "outputs", self._error
+        result.notes = [only_outputs, *_silence_notes(silent), *self._notes]
+
+    def _check_resized(self, batches: Batches, is_large: bool) -> None:
+        try:
+            if self._probed.cuda:
+                self._check_generation(WholeOutputs(self._model, batches, self._threads), batches)
+            else:
+                self.check(batches, is_large)
+        except (ValueError, RuntimeError) as error:
+            if self._probed.rpc:
+                # The connection may have broken, which the caller repairs.
+                raise
+            log.info("the library fails", exc_info=True)
+            cause = last_line(error).rstrip(".")
+            raise WrongLibraryError.because(f"it does not run ({cause}).") from error
+
+    def _check_main(self, whole: WholeOutputs, batches: Batches, is_large: bool) -> Batches:
+        if is_large or not self._stretches:
+            try:
+                whole.check_all(got := list(map(self._library.run, batches)))
+                self._error = max(self._error, whole.error)
+                return got
+            except WrongLibraryError:
+                # A near tie can move the outputs. The kernels' results tell that from a fault.
+                if not self._stretches:
+                    raise
+        got = list(map(self._check_kernels, batches))
+        if self._probed.cuda and not self._probed.emulates_gpu:
+            self._require_same_as_graph(batches, got)
+        return got
+
+    def _check_kernels(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        assert self._info and self._stretches
+        with tempfile.TemporaryFile() as file:
+            trace, watched = Trace(self._info.kernels or {}, file), self._info.watched
+            outputs = watch_kernels(self._library, watched, arrays, trace.add)
+            if watched != "main":
+                outputs = self._library.run(arrays)
+            self._stretches.check(arrays, trace, outputs)
+        return outputs
+
+    def _require_same_as_graph(self, batches: Batches, watched: Batches) -> None:
+        """As one graph, its kernels overlap, which they did not while they were watched."""
+        for arrays, expected in zip(batches, watched, strict=True):
+            for ours, theirs in zip(self._library.run(arrays), expected, strict=True):
+                if ours.tobytes() != theirs.tobytes():
+                    raise WrongLibraryError.because("it gives other results as one CUDA graph.")
+
+    def _check_generation(self, whole: WholeOutputs, batches: Batches) -> None:
+        if not (self._info and self._info.decoder):
+            return
+        generation = generation_of(self._library, self._info.decoder)
+        rows = [last_logits(generation, arrays[0][0]) for arrays in batches]
+        subject = "the logits of its prefill and decode, as one array,"
+        whole.check(subject, rows, 0, lambda logits: logits[0, -len(rows[0]) :])
+        self._error = max(self._error, whole.error)
+
+
+def _silence_notes(silent: list[str]) -> list[str]:
+    if not silent:
+        return []
+    others = f" and {len(silent) - 1} more" if silent[1:] else ""
+    return [
+        f"The checked inputs leave {silent[0]}{others} silent, so a fault there could go unseen."
+    ]

@@ -1,0 +1,136 @@
+"""What model.json says of an exported model, once that has been checked against its source."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bitsweep.graph import onnx_file
+from bitsweep.models.export_check import Batch, Forward
+from bitsweep.models.export_comparison import Comparison
+from bitsweep.models.exported import Draw, Exported, Samples, batch_of, sample_shape
+from bitsweep.models.index_spans import index_spans
+from bitsweep.models.outputs import class_facts, label_outputs, outputs_sized_by_values
+from bitsweep.models.ranges import OpenShapes
+from bitsweep.results.model import BATCH_AXIS, Export, ModelInfo, TensorInfo
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line, log
+
+
+def described(exported: Exported, draw: Draw) -> Export:
+    normal, info = exported.normal, _input_facts(exported)
+    _require_ranges(info)
+    info.require_batch(batch := info.batch_near(1))
+    inputs = draw(info, exported.tokenizer)
+    comparison = Comparison(exported, info, inputs)
+    with comparison.ranges.explaining():
+        arrays = _first_outputs(comparison.run, inputs.at_usual_sizes(), batch)
+        verdict = comparison.check_samples()
+    facts: dict[str, Any] = {}
+    if info.fixed_batch is None and batch == 1:
+        if not _runs_in_batches(comparison.run, inputs.at_usual_sizes(), arrays):
+            facts["fixed_batch"] = 1
+        _require_ranges(info.model_copy(update=facts))
+    comparison.ranges.require_right()
+    if not (info.fixed_batch or facts or BATCH_AXIS in info.ranges):
+        largest = comparison.largest_batch()
+        facts["fixed_batch" if largest == 1 else "largest_batch"] = largest
+    outputs = tuple(
+        TensorInfo(
+            name=value.name,
+            dtype=array.dtype.name,
+            shape=sample_shape(array.shape, batch),
+            holds_labels=holds_labels,
+            is_sized_by_values=is_sized_by_values,
+            open_axes={} if is_sized_by_values else open_axes,
+        )
+        for value, array, holds_labels, is_sized_by_values, open_axes in zip(
+            normal.graph.output,
+            arrays,
+            label_outputs(normal, arrays),
+            outputs_sized_by_values(normal),
+            comparison.open_axes(arrays),
+            strict=True,
+        )
+    )
+    notes = (*info.notes, *comparison.notes)
+    facts |= {"outputs": outputs, "notes": notes, **class_facts(normal, outputs)}
+    return Export(
+        settings={},
+        model=info.model_copy(update=facts),
+        error=verdict.error if np.isfinite(verdict.error) else None,
+        checked_on=inputs.dataset,
+        tokenizer=exported.tokenizer,
+    )
+
+
+def _input_facts(exported: Exported) -> ModelInfo:
+    normal, sizes = exported.normal, exported.sizes
+    fixed_batch = exported.fixed_batch or onnx_file.declared_batch(normal)
+    batch, spans = fixed_batch or 1, index_spans(normal)
+    return ModelInfo(
+        inputs=tuple(
+            _input_info(value, batch, spans.get(value.name), sizes) for value in normal.graph.input
+        ),
+        outputs=(),
+        fixed_batch=fixed_batch,
+        is_quantized=onnx_file.is_quantized(normal),
+        ranges=sizes.ranges,
+        **exported.facts,
+    )
+
+
+def _input_info(
+    value: onnx.ValueInfoProto, batch: int, span: int | None, sizes: OpenShapes
+) -> TensorInfo:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    axes = sizes.axes(value.name)
+    shape = sizes.usual([axes.get(i, n) for i, n in enumerate(onnx_file.declared_shape(value))])
+    return TensorInfo(
+        name=value.name,
+        dtype=dtype.name,
+        shape=sample_shape(shape, batch),
+        span=span,
+        open_axes=axes,
+    )
+
+
+def _require_ranges(info: ModelInfo) -> None:
+    if info.fixed_batch and BATCH_AXIS in info.ranges:
+        raise BitsweepError(
+            f"The graph fixes its batch size at {info.fixed_batch}, so shapes cannot give it a "
+            "range. Export it with an open batch."
+        )
+    if image := next((each for each in info.inputs if each.open_axes and each.image_layouts), None):
+        raise BitsweepError(
+            f"Input {image.name!r} is an image, whose kernels need one size. Only its batch can "
+            "have a range."
+        )
+
+
+def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
+    samples = batch_of(inputs, batch)
+    try:
+        outputs = run(samples)
+    except BitsweepError as error:
+        fix = "Give valid inputs in an .npz, as dataset.path" if inputs.seeds else "Check the data"
+        raise BitsweepError(
+            f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
+        ) from error
+    if not all(isinstance(each, np.ndarray) and each.dtype.kind != "O" for each in outputs):
+        raise BitsweepError(
+            "An output is a sequence, a map or text. Export the model with tensors of numbers only."
+        )
+    if not any(array.size for array in (*samples, *outputs)):
+        raise BitsweepError("Every input and output is empty. Give sizes above 0 in shapes.")
+    return outputs
+
+
+def _runs_in_batches(run: Forward, inputs: Samples, one: Batch) -> bool:
+    """A graph can declare an open batch and still fix it inside, in a Reshape for one."""
+    try:
+        outputs = run(inputs.batch_of([0, 0]))
+    except BitsweepError as error:
+        log.info("the graph does not run at batch 2: %s", last_line(error))
+        return False
+    return outputs[0].shape[1:] == one[0].shape[1:] and outputs[0].size == 2 * one[0].size

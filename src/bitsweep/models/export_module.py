@@ -1,0 +1,145 @@
+"""The normal form of a model that torch runs: a library's, or the user's own module."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from bitsweep.graph.normal_form import normalize
+from bitsweep.models.export_check import Forward
+from bitsweep.models.exported import Draw, Exported, sample_shape
+from bitsweep.models.first_axis import is_batch, trial_input
+from bitsweep.models.guards import Traces
+from bitsweep.models.ranges import GivenShapes, OpenShapes, image_shape, largest
+from bitsweep.models.settings import Model
+from bitsweep.models.size_search import Batched, Sizes, SizeSearch, SizeSpace
+from bitsweep.models.sources.create import create
+from bitsweep.models.sources.source import Source
+from bitsweep.models.torch_export import export_module, run_module
+from bitsweep.results.decoder import GRAPH_KEY, LENGTH_AXIS, DecoderGraph
+from bitsweep.results.model import ModelInfo, SizeRange, TensorInfo, require_size
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import log
+
+
+def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) -> Exported:
+    # Creating a model with random weights already runs it.
+    stated = {name: tensor.shape for name, tensor in (model.inputs or {}).items()}
+    require_size(
+        {**stated, **largest(shapes)} | ({"input": (1, *model.layer.input)} if model.layer else {})
+    )
+    source = create(model)
+    forward, shapes = partial(run_module, source.module), _all_shapes(source, model, shapes)
+    has_batch = not model.module or _has_batch(source, shapes, forward)
+    sizes = OpenShapes.of(shapes, has_batch)
+    usual = {name: sizes.usual(shape) for name, shape in sizes.named.items()}
+    require_size(usual)
+    facts = {key: value for key, value in vars(source).items() if key in ModelInfo.model_fields}
+    del facts["inputs"]
+    first = next(iter(usual.values()))
+    batch = (first[0] or 1) if has_batch else 1
+    tensors = tuple(
+        TensorInfo(
+            name=name,
+            dtype=source.inputs[name].dtype,
+            shape=sample_shape(shape, batch),
+            open_axes=sizes.axes(name),
+        )
+        for name, shape in usual.items()
+    )
+    info = ModelInfo(inputs=tensors, outputs=(), fixed_batch=None, ranges=sizes.ranges, **facts)
+    data = draw(info, source.tokenizer)
+    is_causal = source.text == "causal"
+    result = _decoder(source, first[1], sizes, scratch) if is_causal else ""
+    if isinstance(result, str):
+        marks = DecoderGraph(why_not=result)
+        space = SizeSpace(sizes.ranges, [sizes.axes(name) for name in usual], batch)
+        examples = _Ones(tensors) if data.seeds else data
+        graph, traces = _traced(source, space, examples, has_batch, scratch)
+        opened = {
+            name: shape for name, shape in sizes.named.items() if sizes.axes(name) or not has_batch
+        }
+        normal = normalize(graph, opened, has_batch)
+        if is_causal:
+            normal.metadata_props.add(key=GRAPH_KEY, value=marks.model_dump_json())
+    else:
+        normal, traces = result
+    return Exported(
+        normal,
+        forward,
+        facts=facts,
+        tokenizer=source.tokenizer,
+        fixed_batch=None if has_batch else 1,
+        sizes=sizes,
+        suspects=traces.suspects,
+        was_traced_for=traces.guards[0].hold,
+    )
+
+
+def _all_shapes(source: Source, model: Model, shapes: GivenShapes) -> GivenShapes:
+    """Of every input, in their order."""
+    if unknown := sorted(shapes.keys() - source.inputs.keys()):
+        raise BitsweepError(
+            f"shapes: the model has no input {unknown[0]!r}, only {', '.join(source.inputs)}."
+        )
+    name, first = next(iter(source.inputs.items()))
+    shapes = {**image_shape(name, list(first.shape), model.preprocessing), **shapes}
+    if source.text and shapes:
+        shapes = dict.fromkeys(source.inputs, next(iter(shapes.values())))
+    return {name: shapes.get(name, tensor.shape) for name, tensor in source.inputs.items()}
+
+
+def _has_batch(source: Source, shapes: GivenShapes, forward: Forward) -> bool:
+    trials = [trial_input(name, source.inputs[name].dtype, shape) for name, shape in shapes.items()]
+    first = next(iter(shapes.values()))[0]
+    asked = [name for name, shape in shapes.items() if shape[0] == first]
+    return first == 1 or is_batch(trials, asked, forward)
+
+
+class _Ones:
+    """What a module is traced on without data: ones are valid in nearly every table and mask."""
+
+    def __init__(self, tensors: Sequence[TensorInfo]) -> None:
+        self._tensors = tensors
+
+    def __len__(self) -> int:
+        return 1
+
+    def batch_of(self, indices: Iterable[int]) -> list[np.ndarray]:
+        count = len(list(indices))
+        return [
+            np.ones((count if x.shape[0] == 1 else x.shape[0], *x.shape[1:]), x.dtype)
+            for x in self._tensors
+        ]
+
+
+def _traced(
+    source: Source, space: SizeSpace, data: Batched, has_batch: bool, scratch: Path
+) -> tuple[onnx.ModelProto, Traces]:
+    def run(sizes: Sizes) -> None:
+        run_module(source.module, space.inputs_at(data, sizes))
+
+    with SizeSearch(space, run).explaining():
+        return export_module(source.module, list(source.inputs), space, data, has_batch, scratch)
+
+
+def _decoder(
+    source: Source, length: int, sizes: OpenShapes, scratch: Path
+) -> tuple[onnx.ModelProto, Traces] | str:
+    """The graph for any number of tokens, which `sizes` then says; or why there is none."""
+    from bitsweep.models.decoder import export_decoder
+    from bitsweep.models.decoder_watcher import NoCacheError
+
+    given = sizes.ranges.get(LENGTH_AXIS)
+    try:
+        normal, decoder, guards = export_decoder(
+            source.module.network, length, given.high if given else None, scratch
+        )
+    except NoCacheError as reason:
+        log.info("the model gets no prefill or decode, because %s", reason)
+        return str(reason)
+    sizes.ranges[LENGTH_AXIS] = given or SizeRange(low=1, high=decoder.positions, usual=length)
+    sizes.named["input_ids"] = [1, LENGTH_AXIS]
+    return normal, Traces([guards])
