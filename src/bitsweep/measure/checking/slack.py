@@ -208,6 +208,9 @@ def _elementwise(step: _Step) -> Sequence[Slack]:
     if operator == "QuantizeLinear" and zero_slack is not None:
         bounds = ml_dtypes.iinfo(result.dtype)
         parts.append(as_numbers(np.isin(result, (bounds.min, bounds.max))) * zero_slack.max())
+    if operator == "Mul" and len(margins) == 2:
+        # Where both factors are zero, neither moves the product alone.
+        parts.append(margins[0] * margins[1])
     if is_float(result.dtype) and not step.gives_whole:
         parts.append(_sizes(result, _CURVE if operator in _ACTIVATIONS | _POWERS else ROUNDING))
         if operator in _ACTIVATIONS | _POWERS:

@@ -136,6 +136,17 @@ class Stretches:
                 first = min((result for result, _, _ in matches), key=lambda each: each.call)
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
                 tensors[name] = self._adopt(name, tensor, matches, depth)
+                if node.op_type == "DequantizeLinear":
+                    tensors[name] = self._with_own_rounding(tensors[name], node, inputs)
+
+    def _with_own_rounding(
+        self, adopted: Tensor, node: onnx.NodeProto, inputs: list[Tensor | None]
+    ) -> Tensor:
+        """Another kernel may read the same integers, and round differently as it scales them."""
+        exact = [tensor and replace(tensor, slack=None) for tensor in inputs]
+        rounding = evaluate(node, exact, self._runner)[0].slack
+        slacks = [slack for slack in (adopted.slack, rounding) if slack is not None]
+        return replace(adopted, slack=np.fmax.reduce(slacks)) if slacks else adopted
 
     def _keep(self, name: str, constant: Tensor) -> None:
         """A large model's dequantized weights are computed again for each input."""
