@@ -10,7 +10,9 @@ from bitsweep.data.tokens import Sentence, ids_index, token_count
 from bitsweep.results.inputs import Padding
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.tables import shortened
 
+_LONGEST_NAME = 80
 _MOST_CHARACTERS_A_TOKEN = 100
 """Of a text that is longer than this allows, the tokenizer sees only the end that is kept."""
 
@@ -35,7 +37,7 @@ def encode(
         if len(tokens) > length or texts != whole:
             tokenizer.enable_truncation(length, direction=side)
             tokens = tokenizer.encode(*texts)
-            cut.append(name)
+            cut.append(shortened(name, _LONGEST_NAME))
         types = tuple(tokens.type_ids) if any(tokens.type_ids) else ()
         sentences.append(Sentence(name, texts, tuple(tokens.ids), types))
     require_vocabulary(model, [sentence.ids for sentence in sentences])
