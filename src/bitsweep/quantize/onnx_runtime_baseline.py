@@ -35,6 +35,7 @@ from bitsweep.support.files import atomically
 from bitsweep.support.numerics import relative_error
 from bitsweep.support.steplog import Progress, last_line, log
 from bitsweep.targets.hardware import architecture_of, cpu_flags
+from bitsweep.tasks.table import used_outputs
 
 _JUDGED_INPUTS = 16
 _PERCENTILES = 99.999, 99.99, 99.9
@@ -248,7 +249,8 @@ def _outputs(
     model: onnx.ModelProto, inputs: Inputs, threads: int
 ) -> Iterator[tuple[list[np.ndarray], float]]:
     """For each batch, with the seconds that it took."""
-    expose_scores((model := copy_of(model)).graph)
+    model = copy_of(model)
+    expose_scores(model.graph, used_outputs(inputs.model))
     batch = inputs.model.fixed_batch or 1
     runner = OnnxRuntime(model.SerializeToString(), threads, batch)
     batches = [arrays for arrays, _ in inputs.batches(batch)]
