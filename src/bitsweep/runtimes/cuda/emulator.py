@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from bitsweep.results.cuda import CudaProgram
+from bitsweep.targets.gpu_limits import most_shared_bytes
 from bitsweep.targets.nvcc import capability_of
 from bitsweep.targets.toolchain import run_tool
 
@@ -25,6 +26,7 @@ def build_driver(program: CudaProgram, folder: Path) -> Path:
     # C++ cannot spell an array that is sized at launch.
     source = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::shared;", program.source)
     parts = [
+        f"#define BITSWEEP_MOST_SHARED {most_shared_bytes(program.arch)}",
         *(f'#include "{name}"' for name in _HEADERS),
         *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.arch) == 90),
         source,

@@ -17,7 +17,7 @@ struct dim3 { unsigned x, y, z; };
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-constexpr int kPoison = 0xFF, kMostShared = 227 * 1024, kStackBytes = 256 * 1024;
+constexpr int kPoison = 0xFF, kMostShared = BITSWEEP_MOST_SHARED, kStackBytes = 256 * 1024;
 inline const char* fault = nullptr;
 alignas(1024) inline unsigned char shared[kMostShared];
 inline unsigned shared_bytes;

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from bitsweep.targets.gpu_limits import most_shared_bytes
 from bitsweep.targets.nvcc import capability_of
 
-_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
-"""The most for one block. Every GPU from sm_80 on has at least 99, and the earlier ones 48."""
 _MULTIPROCESSORS = {80: 108, 90: 132}
 _USUAL_MULTIPROCESSORS = 64
 
@@ -28,8 +27,7 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        capability = capability_of(self.name)
-        return 1024 * _SHARED_KILOBYTES.get(capability, 99 if capability >= 80 else 48)
+        return most_shared_bytes(self.name)
 
     @property
     def multiprocessors(self) -> int:

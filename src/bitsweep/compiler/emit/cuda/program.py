@@ -14,6 +14,7 @@ from bitsweep.compiler.emit.cuda.functions import Functions
 from bitsweep.compiler.ir.graph import dtype_of, entries_of, op_name, shape_of
 from bitsweep.results.cuda import Call, CudaProgram, Entry, Launch, Placed, Space
 from bitsweep.support.errors import BitsweepError
+from bitsweep.targets.gpu_limits import most_shared_bytes
 
 _ALIGNMENT = 256
 _WITHOUT_EFFECT = (
@@ -26,6 +27,7 @@ def program_of(module: tvm.IRModule, context: Context) -> tuple[CudaProgram, byt
     """And its weights."""
     planner = _Planner(Functions(module, context))
     entries = {name: planner.entry(name, module[name]) for name in entries_of(module)}
+    _require_shared_memory(planner.launches, context.backend.machine.name)
     digest = hashlib.sha256(planner.weights).hexdigest()
     planner.weights[: len(digest)] = digest.encode()
     program = CudaProgram(
@@ -38,6 +40,16 @@ def program_of(module: tvm.IRModule, context: Context) -> tuple[CudaProgram, byt
         weights_digest=digest,
     )
     return program, bytes(planner.weights)
+
+
+def _require_shared_memory(launches: list[Launch], arch: str) -> None:
+    limit = most_shared_bytes(arch)
+    for launch in launches:
+        if launch.shared_bytes > limit:
+            raise BitsweepError(
+                f"{launch.kernel} needs {launch.shared_bytes:,} bytes of shared memory, and {arch} "
+                f"has {limit:,}. Compile the model for a GPU that has more, or for a CPU."
+            )
 
 
 def _placed(space: Space, offset: int, tensor: Expr) -> Placed:

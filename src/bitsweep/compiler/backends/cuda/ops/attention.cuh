@@ -5,14 +5,15 @@ namespace bs {
 BITSWEEP_INLINE void positions_of(const int64_t* tokens, const int64_t* first, int64_t* checked, int64_t* positions) {
   wait_for_earlier_kernels();
   int row = threadIdx.x;
-  while (tokens[row] < 0) --row;
+  while (row > 0 && tokens[row] < 0) --row;
   checked[threadIdx.x] = tokens[row];
   positions[threadIdx.x] = first[0] + row;
 }
 
 // A block takes one head of one row. It reads the new tokens' keys and values from `projected`,
-// so it need not wait for the blocks that put them in the cache.
-template <int kHeads, int kSize, int kCapacity, int kThreads>
+// so it need not wait for the blocks that put them in the cache. The softmax is online: it takes
+// kTile positions at a time, and scales its sums down when a tile has a larger score.
+template <int kHeads, int kSize, int kCapacity, int kTile, int kThreads>
 BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* positions, const int32_t* layer,
                                       float* cache, float* mixed) {
   constexpr int width = kHeads * kSize, quads = kSize / 4, slices = kThreads / quads;
@@ -29,30 +30,39 @@ BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* pos
   for (int i = threadIdx.x; i < 2 * kSize; i += kThreads) {
     cached(i / kSize, position)[i % kSize] = fresh(1 + i / kSize, position)[i % kSize];
   }
+  const bool sums_values = threadIdx.x < slices * quads;
   float largest = minus_infinity(), total = 0;
-  for (int at = threadIdx.x; at <= position; at += kThreads) {
-    const float *query = fresh(0, position), *key = at < first ? cached(0, at) : fresh(1, at);
-    float score = 0;
-    BITSWEEP_UNROLL
-    for (int quad = 0; quad < quads; ++quad) {
-      score = dot<float>(score, narrow<float>(read(query, quad)), narrow<float>(read(key, quad)));
+  Quad sum = all(0);
+  for (int start = 0; start <= position; start += kTile) {
+    const int end = least(start + kTile, position + 1);
+    const float earlier = largest;
+    for (int at = start + threadIdx.x; at < end; at += kThreads) {
+      const float *query = fresh(0, position), *key = at < first ? cached(0, at) : fresh(1, at);
+      float score = 0;
+      BITSWEEP_UNROLL
+      for (int quad = 0; quad < quads; ++quad) {
+        score = dot<float>(score, narrow<float>(read(query, quad)), narrow<float>(read(key, quad)));
+      }
+      shares[at - start] = score / sqrtf(kSize);
+      largest = larger(largest, shares[at - start]);
     }
-    shares[at] = score / sqrtf(kSize);
-    largest = larger(largest, shares[at]);
+    largest = across_block<kThreads>(largest, Larger{});
+    const float rescale = expf(earlier - largest);
+    total *= rescale;
+    sum = each([&](int i) { return sum.at[i] * rescale; });
+    for (int i = threadIdx.x; i < end - start; i += kThreads) total += shares[i] = expf(shares[i] - largest);
+    __syncthreads();
+    if (sums_values) {
+      _Pragma("unroll 8")
+      for (int at = start + threadIdx.x / quads; at < end; at += slices) {
+        const Quad value = read(at < first ? cached(1, at) : fresh(2, at), threadIdx.x % quads);
+        sum = each([&](int i) { return sum.at[i] + shares[at - start] * value.at[i]; });
+      }
+    }
+    __syncthreads();
   }
-  largest = across_block<kThreads>(largest, Larger{});
-  for (int at = threadIdx.x; at <= position; at += kThreads) total += shares[at] = expf(shares[at] - largest);
+  if (sums_values) reinterpret_cast<uint4*>(partials)[threadIdx.x] = narrow<float>(sum);
   total = across_block<kThreads>(total, Plus{});
-
-  if (threadIdx.x < slices * quads) {
-    Quad sum = all(0);
-    _Pragma("unroll 8")
-    for (int at = threadIdx.x / quads; at <= position; at += slices) {
-      const Quad value = read(at < first ? cached(1, at) : fresh(2, at), threadIdx.x % quads);
-      sum = each([&](int i) { return sum.at[i] + shares[at] * value.at[i]; });
-    }
-    reinterpret_cast<uint4*>(partials)[threadIdx.x] = narrow<float>(sum);
-  }
   __syncthreads();
   for (int channel = threadIdx.x; channel < kSize; channel += kThreads) {
     float sum = 0;

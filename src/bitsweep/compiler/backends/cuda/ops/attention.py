@@ -8,6 +8,8 @@ from bitsweep.results.decoder import Decoder
 
 TEMPLATE = "attention.cuh"
 _THREADS = 256
+_TILE = 2048
+"""The positions whose scores are in shared memory at once."""
 
 
 def positions(rows: int) -> tirx.PrimFunc:
@@ -27,6 +29,7 @@ def cached_attention(decoder: Decoder, rows: int) -> tirx.PrimFunc:
         ("mixed", [1, rows, heads * size], "float32"),
     ]
     names = listed(*(name for name, _, _ in arguments))
-    body = f"bs::cached_attention<{listed(heads, size, capacity, _THREADS)}>({names});"
-    shared = 4 * (QUAD * _THREADS + capacity)
+    tile = min(capacity, _TILE)
+    body = f"bs::cached_attention<{listed(heads, size, capacity, tile, _THREADS)}>({names});"
+    shared = 4 * (QUAD * _THREADS + tile)
     return carrier(arguments, CudaKernel((), body, heads * rows, _THREADS, shared))
