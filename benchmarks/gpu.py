@@ -35,7 +35,7 @@ from bitsweep.results.cuda import CudaProgram
 from bitsweep.results.library import read_info
 from bitsweep.results.summary import Line, Summary
 from bitsweep.results.target import ProbedTarget
-from bitsweep.ship.cuda import export_cuda, program_in
+from bitsweep.ship.cuda import export_cuda
 from bitsweep.sweep.workflow.cache_keys import kernel_code_key
 from bitsweep.targets.cpu_features import resolve
 from bitsweep.targets.nvcc import nvcc_options
@@ -125,7 +125,9 @@ def decode_bytes(program: CudaProgram, info: Any, tokens: int) -> int:
 
 def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidates: int) -> None:
     built, folder = compiled(spec, probed, work), kit / spec.name
-    program = program_in(built.library, info := read_info(built.library))
+    info = read_info(built.library)
+    program = info.cuda
+    assert program
     vocabulary = info.decoder and info.decoder.vocabulary
     given = seeded.inputs(shape := list(program.entries["main"].inputs[0].shape), vocabulary)
     limit, *_ = export_cuda(built.library, built.source, [given], folder, "model")

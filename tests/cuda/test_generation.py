@@ -74,6 +74,14 @@ def test_any_prompt_gives_transformers_logits_with_either_cache(folder):
     step("prefill", TOKENS[20:29], 0, caches[1])
     logits, _ = step("decode", TOKENS[9:10], 9, caches[0])
     assert relative_error([logits.numpy().ravel()], [expected[9]]) < 1e-4
+    extend = library.extender(decoder)
+    generation.prefill(TOKENS[:5].tolist())
+    step("prefill", TOKENS[20:29], 0, caches[1])
+    for name, count, first in (("prefill", 2, 6), ("decode", 1, 6), ("decode", 1, POSITIONS - 1)):
+        with pytest.raises(ValueError, match=f"position is {first}, and the cache holds 5 tokens"):
+            extend(name, TOKENS[None, :count], np.array([first]))
+    # Neither those calls nor one with another cache has touched the session's own.
+    assert relative_error([generation.decode(TOKENS[5])], [expected[5]]) < 1e-4
     with pytest.raises(ValueError, match="token must be below"):
         generation.prefill([VOCABULARY])
     with pytest.raises(ValueError, match=f"from 1 to {POSITIONS} tokens"):

@@ -51,7 +51,10 @@ class Entry(Call):
 
 
 class CudaProgram(Fields):
-    """The weights start with their digest, by which they are found in a library."""
+    """The weights start with their digest, by which they are found in a library.
+
+    `fault_messages` has each guard's error by its number, as a printf format.
+    """
 
     arch: str
     source: str
@@ -60,6 +63,7 @@ class CudaProgram(Fields):
     arena_bytes: int
     weights_bytes: int
     weights_digest: str
+    fault_messages: dict[int, str] = {}
 
     @property
     def kernels(self) -> list[str]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from bitsweep.compiler.emit.cuda.tables import IMAGE, SESSION, WEIGHTS, tables
+from bitsweep.graph.external import load_model
 from bitsweep.measure.checking.outputs import WholeOutputs
 from bitsweep.results.cuda import CudaProgram, Placed
-from bitsweep.results.library import LibraryInfo, read_info
+from bitsweep.results.library import read_info
 from bitsweep.results.model import TensorInfo
 from bitsweep.ship.interface import Buffer, limits_of, require_name, write_sources
 from bitsweep.support.errors import BitsweepError
@@ -25,12 +25,6 @@ def _buffers(tensors: Sequence[TensorInfo], places: Sequence[Placed]) -> list[Bu
     return [Buffer(tensor.name, each.dtype, each.shape, each.shape) for tensor, each in pairs]
 
 
-def program_in(library: Path, info: LibraryInfo) -> CudaProgram:
-    if not info.cuda:
-        raise BitsweepError(f"{library} is an earlier release's. Run its sweep again.")
-    return info.cuda
-
-
 def weights_in(library: Path, program: CudaProgram) -> bytes:
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
         if (start := whole.find(program.weights_digest.encode())) < 0:
@@ -43,11 +37,11 @@ def export_cuda(
 ) -> list[float]:
     """`source` is the ONNX file that the library was compiled from. Gives each output's limit."""
     require_name(name)
-    program = program_in(library, info := read_info(library))
-    whole, main = (
-        WholeOutputs(onnx.load(source), [inputs], physical_cores()),
-        program.entries["main"],
-    )
+    info = read_info(library)
+    program = info.cuda
+    assert program
+    main = program.entries["main"]
+    whole = WholeOutputs(load_model(source), [inputs], physical_cores())
     facts = {
         "name": name,
         "gpu": program.arch,

@@ -1,4 +1,7 @@
 // The calls of NVIDIA's driver that a library makes, over emulated kernels and the host's memory.
+//
+// There are two GPUs. Work on a stream is done only when that stream is waited for, so work on the
+// wrong stream gives a wrong result.
 #pragma once
 #include <cstdlib>
 #include <ctime>
@@ -9,76 +12,124 @@
 #include "threads.h"
 
 namespace emulator {
-// Binds a kernel to the values that its arguments have now.
-using Kernel = std::function<std::function<void()>(void** arguments)>;
+constexpr int kDevices = 2, kSharedWithoutAsking = 48 * 1024;
+using Work = std::function<void()>;
+
+struct Kernel {
+  // Binds the kernel to the values that its arguments have now.
+  std::function<Work(void** arguments)> bind;
+  unsigned shared_limit = kSharedWithoutAsking;
+};
 inline std::map<std::string, Kernel> kernels;
 
 template <class... Arguments, size_t... kIndex>
-Kernel binder(void (*function)(Arguments...), std::index_sequence<kIndex...>) {
-  return [=](void** arguments) -> std::function<void()> {
+Kernel kernel_of(void (*function)(Arguments...), std::index_sequence<kIndex...>) {
+  return {[=](void** arguments) -> Work {
     return [function, values = std::make_tuple(*static_cast<Arguments*>(arguments[kIndex])...)] {
       std::apply(function, values);
     };
-  };
+  }};
 }
 
 template <class... Arguments>
 bool add_kernel(const char* name, void (*function)(Arguments...)) {
-  return kernels.emplace(name, binder(function, std::index_sequence_for<Arguments...>{})).second;
+  return kernels.emplace(name, kernel_of(function, std::index_sequence_for<Arguments...>{})).second;
 }
 
 struct Config { dim3 grid, block; unsigned shared_bytes; };
-using Graph = std::vector<std::pair<Config, std::function<void()>>>;
+using Graph = std::vector<std::pair<Config, Work>>;
 inline Graph recording;
-}  // namespace emulator
+
+struct Context { int device; };
+inline Context primary_contexts[kDevices] = {{0}, {1}};
+// A plain array, as a session may end after the thread's objects have been destroyed.
+inline thread_local Context* context_stack[16];
+inline thread_local int context_depth;
+inline Context* current_context() { return context_stack[context_depth]; }
+
+struct Stream {
+  Context* context;
+  std::vector<Work> waiting;
+};
+
+inline int status() { return fault != nullptr; }
+
+inline int enqueue(Stream* stream, Work work) {
+  require(stream->context == current_context(), "the stream is another GPU's");
+  if (!fault) stream->waiting.push_back(std::move(work));
+  return status();
+}
+
+inline void run_graph(const Graph& graph) {
+  for (const auto& [config, work] : graph) {
+    gridDim = config.grid, blockDim = config.block;
+    shared_bytes = config.shared_bytes, kernel = work;
+    if (!fault) run_grid();
+  }
+}
 
 #define EXPORTED extern "C" __attribute__((visibility("default"))) int
 #define NOTHING_TO_DO(name) EXPORTED name() { return 0; }
-NOTHING_TO_DO(cuInit) NOTHING_TO_DO(cuDevicePrimaryCtxRetain) NOTHING_TO_DO(cuDevicePrimaryCtxRelease_v2)
-NOTHING_TO_DO(cuCtxPushCurrent_v2) NOTHING_TO_DO(cuCtxPopCurrent_v2) NOTHING_TO_DO(cuFuncSetAttribute)
-NOTHING_TO_DO(cuModuleLoadData) NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamCreate)
-NOTHING_TO_DO(cuStreamSynchronize) NOTHING_TO_DO(cuStreamBeginCapture_v2) NOTHING_TO_DO(cuGraphDestroy)
+NOTHING_TO_DO(cuInit) NOTHING_TO_DO(cuDevicePrimaryCtxRelease_v2) NOTHING_TO_DO(cuModuleLoadData)
+NOTHING_TO_DO(cuModuleUnload) NOTHING_TO_DO(cuStreamBeginCapture_v2) NOTHING_TO_DO(cuGraphDestroy)
+
+EXPORTED cuDeviceGet(int* device, int ordinal) {
+  require(ordinal >= 0 && ordinal < kDevices, "there is no such GPU");
+  return *device = ordinal, status();
+}
+EXPORTED cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = primary_contexts + device, 0; }
+EXPORTED cuCtxGetCurrent(Context** context) { return *context = current_context(), 0; }
+EXPORTED cuCtxGetDevice(int* device) { return *device = current_context()->device, 0; }
+EXPORTED cuCtxPushCurrent_v2(Context* context) { return context_stack[++context_depth] = context, 0; }
+EXPORTED cuCtxPopCurrent_v2(Context** context) { return *context = context_stack[context_depth--], 0; }
+
+EXPORTED cuStreamCreate(Stream** stream) { return *stream = new Stream{current_context()}, 0; }
+EXPORTED cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
+EXPORTED cuStreamSynchronize(Stream* stream) {
+  for (const Work& work : std::exchange(stream->waiting, {})) {
+    if (!fault) work();
+  }
+  return status();
+}
 
 EXPORTED cuEventCreate(clock_t** event) { return *event = new clock_t, 0; }
 EXPORTED cuEventDestroy_v2(clock_t* event) { return delete event, 0; }
-EXPORTED cuEventRecord(clock_t* event) { return *event = clock(), 0; }
+EXPORTED cuEventRecord(clock_t* event, Stream* stream) { return enqueue(stream, [=] { *event = clock(); }); }
 EXPORTED cuEventElapsedTime(float* ms, clock_t* start, clock_t* end) {
   return *ms = 1e3 * (*end - *start) / CLOCKS_PER_SEC, 0;
 }
 
-EXPORTED cuGetErrorString(int, const char** text) { return *text = emulator::fault, 0; }
+EXPORTED cuGetErrorString(int, const char** text) { return *text = fault, 0; }
 EXPORTED cuMemFree_v2(void* memory) { return free(memory), 0; }
-EXPORTED cuMemcpyAsync(void* to, const void* from, size_t bytes) { return memmove(to, from, bytes), 0; }
-EXPORTED cuGraphExecDestroy(emulator::Graph* graph) { return delete graph, 0; }
+EXPORTED cuGraphExecDestroy(Graph* graph) { return delete graph, 0; }
 EXPORTED cuGraphInstantiateWithFlags(void** ready, void* graph) { return *ready = graph, 0; }
+EXPORTED cuGraphLaunch(const Graph* graph, Stream* stream) { return enqueue(stream, [=] { run_graph(*graph); }); }
+
+EXPORTED cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
+  return enqueue(stream, [=] { memmove(to, from, bytes); });
+}
 
 EXPORTED cuMemAlloc_v2(void** memory, size_t bytes) {
-  emulator::require(!posix_memalign(memory, 256, bytes), "out of memory");
-  if (!emulator::fault) memset(*memory, emulator::kPoison, bytes);
-  return bool(emulator::fault);
+  require(!posix_memalign(memory, 256, bytes), "out of memory");
+  if (!fault) memset(*memory, kPoison, bytes);
+  return status();
 }
 
-EXPORTED cuModuleGetFunction(emulator::Kernel** kernel, void*, const char* name) {
-  return *kernel = &emulator::kernels.at(name), 0;
+EXPORTED cuModuleGetFunction(Kernel** found, void*, const char* name) { return *found = &kernels.at(name), 0; }
+
+// The only attribute that a library sets is the most shared memory that it will ask for.
+EXPORTED cuFuncSetAttribute(Kernel* function, int, int bytes) {
+  require(bytes <= kMostShared, "more shared memory than this GPU has");
+  return function->shared_limit = bytes, status();
 }
 
-EXPORTED cuLaunchKernelEx(const emulator::Config* config, emulator::Kernel* kernel, void** arguments) {
+EXPORTED cuLaunchKernelEx(const Config* config, Kernel* function, void** arguments) {
   const dim3 grid = config->grid, block = config->block;
-  emulator::require(block.x * block.y * block.z <= 1024 && grid.y < 65536 && grid.z < 65536 &&
-                        config->shared_bytes <= emulator::kMostShared, "a launch that is too large");
-  emulator::recording.emplace_back(*config, (*kernel)(arguments));
-  return bool(emulator::fault);
+  require(block.x * block.y * block.z <= 1024 && grid.y < 65536 && grid.z < 65536 &&
+              config->shared_bytes <= function->shared_limit, "a launch that is too large");
+  recording.emplace_back(*config, function->bind(arguments));
+  return status();
 }
 
-EXPORTED cuStreamEndCapture(void*, emulator::Graph** graph) {
-  return *graph = new emulator::Graph(std::exchange(emulator::recording, {})), 0;
-}
-
-EXPORTED cuGraphLaunch(const emulator::Graph* graph) {
-  for (const auto& [config, kernel] : *graph) {
-    gridDim = config.grid, blockDim = config.block;
-    emulator::shared_bytes = config.shared_bytes, emulator::kernel = kernel;
-    if (!emulator::fault) emulator::run_grid();
-  }
-  return bool(emulator::fault);
-}
+EXPORTED cuStreamEndCapture(void*, Graph** graph) { return *graph = new Graph(std::exchange(recording, {})), 0; }
+}  // namespace emulator

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -30,7 +31,12 @@ struct Program {
   Entry main, prefill, decode;
   size_t cache_bytes;
   int64_t positions, vocabulary;
+  std::map<long long, const char*> fault_messages;
 };
+
+// The arena starts with this. The first guard that meets a bad value, such as an index outside its
+// table, fills it in. Every guard gives the kernels after it a safe value instead.
+struct Fault { long long number, value, low, high; };
 
 // The few parts of cuda.h that are needed, so that any C++ compiler will do.
 using Handle = void*;
@@ -43,11 +49,13 @@ struct LaunchConfig {
 };
 constexpr int kDynamicSharedLimit = 8, kProgrammaticSerialization = 6;
 constexpr unsigned kNonBlocking = 1, kCaptureThisThread = 1;
+constexpr char kDriverName[] = "libcuda.so.1";
 
 class Driver {
  public:
-  explicit Driver(const char* path) : library_(dlopen(path, RTLD_NOW)) {
+  explicit Driver(const char* path = kDriverName) : library_(dlopen(path, RTLD_NOW)) {
     if (!library_) throw std::runtime_error(std::string("NVIDIA's driver is not installed: ") + dlerror());
+    (*this)("cuInit", 0u);
   }
   template <class... Arguments>
   int attempt(const char* name, Arguments... arguments) const {
@@ -63,20 +71,33 @@ class Driver {
     }
   }
 
+  // The GPU that the calling thread has chosen, as with cudaSetDevice, or else the first.
+  int current_device() const {
+    Handle context = nullptr;
+    int device = 0;
+    (*this)("cuCtxGetCurrent", &context);
+    if (context) (*this)("cuCtxGetDevice", &device);
+    return device;
+  }
+
  private:
   void* library_;
 };
 
-// One copy of the weights and one arena on the first GPU. One thread at a time may use it.
+// One copy of the weights and one arena on one GPU. One thread at a time may use it.
+// Every call leaves the thread's current GPU as it was.
 class Session {
  public:
-  explicit Session(const Program& program, const char* driver = "libcuda.so.1")
+  explicit Session(const Program& program, const Driver& driver = Driver())
+      : Session(program, driver, driver.current_device()) {}
+  Session(const Program& program, const Driver& driver, int device)
       : program_(program), cu_(driver), launches_(program.launches, program.launches + program.launch_count) {
-    cu_("cuInit", 0u);
-    cu_("cuDevicePrimaryCtxRetain", &context_, 0);
+    cu_("cuDeviceGet", &device_, device);
+    cu_("cuDevicePrimaryCtxRetain", &context_, device_);
     try {
       const Current current(*this);
-      cu_("cuStreamCreate", &stream_, 0u);
+      cu_("cuStreamCreate", &own_stream_, 0u);
+      stream_ = own_stream_;
       cu_("cuStreamCreate", &recorder_, kNonBlocking);
       for (Handle& event : events_) cu_("cuEventCreate", &event, 0u);
       cu_("cuMemAlloc_v2", &bases_[ARENA], program.arena_bytes);
@@ -84,6 +105,7 @@ class Session {
       if (program.cache_bytes) cu_("cuMemAlloc_v2", &own_cache_, program.cache_bytes);
       bases_[CACHE] = own_cache_;
       copy(pointer({WEIGHTS, 0}), program.weights, program.weights_bytes);
+      clear_fault();
       const Handle module = load(program.image);
       for (const Launch& launch : launches_) kernels_.push_back(kernel(module, launch));
       cu_("cuStreamSynchronize", stream_);
@@ -95,17 +117,28 @@ class Session {
   Session(const Session&) = delete;
   ~Session() { release(); }
 
+  // Later calls run on this stream. The session's own stands in for the default stream: it waits
+  // for that one, but not for other sessions.
+  void use_stream(Handle stream) { stream_ = stream ? stream : own_stream_; }
+
   // The buffers may be in the host's memory or in the GPU's.
   void run(const Entry& entry, const void* const* inputs, void* const* outputs) {
     const Current current(*this);
     for (const Tensor& each : entry.inputs) copy(pointer(each.start), *inputs++, each.bytes);
     if (entry.count) cu_("cuGraphLaunch", graph(entry.first, entry.count, 1), stream_);
     for (const Tensor& each : entry.outputs) copy(*outputs++, pointer(each.start), each.bytes);
+    if (!program_.fault_messages.empty()) copy(&fault_, pointer({ARENA, 0}), sizeof fault_);
     cu_("cuStreamSynchronize", stream_);
+    if (fault_.number) {
+      char message[512];
+      snprintf(message, sizeof message, program_.fault_messages.at(fault_.number), fault_.value, fault_.low, fault_.high);
+      clear_fault();
+      throw std::invalid_argument(message);
+    }
   }
 
   // Reads tokens from position `first` on, and gives the logits after the last. A `cache` must be
-  // in the GPU's memory; without one the session's own is used.
+  // in the GPU's memory; without one the session's own is used, whose length it knows.
   void extend(const int64_t* tokens, int64_t count, int64_t first, void* logits, void* cache = nullptr) {
     if (count < 1 || first < 0 || first > program_.positions - count) {
       throw std::invalid_argument("the model takes from 1 to " + std::to_string(program_.positions) + " tokens in all");
@@ -113,6 +146,11 @@ class Session {
     if (std::any_of(tokens, tokens + count, [&](int64_t each) { return each < 0 || each >= program_.vocabulary; })) {
       throw std::invalid_argument("a token must be below " + std::to_string(program_.vocabulary));
     }
+    if (!cache && first > cached_tokens_) {
+      throw std::invalid_argument("the position is " + std::to_string(first) + ", and the cache holds " +
+                                  std::to_string(cached_tokens_) + " tokens");
+    }
+    if (!cache) cached_tokens_ = first;
     const uint64_t wanted = cache ? reinterpret_cast<uint64_t>(cache) : own_cache_;
     if (wanted != bases_[CACHE]) forget_graphs(), bases_[CACHE] = wanted;
     const Entry& entry = count == 1 ? program_.decode : program_.prefill;
@@ -123,6 +161,7 @@ class Session {
       const void* inputs[] = {part.data(), &first};
       run(entry, inputs, &logits);
     }
+    if (!cache) cached_tokens_ += count;
   }
 
   // Runs some launches on whatever the arena holds, and gives their seconds by the GPU's clock.
@@ -135,6 +174,7 @@ class Session {
     cu_("cuEventRecord", events_[0], stream_);
     cu_("cuGraphLaunch", recorded, stream_);
     cu_("cuEventRecord", events_[1], stream_);
+    clear_fault();
     cu_("cuStreamSynchronize", stream_);
     float milliseconds = 0;
     cu_("cuEventElapsedTime", &milliseconds, events_[0], events_[1]);
@@ -142,7 +182,13 @@ class Session {
   }
 
   void* pointer(Argument at) const { return reinterpret_cast<void*>(bases_[at.space] + at.value); }
-  void* own_cache() const { return reinterpret_cast<void*>(own_cache_); }
+
+  // Room on the GPU for a cache that the caller keeps in the host's memory.
+  void* staged_cache() {
+    const Current current(*this);
+    if (!staged_cache_) cu_("cuMemAlloc_v2", &staged_cache_, program_.cache_bytes);
+    return reinterpret_cast<void*>(staged_cache_);
+  }
 
   void copy_now(void* to, const void* from, size_t bytes) {
     const Current current(*this);
@@ -187,6 +233,11 @@ class Session {
     if (bytes) cu_("cuMemcpyAsync", to, from, bytes, stream_);
   }
 
+  void clear_fault() {
+    fault_ = {};
+    if (!program_.fault_messages.empty()) copy_now(pointer({ARENA, 0}), &fault_, sizeof fault_);
+  }
+
   void record(int index, bool is_first) {
     const Launch& launch = launches_[index];
     std::vector<void*> values, places;
@@ -229,17 +280,17 @@ class Session {
     if (cu_.attempt("cuCtxPushCurrent_v2", context_)) return;
     forget_graphs();
     for (Handle module : modules_) cu_.attempt("cuModuleUnload", module);
-    for (uint64_t memory : {bases_[ARENA], bases_[WEIGHTS], own_cache_}) {
+    for (uint64_t memory : {bases_[ARENA], bases_[WEIGHTS], own_cache_, staged_cache_}) {
       if (memory) cu_.attempt("cuMemFree_v2", memory);
     }
     for (Handle event : events_) {
       if (event) cu_.attempt("cuEventDestroy_v2", event);
     }
-    for (Handle stream : {stream_, recorder_}) {
+    for (Handle stream : {own_stream_, recorder_}) {
       if (stream) cu_.attempt("cuStreamDestroy_v2", stream);
     }
     cu_.attempt("cuCtxPopCurrent_v2", &context_);
-    cu_.attempt("cuDevicePrimaryCtxRelease_v2", 0);
+    cu_.attempt("cuDevicePrimaryCtxRelease_v2", device_);
   }
 
   const Program& program_;
@@ -247,7 +298,10 @@ class Session {
   std::vector<Launch> launches_;
   std::vector<Handle> kernels_, modules_;
   std::map<std::tuple<int, int, int>, Handle> graphs_;
-  Handle context_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
-  uint64_t bases_[4] = {}, own_cache_ = 0;
+  int device_ = 0;
+  Handle context_ = nullptr, own_stream_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
+  uint64_t bases_[4] = {}, own_cache_ = 0, staged_cache_ = 0;
+  int64_t cached_tokens_ = 0;
+  Fault fault_ = {};
 };
 }  // namespace
