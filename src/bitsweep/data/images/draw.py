@@ -42,19 +42,24 @@ def draw_image_inputs(
     is_own_calibration = split.name == "calibration" and not split.pooled
     task = model.task.name if model.task else ""
     own, on_labels = None, []
-    if split.path and split.name != "check" and _takes_own_labels(model, is_stated):
+    if split.path and _takes_own_labels(model, is_stated):
         try:
             own = _own_labels(model, split.path, is_scored=not is_own_calibration)
         except BitsweepError as error:
-            if is_stated and not is_own_calibration:
+            if is_stated and not is_own_calibration and split.name != "check":
                 raise
             on_labels = [f"the labels are not used: {error}".rstrip(".")]
-    elif split.path and split.name != "check" and not task and _has_own_classes(model):
+    elif split.path and not task and _has_own_classes(model):
         own = _folder_for_each_output(model, split.path, is_scored=not is_own_calibration)
     if task in ("", "classification") and (outputs := reordered_outputs(model, how)):
         own = _imagenets_by_name(model, split, outputs) or own
     if own and is_stated and task != CUSTOM and not why_no_top1(model, how):
         own = None if _are_imagenets(split.path) else own
+    if own and task != CUSTOM:
+        model = with_class_names(model, own.names)
+    if split.name == "check":
+        # The library keeps the names of the classes. Its check needs no labels.
+        own = None
     images = own.images if own else _usual_images(model, split, how)
     if split.name == "calibration" and not split.path:
         # A tenth of the sample would be too few.
@@ -82,7 +87,7 @@ def draw_image_inputs(
     indices = tuple(entry.label or 0 for entry in entries if own)
     raw = tuple(own.names[index] for index in indices) if own and task == CUSTOM else ()
     return Inputs(
-        model=with_class_names(model, own.names) if own and not raw else model,
+        model=model,
         dataset=images.name,
         notes=tuple(notes),
         calibration_notes=tuple(calibration_notes),
