@@ -134,8 +134,10 @@ def _padding(name: str, module: Network, tokenizer: Any) -> tuple[int, str, tupl
     config = network.config.get_text_config()
     vocabulary = getattr(config, "vocab_size", len(tokenizer))
     stated = getattr(config, "pad_token_id", None)
-    named = (tokenizer.pad_token_id, stated, tokenizer.eos_token_id, *tokenizer.all_special_ids)
-    pad_ids = [token for token in dict.fromkeys(named) if token in range(vocabulary)]
+    # Any text may end in the unknown token.
+    others = [token for token in tokenizer.all_special_ids if token != tokenizer.unk_token_id]
+    named = dict.fromkeys((tokenizer.pad_token_id, stated, tokenizer.eos_token_id, *others))
+    pad_ids = [token for token in named if token is not None and 0 <= token < vocabulary]
     text = tokenizer.decode(_ordinary_ids(min(vocabulary, len(tokenizer))))
     encoded = tokenizer(text, return_token_type_ids=True, truncation=True, max_length=_TRIED_TOKENS)
     ids, types = encoded["input_ids"], encoded["token_type_ids"]
@@ -149,7 +151,7 @@ def _padding(name: str, module: Network, tokenizer: Any) -> tuple[int, str, tupl
     expected = run(0, 0, 0)
     sides = dict.fromkeys((tokenizer.padding_side, "right", "left"))
     for side, pad_id in product(sides, pad_ids[:_TRIED_PADS] or [0]):
-        if pad_ids and stated not in range(vocabulary):
+        if pad_ids and stated not in pad_ids:
             config.pad_token_id = pad_id
         before = _TRIED_PADDING if side == "left" else 0
         padded = run(pad_id, before, _TRIED_PADDING - before)
