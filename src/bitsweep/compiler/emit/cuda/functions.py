@@ -18,6 +18,7 @@ from tvm.tirx.build import codegen_build
 from tvm_ffi import structural_map
 
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.ir.guards import fault_of
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.results.cuda import Launch, Placed, Space
 from bitsweep.support.errors import BitsweepError
@@ -41,6 +42,7 @@ class Functions:
         }
         self._ours = {n: kernel for n, each in functions.items() if (kernel := CudaKernel.of(each))}
         others = {name: each for name, each in functions.items() if name not in self._ours}
+        self.guards = {name: fault for name, each in others.items() if (fault := fault_of(each))}
         self._hosts, theirs = _split(others, context)
         self._overlaps = capability_of(context.backend.machine.name) >= 90
         helpers = dict.fromkeys(text for each in self._ours.values() for text in each.helpers)

@@ -12,11 +12,14 @@ from tvm.ir import Expr, GenericConst, GlobalVar
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.functions import Functions
 from bitsweep.compiler.ir.graph import dtype_of, entries_of, op_name, shape_of
+from bitsweep.compiler.ir.guards import FAULT_WORDS
 from bitsweep.results.cuda import Call, CudaProgram, Entry, Launch, Placed, Space
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.gpu_limits import most_shared_bytes
 
 _ALIGNMENT = 256
+_FAULT = Placed(space="arena", offset=0, shape=(FAULT_WORDS,), dtype="int64")
+"""Where every guard reports, and the session looks."""
 _WITHOUT_EFFECT = (
     *("null_value", "vm.kill_object", "vm.builtin.check_tensor_info", "vm.builtin.match_shape"),
     *("vm.builtin.check_tuple_info", "vm.builtin.make_tuple"),
@@ -38,6 +41,7 @@ def program_of(module: tvm.IRModule, context: Context) -> tuple[CudaProgram, byt
         arena_bytes=planner.arena_bytes,
         weights_bytes=len(planner.weights),
         weights_digest=digest,
+        fault_messages=dict(planner.functions.guards.values()),
     )
     return program, bytes(planner.weights)
 
@@ -101,7 +105,7 @@ class _Planner:
         return self._values[expr]
 
     def entry(self, name: str, function: relax.Function) -> Entry:
-        self._used, first, calls = 0, len(self.launches), []
+        self._used, first, calls = _ALIGNMENT, len(self.launches), []
         for index, each in enumerate(function.params):
             tensor = self._values[each] = _placed("cache", 0, each)
             if name == "main" or index < 2:
@@ -142,6 +146,9 @@ class _Planner:
     def _call(self, call: RelaxCall) -> Call:
         name, first = call.op.name_hint, len(self.launches)
         tensors = list(map(self._value, call.args))
+        if name in self.functions.guards:
+            tensors[-1] = _FAULT
+            self._unwritten.discard(call.args[-1])
         self.launches += self.functions.launches(name, tensors, self._allocate)
         results = [self._values[each] for each in call.args if each in self._unwritten]
         self._unwritten.difference_update(call.args)
