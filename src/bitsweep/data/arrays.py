@@ -129,7 +129,8 @@ def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
         raise BitsweepError(f"{where} must be [{wanted}], not {list(array.shape)}.")
     if array.dtype.kind not in "biuf":
         raise BitsweepError(f"{where} must be {tensor.dtype}, not {array.dtype}.")
-    array = array.reshape(-1, *tensor.shape)
+    count = 1 if array.shape in (own, tensor.shape) else len(array)
+    array = array.reshape(count, *tensor.shape)
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype, copy=False)
     if converted.dtype.kind == "f":

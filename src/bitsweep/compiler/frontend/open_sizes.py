@@ -10,8 +10,9 @@ from tvm import relax, te, tirx
 from tvm.ir import Expr, GenericConst
 from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
-from bitsweep.compiler.frontend import selection
+from bitsweep.compiler.frontend import selection, slices
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
+from bitsweep.compiler.ir.ranges import symbolic_sizes
 
 _Inputs = Sequence[Any]
 """TVM's list, which gives None for an input that is left out."""
@@ -41,10 +42,10 @@ def _sized_by(builder: relax.BlockBuilder, data: Expr, vector: Expr) -> tuple[Ex
     return _after(builder, data, shape), sizes
 
 
-def _after(builder: relax.BlockBuilder, data: Expr, earlier: Expr) -> Expr:
+def _after(builder: relax.BlockBuilder, data: Expr, earlier: Expr, kind: Any = None) -> Expr:
     """FuseOps orders by values alone, and would use a size before it is read."""
     pair = relax.Tuple([data, earlier])
-    same = relax.call_pure_packed("vm.builtin.tuple_getitem", pair, 0, ty_args=[data.ty])
+    same = relax.call_pure_packed("vm.builtin.tuple_getitem", pair, 0, ty_args=[kind or data.ty])
     return builder.emit(same)
 
 
@@ -125,6 +126,34 @@ def _reshape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]
     return relax.op.reshape(*_sized_by(builder, data, vector))
 
 
+def _slice(builder: relax.BlockBuilder, inputs: _Inputs, _attrs: dict[str, Any]) -> Expr:
+    """Each new size gets a name: TVM cannot fuse kernels whose sizes are terms in others'."""
+    data, cut = inputs[0], slices.cut_axes(inputs)
+    if not cut:
+        return data
+    if all(isinstance(data.ty.shape[axis], tirx.IntImm) for axis in cut):
+        counts = [bounds.count(data.ty.shape[axis]) for axis, bounds in cut.items()]
+    else:
+        data, counts = _sized_by(builder, data, slices.counts_of(builder, data, cut))
+    return slices.sliced(builder, data, cut, counts)
+
+
+def _concat(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+    """TVM joins only tensors whose other sizes it can prove equal, so its kernel checks them."""
+    first, *others = inputs
+    axis, parts = attrs.get("axis", 0) % first.ty.ndim, [first]
+    joined = builder.normalize(relax.op.concat(list(inputs), axis))
+    if symbolic_sizes(joined) is not None:
+        return joined
+    for other in others:
+        sizes = list(first.ty.shape)
+        sizes[axis] = other.ty.shape[axis]
+        wanted = relax.TensorType(sizes, other.ty.dtype)
+        # A match_cast would be simplified away.
+        parts.append(_after(builder, other, first, wanted))
+    return relax.op.concat(parts, axis)
+
+
 def _filled_rows(builder: relax.BlockBuilder, table_and_count: Expr) -> Expr:
     table, count = (builder.emit(table_and_count[index]) for index in (0, 1))
     table, end = _sized_by(builder, table, count)
@@ -198,4 +227,10 @@ def converter_of(operator: str, inputs: _Inputs) -> _Converter | None:
     """None where TVM's own serves."""
     if operator in _WITH_COMPUTED_SHAPE and not isinstance(list(inputs)[-1], GenericConst):
         return _WITH_COMPUTED_SHAPE[operator]
+    is_open = any(x is not None and symbolic_sizes(x) and shape_of(x) is None for x in inputs)
+    if operator == "Slice" and is_open:
+        has_fixed_bounds = all(isinstance(x, GenericConst | None) for x in list(inputs)[1:])
+        return _slice if has_fixed_bounds else None
+    if operator == "Concat" and is_open:
+        return _concat
     return _CONVERTERS.get(operator)

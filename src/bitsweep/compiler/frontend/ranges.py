@@ -9,12 +9,11 @@ from onnx import TensorProto, numpy_helper
 from tvm import relax, te, tirx
 from tvm.ir import Expr, GenericConst
 
+from bitsweep.compiler.frontend.slices import FAR, cut_axes, sliced
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
 from bitsweep.compiler.ir.ranges import Ranges, product, symbolic_sizes
 
 _MOST_VALUES = 16
-_FAR = 2**31 - 1
-"""Exporters write this, or more, for the end of an axis."""
 _Inputs = Sequence[Any]
 _Attributes = dict[str, Any]
 
@@ -213,21 +212,35 @@ class SizeFollower:
         own, firsts, ends = self._shape_of(inputs[0]), *(self._values(inputs[i]) for i in (1, 2))
         axes = list(range(len(firsts))) if inputs[3] is None else self._numbers(inputs[3])
         steps = [1] * len(axes) if inputs[4] is None else self._numbers(inputs[4])
-        if any(step < 1 for step in steps):
+        if any(self._ranges.size(_wide(own[axis])) is None for axis in axes):
+            # That size depends on the data.
             raise _UnknownError
+        if any(step < 1 for step in steps):
+            return self._reversed(inputs)
 
         def within(at: Any, size: Any) -> Any:
-            if isinstance(at, int) and abs(at) >= _FAR:
+            if isinstance(at, int) and abs(at) >= FAR:
                 return size if at > 0 else 0
             at = _wide(at) + size if self._holds(_wide(at) < 0) else self._natural(at)
             return self._simple(tirx.max(tirx.min(_wide(at), _wide(size)), _wide(0)))
 
-        bounds = [
-            [within(at, own[axis]) for at, axis in zip(each, axes, strict=True)]
-            for each in (firsts, ends)
+        starts, stops = (
+            [within(at, own[axis]) for at, axis in zip(bounds, axes, strict=True)]
+            for bounds in (firsts, ends)
+        )
+        # At a small size, an end can lie before its start.
+        stops = [
+            self._simple(tirx.max(_wide(a), _wide(b))) for a, b in zip(starts, stops, strict=True)
         ]
         axes = [axis % len(own) for axis in axes]
-        return relax.op.strided_slice(inputs[0], axes, *bounds, steps, assume_inbound=True)
+        return relax.op.strided_slice(inputs[0], axes, starts, stops, steps, assume_inbound=True)
+
+    def _reversed(self, inputs: _Inputs) -> Expr:
+        if inputs[1] in self._contents or inputs[2] in self._contents:
+            raise _UnknownError
+        data, cut = inputs[0], cut_axes(inputs)
+        counts = [self._simple(bounds.count(data.ty.shape[axis])) for axis, bounds in cut.items()]
+        return sliced(self._builder, data, cut, list(map(_wide, counts)))
 
     def _split(self, inputs: _Inputs, attrs: _Attributes) -> Expr:
         own, count = self._shape_of(inputs[0]), attrs["tvm_custom"]["num_outputs"]
