@@ -17,6 +17,7 @@ def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
     rules: dict[str, Rule] = {
         "ConvTranspose": _pad_for_output_shape,
         "DFT": rewrite_fourier,
+        "Equal": lambda op: _same_booleans(op) or _all_minus_infinity(op),
         "If": _select,
         "OneHot": _compare_with_classes,
         "Pad": lambda op: _crop_first(op) or _gather_margins(op),
@@ -25,6 +26,23 @@ def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
         "STFT": rewrite_fourier,
     }
     return rewrite(model, rules)
+
+
+def _same_booleans(op: Match) -> Value | None:
+    """TVM would compare them as floats."""
+    is_boolean = op.type_of(op.inputs[0])[0] == TensorProto.BOOL
+    return op("Not", op("Xor", *op.inputs[:2])) if is_boolean else None
+
+
+def _all_minus_infinity(op: Match) -> Value | None:
+    """How attention finds a fully masked row. TVM's maximum is never below the lowest float."""
+    maximum, bound = op.inputs[0].producer(), array_of(op.inputs[1])
+    if not maximum or maximum.op_type != "ReduceMax" or bound is None or (bound != -np.inf).any():
+        return None
+    values, *axes = maximum.inputs
+    above = op("Cast", op("Not", op("Equal", values, bound.flat[0])), to=TensorProto.FLOAT)
+    any_above = op("ReduceMax", above, *axes, **maximum.attributes)
+    return op("Equal", any_above, np.zeros(bound.shape, np.float32))
 
 
 def _cast_exponent(op: Match) -> Replacement:

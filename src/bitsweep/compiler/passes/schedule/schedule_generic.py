@@ -4,10 +4,11 @@ from math import prod
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, TensorLoad
 from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu, try_inline
 from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
 from tvm.s_tir.schedule import SBlockRV
+from tvm_ffi import structural_walk
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.graph import generic_functions
@@ -72,14 +73,29 @@ def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Contex
                 outer.append(loop)
                 count *= _length(schedule.get(loop).extent, 1)
         schedule.parallel(schedule.fuse(*outer))
-    if not is_awkward or width < _FEWEST_LANES:
-        _finish(schedule, block.block_rv, len(reducing), None if is_awkward else lanes)
+    if width < _FEWEST_LANES or _computes_on_booleans(schedule.get(block.block_rv).body):
+        _finish(schedule, block.block_rv, len(reducing), None)
+        return
+    if not is_awkward:
+        _finish(schedule, block.block_rv, len(reducing), lanes)
         return
     # TVM needs whole vectors, so the end of each row gets a scalar loop of its own.
     lanes = 2 * context.backend.machine.lanes
     whole, rest = schedule.loop_partition(row, [width - width % lanes, None])
     _finish(schedule, schedule.get_child_blocks(whole)[0], len(reducing), lanes)
     _finish(schedule, schedule.get_child_blocks(rest)[0], len(reducing), None)
+
+
+def _computes_on_booleans(body: tirx.Stmt) -> bool:
+    """Whether it reads stored booleans other than to cast them, which leaves vectorizing to LLVM.
+
+    TVM loads a vector of them as bytes, and then takes each byte for one bit: `not 1` is 254.
+    """
+    loads: list[TensorLoad] = []
+    casts: list[tirx.Cast] = []
+    structural_walk(body, [(TensorLoad, loads.append), (tirx.Cast, casts.append)])
+    booleans = (load for load in loads if str(load.ty.dtype) == "bool")
+    return any(not any(cast.value.same_as(load) for cast in casts) for load in booleans)
 
 
 def _finish(schedule: s_tir.Schedule, block: SBlockRV, depth: int, lanes: int | None) -> None:
