@@ -271,6 +271,15 @@ def test_halves_that_are_sliced_in_reverse_order():
     assert compiled(floats([[1, 2, 3, 4]])).tolist() == [[-3, -4, 1, 2]]
 
 
+def test_a_file_that_claims_an_opset_its_nodes_do_not_have_is_refused():
+    """As ONNX Runtime's 4-bit quantizer leaves a file of opset 11."""
+    g = Builder(11)
+    model = g.model(g("Unsqueeze", g.input([1, 2]), axes=[1]))
+    model.opset_import[0].version = 21
+    with pytest.raises(BitsweepError, match=r"not valid ONNX.*unsqueeze0"):
+        normalize(model, {})
+
+
 def steps_from_reshape(spelling):
     """Three steps of four features, which the shapes hide while the batch is open."""
     g = Builder(17)

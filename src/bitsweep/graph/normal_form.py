@@ -18,6 +18,7 @@ from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.steplog import last_line
 
 OPSET = 21
 _IR_VERSION = 10
@@ -83,8 +84,13 @@ def _unfolded(model: onnx.ModelProto) -> int:
 
 
 def _fold_fully(model: onnx.ModelProto) -> onnx.ModelProto:
-    with as_inputs(model) as result:
-        result[0] = _folded(model)
+    try:
+        with as_inputs(model) as result:
+            result[0] = _folded(model)
+    except onnx.shape_inference.InferenceError as error:
+        raise BitsweepError(
+            f"The model is not valid ONNX: {last_line(error).rstrip('.')}. Export it again."
+        ) from error
     return result[0]
 
 
