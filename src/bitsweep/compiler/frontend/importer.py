@@ -27,7 +27,7 @@ from bitsweep.compiler.ir.graph import dtype_of, shape_of
 from bitsweep.compiler.ir.ranges import Ranges, form_of, variables_of, with_ranges
 from bitsweep.compiler.ir.recurrence import GATES
 from bitsweep.graph.external import array_in
-from bitsweep.graph.onnx_file import default_opset
+from bitsweep.graph.onnx_file import declared_shape, default_opset
 from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.results.model import SizeRange
 from bitsweep.support.errors import BitsweepError
@@ -76,6 +76,10 @@ class _Importer(ONNXGraphImporter):
         return tvm.runtime.tensor(array_in(tensor))
 
     def _parse_graph_input(self, whole: onnx.GraphProto) -> None:
+        for value in whole.input:
+            # TVM would take an empty axis for an open one.
+            if 0 in (sizes := declared_shape(value)):
+                self._shape[value.name] = sizes
         super()._parse_graph_input(whole)
         if self._ranges or self._body:
             variables = variables_of(list(self._inputs.values()))
