@@ -1,6 +1,7 @@
 """What a library says about itself. It follows the code, and is read without loading that."""
 
 import hashlib
+import json
 import os
 import struct
 import zlib
@@ -82,15 +83,17 @@ def read_info(library: Path) -> LibraryInfo:
             if mark != _MARK:
                 raise ValueError("no mark")
             file.seek(-_END.size - size, os.SEEK_END)
-            info = LibraryInfo.parse(zlib.decompress(file.read(size)), library)
-    except (OSError, ValueError, zlib.error) as error:
+            text = zlib.decompress(file.read(size))
+        # The first release stored no digest, under the same format number.
+        if "code_digest" not in json.loads(text):
+            raise BitsweepError(
+                f"{library} is an earlier release's, and cannot run. Compile it again."
+            )
+        return LibraryInfo.parse(text, library)
+    except (OSError, ValueError, TypeError, RecursionError, zlib.error) as error:
         raise BitsweepError(
             f"{library} is no library of bitsweep's, or was cut off or stripped. Compile it again."
         ) from error
-    # The first release stored no digest, under the same format number.
-    if not info.code_digest:
-        raise BitsweepError(f"{library} is an earlier release's, and cannot run. Compile it again.")
-    return info
 
 
 def require_whole(library: Path) -> None:
