@@ -29,17 +29,10 @@ def cpu_guard(form: Sequence[int], dtype: str, message: str) -> tirx.PrimFunc:
         result = T.arg("checked", T.Buffer(shape, "int64"))
         with V.body():
             values, checked = flat(given, shape, dtype), flat(result, shape, "int64")
-            # A loop with no exit is vectorized, so the culprit is looked for only afterwards.
-            faults = V.Register(tirx.const(0, "int64"))
             with T.serial(prod(shape)) as at:
                 V.store(checked, at, value := tirx.Cast("int64", values[at]))
-                faults.set(faults.get() + tirx.Cast("int64", _is_outside(value, bounds)))
-            with (
-                V.when(faults.get() > 0),
-                T.serial(prod(shape)) as at,
-                V.when(_is_outside(checked[at], bounds)),
-            ):
-                _raise(message, checked[at], bounds[0], bounds[1])
+                with V.when(_is_outside(value, bounds)):
+                    _raise(message, value, bounds[0], bounds[1])
     return builder.get()
 
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 import onnx
 import tvm
+from tvm import relax, tirx
+from tvm.ir import GlobalVar
+from tvm_ffi import structural_map
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.frontend.decoder import Body
@@ -70,6 +73,20 @@ def _fixed_bodies(
             context.decoder, context.why_no_generation, functions = None, reason, {}
             break
     module = import_onnx(with_sizes(model, {BATCH_AXIS: batch, LENGTH_AXIS: length}), loops=False)
-    for name, own in functions.items():
-        module[name] = own["main"].with_attr("global_symbol", name)
+    for name, body_module in functions.items():
+        module = _with_entry(module, name, body_module)
+    return module
+
+
+def _with_entry(module: tvm.IRModule, name: str, other: tvm.IRModule) -> tvm.IRModule:
+    """Adds the `main` of `other`, and the kernels that it calls, whose names may be taken."""
+    builder = relax.BlockBuilder(module)
+    kernels = {
+        var: builder.add_func(function, var.name_hint)
+        for var, function in other.functions_items()
+        if isinstance(function, tirx.PrimFunc)
+    }
+    entry = structural_map(other["main"], (GlobalVar, kernels.__getitem__))
+    module = builder.get()
+    module[name] = entry.with_attr("global_symbol", name)
     return module
