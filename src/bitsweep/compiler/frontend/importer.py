@@ -16,6 +16,9 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 from bitsweep.compiler.frontend import recurrent
 from bitsweep.compiler.frontend.converters import converted
 from bitsweep.compiler.frontend.decoder import Body
+from bitsweep.compiler.frontend.guards.checker import Checker
+from bitsweep.compiler.frontend.guards.indices import INDEX_GUARDS
+from bitsweep.compiler.frontend.guards.sizes import SIZE_GUARDS
 from bitsweep.compiler.frontend.open_sizes import converter_of, with_common_sizes, with_named_sizes
 from bitsweep.compiler.frontend.ranges import SizeFollower
 from bitsweep.compiler.frontend.refusals import refuse_unsupported
@@ -101,6 +104,8 @@ class _Importer(ONNXGraphImporter):
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
     ) -> Expr:
+        checker = Checker(self.bb, self._ranges, op_name, attrs)
+        inputs = checker.guarded(INDEX_GUARDS, inputs)
         if op_name == "Clip" and (bounds := _constant_bounds(inputs)):
             return self.bb.normalize(relax.op.clip(inputs[0], *bounds))
         if op_name == "Clip" and (narrowed := self._clip_before_quantizing(inputs)) is not None:
@@ -126,7 +131,7 @@ class _Importer(ONNXGraphImporter):
             _make_padding_explicit(inputs, attrs)
         node = attrs["tvm_custom"]["name"]
         try:
-            inputs = with_common_sizes(self.bb, op_name, inputs)
+            inputs = with_common_sizes(self.bb, op_name, checker.guarded(SIZE_GUARDS, inputs))
             if (result := converted(op_name, inputs, attrs)) is not None:
                 return self.bb.normalize(result)
             if convert := converter_of(op_name, inputs):
