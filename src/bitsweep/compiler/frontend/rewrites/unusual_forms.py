@@ -15,6 +15,8 @@ from bitsweep.graph.rewriting import Match, Replacement, Rule, array_of, rewrite
 
 def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
     rules: dict[str, Rule] = {
+        "ArgMax": _winner_within_axis,
+        "ArgMin": _winner_within_axis,
         "ConvTranspose": _pad_for_output_shape,
         "DFT": rewrite_fourier,
         "Equal": lambda op: _same_booleans(op) or _all_minus_infinity(op),
@@ -26,6 +28,17 @@ def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
         "STFT": rewrite_fourier,
     }
     return rewrite(model, rules)
+
+
+def _winner_within_axis(op: Match) -> Value:
+    """If no value beats the lowest float, as in a masked row, TVM's winner lies off the axis."""
+    (winner,), axis = op.again(op.inputs[0]), op.attribute("axis", 0)
+    if not op.attribute("select_last_index"):
+        return op("Max", winner, np.int64(0))
+    if shape := fixed_shape(op, op.inputs[0]):
+        return op("Min", winner, np.int64(shape[axis] - 1))
+    size = op("Gather", op("Shape", op.inputs[0]), np.int64(axis))
+    return op("Min", winner, op("Sub", size, np.int64(1)))
 
 
 def _same_booleans(op: Match) -> Value | None:

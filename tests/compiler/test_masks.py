@@ -1,4 +1,4 @@
-"""Logic on masks, whose rows are long enough for vectors."""
+"""Logic on masks, and rows that are fully masked."""
 
 import numpy as np
 import pytest
@@ -31,3 +31,12 @@ def test_logic_on_masks(operator, is_stored):
     np.testing.assert_array_equal(numbers, want)
     np.testing.assert_array_equal(picked, np.where(want, x, 7))
     np.testing.assert_array_equal(counted[0], want.sum(axis=0))
+
+
+@pytest.mark.parametrize(("operator", "sign"), [("ArgMax", -1), ("ArgMin", 1)])
+@pytest.mark.parametrize(("takes_last", "winners"), [(0, [0, 0, 1]), (1, [2, 2, 1])])
+def test_a_fully_masked_row_has_a_winner_within_it(operator, sign, takes_last, winners):
+    g, most = Builder(), np.finfo(np.float32).max
+    x = sign * np.array([[np.inf] * 3, [most] * 3, [np.inf, 5, 6]], np.float32)
+    model = g.model(g(operator, g.input([3, 3]), axis=1, keepdims=0, select_last_index=takes_last))
+    assert Compiled(model, passes="O3").once(x).tolist() == winners
