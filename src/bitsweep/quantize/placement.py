@@ -20,10 +20,10 @@ def first_and_last(graph: onnx.GraphProto, sources: Mapping[str, str]) -> set[st
     before_a_layer: set[str] = set()
     for node in graph.node:
         if node.output[0] in names or after_a_layer.intersection(node.input):
-            after_a_layer.update(node.output)
+            after_a_layer.update(filter(None, node.output))
     for node in reversed(graph.node):
         if node.output[0] in names or before_a_layer.intersection(node.output):
-            before_a_layer.update(node.input)
+            before_a_layer.update(filter(None, node.input))
     inner = {name for name in names & before_a_layer if sources[name] in after_a_layer}
     return names - inner
 
