@@ -32,6 +32,8 @@ from bitsweep.support.steplog import log
 from bitsweep.targets.machine_code import assembly, by_cuda_kernel
 
 _TVM_OBJECT = "lib0.o"
+_NO_KERNELS = b"!<arch>\n"
+"""An empty archive, which links as an object would, for a model that only passes tensors on."""
 
 
 def open_model(
@@ -93,7 +95,9 @@ def compile_model(
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
         if linked.program:
-            shutil.copy(Path(scratch, _TVM_OBJECT), library_path.with_name(KERNELS_FILE))
+            kernels = Path(scratch, _TVM_OBJECT)
+            code = kernels.read_bytes() if kernels.exists() else _NO_KERNELS
+            library_path.with_name(KERNELS_FILE).write_bytes(code)
             record = linked.program.record(linked.weights, info.code_digest, probed)
             record.write(library_path.with_name(PROGRAM_FILE))
         if dump_ir and not program:
