@@ -55,15 +55,16 @@ def check_far(module: WithPositions, tokens: torch.Tensor, positions: int) -> No
 
     @cache
     def is_wrong_at(length: int) -> bool:
+        # A long text can leave other frequencies in a rotary embedding, which a short one resets.
+        network(input_ids=tokens, use_cache=False)
+        got = [_from_our_cache(module, tokens, length - count), *watcher.seen]
         past.layers = [_RepeatedLayer(layer, length - count) for layer in filled]
         logits = from_its_cache()
         # Among thousands of keys, a wrong query can leave the logits nearly as they are.
         with watched(network, watcher):
             watcher.start(cached=0)
             from_its_cache()
-        expected = [logits, *watcher.seen]
-        logits = _from_our_cache(module, tokens, length - count)
-        return _differ([logits, *watcher.seen], expected)
+        return _differ(got, [logits, *watcher.seen])
 
     def is_wrong(sizes: Sizes) -> bool:
         return is_wrong_at(sizes[LENGTH_AXIS])

@@ -5,7 +5,7 @@ An ONNX graph keeps none of these guards. Outside them it may compute anything.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -21,6 +21,7 @@ Axes = Sequence[Mapping[int, str]]
 
 _MOST_TRACES = 4
 _FEW = 4
+"""So many sizes are quicker to run than to trace."""
 
 
 class Guards:
@@ -53,8 +54,11 @@ class Guards:
     def __bool__(self) -> bool:
         return bool(self._tests)
 
+    def outcomes(self, sizes: Sizes) -> list[bool]:
+        return [test(sizes) for test in self._tests]
+
     def hold(self, sizes: Sizes) -> bool:
-        return all(test(sizes) for test in self._tests)
+        return all(self.outcomes(sizes))
 
 
 def _conditions_in(environment: Any, symbols: Mapping[Any, Any]) -> Iterator[Any]:
@@ -89,7 +93,7 @@ class Traces:
 
     guards: list[Guards]
     trace: Callable[[Sizes], Guards | None] = lambda _: None
-    _traced: list[Sizes] = field(default_factory=list)
+    _traces: int = 0
 
     def suspects(self, space: SizeSpace) -> Iterator[Sizes]:
         """Sizes at which the module takes another way, the nearest first.
@@ -103,10 +107,19 @@ class Traces:
         scanned = ({BATCH_AXIS: space.batch} | sizes for sizes in space.scan())
         left = [x for x in scanned if not any(guards.hold(x) for guards in self.guards)]
         left.sort(key=lambda sizes: sum(abs(math.log(sizes[x] / usual[x])) for x in usual))
-        while len(left) > _FEW and len(self._traced) < _MOST_TRACES:
+        while len(left) > _FEW:
             yield (sizes := left.pop(0))
-            self._traced.append(sizes)
-            if (guards := self.trace(sizes)) is not None:
-                self.guards.append(guards)
+            if (guards := self._trace_once_more(sizes)) is not None:
                 left = [other for other in left if not guards.hold(other)]
-        yield from left[:_FEW]
+            else:
+                # It then stands for all sizes at which the same guards fail.
+                outcomes = self.guards[0].outcomes
+                left = [other for other in left if outcomes(other) != outcomes(sizes)]
+        yield from left
+
+    def _trace_once_more(self, sizes: Sizes) -> Guards | None:
+        self._traces += 1
+        guards = self.trace(sizes) if self._traces <= _MOST_TRACES else None
+        if guards is not None:
+            self.guards.append(guards)
+        return guards
