@@ -26,7 +26,7 @@ _X86 = {
     (7, 0, "EDX", _WIDE_VECTORS): {"avx512_fp16": 23},
     (7, 1, "EAX", _VECTORS): {"avx_vnni": 4},
     (7, 1, "EAX", _WIDE_VECTORS): {"avx512_bf16": 5},
-    (0x80000001, 0, "ECX", 0): {"abm": 5, "sse4a": 6},
+    (0x80000001, 0, "ECX", 0): {"abm": 5, "sse4a": 6, "tbm": 21},
     (0x80000001, 0, "ECX", _VECTORS): {"xop": 11, "fma4": 16},
 }
 """By CPUID's leaf, subleaf and register."""
@@ -43,7 +43,7 @@ FEATURES: dict[str, dict[str, str]] = {
         for flag, bit in bits.items()
     },
     "aarch64": _capabilities("AT_HWCAP", asimdhp=10, asimdrdm=12, sha3=17, asimddp=20, sve=22)
-    | _capabilities("AT_HWCAP", asimdfhm=23)
-    | _capabilities("AT_HWCAP2", sve2=1, i8mm=13, bf16=14),
-    "arm": _capabilities("AT_HWCAP", neon=12, vfpv4=16, idiva=17),
+    | _capabilities("AT_HWCAP", asimdfhm=23, fcma=14)
+    | _capabilities("AT_HWCAP2", sve2=1, frint=8, i8mm=13, bf16=14),
+    "arm": _capabilities("AT_HWCAP", neon=12, vfpv3=13, vfpv4=16, idiva=17),
 }

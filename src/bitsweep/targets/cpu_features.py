@@ -8,7 +8,7 @@ from bitsweep.support.errors import BitsweepError, nearest
 from bitsweep.targets.hardware import architecture_of, cpu_flags
 from bitsweep.targets.settings import Llvm
 
-_SAME_NAME = "ssse3 sse4a popcnt avx avx2 fma fma4 xop f16c bmi2 movbe gfni"
+_SAME_NAME = "ssse3 sse4a popcnt avx avx2 fma fma4 xop f16c bmi2 movbe gfni tbm"
 _SAME_AVX512 = "f cd bw dq vl vbmi ifma"
 _LINUX_FLAGS = {
     "x86_64": {
@@ -31,10 +31,24 @@ _LINUX_FLAGS = {
         "fullfp16": "asimdhp",
         "rdm": "asimdrdm",
         "fp16fml": "asimdfhm",
+        "complxnum": "fcma",
+        "fptoint": "frint",
     },
-    "arm": {"neon": "neon", "vfp4": "vfpv4", "hwdiv-arm": "idiva"},
+    "arm": {"neon": "neon", "vfp3": "vfpv3", "vfp4": "vfpv4", "hwdiv-arm": "idiva"},
 }
 """The features that LLVM may use in our code, and their names in /proc/cpuinfo."""
+_UNCHECKED = {
+    "x86_64": """
+        egpr ndd nf ccmp cf ppx push2pop2 zu avx10.1 avx10.2 avxifma avxneconvert avxvnniint8
+        avxvnniint16 movrs
+    """,
+    "aarch64": """
+        cmpbr cpa cssc faminmax fprcvt hbc mops sme sve-b16b16 sve-bitperm sve-sha3 sve2p1 sve2p2
+    """,
+    "arm": "fp-armv8d16sp v8 dotprod bf16 i8mm mve",
+}
+"""The others that LLVM would use unasked, APX's first. /proc/cpuinfo does not show them on every
+kernel, so no library could tell whether it may run, and they are turned off."""
 _GENERIC = "generic"
 
 
@@ -65,7 +79,20 @@ def resolve(
     elif cpu != _GENERIC:
         _require_known(cpu, llvm)
         llvm["mcpu"] = cpu
+    changes += _unchecked_turned_off(llvm, changes)
     return {**llvm, "mattr": changes} if changes else llvm
+
+
+def _unchecked_turned_off(llvm: Llvm, changes: list[str]) -> list[str]:
+    unchecked = _UNCHECKED.get(architecture_of(llvm.get("mtriple")), "").split()
+    if asked := [name for name in unchecked if f"+{name}" in changes]:
+        raise BitsweepError(
+            f"A library cannot check that its CPU has {asked[0]}. Remove +{asked[0]} from the "
+            "target's `attributes`."
+        )
+    target = Target({**llvm, "mattr": changes})
+    present = set(map(str, codegen.llvm_get_cpu_features(target)))
+    return [f"-{name}" for name in unchecked if name in present]
 
 
 def required_flags(llvm: Llvm) -> list[str]:
