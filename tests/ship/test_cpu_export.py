@@ -1,6 +1,5 @@
 """Exported libraries, called from C, against the model.so that they came from."""
 
-import ctypes
 import re
 import subprocess
 from pathlib import Path
@@ -8,12 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitsweep.data.inputs import Inputs
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.settings import Model
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.tvm_library import TvmLibrary
-from bitsweep.ship.cpu import export_cpu
 from bitsweep.ship.cpu_features import FEATURES
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets import cpu_features
@@ -24,6 +21,7 @@ from helpers.data import export, export_model
 from helpers.decoders import save_decoder
 from helpers.graphs import Builder, residual_network
 from helpers.precisions import INT8, bundled
+from helpers.shipping import Session, exported
 from helpers.verifying import Row
 
 pytestmark = pytest.mark.xdist_group("ship")
@@ -38,13 +36,6 @@ def target(cpu="host", triple=None, **more):
         "cpu_flags": cpu_features.required_flags(llvm),
         **more,
     }
-
-
-def exported(row, name):
-    (folder := row.folder / f"a, {name}").mkdir()
-    inputs, _ = next(Inputs.read(row.info.with_name("check.json")).batches())
-    export_cpu(row.library, read_info(row.library), row.source, inputs, folder, name)
-    return folder
 
 
 def make(folder, *arguments):
@@ -139,22 +130,6 @@ def test_an_arm_export_passes_under_qemu_and_refuses_an_older_cpu(row, tmp_path)
     assert (
         "this CPU lacks asimddp" in make(folder, "check", "RUN=qemu-aarch64 -cpu cortex-a72").stderr
     )
-
-
-class Session:
-    def __init__(self, folder, name):
-        self._library, self._name = ctypes.CDLL(folder / f"lib{name}.so"), name
-        create, self.error = (self._library[f"{name}_{x}"] for x in ("create", "error"))
-        create.restype, self.error.restype = ctypes.c_void_p, ctypes.c_char_p
-        self._session = ctypes.c_void_p(create(0))
-
-    def __call__(self, function, *arguments):
-        def in_c(value):
-            if isinstance(value, list):
-                return (ctypes.c_void_p * len(value))(*(each.ctypes.data for each in value))
-            return value.ctypes if isinstance(value, np.ndarray) else ctypes.c_int64(value)
-
-        return self._library[f"{self._name}_{function}"](self._session, *map(in_c, arguments))
 
 
 def test_open_sizes_and_outputs_that_are_inputs(tmp_path):

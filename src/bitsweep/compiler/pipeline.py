@@ -29,6 +29,7 @@ from bitsweep.compiler.passes.legalize.record_work import record_work
 from bitsweep.compiler.passes.legalize.view_reshapes import view_reshapes
 from bitsweep.compiler.passes.schedule.check_sizes import check_sizes
 from bitsweep.compiler.passes.schedule.record_workloads import record_workloads
+from bitsweep.compiler.passes.schedule.round_allocations import round_allocations
 from bitsweep.compiler.passes.schedule.schedule_generic import schedule_for_gpu, schedule_generic
 from bitsweep.compiler.passes.schedule.use_tuned_schedules import use_tuned_schedules
 from bitsweep.compiler.passes.select.fuse_attention import fuse_attention
@@ -136,6 +137,7 @@ def _final_stages(context: Context) -> _Stages:
 def _machine_stages() -> _Stages:
     return {
         "to_machine": [
+            round_allocations(),
             transform.KillAfterLastUse(),
             transform.LowerRuntimeBuiltin(),
             transform.ComputePrimValue(),

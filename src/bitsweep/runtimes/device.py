@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tvm
+import tvm_ffi
 from filelock import FileLock
 from tvm import rpc
 
@@ -36,6 +37,15 @@ def use_threads(threads: int) -> None:
     # TVM would pin its threads to the first CPUs, whichever ones the process was given.
     os.environ.setdefault("TVM_BIND_THREADS", "0")
     tvm.get_global_func("runtime.config_threadpool")(_ALL_CORES, threads)
+
+
+def _spelled_for_its_file(path: Path) -> str:
+    """The loader hands back what it once loaded by the same name, though that file was replaced.
+
+    So the name holds the inode's number, in binary digits that do not change where it leads.
+    """
+    digits = "".join("./" if digit == "1" else "/" for digit in f"{path.stat().st_ino:b}")
+    return f"{path.parent}/{digits}{path.name}"
 
 
 class Device:
@@ -79,7 +89,7 @@ class Device:
 
     def load(self, path: Path) -> Any:
         if not self._session:
-            return tvm.runtime.load_module(str(path.resolve()))
+            return tvm_ffi.load_module(_spelled_for_its_file(path.resolve()))
         # The server's loader would hand back an earlier library of the same name.
         name = f"library{len(self._uploads)}.so"
         with time_limit():

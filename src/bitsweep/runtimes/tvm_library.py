@@ -9,24 +9,22 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from bitsweep.results.cuda import CudaProgram
+from bitsweep.compiler.ir.markers import THREADS_FUNCTION
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import read_info, require_whole
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Extend
-from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import time_limit
 
 _WORTH_SHARING = 2**16
 
 
-def _program_in(path: Path) -> CudaProgram:
-    if not (program := read_info(path).cuda):
-        raise BitsweepError(
-            f"{path} is an earlier release's, whose CUDA code cannot be run here. Compile it again."
-        )
-    return program
+def _function_if_any(machine: VirtualMachine, name: str) -> Any:
+    try:
+        return machine[name]
+    except AttributeError:
+        return None
 
 
 def machine_extender(
@@ -35,8 +33,7 @@ def machine_extender(
     """`on_gpu`, the library keeps the cache."""
     device = device or Device()
     functions = {name: machine["extend" if on_gpu else name] for name in ("prefill", "decode")}
-    # The first release's libraries have no new_cache.
-    cache = [] if on_gpu else [tvm.runtime.empty(decoder.cache_shape, "float32", device.handle)]
+    cache = [] if on_gpu else [machine["new_cache"]()]
 
     def extend(name: str, *arrays: np.ndarray) -> np.ndarray:
         arguments = [*(tvm.runtime.tensor(each, device.handle) for each in arrays), *cache]
@@ -62,18 +59,28 @@ class TvmLibrary:
         self.module, self._threads = self.device.load(path), threads
         self._start()
         self.cuda: Session | None = None
-        if self.device.probed.cuda:
-            self.cuda = Session(self.machine, _program_in(path), self.device)
+        if self.device.probed.cuda and (program := read_info(path).cuda):
+            self.cuda = Session(self.machine, program, self.device)
 
     def _start(self) -> None:
-        self.device.use_threads(self._threads)
         with time_limit():
             self.machine = VirtualMachine(self.module, self.device.handle)
+            self._set_threads = _function_if_any(self.machine, THREADS_FUNCTION)
+            if self._set_threads:
+                self._set_threads(self._threads)
+            elif not self.device.probed.cuda:
+                # Its kernels run on TVM's own pool.
+                self.device.use_threads(self._threads)
         self._main = self.machine["main"]
         self._tensors: list[tvm.runtime.Tensor] = []
 
+    def _use_threads(self) -> None:
+        """Two models in this process that were loaded from one file share its setting."""
+        if self._set_threads and not self.device.probed.rpc:
+            self._set_threads(self._threads)
+
     def for_this_thread(self) -> Self:
-        """A virtual machine serves one thread, and TVM counts each one's workers apart."""
+        """A virtual machine serves one thread."""
         own = copy(self)
         own._start()
         return own
@@ -81,6 +88,7 @@ class TvmLibrary:
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         if [tuple(each.shape) for each in self._tensors] != [each.shape for each in inputs]:
             self._tensors = [self.device.tensor(array) for array in inputs]
+        self._use_threads()
         with time_limit():
             for tensor, array in zip(self._tensors, inputs, strict=True):
                 tensor.copyfrom(array)
@@ -89,7 +97,13 @@ class TvmLibrary:
             return list(map(self._as_array, outputs))
 
     def extender(self, decoder: Decoder) -> Extend:
-        return machine_extender(self.machine, decoder, self.device, bool(self.cuda))
+        on_machine = machine_extender(self.machine, decoder, self.device, bool(self.cuda))
+
+        def extend(name: str, tokens: np.ndarray, first: np.ndarray) -> np.ndarray:
+            self._use_threads()
+            return on_machine(name, tokens, first)
+
+        return extend
 
     def _as_array(self, output: tvm.runtime.Tensor) -> np.ndarray:
         """A large result is not copied: the machine allocates the next one elsewhere."""

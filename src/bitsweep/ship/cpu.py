@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bitsweep.compiler.emit.native.tables import HEADERS
 from bitsweep.graph.external import load_model
 from bitsweep.measure.checking.outputs import WholeOutputs
 from bitsweep.results.library import LibraryInfo
@@ -22,8 +23,11 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.hardware import architecture_of, physical_cores
 from bitsweep.targets.toolchain import require_linker, run_tool
 
+_WEIGHTS = "embedded-weights.c"
+"""No export's name can give this file's."""
 _TEMPLATES = {
     "runtime/{name}.c": "cpu_interface.c.j2",
+    f"runtime/{_WEIGHTS}": "weights.c.j2",
     "Makefile": "cpu_Makefile.j2",
     "{name}Config.cmake": "cpu_Config.cmake.j2",
 }
@@ -32,22 +36,26 @@ _PROVIDED = (
     *("TVMFFIErrorSetRaisedFromCStr", "TVMFFIErrorSetRaisedFromCStrParts"),
 )
 """What the kernels call of TVM's runtime. The interface has its own."""
-_WEIGHTS = "weights.c.j2"
 
 
 def program_beside(library: Path, info: LibraryInfo) -> Program:
     path = library.with_name(PROGRAM_FILE)
     if info.calls is None:
         raise BitsweepError(
-            f"{library} needs TVM's virtual machine: its pass list says so, a size in it depends "
-            "on the data, as after NonMaxSuppression, or it is an earlier release's. Sweep it with "
-            "passes=[O3], and cut such operators from the model. compile.log names the cause."
+            f"{library} needs TVM's virtual machine: its pass list says so, or a size in it "
+            "depends on the data, as after NonMaxSuppression. Sweep it with passes=[O3], and cut "
+            "such operators from the model. compile.log names the cause."
         )
     if not (path.exists() and library.with_name(KERNELS_FILE).exists()) or (
         (program := Program.read(path)).code_digest != info.code_digest
     ):
         raise BitsweepError(
             f"{library} lacks its {PROGRAM_FILE} or {KERNELS_FILE}. Compile it again."
+        )
+    if program.runtime != {header.name: header.read_text() for header in HEADERS}:
+        raise BitsweepError(
+            f"{library} was compiled for another version's runtime, and may not check its "
+            "indices. To export it, run the sweep again."
         )
     require_linker(program.linker)
     return program
@@ -92,7 +100,7 @@ def export_cpu(
         "reference": reference,
         "limits": limits_of(whole, info),
     }
-    write_sources(folder, {**_TEMPLATES, "runtime/weights.c": _WEIGHTS}, facts, (inputs, expected))
+    write_sources(folder, _TEMPLATES, facts, (inputs, expected))
     for file, text in {**program.runtime, "program.h": program.tables}.items():
         (folder / "runtime" / file).write_text(text)
     _link(library, program, folder, name)
@@ -142,7 +150,7 @@ def _link(library: Path, program: Program, folder: Path, name: str) -> None:
         # The kernels' pointers to the runtime are weak, so the interface's take their place.
         binutil("objcopy", "--strip-debug", f"--redefine-syms={scratch}/names", kernels, objects[1])
         _copy_weights(library, program, scratch / "weights.bin")
-        sources = runtime / f"{name}.c", Path(shutil.move(runtime / "weights.c", scratch))
+        sources = runtime / f"{name}.c", Path(shutil.move(runtime / _WEIGHTS, scratch))
         for source, result in zip(sources, objects[::2], strict=True):
             options = ["-x", "c", "-std=gnu11", "-O2", "-fPIC", "-Xassembler", f"-I{scratch}"]
             run_tool([program.linker, *options, "-c", source, "-o", result])

@@ -1,5 +1,6 @@
 """What the exports for a CPU and for a GPU share: the header, the example and the check."""
 
+import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,15 @@ from bitsweep.measure.checking.outputs import WholeOutputs
 from bitsweep.results.library import LibraryInfo
 from bitsweep.support.errors import BitsweepError
 
-_TAKEN_NAMES = "program", "session"
+_TAKEN_FILES = {"program": "program.h", "session": "session.h", "tokenizer": "tokenizer.json"}
+_SYSTEM_HEADERS = """
+alloca assert complex cpuid ctype dlfcn elf endian errno fcntl features fenv float inttypes limits
+locale math pthread sched setjmp signal stdalign stdarg stdatomic stdbool stddef stdint stdio stdlib
+string strings tgmath threads time uchar unistd wchar wctype
+"""
+"""Those of the C standard, and those that an export's own sources reach."""
+_SYSTEM_LIBRARIES = "c cuda dl gcc gcc_s m rt"
+_FUNCTIONS = "create", "destroy", "run", "error", "resize", "prefill", "decode", "set_stream"
 _C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "uint8_t"}
 _GENERATED_ROWS = 4
 _TEMPLATES = {"{name}.h": "model.h.j2", "example.c": "example.c.j2", "check.c": "check.c.j2"}
@@ -44,11 +53,24 @@ class Buffer:
 
 
 def require_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in _TAKEN_NAMES:
+    if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
         raise BitsweepError(
-            f"--name {name!r} must be a letter and then letters, digits or underscores, and "
-            f"neither {' nor '.join(_TAKEN_NAMES)}."
+            f"--name {name!r} must be a letter and then up to 63 letters, digits or underscores."
         )
+    if clash := _clash(name):
+        raise BitsweepError(f"--name {name!r} cannot be used, as {clash}. Choose another.")
+
+
+def _clash(name: str) -> str | None:
+    if name in _TAKEN_FILES:
+        return f"an export has a {_TAKEN_FILES[name]} of its own"
+    if name in _SYSTEM_HEADERS.split():
+        return f"{name}.h would hide the system's header"
+    if name in _SYSTEM_LIBRARIES.split():
+        return f"lib{name}.so would hide the system's library"
+    system = ctypes.CDLL("libc.so.6")
+    taken = [symbol for end in _FUNCTIONS if hasattr(system, symbol := f"{name}_{end}")]
+    return f"the C library has a function {taken[0]}" if taken else None
 
 
 def limits_of(whole: WholeOutputs, info: LibraryInfo) -> list[float]:

@@ -11,22 +11,26 @@ from tvm.target import Target
 
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.cuda.library import build_library
-from bitsweep.compiler.emit.native.library import NativeProgram
+from bitsweep.compiler.emit.native.library import NativeProgram, runtime_object, threads_function
 from bitsweep.compiler.emit.weights import MappedWeights
-from bitsweep.compiler.ir.markers import TWIN
+from bitsweep.compiler.ir.markers import THREADS_FUNCTION, TWIN
 from bitsweep.compiler.pipeline import lower_to_calls, lower_to_machine, settings_of
 from bitsweep.support.steplog import log
 
 
 @dataclass
 class Linked:
-    """What a CPU's library holds beside TVM's own code."""
+    """What a CPU's library holds beside TVM's own code. A GPU's has no `threads`."""
 
     weights: MappedWeights = field(default_factory=MappedWeights)
     program: NativeProgram | None = None
+    threads: int | None = None
 
     def object_files(self, folder: Path, compiler: str) -> list[str]:
-        return [str(x.object_file(folder, compiler)) for x in (self.weights, self.program) if x]
+        files = [self.weights.object_file(folder, compiler)]
+        if self.threads:
+            files.append(runtime_object(self.program, self.threads, folder, compiler))
+        return list(map(str, files))
 
     def taken_from(self, calls: tvm.IRModule, context: Context) -> tvm.IRModule:
         # Whoever listens to the workloads' markers needs the virtual machine to meet them.
@@ -36,7 +40,9 @@ class Linked:
                 calls = self.program.wrapped(calls)
             else:
                 log.info("TVM's virtual machine calls the kernels, as a step depends on the data")
-        return self.weights.taken_from(calls)
+        calls, self.threads = self.weights.taken_from(calls), context.threads
+        calls[THREADS_FUNCTION] = threads_function()
+        return calls
 
 
 def build(

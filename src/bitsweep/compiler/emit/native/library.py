@@ -13,7 +13,7 @@ from bitsweep.compiler.emit.native.program import Entry, NotStraightError, Opera
 from bitsweep.compiler.emit.native.tables import HEADERS, in_c, tables
 from bitsweep.compiler.emit.objects import compile_object
 from bitsweep.compiler.emit.weights import WEIGHTS_MARK, MappedWeights
-from bitsweep.compiler.ir.markers import TIMED, TWIN
+from bitsweep.compiler.ir.markers import THREADS_FUNCTION, TIMED, TWIN
 from bitsweep.compiler.ir.ranges import Ranges
 from bitsweep.results.program import Function, GivenBuffer, Program
 from bitsweep.results.target import ProbedTarget
@@ -82,11 +82,25 @@ class NativeProgram:
             weights_bytes=weights.size,
         )
 
-    def object_file(self, folder: Path, compiler: str) -> Path:
-        (folder / "program.h").write_text(self.source)
-        for header in HEADERS:
-            shutil.copy(header, folder)
-        return compile_object(compiler, _ENTRY, folder)
+
+def runtime_object(
+    program: NativeProgram | None, threads: int, folder: Path, compiler: str
+) -> Path:
+    """Without a program, it only lends its threads to the kernels that the machine calls."""
+    source = program.source if program else tables([], 0)
+    (folder / "program.h").write_text(f"{source}enum {{ COMPILED_THREADS = {threads} }};\n")
+    for header in HEADERS:
+        shutil.copy(header, folder)
+    return compile_object(compiler, _ENTRY, folder)
+
+
+def threads_function() -> relax.Function:
+    builder, count = relax.BlockBuilder(), relax.Var("count", relax.AnyType())
+    with builder.function(THREADS_FUNCTION, [count], pure=False):
+        setter = relax.ExternFunc(f"bitsweep_{THREADS_FUNCTION}")
+        call = tvm.ir.Call(setter, [count], ty_args=[relax.AnyType()])
+        builder.emit_func_output(builder.emit(call))
+    return builder.get()[THREADS_FUNCTION]
 
 
 def _described(number: int, entry: Entry, ranges: Ranges) -> Function:

@@ -5,6 +5,7 @@
  */
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -108,7 +109,7 @@ static void wake(Pool *pool) {
 }
 
 /* `steps` is the loop's length, or 0 if that is not known. */
-static int pool_run(Pool *pool, Task task, void *data, int64_t steps) {
+static int pool_launch(Pool *pool, Task task, void *data, int64_t steps) {
   const int threads = pool->threads;
   int count = threads;
   if (steps > 0 && threads > 1) {
@@ -152,8 +153,13 @@ static int pool_open(Pool *pool, int threads) {
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->wakes, NULL);
   for (int i = 0; i < threads; ++i) pool->shares[i].pool = pool;
-  for (int i = 1; i < threads; ++i)
-    if (pthread_create(&pool->shares[i].thread, NULL, serve, pool->shares + i))
-      return join_threads(pool, i), -1;
-  return 0;
+  /* Signals are the application's. A thread inherits its creator's mask. */
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int started = 1;
+  while (started < threads && !pthread_create(&pool->shares[started].thread, NULL, serve, pool->shares + started))
+    ++started;
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  return started < threads ? (join_threads(pool, started), -1) : 0;
 }

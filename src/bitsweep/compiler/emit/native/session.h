@@ -1,6 +1,7 @@
 /* Runs a program: a table of kernel calls, whose tensors lie in one arena. */
 #include <sys/mman.h>
 
+#include "cpus.h"
 #include "pool.h"
 
 /* The kernels' calling convention: DLPack's tensor, and TVM's tagged value. */
@@ -55,7 +56,7 @@ static int session_launch(Session *session, Task task, void *data) {
   const Call *call = session->call;
   const int has_loops = call && call->loop_count;
   const int64_t steps = has_loops ? session->sizes[call->loops + session->launches++ % call->loop_count] : 0;
-  return pool_run(&session->pool, task, data, steps);
+  return pool_launch(&session->pool, task, data, steps);
 }
 
 static size_t mapped_bytes(const Program *program) { return program->arena_bytes + 2 * HUGE_PAGE; }

@@ -11,7 +11,7 @@ from tvm.sym import Analyzer
 from bitsweep.compiler.emit.native.program import Entry, NotStraightError, Operand, Size
 from bitsweep.compiler.emit.weights import WEIGHTS_SYMBOL
 
-HEADERS = [Path(__file__).with_name(name) for name in ("session.h", "pool.h")]
+HEADERS = [Path(__file__).with_name(name) for name in ("session.h", "pool.h", "cpus.h")]
 _OPERATORS = {
     tirx.Add: "({0} + {1})",
     tirx.Sub: "({0} - {1})",
@@ -27,6 +27,7 @@ def tables(entries: Sequence[Entry], weights_bytes: int) -> str:
     written = _Tables()
     for entry in entries:
         written.add(entry)
+    arena_bytes = max((entry.arena_bytes for entry in entries), default=0)
     kernels = "".join(
         f"int kernel{number}(void *, Value *, int32_t, Value *) "
         f'__asm__(SYMBOL_PREFIX "__tvm_ffi_{name}");\n'
@@ -45,9 +46,9 @@ static inline int64_t floor_divide(int64_t a, int64_t b) {{
 static const int64_t SIZES[] = {_rows([*written.sizes, 0])};
 static const Operand OPERANDS[] = {_rows([*written.operands, "{0}"])};
 static const Call CALLS[] = {_rows([*written.calls, "{0}"])};
-static const Entry ENTRIES[] = {_rows(written.entries)};
+static const Entry ENTRIES[] = {_rows([*written.entries, "{0}"])};
 static const Program PROGRAM = {{
-    {WEIGHTS_SYMBOL}, {weights_bytes}u, {max(each.arena_bytes for each in entries)}u,
+    {WEIGHTS_SYMBOL}, {weights_bytes}u, {arena_bytes}u,
     ENTRIES, CALLS, OPERANDS, SIZES, {len(written.operands)}, {len(written.sizes)}}};
 """
 

@@ -14,13 +14,15 @@ static int fail(const char *kind, const char *message) {
   return TVMFFIErrorSetRaisedFromCStr(kind, message), -1;
 }
 
-/* As many as TVM's own pool has, so that TVM_NUM_THREADS holds. */
+static _Thread_local int chosen_threads;
+
+/* TVM is not asked, as that would start its own pool, which pins the caller to the first CPU. */
 static int wanted_threads(void) {
-  static _Thread_local TVMFFIObjectHandle ask;
-  static const TVMFFIByteArray name = {"runtime.NumThreads", sizeof "runtime.NumThreads" - 1};
-  TVMFFIAny count = {0};
-  if (!ask && TVMFFIFunctionGetGlobal(&name, &ask)) return 0;
-  return ask && !TVMFFIFunctionCall(ask, NULL, 0, &count) ? (int)count.v_int64 : 0;
+  static _Atomic int usual;
+  if (chosen_threads) return chosen_threads;
+  const char *stated = getenv("TVM_NUM_THREADS");
+  if (stated && atoi(stated) > 0) return atoi(stated);
+  return usual ? usual : (usual = usable_threads(COMPILED_THREADS));
 }
 
 /* A child process has its parent's sessions, but not their threads. */
@@ -32,10 +34,12 @@ static void discard(Idle *own) {
 static Idle *borrow(void) {
   const int threads = wanted_threads();
   pthread_mutex_lock(&turn);
-  Idle *own = idle;
-  if (own) idle = own->next;
+  Idle **link = &idle;
+  while (*link && (*link)->session->pool.threads != threads) link = &(*link)->next;
+  Idle *own = *link;
+  if (own) *link = own->next;
   pthread_mutex_unlock(&turn);
-  if (own && own->session->pool.threads == threads && own->process == getpid()) return own;
+  if (own && own->process == getpid()) return own;
   if (own) discard(own);
   if ((own = malloc(sizeof(Idle))) && (own->session = session_open(&PROGRAM, threads)))
     return own->process = getpid(), own;
@@ -95,6 +99,13 @@ static int run(const TVMFFIAny *arguments, int count, double *seconds) {
   }
   Idle *own = borrow();
   return own ? give_back(own, session_run(own->session, (int)numbers[0], numbers + 1, given, seconds)) : -1;
+}
+
+int __tvm_ffi_bitsweep_use_threads(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
+  if (arguments->type_index != kTVMFFIInt || arguments->v_int64 < 1 || arguments->v_int64 > MOST_TASKS)
+    return fail("ValueError", "threads must be a whole number from 1 to 65535");
+  chosen_threads = (int)arguments->v_int64;
+  return 0;
 }
 
 int __tvm_ffi_bitsweep_run(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
