@@ -47,7 +47,10 @@ class Model:
         sizes: dict[str, int] = {}
         inputs = [self._checked(x, (given | named)[x.name], sizes) for x in self._info.model.inputs]
         with self._turn:
-            outputs = self._library().run(inputs)
+            try:
+                outputs = self._library().run(inputs)
+            except ValueError as error:
+                raise InputError(f"The model cannot take these values: {error}.") from error
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _library(self) -> Runner:
@@ -83,14 +86,6 @@ class Model:
                 raise InputError(
                     f"{subject} has a {name} of {size}, and another input {sizes[name]}."
                 )
-        if (
-            tensor.span
-            and array.size
-            and not -tensor.span <= array.min() <= array.max() < tensor.span
-        ):
-            raise InputError(
-                f"{subject} indexes a table, so its values must be below {tensor.span}."
-            )
         return np.asarray(array, order="C")
 
     def _shape_of(self, tensor: TensorInfo) -> list[int | str]:
