@@ -55,8 +55,8 @@ class Leaders(NamedTuple):
         from scipy.special import softmax
 
         confidence, chance = float(self.chances[:, 0].mean()), 1 / class_count
-        bounds = (chance + share * (1 - chance) for share in (_LEAST_CONFIDENCE, most))
-        wanted = float(np.clip(confidence, *bounds))
+        low, high = (chance + share * (1 - chance) for share in (_LEAST_CONFIDENCE, most))
+        wanted = min(max(confidence, low), high)
         if wanted == confidence:
             return self
         # The other classes share what is left evenly, in a last column.
