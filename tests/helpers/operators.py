@@ -2,10 +2,12 @@
 
 import copy
 import importlib
+import json
 import pkgutil
 import re
 import warnings
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +17,7 @@ from onnx.backend.test.case import node as node_cases
 from bitsweep.compiler.frontend.importer import ImporterError
 from bitsweep.graph.normal_form import normalize
 from bitsweep.support.errors import BitsweepError
-from helpers.compiling import Compiled
+from helpers.compiling import Compiled, imported
 from helpers.runtime import run_compiled
 
 OPERATORS = """
@@ -25,11 +27,23 @@ Greater HardSigmoid HardSwish Identity InstanceNormalization LSTM LayerNormaliza
 MatMul Max MaxPool Min Mish Mul Neg Not PRelu Pad Pow RNN Reciprocal ReduceL2 ReduceMean ReduceSum
 Relu Reshape Resize Shape Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose
 Unsqueeze Where QuantizeLinear DequantizeLinear Compress DFT NonMaxSuppression NonZero OneHot STFT
-TopK
+TopK Attention RMSNormalization RotaryEmbedding Swish
 """.split()  # noqa: SIM905
 _ALL_INPUTS_VARY = {"Add", "And", "Concat", "Div", "Equal", "Greater", "MatMul", "Max", "Min"}
 _ALL_INPUTS_VARY |= {"Mul", "Sub", "Where", "Gather", "GatherElements", "GatherND"}
-_ALL_INPUTS_VARY |= {"Compress", "NonMaxSuppression"}
+_ALL_INPUTS_VARY |= {"Compress", "NonMaxSuppression", "Attention"}
+OUTCOMES_FILE = Path(__file__).with_name("operator_outcomes.json")
+"""By case: passed or refused. Another release of onnx may have cases that it lacks."""
+
+
+@cache
+def expected_outcomes():
+    return json.loads(OUTCOMES_FILE.read_text())
+
+
+def is_expected(case, kind):
+    expected = expected_outcomes().get(case.name)
+    return kind == expected if expected else kind in ("passed", "refused")
 
 
 @cache
@@ -52,11 +66,12 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def outcome(case, as_library=True):
+def outcome(case, as_library=True, imports_only=False):
     """Passed, refused by name, or something worse, and a detail.
 
     Weights, shapes and axes are inputs in these tests, and become the constants that they are in
-    a real model. A library runs as in verify and predict, without TVM's compiler.
+    a real model. A library runs as in verify and predict, without TVM's compiler. With
+    `imports_only`, a case passes once it is past the importer, which is where refusals are made.
     """
     model, (inputs, expected) = copy.deepcopy(case.model), case.data_sets[0]
     inputs, operator = list(map(_array, inputs)), model.graph.node[0].op_type
@@ -65,7 +80,11 @@ def outcome(case, as_library=True):
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
     try:
         batch = next((len(each) for each in inputs if np.ndim(each)), 1)
-        compiled = Compiled(normalize(model, {}), passes="O3", batch=batch)
+        normal = normalize(model, {})
+        if imports_only:
+            imported(normal, batch)
+            return "passed", ""
+        compiled = Compiled(normal, passes="O3", batch=batch)
         run = partial(run_compiled, compiled) if as_library else compiled.once
         outputs = run(*map(np.asarray, inputs[:varying]))
     except ImporterError as error:
