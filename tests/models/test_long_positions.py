@@ -1,5 +1,7 @@
 """A language model gets a cache only if that gives its own logits up to the last position."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -44,6 +46,8 @@ def network_of(family, **settings):
 def test_queries_scaled_by_a_count_of_their_own_get_no_cache(tmp_path, floor):
     """Llama 4 scales those of tokens at `floor - 1` and later, whatever positions it is given."""
     network = network_of("llama4_text", **LLAMA_4, floor_scale=floor)
+    if "cache_position" in inspect.signature(network.forward).parameters:
+        pytest.skip("this release of transformers lets a caller give that count")
     with pytest.raises(
         NoCacheError, match=rf"past {floor - 1} tokens .* 1\.\.{floor - 1} in shapes"
     ):

@@ -6,9 +6,9 @@ An ONNX graph keeps none of these guards. Outside them it may compute anything.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
-import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -19,13 +19,14 @@ from bitsweep.support.steplog import log
 Axes = Sequence[Mapping[int, str]]
 """For each input, the names of the sizes of its open axes."""
 
+_MODULES = {"math": math, "torch": torch}
 _MOST_TRACES = 4
 _FEW = 4
 """So many sizes are quicker to run than to trace."""
 
 
 class Guards:
-    """Those of one traced program, as tests on the named sizes."""
+    """Those of one traced program, as Python expressions of torch's symbols for the sizes."""
 
     def __init__(self, program: Any, axes: Axes) -> None:
         inputs = [
@@ -33,58 +34,52 @@ class Guards:
             for node in program.graph.find_nodes(op="placeholder")
             if node.name in program.graph_signature.user_inputs
         ]
-        named = {name: sympy.Symbol(name, integer=True) for x in axes for name in x.values()}
-        symbols, conditions, environment = {}, [], None
-        for tensor, names in zip(inputs, axes, strict=True):
-            for axis, name in names.items():
-                size = tensor.shape[axis]
-                if isinstance(size, torch.SymInt):
-                    environment = size.node.shape_env
-                    symbols[size.node._expr] = named[name]
-                    size = size.node.expr
-                # torch may have replaced a size by a number, or by a term in the others.
-                conditions.append(sympy.Eq(named[name], size, evaluate=False))
-        if environment:
-            conditions += _conditions_in(environment, symbols)
-        ours = {condition.xreplace(symbols) for condition in conditions} - {sympy.true}
-        # The rest are on sizes that depend on the values, which only data can try.
-        self._tests = [_compiled(x) for x in ours if x.free_symbols <= set(named.values())]
-        log.info("traced under the guards %s", sorted(map(str, ours)))
+        sizes = [
+            (name, tensor.shape[axis])
+            for tensor, names in zip(inputs, axes, strict=True)
+            for axis, name in names.items()
+        ]
+        nodes = [(name, size.node) for name, size in sizes if isinstance(size, torch.SymInt)]
+        self._names = {str(node._expr): name for name, node in nodes}
+        printed = PythonPrinter().doprint
+        # torch may have replaced a size by a number, or by a term in the others.
+        texts = {f"{name} == {size}" for name, size in sizes if isinstance(size, int)}
+        texts |= {f"{name} == {printed(x.expr)}" for name, x in nodes if x.expr != x._expr}
+        for condition in _conditions_in(nodes[0][1].shape_env) if nodes else ():
+            # The rest are on sizes that depend on the values, which only data can try.
+            if set(map(str, condition.free_symbols)) <= self._names.keys():
+                texts.add(printed(condition))
+        log.info("traced with %s under the guards %s", self._names, sorted(texts))
+        self._codes = [compile(text, "guard", "eval") for text in sorted(texts)]
 
     def __bool__(self) -> bool:
-        return bool(self._tests)
+        return bool(self._codes)
 
     def outcomes(self, sizes: Sizes) -> list[bool]:
-        return [test(sizes) for test in self._tests]
+        values = sizes | {symbol: sizes[name] for symbol, name in self._names.items()}
+        return [_holds(code, values) for code in self._codes]
 
     def hold(self, sizes: Sizes) -> bool:
         return all(self.outcomes(sizes))
 
 
-def _conditions_in(environment: Any, symbols: Mapping[Any, Any]) -> Iterator[Any]:
+def _conditions_in(environment: Any) -> Iterator[Any]:
     yield from (guard.expr for guard in environment.guards)
-    for asserts in environment.deferred_runtime_asserts.values():
-        yield from (assertion.expr for assertion in asserts)
-    for symbol in symbols.keys() & environment.var_to_range.keys():
-        bounds = environment.var_to_range[symbol]
-        if bounds.lower > 1:
+    for assertions in environment.deferred_runtime_asserts.values():
+        yield from (assertion.expr for assertion in assertions)
+    for symbol, bounds in environment.var_to_range.items():
+        if bounds.lower.is_Integer and bounds.lower > 1:
             yield symbol >= bounds.lower
         if bounds.upper.is_Integer:
             yield symbol <= bounds.upper
 
 
-def _compiled(condition: Any) -> Callable[[Sizes], bool]:
-    symbols = list(condition.free_symbols)
-    modules = [{"math": math, "torch": torch}]
-    function = sympy.lambdify(symbols, condition, modules, PythonPrinter())
-
-    def test(sizes: Sizes) -> bool:
-        try:
-            return bool(function(*(sizes[symbol.name] for symbol in symbols)))
-        except (ArithmeticError, ValueError):
-            return False
-
-    return test
+def _holds(code: CodeType, values: Sizes) -> bool:
+    """As torch evaluates its own guards."""
+    try:
+        return bool(eval(code, _MODULES, values))
+    except (ArithmeticError, ValueError):
+        return False
 
 
 @dataclass
