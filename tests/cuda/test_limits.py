@@ -30,7 +30,8 @@ def run_kernel(function, arch, inputs, result):
 @pytest.mark.usefixtures("without_nvcc")
 def test_attention_over_a_long_cache_fits_the_smallest_gpu():
     rng, heads, size, positions = np.random.default_rng(0), 2, 16, np.array([[32700, 32701]])
-    decoder = Decoder(layers=1, heads=heads, width=heads * size, positions=32768, vocabulary=1)
+    sizes = {"heads": heads, "key_heads": heads, "key_size": size, "width": heads * size}
+    decoder = Decoder(layers=1, positions=32768, vocabulary=1, **sizes)
     cache = rng.normal(size=decoder.cache_shape).astype(np.float32)
     # The largest score then rises from tile to tile in one head, and falls in the other.
     cache[0, 0] *= np.linspace([0.5, 3], [3, 0.5], 32768).T[..., None]
