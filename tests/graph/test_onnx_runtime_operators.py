@@ -6,8 +6,9 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from bitsweep.graph.normal_form import normalize
+from bitsweep.graph.normal_form import normalize, with_batch
 from bitsweep.graph.rewrites.qoperators import to_qdq
+from bitsweep.results.model import SizeRange
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled
@@ -41,10 +42,10 @@ def assert_normal_form_agrees(model, *inputs, tolerance=1e-5):
         np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True)
 
 
-def encoder(opset=17):
+def encoder(opset=17, length=5):
     """Two of BERT's layers, as the optimizer leaves them."""
     g = Builder(opset)
-    ids, segments, flags = (input_like(g, array) for array in (IDS, SEGMENTS, FLAGS))
+    ids, segments, flags = (g.input(["N", length], "int32") for _ in range(3))
     tables = noise(10, 16), noise(8, 16), noise(2, 16)
     affine = 1 + noise(16) / 8, noise(1, 16)[0] / 8
     x = g.microsoft("EmbedLayerNormalization", ids, segments, *tables, *affine, flags, outputs=2)
@@ -56,11 +57,14 @@ def encoder(opset=17):
     return g.model(x, dtype="float32")
 
 
-def test_an_optimized_encoder_gets_our_attention_kernel(tmp_path):
-    model, given = encoder(), (IDS, SEGMENTS, FLAGS)
-    compiled = Compiled(exported(model, tmp_path), batch=2)
-    np.testing.assert_allclose(compiled.once(*given), reference(model, *given)[0], atol=1e-4)
+def test_an_optimized_encoder_runs_at_every_length_with_our_attention_kernel():
+    model, lengths = encoder(length="length"), {"length": SizeRange(low=1, high=8, usual=4)}
+    normal = normalize(model, {value.name: [1, "length"] for value in model.graph.input})
+    compiled = Compiled(with_batch(normal, 2), ranges=lengths)
     assert compiled.count("attention") == 2
+    for length in (1, 4, 5):
+        given = [array[:, :length].copy() for array in (IDS, SEGMENTS, FLAGS)]
+        np.testing.assert_allclose(compiled.once(*given), reference(model, *given)[0], atol=1e-4)
 
 
 def test_an_optimized_encoder_in_int8(tmp_path):

@@ -1,5 +1,7 @@
 """The attention operators that ONNX Runtime's optimizer writes for encoders, as standard ones."""
 
+from itertools import pairwise
+
 import numpy as np
 from onnx import TensorProto
 from onnx_ir import Value
@@ -47,11 +49,10 @@ def _multi_head_attention(op: Match) -> Value:
         raise _refusal(op, "reads packed inputs, or keys that are split into heads")
     if bias:
         width = op("Shape", parts[0], start=2)
-        second = op("Add", width, width)
-        bounds = ([0], width), (width, second), (second, [_END])
+        bounds = op.constant([0]), width, op("Add", width, width), op.constant([_END])
         parts = [
             op("Add", part, op("Slice", bias, start, end))
-            for part, (start, end) in zip(parts, bounds, strict=True)
+            for part, (start, end) in zip(parts, pairwise(bounds), strict=True)
         ]
     return _attend(op, parts, mask, score_bias, past)
 
