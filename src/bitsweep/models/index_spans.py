@@ -17,6 +17,7 @@ _FORGET_VALUES = {
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
 _GATHERS = ("Gather", "GatherElements", "GatherND")
+_INDEXED = (*_GATHERS, "ScatterElements", "ScatterND", "OneHot")
 _KEEP_SHAPE = ("DequantizeLinear", "Cast", "Identity")
 _Offsets = dict[str, float]
 """For each input that a tensor comes from, by how much it may exceed that input."""
@@ -40,7 +41,7 @@ def index_spans(model: onnx.ModelProto) -> dict[str, int]:
         if node.op_type in _KEEP_SHAPE and node.input[0] in shapes:
             shapes.setdefault(node.output[0], shapes[node.input[0]])
         sources = list(node.input)
-        if node.op_type in (*_GATHERS, "OneHot"):
+        if node.op_type in _INDEXED:
             rows = _rows(node, shapes, constants)
             for name, offset in offsets.get(sources.pop(node.op_type != "OneHot"), {}).items():
                 spans[name] = min(spans.get(name, math.inf), rows - offset)
@@ -72,7 +73,7 @@ def _rows(
         return 0 if depth is None else int(numpy_helper.to_array(depth).item())
     if not (table := shapes.get(node.input[0])):
         return 0
-    if node.op_type != "GatherND":
+    if node.op_type not in ("GatherND", "ScatterND"):
         return int(table[attribute(node, "axis", 0)])
     axes = (shapes.get(node.input[1]) or [0])[-1] or len(table)
     return min(table[attribute(node, "batch_dims", 0) :][:axes])
