@@ -92,6 +92,15 @@ def test_models_of_one_file_each_have_their_threads(row):
     assert os.environ.get("TVM_NUM_THREADS") == environment.get("TVM_NUM_THREADS")
 
 
+def test_a_compiled_machine_finds_its_threads_and_large_weights(tmp_path):
+    model = bitsweep.load_model(compiled(tmp_path, "compiled-vm").library, threads=3)
+    before = threads_now()
+    assert model(np.ones((1, LONGEST), np.int64))[0, 0, 0] == WIDTH
+    assert len(threads_now() - before) == 2
+    with pytest.raises(bitsweep.InputError, match="is 8, and must be at least -8 and below 8"):
+        model(np.array([[8]]))
+
+
 def test_a_rebuilt_library_loads_anew_and_the_first_model_keeps_its_weights(tmp_path):
     row, ids = compiled(tmp_path, "O3"), np.array([[1]])
     path = row.library.rename(tmp_path / "model.so")

@@ -40,7 +40,10 @@ class Linked:
                 calls = self.program.wrapped(calls)
             else:
                 log.info("TVM's virtual machine calls the kernels, as a step depends on the data")
-        calls, self.threads = self.weights.taken_from(calls), context.threads
+        # Compiled code does not find the C functions of its own library.
+        if context.plan.vm != "compiled":
+            calls = self.weights.taken_from(calls)
+        self.threads = context.threads
         calls[THREADS_FUNCTION] = threads_function()
         return calls
 
@@ -70,6 +73,10 @@ def _build_with_bytecode_twin(lowered: tvm.IRModule, target: Target) -> tvm.runt
     """Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights."""
     twin, builder = vm_build._filter_tir(lowered) or tvm.IRModule(), relax.ExecBuilder()
     twin[TWIN] = lowered["main"].with_attr("global_symbol", TWIN)
+    if THREADS_FUNCTION in lowered:
+        # It calls the library's C, which only bytecode can.
+        lowered, twin[THREADS_FUNCTION] = lowered.clone(), lowered[THREADS_FUNCTION]
+        del lowered[THREADS_FUNCTION]
     vm_build._vmcodegen(builder, twin, "bytecode")
     functions = vm_build._filter_tir(vm_build._vmcodegen(builder, lowered, "compiled"))
     return vm_build._vmlink(builder, target, functions)
