@@ -120,7 +120,8 @@ def indexing_call(rng):
         given[name][at] = rng.choice([end, -end - 1, *FAR[:-1]]) - OFFSET * (name == "ids")
         expected += f" is {given[name][at] + OFFSET * (name == 'ids')}, .* below {end}"
     elif name == "size":
-        size, expected = rng.choice([1, 0, -1, LONGEST + 1, *FAR]), f"size 0 is .* 2 to {LONGEST},.*"
+        size = rng.choice([1, 0, -1, LONGEST + 1, *FAR])
+        expected = f"size 0 is {size}, and must be from 2 to {LONGEST},.*"
     elif name in ("scores", "none"):
         expected = "ok"
     else:

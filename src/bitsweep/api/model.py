@@ -47,10 +47,7 @@ class Model:
         sizes: dict[str, int] = {}
         inputs = [self._checked(x, (given | named)[x.name], sizes) for x in self._info.model.inputs]
         with self._turn:
-            try:
-                outputs = self._library().run(inputs)
-            except ValueError as error:
-                raise InputError(f"The model cannot take these values: {error}.") from error
+            outputs = self._library().run(inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _library(self) -> Runner:

@@ -15,6 +15,7 @@ from bitsweep.results.library import read_info, require_whole
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Extend
+from bitsweep.support.errors import InputError
 from bitsweep.support.watchdog import time_limit
 
 _WORTH_SHARING = 2**16
@@ -92,7 +93,10 @@ class TvmLibrary:
         with time_limit():
             for tensor, array in zip(self._tensors, inputs, strict=True):
                 tensor.copyfrom(array)
-            result = self._run_there() if self.device.probed.rpc else self._main(*self._tensors)
+            try:
+                result = self._run_there() if self.device.probed.rpc else self._main(*self._tensors)
+            except ValueError as error:
+                raise InputError(f"The library refuses its inputs: {error}.") from error
             outputs = [result] if isinstance(result, tvm.runtime.Tensor) else result
             return list(map(self._as_array, outputs))
 

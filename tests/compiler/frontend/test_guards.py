@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from bitsweep.results.model import SizeRange
 from helpers.compiling import Compiled
@@ -124,6 +124,36 @@ def scattered_picks(g, x):
     return g("ScatterElements", x, places, kept(g, g("Neg", x)))
 
 
+def squeeze(g, axes):
+    return g("Squeeze", g("Add", TABLE[None], g("Cast", axes, to=TensorProto.FLOAT)), axes)
+
+
+def unsqueeze(g, axes):
+    return g("Unsqueeze", TABLE, axes)
+
+
+def compress(g, x):
+    return g("Compress", [1, 2], g("Greater", x, 0), axis=0)
+
+
+def product_of_picks(g, x):
+    return g("MatMul", kept(g, x), kept(g, g("Neg", x)))
+
+
+def mean_of_picks(g, x):
+    return g("ReduceMean", g("Cast", kept(g, x), to=TensorProto.INT32))
+
+
+def branch(g, ids):
+    def side(name, table):
+        node = helper.make_node("Gather", [g.constant(table), ids], [name])
+        result = helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None])
+        return helper.make_graph([node], name, [], [result])
+
+    is_odd = g("Cast", g("Mod", ids, *longs(g, 2)), to=TensorProto.BOOL)
+    return g("If", is_odd, then_branch=side("wide", TABLE), else_branch=side("thin", TABLE[:, :2]))
+
+
 # A graph, its input's type, valid inputs, and others with what the error says.
 CASES = [
     (
@@ -166,6 +196,12 @@ CASES = [
         [[-2, 99, 1], [-99, 3, 2], [4, 1, 1], [99, LOWEST, -2], [1, 3, -1], [0, 5, HIGHEST]],
         {"step .* is 0": [0, 5, 0]},
     ),
+    (squeeze, "int64", [[-3]], {"another size than 1": [1], "is 3,": [3]}),
+    (unsqueeze, "int64", [[0, -1]], {"twice": [0, -4], "is 4,": [0, 4]}),
+    (compress, "float32", [[0, 1, 0]], {"picks more than there is": [0, 0, 1]}),
+    (product_of_picks, "float32", [[1, 2, -3, -4]], {"do not fit": [1, 2, 3, -4]}),
+    (mean_of_picks, "float32", [[2, 4, -3]], {"is empty": [0, 0, 0]}),
+    (branch, "int64", [[1], [-2]], {"is 7,": [7]}),
     (added_picks, "float32", [[1, 2, -3, -4], [1, 2, 0, -4]], {"broadcast": [1, 2, 0, 0]}),
     (scattered_picks, "float32", [[1, 2, -3, -4]], {"do not fit": [1, 2, 3, -4]}),
 ]

@@ -10,7 +10,7 @@ from tvm.relax import op
 from bitsweep.compiler.frontend.guards.checker import Checker, Guard, Operands, any_of, integers
 from bitsweep.compiler.frontend.open_sizes import BROADCASTING, with_common_sizes
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
-from bitsweep.compiler.ir.ranges import form_of
+from bitsweep.compiler.ir.ranges import form_of, product
 
 _TOO_MANY = 2**56
 """Elements, of which the bytes might overflow int64. Long before that, the allocation fails."""
@@ -183,7 +183,10 @@ def _unsqueeze(check: Checker, operands: Operands) -> None:
 
 def _compress(check: Checker, operands: Operands) -> None:
     data, mask = operands
-    sizes = check.size(data, check.attrs["axis"]) if "axis" in check.attrs else check.sizes(data)
+    axes = [check.attrs["axis"] % data.ty.ndim] if "axis" in check.attrs else range(data.ty.ndim)
+    if check.can_prove(mask.ty.shape[0] <= product([data.ty.shape[axis] for axis in axes])):
+        return
+    sizes = op.concat([check.size(data, axis) for axis in axes])
     places = op.cumsum(op.ones_like(mask, "int64"), 0)
     is_past = op.logical_and(mask, op.greater(places, op.prod(sizes)))
     operands[1] = check.refuse(is_past, "the condition", "picks more than there is", mask)
