@@ -123,6 +123,16 @@ def test_a_library_that_is_wrong_at_some_sizes_fails(tmp_path, shape, axis, limi
         row.compile(onnx.load(faulty)).verify()
 
 
+def test_attention_too_long_to_hold_is_run_shorter_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsweep.models.size_search._MOST_HELD_SCORES", 2 * 200**2)
+    g = Builder()
+    x = g.input([1, 2, "time", 8])
+    scores = g("Softmax", g("MatMul", x, g("Transpose", x, perm=[0, 1, 3, 2])))
+    files = export(g.model(g("MatMul", scores, x)), tmp_path, {"input0": [1, 2, "1..9000", 8]})
+    notes = Row(files, tmp_path).compile().verify()["notes"]
+    assert notes == ["It takes lengths up to 9000, and was run on up to 200."]
+
+
 @pytest.mark.parametrize(("name", "size"), [("time", 3), ("N", 3), (None, 3), ("time", "1..9")])
 def test_a_first_axis_that_is_time_takes_its_size(tmp_path, name, size):
     g = Builder()

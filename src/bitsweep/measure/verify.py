@@ -1,6 +1,7 @@
 """The verify step: no artifact is timed or scored before it has given the right answers."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def verify(
 ) -> None:
     """Compares a library with `source_path`, the ONNX file that it was compiled from."""
     settings = {"runtime": artifact.runtime, "batch": artifact.batch}
-    digests = {
+    digests: dict[str, Any] = {
         "library_digest": file_digest(artifact.path),
         "source_digest": file_digest(source_path),
     }

@@ -85,8 +85,8 @@ class _RepeatedLayer(DynamicLayer):
 
     def __init__(self, filled: Any, length: int) -> None:
         super().__init__()
-        vars(self).update(vars(filled))
-        self._length = length
+        self.keys, self.values, self._length = filled.keys, filled.values, length
+        self.is_initialized = True
 
     def get_seq_length(self) -> int:
         return self._length

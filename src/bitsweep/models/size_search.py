@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from bitsweep.graph.external import is_large_in_floats
+from bitsweep.graph.onnx_file import declared_shape
 from bitsweep.results.decoder import LENGTH_AXIS, Decoder
 from bitsweep.results.model import BATCH_AXIS, ModelInfo, SizeRange
 from bitsweep.support.errors import BitsweepError
@@ -22,6 +23,10 @@ _LEAST_GROWTH, _GROWTH_WEIGHTS = 16, 2**28
 """Several ranges are tried high together up to this many times the usual work: more if small."""
 _MOST_WEIGHT_READS, _MOST_SCORES = 2**36, 2**26
 """In one run of a language model's file: its weights times the tokens, and one tensor's values."""
+_MOST_HELD_SCORES = 2**28
+"""Of any other attention. ONNX Runtime and torch hold several such tensors at once."""
+_USUAL_HEADS = 16
+"""For a graph whose shapes do not show them."""
 _MOST_SCANNED = 2**20
 _MOST_PIECES = 4
 
@@ -61,6 +66,9 @@ class SizeSpace:
                 math.isqrt(_MOST_SCORES // decoder.heads // batch),
             )
             reach[LENGTH_AXIS] = max(affordable, ranges[LENGTH_AXIS].usual)
+        elif ranges.keys() - {BATCH_AXIS} and (heads := _attention_heads(model)):
+            longest = math.isqrt(_MOST_HELD_SCORES // heads // batch)
+            reach = {x: max(longest, ranges[x].usual) for x in ranges.keys() - {BATCH_AXIS}}
         axes = [tensor.open_axes for tensor in info.inputs]
         most_growth = max(_LEAST_GROWTH, _GROWTH_WEIGHTS // weights)
         return SizeSpace(ranges, axes, batch, most_growth, reach, is_large_in_floats(model))
@@ -140,6 +148,15 @@ class SizeSpace:
         end = "high" if wrong[name] > right[name] else "low"
         shorter = self.ranges[name].model_copy(update={end: right[name]})
         return replace(self, ranges={**self.ranges, name: shorter})
+
+
+def _attention_heads(model: onnx.ModelProto) -> int:
+    """The most in a softmax over pairs of open sizes, or 0 if there is none."""
+    scores = {node.input[0] for node in model.graph.node if node.op_type == "Softmax"}
+    shapes = [declared_shape(value) for value in model.graph.value_info if value.name in scores]
+    paired = (shape for shape in shapes if shape[2:] and shape[-2:] == [None, None])
+    heads = ([size or _USUAL_HEADS for size in shape[1:-2] or shape[:1]] for shape in paired)
+    return max(map(math.prod, heads), default=0)
 
 
 def _joined(pieces: Sequence[np.ndarray], sizes: Mapping[int, int]) -> np.ndarray:

@@ -35,8 +35,7 @@ class Bounds:
 
 def cut_axes(inputs: Sequence[Expr]) -> dict[int, Bounds]:
     """Of a Slice whose bounds are constants: the axes that it does not keep whole."""
-    given = (inputs[index] for index in range(1, 5))
-    firsts, ends, axes, steps = ([] if x is None else x.value.numpy().tolist() for x in given)
+    firsts, ends, axes, steps = (_numbers(inputs[index]) for index in range(1, 5))
     rows = zip(axes or range(len(firsts)), firsts, ends, steps or [1] * len(firsts), strict=True)
     return {
         axis % inputs[0].ty.ndim: Bounds(first, end, max(-FAR, min(step, FAR)))
@@ -75,6 +74,10 @@ def sliced(
         return te.compute(list(sizes.values()), element, "slice")
 
     return builder.emit_te(part, data, *counts)
+
+
+def _numbers(constant: Expr | None) -> list[int]:
+    return [] if constant is None else list(constant.value.numpy().tolist())
 
 
 def _wide(number: int) -> Expr:

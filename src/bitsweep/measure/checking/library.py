@@ -62,7 +62,7 @@ class LibraryCheck:
         SizeSearch(space, check_at).require_right()
         for name, size in space.highest.items():
             if size < (high := space.ranges[name].high):
-                self._notes.append(f"The library was checked on up to {size} of its {high} tokens.")
+                self._notes.append(f"It takes lengths up to {high}, and was run on up to {size}.")
 
     def report(self, result: Verification, got: Batches) -> None:
         """`got` are the outputs on the data."""
