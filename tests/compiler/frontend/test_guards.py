@@ -140,6 +140,10 @@ def product_of_picks(g, x):
     return g("MatMul", kept(g, x), kept(g, g("Neg", x)))
 
 
+def dense_of_picks(g, x):
+    return g("Gemm", g("Unsqueeze", kept(g, x), *longs(g, [0])), TABLE[:, :2], transB=1)
+
+
 def mean_of_picks(g, x):
     return g("ReduceMean", g("Cast", kept(g, x), to=TensorProto.INT32))
 
@@ -200,6 +204,7 @@ CASES = [
     (unsqueeze, "int64", [[0, -1]], {"twice": [0, -4], "is 4,": [0, 4]}),
     (compress, "float32", [[0, 1, 0]], {"picks more than there is": [0, 0, 1]}),
     (product_of_picks, "float32", [[1, 2, -3, -4]], {"do not fit": [1, 2, 3, -4]}),
+    (dense_of_picks, "float32", [[1, 2, -3]], {"do not fit": [1, 2, 3]}),
     (mean_of_picks, "float32", [[2, 4, -3]], {"is empty": [0, 0, 0]}),
     (branch, "int64", [[1], [-2]], {"is 7,": [7]}),
     (added_picks, "float32", [[1, 2, -3, -4], [1, 2, 0, -4]], {"broadcast": [1, 2, 0, 0]}),

@@ -148,7 +148,7 @@ class Checker:
         return f"{what} of {self._node}{origin}"
 
     def _inputs_behind(self, value: Expr) -> list[str]:
-        names, seen, waiting = [], set(), [*relax.analysis.free_vars(value)]
+        names, seen, waiting = [], set[Var](), [*relax.analysis.free_vars(value)]
         while waiting and len(seen) < _MOST_TRACED:
             if (var := waiting.pop()) in seen or not isinstance(var.ty, relax.TensorType):
                 continue

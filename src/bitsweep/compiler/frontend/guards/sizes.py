@@ -135,7 +135,8 @@ def _top_k(check: Checker, operands: Operands) -> None:
 
 def _slice(check: Checker, operands: Operands) -> None:
     """TVM reads from a start as it is given, and lets an end before it give a negative size."""
-    data, starts, ends, axes, steps = [*operands, None, None][:5]
+    data, starts, ends = operands[:3]
+    axes, steps = [*operands, None, None][3:5]
     if _is_fixed(starts, ends, axes, steps):
         return
     count, rank = _length(starts), data.ty.ndim
@@ -198,6 +199,11 @@ def _matmul(check: Checker, operands: Operands) -> None:
         operands[0] = check.matching(left, [-1], right, max(right.ty.ndim - 2, 0))
 
 
+def _gemm(check: Checker, operands: Operands) -> None:
+    left_axis, right_axis = 1 - check.attrs.get("transA", 0), check.attrs.get("transB", 0)
+    operands[0] = check.matching(operands[0], [left_axis], operands[1], right_axis)
+
+
 def _suppress(check: Checker, operands: Operands) -> None:
     operands[1] = check.matching(operands[1], [0, 2], operands[0], 0, 1)
 
@@ -215,6 +221,7 @@ SIZE_GUARDS: dict[str, Guard] = {
     "ConstantOfShape": _constant_of_shape,
     "Div": _divide,
     "Expand": _expand,
+    "Gemm": _gemm,
     "MatMul": _matmul,
     "Mod": lambda check, operands: _divide(check, operands, is_remainder=True),
     "NonMaxSuppression": _suppress,
