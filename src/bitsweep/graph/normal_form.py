@@ -110,11 +110,20 @@ def _optimize(model: onnx.ModelProto) -> onnx.ModelProto:
     # Importing the optimizer takes a second, which most compilations can spare.
     from onnxscript import ir, optimizer
 
+    _drop_absent_last_inputs(model.graph)
     whole = ir.serde.deserialize_model(model)
     optimizer.optimize_ir(whole, num_iterations=8, should_fold=lambda _: False)
     # Where it makes one Split of two Slices, that may come after a reader.
     whole.graph.sort()
     return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(whole), data_prop=True)
+
+
+def _drop_absent_last_inputs(graph: onnx.GraphProto) -> None:
+    """The optimizer's rules count a node's inputs to tell whether it has a bias."""
+    for node in nested_nodes(graph):
+        # A Loop lists its optional inputs even when they are absent.
+        while node.input and not node.input[-1] and not subgraphs(node):
+            del node.input[-1]
 
 
 def _forget_inferred_shapes(model: onnx.ModelProto) -> None:
