@@ -44,6 +44,8 @@ def source_of(name, pretrained=True):
     ],
 )
 def test_images_become_what_the_models_processor_makes_of_them(tmp_path, kind, settings):
+    if not hasattr(transformers, f"{kind}ImageProcessor"):
+        pytest.skip(f"this release of transformers has no {kind}")
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     source = source_of(f"hf:{saved(tmp_path / 'model', processor)}")
     tensor = TensorInfo(name="x", dtype="float32", shape=source.inputs["input"].shape)
@@ -61,7 +63,7 @@ def test_images_become_what_the_models_processor_makes_of_them(tmp_path, kind, s
 def test_a_processor_that_cannot_be_reproduced_gets_a_note(tmp_path):
     processor = transformers.DonutImageProcessor(size={"height": 128, "width": 96})
     (note,) = source_of(f"hf:{saved(tmp_path, processor)}").notes
-    assert note.startswith("DonutImageProcessor's preprocessing is not reproduced")
+    assert note.startswith("DonutImageProcessor") and "preprocessing is not reproduced" in note
 
 
 @pytest.mark.parametrize(

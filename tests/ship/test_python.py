@@ -1,5 +1,6 @@
 """The functions of the package itself."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import bitsweep
 from bitsweep.api.sweeps import overrides_of
+from bitsweep.results.library import append_info, read_info
 from bitsweep.sweep.config.resolve import resolve_sweep
 from helpers.data import export
 from helpers.graphs import Builder, reference
@@ -98,3 +100,11 @@ def test_a_failed_row_raises_with_its_cause_even_outside_the_main_thread(
             bitsweep.run, models="damaged.onnx", precisions="fp32", targets="aarch64", baselines=[]
         ).result()
     assert "models/damaged/export: bitsweep error" in capsys.readouterr().err
+
+
+def test_ids_are_checked_for_a_library_that_does_not_check_them(model, tmp_path):
+    info = read_info(library := Path(shutil.copy(model._path, tmp_path)))
+    append_info(library, info.model_copy(update={"checks_indices": False}))
+    ids, x = drawn(0)
+    with pytest.raises(bitsweep.InputError, match="its values must be below 30"):
+        bitsweep.load_model(library)(ids + 1_000_000, x)

@@ -83,6 +83,9 @@ class Model:
                 raise InputError(
                     f"{subject} has a {name} of {size}, and another input {sizes[name]}."
                 )
+        span = None if self._info.checks_indices else tensor.span
+        if span and array.size and not -span <= array.min() <= array.max() < span:
+            raise InputError(f"{subject} indexes a table, so its values must be below {span}.")
         return np.asarray(array, order="C")
 
     def _shape_of(self, tensor: TensorInfo) -> list[int | str]:

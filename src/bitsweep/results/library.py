@@ -40,7 +40,7 @@ class Requirements(Fields):
 class LibraryInfo(Record):
     """`watched` names the function that shows its `kernels` as it runs.
 
-    A native `main` makes these `calls`.
+    A native `main` makes these `calls`. Unless it `checks_indices`, its caller must.
     """
 
     model: ModelInfo
@@ -56,6 +56,7 @@ class LibraryInfo(Record):
     calls: list[str] | None = None
     code_digest: str | None = None
     cuda: CudaProgram | None = None
+    checks_indices: bool = False
 
 
 def append_info(library: Path, info: LibraryInfo) -> None:

@@ -130,6 +130,7 @@ def _library_info(
         target=library.Requirements(**dict(probed)),
         watched=TWIN if context.plan.vm == "compiled" and not context.is_gpu else "main",
         cuda=context.program,
+        checks_indices=True,
         kernels={
             name: library.KernelFacts(
                 layouts=list(map(asdict, layouts)), computes=name in context.keys

@@ -45,8 +45,10 @@ def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str,
             inner |= {name: results[name].requires_grad_() for name in own}
         ends = [values[name] for name in network.ends if values[name].requires_grad]
         directions = [_leveller(x)(torch.randn_like(x)) / x.detach().norm() for x in ends]
-        found = torch.autograd.grad(ends, inner, directions, allow_unused=True) if ends else {}
-        for name, gradient in found.items():
+        if not ends:
+            continue
+        gradients = torch.autograd.grad(ends, list(inner.values()), directions, allow_unused=True)
+        for name, gradient in zip(inner, gradients, strict=True):
             if gradient is not None and gradient.ndim > 1:
                 others = [x for x in range(gradient.ndim) if x != _channel_axis(gradient)]
                 sums[name] = sums.get(name, 0) + gradient.square().sum(others, keepdim=True)
