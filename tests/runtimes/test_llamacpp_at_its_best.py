@@ -1,5 +1,6 @@
 """llama.cpp gets an importance matrix, and only the positions that its job needs."""
 
+import importlib
 import shutil
 
 import numpy as np
@@ -94,20 +95,29 @@ def test_the_matrix_has_the_mean_square_of_each_layers_inputs(network, floats):
         np.testing.assert_allclose(measured[name][0], squares, rtol=0.01)
 
 
-def test_the_calibration_text_makes_q4_0_more_accurate_at_the_same_size(
-    network, floats, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("flags", "kind"), [({"avx2"}, "IQ4_NL"), ({"avx2", "amx_int8"}, "Q4_0"), ({"i8mm"}, "Q4_0")]
+)
+def test_the_calibration_text_makes_four_bits_more_accurate_at_the_same_size(
+    network, floats, tmp_path, monkeypatch, flags, kind
 ):
+    monkeypatch.setattr(convert, "cpu_flags", lambda: flags)
     monkeypatch.setattr(convert, "convert", lambda _model, path: shutil.copy(floats, path))
     monkeypatch.setattr(Inputs, "read", lambda _path: None)
     monkeypatch.setattr(convert, "_windows", lambda _inputs: [TOKENS[1:, :32]])
     plain, calibrated = tmp_path / "plain.gguf", tmp_path / "calibrated.gguf"
-    convert.quantize(floats, GgufFormat("Q4_0"), None, plain, 1)
+    convert.quantize(floats, GgufFormat(kind), None, plain, 1)
     result = convert.write_gguf(None, GgufFormat("Q4_0"), tmp_path / "inputs.json", calibrated)
-    assert "Q4_0 in every tensor" in result.note and "from 96 calibration tokens" in result.note
+    assert f"{kind} in every tensor" in result.note and "from 96 calibration tokens" in result.note
     assert calibrated.stat().st_size == plain.stat().st_size
-    expected = [network(torch.tensor(TOKENS[:1, :32])).logits.numpy()]
-    without, with_matrix = (
-        relative_error(LlamaCpp(path, 1, 1).run([TOKENS[:1, :32]]), expected)
-        for path in (plain, calibrated)
-    )
-    assert with_matrix < 0.95 * without
+    monkeypatch.syspath_prepend(build.built() / "gguf-py")
+    gguf = importlib.import_module("gguf")
+    hidden = network.model(torch.tensor(TOKENS[:1, :32])).last_hidden_state[0].numpy()
+
+    def error_of_head(path):
+        (head,) = (x for x in gguf.GGUFReader(path).tensors if x.name == "output.weight")
+        assert head.tensor_type.name == kind
+        rounded = gguf.dequantize(head.data, head.tensor_type)
+        return relative_error([hidden @ rounded.T], [hidden @ network.lm_head.weight.numpy().T])
+
+    assert error_of_head(calibrated) < 0.8 * error_of_head(plain)

@@ -16,7 +16,7 @@ class GgufFormat(NamedTuple):
     @property
     def takes_importance(self) -> bool:
         """llama.cpp ignores an importance matrix for the wider types."""
-        return self.kind == "Q4_0"
+        return self.kind in ("Q4_0", "IQ4_NL")
 
 
 class GgufConversion(Result):

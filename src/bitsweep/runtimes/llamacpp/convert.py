@@ -18,9 +18,10 @@ from bitsweep.runtimes.llamacpp.importance import as_c_array, measure_importance
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import atomically
 from bitsweep.support.steplog import Progress, log
+from bitsweep.targets.hardware import cpu_flags
 from bitsweep.targets.toolchain import run_tool
 
-_TYPES = {"F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32}
+_TYPES = {"F16": 1, "Q4_0": 2, "Q8_0": 7, "IQ4_NL": 25, "BF16": 32}
 
 
 def write_gguf(
@@ -31,6 +32,7 @@ def write_gguf(
     threads: int = 1,
 ) -> GgufConversion:
     """Its kind is F32, or one of `_TYPES`. One that takes an importance matrix needs the inputs."""
+    gguf_format = _best_of_its_size(gguf_format)
     log.info("llama.cpp's format is %s", gguf_format.kind)
     result = GgufConversion(settings={"threads": threads}, **gguf_format._asdict())
     with atomically(path) as partial, tempfile.TemporaryDirectory() as scratch:
@@ -46,6 +48,16 @@ def write_gguf(
             result.importance_tokens = sum(window.size for window in windows)
         quantize(floats, gguf_format, importance, partial, threads)
     return result
+
+
+def _best_of_its_size(gguf_format: GgufFormat) -> GgufFormat:
+    """IQ4_NL has Q4_0's bytes and a smaller error. With AVX2 the two share their kernels, but for
+    AMX and for Arm, Q4_0 has faster ones.
+    """
+    flags = cpu_flags()
+    if gguf_format.kind == "Q4_0" and "avx2" in flags and "amx_int8" not in flags:
+        return gguf_format._replace(kind="IQ4_NL")
+    return gguf_format
 
 
 def convert(model: Model, path: Path) -> None:
