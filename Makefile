@@ -18,7 +18,7 @@ QUICK := $(addprefix tests/, cli data graph/test_rewriting.py report results sea
 	targets tasks measure/test_measure.py models/test_export.py \
 	compiler/passes/test_passes.py::test_every_pass_list_gives_the_same_answers \
 	cuda/test_verification.py::test_only_a_residual_connection_keeps_its_floats_beside_its_halves \
-	quantize/test_quantizer.py runtimes/test_baselines.py tuning/test_search.py \
+	quantize/test_quantizer.py baselines/test_runners.py tuning/test_search.py \
 	tuning/test_kept_records.py)
 
 test-quick: $(INSTALLED)

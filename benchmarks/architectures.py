@@ -19,13 +19,13 @@ import yaml
 
 from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.verify import verify
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.measurements import Verification
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.steplog import last_line
 from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.targets.settings import Target

@@ -14,8 +14,9 @@ from bitsweep.data.images.readers import read_dataset
 from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.accuracy import Accuracy, Reference
-from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.runtimes.runner import without_compiler
 from bitsweep.targets.hardware import physical_cores
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

@@ -15,9 +15,9 @@ from pathlib import Path
 import common
 
 from bitsweep.measure.accuracy import measure_accuracy
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.inputs import DrawnInputs
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 from common import build, print_row
 
+from bitsweep.baselines.llamacpp.runner import LlamaCpp
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import decoder_of, generation_of
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.llamacpp.runner import LlamaCpp
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths

@@ -27,10 +27,10 @@ from bitsweep import data as datasets
 from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.artifact import Artifact
 from bitsweep.models.settings import Model
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 
 WINDOWS, CAP_BYTES, MOST_EXTRA_MB, MOST_SECONDS = 8, 4 * 10**9, 1000, 10

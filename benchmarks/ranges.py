@@ -15,12 +15,12 @@ from common import export_checked, print_row
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.tokens import token_arrays
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import time_in_turns
 from bitsweep.models.settings import Model
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.numerics import relative_error
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.targets.cpu_features import resolve

@@ -18,8 +18,8 @@ from common import print_row
 
 from bitsweep.cli import main as bitsweep
 from bitsweep.data.inputs import Inputs
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.library import read_info
-from bitsweep.runtimes.runner import Artifact
 
 ROUNDS, SECONDS, ALIGNMENT = 15, 0.15, 64
 SETTLING_SECONDS = 0.02

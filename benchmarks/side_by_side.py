@@ -20,13 +20,13 @@ from pathlib import Path
 
 from common import build, print_row, sample_inputs
 
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, time_in_turns
 from bitsweep.measure.worker import Worker
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.instrument import time_native_calls
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.rows import Row

@@ -20,11 +20,11 @@ import tvm
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.build import context_for, open_model
 from bitsweep.compiler.emit.vm import build
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import time_in_turns
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.workflow import paths
 from bitsweep.tuning.model import TunedModel, split_by_search

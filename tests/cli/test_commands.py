@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from bitsweep import cli
+from bitsweep.baselines.pytorch import keeping_scheduler_dump
 from bitsweep.cli.arguments import argument_parser
-from bitsweep.runtimes.torch_runner import keeping_scheduler_dump
 from bitsweep.sweep.config.resolve import resolve_sweep
 from helpers.data import write_listed
 from helpers.docs import PAGES, commands, write_example_files

@@ -9,13 +9,13 @@ import tvm
 
 from bitsweep.compiler.backends.cuda.backend import Cuda
 from bitsweep.compiler.emit.build import compile_model
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import generation_of
 from bitsweep.measure.verify import verify
 from bitsweep.models.settings import Model
 from bitsweep.results.library import read_info
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import THREADS, bundled_plan

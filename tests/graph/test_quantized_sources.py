@@ -7,8 +7,8 @@ import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.verify import verify
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import THREADS, Compiled

@@ -8,12 +8,12 @@ import onnx
 from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.artifact import Artifact
 from bitsweep.report.answer import answer
 from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import read_summary
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.results.task import StatedTask
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.settings import Limits
 from helpers.data import export

@@ -7,7 +7,8 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from pathlib import Path
 
-from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.measure.artifact import Artifact
+from bitsweep.runtimes.runner import without_compiler
 
 
 @cache

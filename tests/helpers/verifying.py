@@ -3,8 +3,8 @@
 import onnx
 
 from bitsweep.compiler.emit.build import compile_model
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.verify import verify
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.targets.cpu_features import resolve
 from helpers.compiling import THREADS, bundled_plan
 from helpers.data import export, inputs_for

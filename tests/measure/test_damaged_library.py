@@ -13,7 +13,8 @@ def test_a_truncated_library_is_never_loaded(tmp_path):
         file.truncate(path.stat().st_size // 4)
     script = """
 from pathlib import Path
-from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.measure.artifact import Artifact
+from bitsweep.runtimes.runner import without_compiler
 without_compiler()
 Artifact("tvm", Path("model.so"), 1).open(1)
 """

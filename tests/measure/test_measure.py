@@ -6,11 +6,11 @@ import pytest
 
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.latency import measure_latency
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, time_in_turns
 from bitsweep.measure.verify import verify
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets import cpu_features as probing

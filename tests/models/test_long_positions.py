@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import decoder_of, generation_of
 from bitsweep.models.decoder import export_decoder
 from bitsweep.models.decoder_watcher import NoCacheError
 from bitsweep.models.settings import Model
 from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.data import export_model

@@ -8,10 +8,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from bitsweep.baselines.torch_file import load_module, save_module
 from bitsweep.models.settings import Model
 from bitsweep.models.sources.checkpoint import load_checkpoint
 from bitsweep.models.sources.create import create
-from bitsweep.models.torch_file import load_module, save_module
 from bitsweep.support.errors import BitsweepError
 from helpers.text_models import VOCABULARY, edit_json, save_modules, save_network, save_tokenizer
 

@@ -10,10 +10,10 @@ import pytest
 import bitsweep
 from bitsweep.cli import main
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.artifact import Artifact
 from bitsweep.quantize.mixed.search import quantize_mixed
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.results.quantization import MixedSearch
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.workflow import paths
 from bitsweep.targets.cpu_features import resolve
 from bitsweep.tasks import table

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.runtimes.runner import Artifact
+from bitsweep.measure.artifact import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.resolve import resolve_sweep
 from helpers.data import export, inputs_for
@@ -48,7 +48,7 @@ def original_for(runtime, model, folder):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_only_the_sizes_of_the_inputs_change(tmp_path, runtime):
-    pytest.importorskip("bitsweep.runtimes.openvino_runner")
+    pytest.importorskip("bitsweep.baselines.openvino")
     model = integer_convolution()
     path, notes = original_for(runtime, model, tmp_path)
     assert list(onnx.load(path).graph.node) == list(model.graph.node) and not notes

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 from bitsweep.compiler.emit.build import compile_model
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.tuning import WholeModel
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import why_not_runnable

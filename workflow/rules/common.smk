@@ -2,6 +2,7 @@ from contextlib import suppress
 from functools import cache
 
 from bitsweep.targets.hardware import describe_hardware, physical_cores
+from bitsweep.sweep.rows import ONNX_BASELINES
 from bitsweep.sweep.workflow import paths
 from bitsweep.sweep.workflow import snakemake_patches
 from bitsweep.sweep.workflow.cache_keys import code_key, kernel_code_key
@@ -46,7 +47,7 @@ wildcard_constraints:
     target="[^/]+",
     precision="[^/]+",
     variant="[^/]+",
-    baseline="onnxruntime|openvino",
+    baseline="|".join(ONNX_BASELINES),
     tree="runs|baselines",
     split="calibration|evaluation|check",
     batch="[1-9][0-9]*",

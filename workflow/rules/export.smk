@@ -31,6 +31,6 @@ rule export_torch:
         **needs("export"),
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
-        code=code_key("models.torch_file"),
+        code=code_key("baselines.torch_file"),
     script:
         "../scripts/export_torch.py"

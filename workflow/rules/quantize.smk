@@ -61,7 +61,7 @@ rule quantize_for_onnxruntime:
         runtime_threads=SWEEP.threads,
     params:
         precision=precision_settings,
-        code=code_key("quantize.onnx_runtime_baseline"),
+        code=code_key("baselines.onnx_runtime"),
     script:
         "../scripts/quantize_for_onnxruntime.py"
 
@@ -85,6 +85,6 @@ rule convert_for_llamacpp:
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
         format=lambda wildcards: list(gguf_format(wildcards)),
-        code=code_key("runtimes.llamacpp.convert"),
+        code=code_key("baselines.llamacpp.convert"),
     script:
         "../scripts/convert_for_llamacpp.py"

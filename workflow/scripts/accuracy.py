@@ -1,5 +1,6 @@
 from bitsweep.measure.accuracy import measure_accuracy
-from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.measure.artifact import Artifact
+from bitsweep.runtimes.runner import without_compiler
 from bitsweep.sweep.workflow.job import job, runtime_threads
 
 without_compiler()

@@ -1,6 +1,6 @@
+from bitsweep.baselines.llamacpp.convert import write_gguf
 from bitsweep.models.settings import Model
 from bitsweep.results.gguf import GgufFormat
-from bitsweep.runtimes.llamacpp.convert import write_gguf
 from bitsweep.sweep.workflow.job import job, runtime_threads
 
 with job(snakemake) as (inputs, outputs, params):

@@ -1,5 +1,5 @@
+from bitsweep.baselines.torch_file import save_module
 from bitsweep.models.settings import Model
-from bitsweep.models.torch_file import save_module
 from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (_, outputs, params):

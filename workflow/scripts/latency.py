@@ -1,9 +1,9 @@
 from pathlib import Path
 
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.latency import measure_latency
 from bitsweep.measure.settings import Latency
 from bitsweep.results.model import Original
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (inputs, outputs, params):

@@ -1,4 +1,4 @@
-from bitsweep.quantize.onnx_runtime_baseline import quantize_for_onnx_runtime
+from bitsweep.baselines.onnx_runtime import quantize_for_onnx_runtime
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.workflow.job import job, runtime_threads
 

@@ -1,19 +1,20 @@
 """The reference and accuracy steps: a row runs on every input, and its model's task scores it."""
 
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from bitsweep.baselines.table import keeping_dump
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model
 from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.examples import MOST_EXAMPLES, examples_of
 from bitsweep.quantize.noise_sources import expose_scores
 from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact, Runner
+from bitsweep.runtimes.runner import Runner
 from bitsweep.support.steplog import Progress
 from bitsweep.tasks.classification import Classification, best_classes, class_scores
 from bitsweep.tasks.expected_drop import Leaders
@@ -99,17 +100,9 @@ def measure_accuracy(
             result.examples = examples_of(task, different, runner, floats, batch)
         return result
 
-    with _keeping_dump(artifact, result_path.parent):
+    with keeping_dump(artifact.runtime, result_path.parent):
         result = artifact.use(probed, threads, score)
     result.write(result_path)
-
-
-def _keeping_dump(artifact: Artifact, folder: Path) -> AbstractContextManager[None]:
-    if artifact.runtime != "inductor":
-        return nullcontext()
-    from bitsweep.runtimes.torch_runner import keeping_scheduler_dump
-
-    return keeping_scheduler_dump(folder)
 
 
 def _reference_runner(model: Path | onnx.ModelProto, inputs: Inputs, threads: int) -> Runner:

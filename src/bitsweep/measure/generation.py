@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from bitsweep.baselines import table as baselines
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import has_info, read_info
 from bitsweep.results.measurements import Times
 from bitsweep.runtimes.generation import Generation
-from bitsweep.runtimes.runner import Artifact
 
 _DECODED = 32
 _CHECKED_STEPS = 3
@@ -24,7 +25,7 @@ def decoder_of(artifact: Artifact) -> Decoder | None:
 
 
 def generates(artifact: Artifact) -> bool:
-    return artifact.runtime == "llamacpp" or bool(decoder_of(artifact))
+    return baselines.generates(artifact.runtime) or bool(decoder_of(artifact))
 
 
 def generation_of(library: Any, decoder: Decoder | None) -> Generation:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bitsweep.baselines.table import REFERENCE
 from bitsweep.data.inputs import Inputs
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import generates, time_generation
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing, median_interval, time_in_turns, time_undisturbed
 from bitsweep.results.measurements import Times
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.watchdog import time_limit
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def measure_latency(
     inputs, *others = batches if drawn.has_own_lengths else [next(batches)]
     result = Times(settings=settings, size_mb=size, notes=notes)
     if probed.is_this_cpu:
-        artifacts = list(dict.fromkeys([artifact, Artifact("onnxruntime", float_path, batch)]))
+        artifacts = list(dict.fromkeys([artifact, Artifact(REFERENCE, float_path, batch)]))
         timings = time_in_turns(artifacts, inputs, probed.threads, least, others)
         own, yardstick = timings[0], timings[-1]
         result.speedup, result.yardstick_rounds_ms = own.speedup_over(yardstick), yardstick.rounds

@@ -7,8 +7,8 @@ import onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model, save_model
 from bitsweep.graph.onnx_file import read_structure, read_whole, real_inputs
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.model import Original
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvm.target import Target
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import decoder_of, generation_of, last_logits
 from bitsweep.measure.peaks import higher_peaks, measure_arithmetic, measure_peaks
 from bitsweep.results.compilation import Compilation, Work
@@ -22,7 +23,6 @@ from bitsweep.runtimes.instrument import (
     time_native_calls,
     write_workloads,
 )
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.steplog import log
 from bitsweep.support.tables import format_table

@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.load import ForeignLoad
 from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS, Latency
 from bitsweep.measure.worker import Worker
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.steplog import Progress, terminal
 
 _WARM_UP_SECONDS = 0.3

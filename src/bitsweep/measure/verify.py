@@ -8,13 +8,14 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import is_large_in_floats, load_model
 from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.checking.library import LibraryCheck
 from bitsweep.measure.checking.outputs import Batches
 from bitsweep.models.size_search import SizeSpace
 from bitsweep.results.library import has_info, read_info
 from bitsweep.results.measurements import Verification
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact, Runner
+from bitsweep.runtimes.runner import Runner
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import file_digest
 from bitsweep.support.steplog import log

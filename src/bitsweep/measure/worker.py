@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.runtimes.runner import Artifact, without_compiler
+from bitsweep.measure.artifact import Artifact
+from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import die_with_parent, time_limit
 

@@ -1,28 +1,13 @@
-"""The interface, and the one place that knows every runtime by name."""
+"""What runs a model: our library, or a baseline."""
 
 import os
-import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
-from bitsweep.results.record import Skipped
-from bitsweep.results.target import ProbedTarget
 from bitsweep.support.variables import RUNTIME_ONLY_VARIABLE
-
-_Result = TypeVar("_Result")
-_RUNNERS = {
-    "tvm": "bitsweep.runtimes.tvm_library:TvmLibrary",
-    "onnxruntime": "bitsweep.graph.onnx_runtime:OnnxRuntime",
-    "openvino": "bitsweep.runtimes.openvino_runner:OpenVino",
-    "openvino-bf16": "bitsweep.runtimes.openvino_runner:OpenVinoBfloat",
-    "llamacpp": "bitsweep.runtimes.llamacpp.runner:LlamaCpp",
-    "torch": "bitsweep.runtimes.torch_runner:Eager",
-    "inductor": "bitsweep.runtimes.torch_runner:Inductor",
-}
 
 
 def without_compiler() -> None:
@@ -34,43 +19,5 @@ class Runner(Protocol):
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]: ...
 
 
-@dataclass(frozen=True)
-class Artifact:
-    """A file, the runtime that runs it, and the batch size that it is run at."""
-
-    runtime: str
-    path: Path
-    batch: int
-
-    def runner_class(self) -> Callable[[Path, int, int], Runner]:
-        """Imports the runtime, which takes time and memory of its own."""
-        if self.runtime == "tvm":
-            import bitsweep.runtimes.lean_tvm  # noqa: F401
-        opened: Callable[[Path, int, int], Runner] = pkgutil.resolve_name(_RUNNERS[self.runtime])
-        return opened
-
-    def not_run_on(self, probed: ProbedTarget) -> Skipped | None:
-        """The status and reason of a result for which nothing can run."""
-        reason = probed.why_not_runnable()
-        if self.runtime != "tvm" and not probed.is_this_cpu:
-            reason = "baselines run only on the CPU that runs the sweep's jobs"
-        return {"status": "compiled", "reason": reason} if reason else None
-
-    def use(self, probed: ProbedTarget, threads: int, work: Callable[[Runner], _Result]) -> _Result:
-        """`threads` are for this CPU. The work may be repeated, if a connection breaks."""
-        if probed.qemu:
-            from bitsweep.runtimes.remote.qemu import Emulated
-
-            return work(Emulated(self.path, threads, probed))
-        if probed.is_this_cpu:
-            return work(self.open(threads))
-        import bitsweep.runtimes.lean_tvm  # noqa: F401
-        from bitsweep.runtimes.device import on_device
-        from bitsweep.runtimes.tvm_library import TvmLibrary
-
-        return on_device(
-            probed, lambda device: work(TvmLibrary(self.path, probed.threads, self.batch, device))
-        )
-
-    def open(self, threads: int) -> Runner:
-        return self.runner_class()(self.path, threads, self.batch)
+RunnerClass = Callable[[Path, int, int], Runner]
+"""Opens a file, for so many threads and that batch size."""

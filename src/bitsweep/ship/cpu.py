@@ -11,12 +11,12 @@ import numpy as np
 
 from bitsweep.compiler.emit.native.tables import HEADERS
 from bitsweep.graph.external import load_model
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.checking.outputs import WholeOutputs
 from bitsweep.results.library import LibraryInfo
 from bitsweep.results.model import TensorInfo
 from bitsweep.results.program import KERNELS_FILE, PROGRAM_FILE, Function, Program
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.ship.cpu_features import FEATURES
 from bitsweep.ship.interface import Buffer, limits_of, write_sources
 from bitsweep.support.errors import BitsweepError

@@ -2,18 +2,17 @@
 
 from pydantic import ConfigDict
 
+from bitsweep.baselines.table import BASELINES, REFERENCE, runner_name
 from bitsweep.quantize.settings import Family
 from bitsweep.results.summary import RowName
 from bitsweep.sweep.workflow import paths
 
 OWN_RUNTIME = "tvm"
-TORCH_RUNTIMES = ("torch", "inductor")
-LLAMACPP = "llamacpp"
-_YARDSTICK = "onnxruntime"
+ONNX_BASELINES = tuple(name for name, baseline in BASELINES.items() if baseline.reads == "onnx")
 _FURTHER_OUTPUTS = {
     **{
         paths.ORIGINAL.for_baseline(name): (paths.ORIGINAL_RESULT.replace("{baseline}", name),)
-        for name in ("onnxruntime", "openvino")
+        for name in ONNX_BASELINES
     },
     paths.GGUF: (paths.GGUF_RESULT,),
     paths.COMPILE: (paths.COMPILE_RESULT,),
@@ -46,36 +45,48 @@ class Row(RowName):
     @property
     def runner(self) -> str:
         """The runtime, with the setting that it needs for the precision."""
-        is_bfloat = (self.runtime, self.family) == ("openvino", "bf16")
-        return "openvino-bf16" if is_bfloat else self.runtime
+        return runner_name(self.runtime, self.family) if self.is_baseline else self.runtime
 
     def _quantizing(self) -> paths.Step | None:
-        if not self.is_quantized or self.runner != self.runtime or self.runtime == LLAMACPP:
+        """The step that writes its quantized ONNX file, if it runs one."""
+        if not self.is_quantized:
             return None
-        if (self.runtime, self.family) == ("onnxruntime", "int8"):
-            return paths.QUANTIZE_BASELINE
+        if self.is_baseline:
+            baseline = BASELINES[self.runtime]
+            if baseline.reads != "onnx" or self.family in baseline.casting_runners:
+                return None
+            if self.family in baseline.quantizes:
+                return paths.QUANTIZE_BASELINE
         return paths.QUANTIZE_MIXED if self.family == "mixed" else paths.QUANTIZE
 
     def _originals(self) -> list[paths.Step]:
-        """The user's file for the yardstick, and last for the row's own runtime if it runs that."""
-        own = [self.runtime] * (self.is_baseline and not self._quantizing())
-        runtimes = dict.fromkeys([_YARDSTICK, *own]) if self.is_file else {}
+        """The user's file for the reference, and last for the row's runtime if it runs that."""
+        if not self.is_file:
+            return []
+        runtimes = [REFERENCE]
+        if self.is_baseline and self.runtime != REFERENCE and not self._quantizing():
+            runtimes.append(self.runtime)
         return list(map(paths.ORIGINAL.for_baseline, runtimes))
+
+    def _building(self) -> list[paths.Step]:
+        """The steps that make the file that it runs, where that is not ONNX."""
+        if not self.is_baseline:
+            tuning = [paths.TUNE] if self.is_tuned else []
+            return [*tuning, paths.COMPILE, paths.VERIFY, paths.PROFILE]
+        match BASELINES[self.runtime].reads:
+            case "torch":
+                return [paths.EXPORT_TORCH]
+            case "gguf":
+                return [paths.CALIBRATION, paths.GGUF] if self.is_quantized else [paths.GGUF]
+            case "onnx":
+                return []
 
     def steps(self) -> list[paths.Step]:
         """Each comes after those that it needs."""
         steps = [paths.EXPORT, paths.PROBE, paths.CHECK]
         if quantize := self._quantizing():
             steps += [paths.CALIBRATION, quantize]
-        if not self.is_baseline:
-            steps += [*[paths.TUNE] * self.is_tuned, paths.COMPILE, paths.VERIFY, paths.PROFILE]
-        elif self.runtime in TORCH_RUNTIMES:
-            steps.append(paths.EXPORT_TORCH)
-        elif self.runtime == LLAMACPP:
-            if self.is_quantized:
-                steps.append(paths.CALIBRATION)
-            steps.append(paths.GGUF)
-        steps += self._originals()
+        steps += self._building() + self._originals()
         return [*steps, paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
 
     def files(self, step: paths.Step) -> list[str]:
@@ -96,11 +107,11 @@ class Row(RowName):
         return self.path([*self._originals(), paths.EXPORT][0].output)
 
     def original_results(self) -> list[str]:
-        return [self.path(each) for step in self._originals() for each in _FURTHER_OUTPUTS[step]]
+        return [self.path(file) for step in self._originals() for file in _FURTHER_OUTPUTS[step]]
 
     def results(self) -> list[str]:
         """Every step's output: Snakemake would not notice one that a failure left missing."""
         if self.unsupported:
             return []
         outputs = ((step.output, *_FURTHER_OUTPUTS.get(step, ())) for step in self.steps())
-        return [self.path(pattern) for each in outputs for pattern in each]
+        return [self.path(pattern) for patterns in outputs for pattern in patterns]

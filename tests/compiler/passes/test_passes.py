@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.baselines.onnx_runtime import quantize_for_onnx_runtime
 from bitsweep.compiler import pipeline
 from bitsweep.compiler.settings import OPTIONAL_PASSES, PLACES
-from bitsweep.quantize.onnx_runtime_baseline import quantize_for_onnx_runtime
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled, context_of, imported

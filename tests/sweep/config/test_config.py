@@ -232,7 +232,7 @@ def test_named_records_count_as_changed_unless_they_are_the_sweeps_own(tmp_path)
 
 
 def test_each_baseline_gets_the_file_and_setting_for_its_precision(monkeypatch):
-    monkeypatch.setattr("bitsweep.sweep.config.schema.cpu_flags", lambda: {"avx512_bf16"})
+    monkeypatch.setattr("bitsweep.baselines.table.cpu_flags", lambda: {"avx512_bf16"})
     overrides = ["precisions=[bf16,w7a8,mixed]", "baselines=[onnxruntime,openvino]"]
     rows = [row for row in resolve_sweep(overrides).rows() if row.is_baseline]
     assert [
@@ -245,5 +245,5 @@ def test_each_baseline_gets_the_file_and_setting_for_its_precision(monkeypatch):
         ("onnxruntime", "mixed/host/model.onnx"),
         ("openvino", "mixed/host/model.onnx"),
     ]
-    monkeypatch.setattr("bitsweep.sweep.config.schema.cpu_flags", set)
+    monkeypatch.setattr("bitsweep.baselines.table.cpu_flags", set)
     assert "would not compute in bf16" in resolve_sweep(overrides).rows()[2].unsupported

@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 from pathlib import Path
 
+from bitsweep.baselines.table import BASELINES
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.models.settings import library_of
 from bitsweep.quantize.settings import Precision
@@ -147,10 +148,10 @@ def _require_size(config: Config) -> None:
 
 
 def _require_extras(sweep: Sweep) -> None:
-    if "openvino" in sweep.axes.baselines and not installed_version("openvino"):
-        raise ConfigError(str(missing_extra("openvino", "OpenVINO baselines")))
-    if "llamacpp" in sweep.axes.baselines and not installed_version("sentencepiece"):
-        raise ConfigError(str(missing_extra("llamacpp", "llama.cpp baselines")))
+    for name, baseline in BASELINES.items():
+        extra = baseline.extra
+        if name in sweep.axes.baselines and extra and not installed_version(extra.distribution):
+            raise ConfigError(str(missing_extra(extra.name, extra.purpose)))
     is_needed = any(library_of(sweep.model(name).source) == "hf" for name in sweep.axes.models)
     if is_needed and not installed_version("transformers"):
         raise ConfigError(str(missing_extra("transformers", "hf: models")))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from bitsweep.baselines.table import BASELINES, Request
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.settings import Calibration, Dataset, Split
 from bitsweep.measure.settings import Latency
@@ -18,13 +19,10 @@ from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import ConfigError, require_known
 from bitsweep.support.settings import Count, Seconds, Settings, Several
 from bitsweep.sweep.config.float_layers import with_float_layers
-from bitsweep.sweep.rows import LLAMACPP, OWN_RUNTIME, TORCH_RUNTIMES, Row
-from bitsweep.targets.hardware import cpu_flags
+from bitsweep.sweep.rows import OWN_RUNTIME, Row
 from bitsweep.targets.settings import Target
 from bitsweep.tasks.settings import Limits
 from bitsweep.tuning.settings import Tuning
-
-BASELINES = ("onnxruntime", "openvino", *TORCH_RUNTIMES, LLAMACPP)
 
 
 class Axes(Settings):
@@ -232,14 +230,9 @@ def _why_unsupported(
         return "Baselines run only on the CPU that runs the sweep's jobs."
     if target.cuda and not _has_cuda_kernels(precision):
         return "CUDA has kernels for fp32, fp16, bf16, int8 and integer weights alone."
-    if runtime in TORCH_RUNTIMES and model.is_file:
-        return f"{runtime} runs torch modules, and this model is an ONNX file."
-    if runtime in TORCH_RUNTIMES and precision.is_quantized:
-        return f"The {runtime} baseline runs only the float model."
-    if runtime == LLAMACPP and not model.source.startswith("hf:"):
-        return "llama.cpp converts language models from transformers. Name one as hf:NAME."
-    if runtime == LLAMACPP and precision.mixed:
-        return "llama.cpp has no format for a mixed precision."
-    if (runtime, precision.family) == ("openvino", "bf16") and "avx512_bf16" not in cpu_flags():
-        return "OpenVINO would not compute in bf16, as this CPU has no such instructions."
-    return None
+    if runtime == OWN_RUNTIME:
+        return None
+    request = Request(
+        runtime, model.source, model.is_file, precision.family, precision.is_quantized
+    )
+    return BASELINES[runtime].refusal(request)

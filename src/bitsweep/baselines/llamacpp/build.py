@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bitsweep.runtimes.llamacpp.source import SHA256, fetch
+from bitsweep.baselines.llamacpp.source import SHA256, fetch
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import atomically, cache_folder
 from bitsweep.support.steplog import terminal

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from bitsweep.runtimes.llamacpp import source
+from bitsweep.baselines.llamacpp import source
 from bitsweep.support.errors import BitsweepError
 
 TOP = "llama_cpp_python-0.3.38"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bitsweep.baselines.llamacpp.build import bridge, failure
 from bitsweep.runtimes.generation import Extend
-from bitsweep.runtimes.llamacpp.build import bridge, failure
 
 _CONTEXT_STEP = 256
 """llama.cpp rounds a context's positions up to a multiple of this."""

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from bitsweep.baselines.llamacpp.build import bridge, built, failure
+from bitsweep.baselines.llamacpp.importance import as_c_array, measure_importance
 from bitsweep.data.inputs import Inputs
 from bitsweep.models.settings import Model
 from bitsweep.results.gguf import GgufConversion, GgufFormat
-from bitsweep.runtimes.llamacpp.build import bridge, built, failure
-from bitsweep.runtimes.llamacpp.importance import as_c_array, measure_importance
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import atomically
 from bitsweep.support.steplog import Progress, log

@@ -5,9 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.baselines.torch_file import save_module
+from bitsweep.measure.artifact import Artifact
 from bitsweep.models.settings import Layer, Model
-from bitsweep.models.torch_file import save_module
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.numerics import relative_error
 from helpers.data import export_model
 from helpers.graphs import reference, residual_network
@@ -43,7 +43,7 @@ def test_openvino_computes_a_float_model_in_float32(tmp_path):
 
 def test_openvino_is_imported_without_its_telemetry():
     script = """
-import sys, bitsweep.runtimes.openvino_runner
+import sys, bitsweep.baselines.openvino
 assert "openvino" in sys.modules
 assert not [n for n, module in sys.modules.items() if n.startswith("openvino_telemetry") and module]
 """

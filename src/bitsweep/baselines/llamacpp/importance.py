@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.runtimes.llamacpp.runner import LlamaCpp
+from bitsweep.baselines.llamacpp.runner import LlamaCpp
 
 _DOUBLES = ctypes.POINTER(ctypes.c_double)
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int, ctypes.c_int, _DOUBLES, _DOUBLES)

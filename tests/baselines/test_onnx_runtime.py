@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnxruntime.quantization.calibrate import HistogramCollector
 
-from bitsweep.quantize import onnx_runtime_baseline as baseline
+from bitsweep.baselines import onnx_runtime as baseline
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, reference, residual_network

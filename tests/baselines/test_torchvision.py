@@ -6,9 +6,9 @@ import torch
 import transformers
 from torchvision import models
 
+from bitsweep.baselines.torch_file import load_module, save_module
+from bitsweep.measure.artifact import Artifact
 from bitsweep.models.settings import Model
-from bitsweep.models.torch_file import load_module, save_module
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.numerics import relative_error
 
 

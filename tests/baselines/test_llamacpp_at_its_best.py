@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 
+from bitsweep.baselines.llamacpp import build, convert
+from bitsweep.baselines.llamacpp.importance import measure_importance
+from bitsweep.baselines.llamacpp.runner import LlamaCpp
 from bitsweep.data.inputs import Inputs
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.settings import Model
 from bitsweep.results.gguf import GgufFormat
-from bitsweep.runtimes.llamacpp import build, convert
-from bitsweep.runtimes.llamacpp.importance import measure_importance
-from bitsweep.runtimes.llamacpp.runner import LlamaCpp
 from bitsweep.support.numerics import relative_error
 
 pytestmark = [

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bitsweep.baselines.torch_file import load_module
 from bitsweep.models.torch_export import Flattened
-from bitsweep.models.torch_file import load_module
 from bitsweep.support.files import write_text
 
 

@@ -3,12 +3,12 @@ import pytest
 import torch
 import transformers
 
+from bitsweep.baselines.llamacpp import build
+from bitsweep.baselines.llamacpp.convert import write_gguf
+from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.settings import Model
 from bitsweep.results.gguf import GgufFormat
-from bitsweep.runtimes.llamacpp import build
-from bitsweep.runtimes.llamacpp.convert import write_gguf
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from bitsweep.sweep.config.resolve import resolve_sweep
