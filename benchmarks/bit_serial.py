@@ -16,6 +16,7 @@ import onnx
 from common import export_checked
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.models.settings import Layer, Model
 from bitsweep.quantize.plan import Plan, Width
 from bitsweep.quantize.settings import Activations, Precision, Weights
@@ -32,7 +33,7 @@ _WIDTHS = [Width(8, 8), Width(4, 8), Width(4, 4), Width(2, 2), Width(1, 2), Widt
 def main(scratch: Path) -> None:
     path, info = scratch / "model.onnx", scratch / "model.json"
     export_checked(Model(source="layer", layer=_LAYER), {}, path, info)
-    inputs = Inputs(model=Export.read(info).model, dataset="random", seeds=(0, 1))
+    inputs = Inputs(model=Export.read(info).model, samples=SeededSamples(items=(0, 1)))
     precision = Precision(weights=Weights(bits=8), activations=Activations(bits=8))
     probed = ProbedTarget(llvm=resolve("host"), threads=physical_cores())
     plan = Plan(onnx.load(path), inputs, precision, probed.threads)

@@ -31,9 +31,10 @@ def without_labels(row: Row) -> Accuracy:
     steps = paths.EXPORT, paths.EVALUATION, paths.REFERENCE, paths.PROBE
     model, labelled, reference, target = (Path(row.path(step.output)) for step in steps)
     drawn = DrawnInputs.read(labelled)
-    images = tuple((path, None, *rest) for path, _, *rest in drawn.inputs.images)
-    hidden = {"images": images, "row_labels": (), "annotations": ""}
-    drawn.inputs = drawn.inputs.model_copy(update=hidden)
+    samples = drawn.inputs.samples
+    if samples.kind == "image":
+        samples.items = tuple((path, None, *rest) for path, _, *rest in samples.items)
+    drawn.inputs = drawn.inputs.model_copy(update={"row_labels": (), "annotations": ""})
     with tempfile.TemporaryDirectory() as folder:
         inputs, result = Path(folder, "inputs.json"), Path(folder, "accuracy.json")
         drawn.write(inputs)

@@ -19,6 +19,7 @@ from bitsweep.compiler.backends.cuda.ops import arrange
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.compiler.settings import PassList, PassPlan
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.preprocess import draw_inputs
 from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
@@ -134,7 +135,8 @@ def quantized(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, Any]]
     shape = [CALIBRATION_INPUTS, *info.inputs[0].shape[1:]]
     given = seeded.inputs(shape, DECODERS.get(folder.name, {}).get("vocab_size"))
     np.savez(arrays := folder / "inputs.npz", **{info.inputs[0].name: given})
-    inputs = Inputs(model=info, dataset="", arrays=str(arrays), rows=tuple(range(len(given))))
+    rows = ArraySamples(items=tuple(range(len(given))), path=str(arrays))
+    inputs = Inputs(model=info, samples=rows)
     plan = Plan(model, inputs, precision.model_copy(update={"weights": nearest}), 2)
     model, tensors = plan.quantized(plan.widths()), {}
     for tensor in large(model):

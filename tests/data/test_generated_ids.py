@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitsweep.data.random_inputs import random_sample
+from bitsweep.data.kinds.seeded import random_sample
 from bitsweep.models.index_spans import index_spans
 from bitsweep.results.model import TensorInfo
 from helpers.graphs import Builder, reference

@@ -77,7 +77,7 @@ def test_a_model_that_takes_no_images_gets_seeded_inputs_and_says_so(tmp_path):
     g = Builder()
     _, info = export(g.model(g("Relu", g.input(["N", 7]))), tmp_path)
     scored, calibrating = inputs_for(info, count=5), inputs_for(info, "calibration", count=5)
-    assert not set(scored.seeds) & set(calibrating.seeds)
+    assert not set(scored.samples.items) & set(calibrating.samples.items)
     assert "random numbers" in scored.notes[0]
     assert [(arrays[0].shape, count) for arrays, count in scored.batches(3)] == [
         ((3, 7), 3),

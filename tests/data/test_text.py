@@ -23,7 +23,7 @@ def info(tmp_path):
 def windows(info, text=TEXT, name="evaluation", encoding="utf-8", **settings):
     (path := info.with_name("a.txt")).write_text(text, encoding)
     inputs = inputs_for(info, name, path, **settings)
-    return ["".join(f"{ALPHABET}?"[token] for token in window) for window in inputs.tokens]
+    return ["".join(f"{ALPHABET}?"[token] for token in window) for window in inputs.samples.items]
 
 
 def test_a_few_windows_never_read_the_whole_file(info, monkeypatch):

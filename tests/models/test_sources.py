@@ -81,7 +81,7 @@ def test_a_text_encoder_compiles_and_is_scored_on_text(tmp_path):
     paths = tmp_path / "model.onnx", tmp_path / "model.json"
     export_model(Model(source=f"hf:{tmp_path / 'bert'}"), {"input_ids": [1, 20]}, *paths)
     scored, calibrating = (inputs_for(paths[1], name) for name in ("evaluation", "calibration"))
-    assert len(scored) > 20 and not {*scored.tokens} & {*calibrating.tokens}
+    assert len(scored) > 20 and not {*scored.samples.items} & {*calibrating.samples.items}
     ids, mask, kinds = next(scored.batches(2))[0]
     mask[1, 12:] = 0
     expected = network(*map(torch.tensor, (ids, mask, kinds))).logits.detach().numpy()

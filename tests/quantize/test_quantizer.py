@@ -122,7 +122,8 @@ def test_the_input_range_is_that_of_the_preprocessed_images(tmp_path):
     inputs = inputs_for(info, "calibration", tmp_path / "images")
     found = input_quantization(onnx.load(path), "input0", inputs, "minmax")
     assert (found.scale, found.zero) == (pytest.approx((2.640 + 2.118) / 255, rel=1e-3), 114)
-    other = inputs_for(info, "check", count=1).model_copy(update={"images": inputs.images})
+    other = inputs_for(info, "check", count=1)
+    other.samples.items = inputs.samples.items
     np.testing.assert_array_equal(other.sample(0), inputs.sample(0))
 
 

@@ -141,7 +141,7 @@ def test_boxes_are_mapped_back_to_the_images_own_pixels(tmp_path, framing):
     model = detector()
     inputs = painted.drawn(painted.describe(model), TASK, write_coco(tmp_path), LETTERBOX | framing)
     task, scenes = task_of(inputs.model)(inputs), {scene.name: scene for scene in SCENES}
-    for entry, (arrays, _) in zip(inputs.images, inputs.batches(), strict=True):
+    for entry, (arrays, _) in zip(inputs.samples.items, inputs.batches(), strict=True):
         _, size, objects = scenes[entry.stem]
         boxes = {box.name: box.corners for box in task.predict(model(*arrays), size).boxes}
         assert boxes == {NAMES[kind]: pytest.approx(corners) for kind, *corners in objects}

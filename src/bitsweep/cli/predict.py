@@ -1,6 +1,5 @@
-"""bitsweep predict: a compiled library on images, on an .npz, or on text."""
+"""bitsweep predict: a compiled library on samples of any kind, or on prompts."""
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -10,17 +9,17 @@ from typing import Any
 
 from bitsweep.cli.predictions import is_printable, print_outputs, run_samples, save_outputs
 from bitsweep.cli.task_predictions import decoding_task, mask_files, no_masks, print_predictions
-from bitsweep.data.arrays import read_arrays
-from bitsweep.data.images.image_set import Entry
-from bitsweep.data.images.readers import kind_of, read_unlabelled
+from bitsweep.data.arrays import describe_arrays
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.sentences.encode import encode, require_vocabulary
+from bitsweep.data.kinds.kind import SampleKind
+from bitsweep.data.kinds.table import kind_of_raw
+from bitsweep.data.kinds.text import TextKind, tokenizer_for
+from bitsweep.data.sentences.encode import require_vocabulary
 from bitsweep.data.sentences.prompts import prompt_tokens, text_pieces
 from bitsweep.data.sentences.tokenizer import plain_tokenizer
 from bitsweep.data.stated import with_task
 from bitsweep.measure.generation import generation_of
 from bitsweep.results.library import LibraryInfo, read_info
-from bitsweep.results.model import ModelInfo
 from bitsweep.runtimes.instrument import listen, write_workloads
 from bitsweep.runtimes.local import library_in, open_here, require_runnable
 from bitsweep.runtimes.runner import without_compiler
@@ -36,13 +35,11 @@ def main(options: Namespace) -> int:
     info = read_info(options.library)
     info.model = with_task(info.model, None)
     require_runnable(options.library, info)
-    is_text = bool(info.model.text) and kind_of(options.inputs[0]) != "arrays"
+    kind = kind_of_raw(info, options.inputs)
+    is_text = isinstance(kind, TextKind)
     generates = is_text and info.model.text == "causal"
     _require_options(info, options, is_text, generates)
-    if generates:
-        work = _generation(info, options)
-    else:
-        work = _prediction(info, options, (_texts if is_text else _files)(info, options))
+    work = _generation(info, options) if generates else _prediction(info, options, kind)
     without_compiler()
     library = open_here(options.library, info)
     seen = listen(library.machine) if options.workloads else None
@@ -85,8 +82,14 @@ def _require_outputs(
         taken |= resolved
 
 
-def _prediction(info: LibraryInfo, options: Namespace, inputs: Inputs) -> _Work:
-    task = None if options.output else decoding_task(info)
+def _prediction(info: LibraryInfo, options: Namespace, kind: SampleKind) -> _Work:
+    raw = options.inputs
+    if options.pairs:
+        raw = list(zip(raw[::2], raw[1::2], strict=True))
+    inputs = Inputs.of(kind.from_raw(info, raw))
+    for note in inputs.notes:
+        print(f"bitsweep: {note}", file=sys.stderr)
+    task = None if options.output else decoding_task(info, inputs)
     if options.masks and not task:
         raise no_masks()
     if not (options.output or task or is_printable(info.model)):
@@ -94,8 +97,7 @@ def _prediction(info: LibraryInfo, options: Namespace, inputs: Inputs) -> _Work:
             "The model gives no classes to print. Name a file for its outputs: --output FILE.npz"
         )
     masks = mask_files(inputs.names, options.masks) if options.masks else []
-    read = [inputs.arrays] if inputs.arrays else [entry.path for entry in inputs.images]
-    _require_outputs(options, read, masks)
+    _require_outputs(options, inputs.samples.files(), masks)
 
     def work(library: Any) -> None:
         if options.output:
@@ -109,61 +111,8 @@ def _prediction(info: LibraryInfo, options: Namespace, inputs: Inputs) -> _Work:
     return work
 
 
-def _files(info: LibraryInfo, options: Namespace) -> Inputs:
-    names, model = options.inputs, info.model
-    if missing := [name for name in names if not os.path.exists(name)]:
-        raise BitsweepError(f"{missing[0]} does not exist.")
-    if arrays := [name for name in names if kind_of(name) == "arrays"]:
-        if len(names) > 1:
-            raise BitsweepError(f"{arrays[0]} must be the only input. Run it by itself.")
-        rows = tuple(range(len(read_arrays(names[0], model.inputs)[0])))
-        return Inputs(model=model, dataset="", arrays=names[0], rows=rows)
-    if not info.preprocessing:
-        raise BitsweepError(f"The model takes no images. Give one .npz with: {_arrays_of(model)}.")
-    images = tuple(entry for name in names for entry in _images_in(name))
-    return Inputs(model=model, dataset="", preprocessing=info.preprocessing, images=images)
-
-
-def _images_in(name: str) -> Sequence[Entry]:
-    if not Path(name).is_dir():
-        return [Entry(name)]
-    images = read_unlabelled(name)
-    for note in images.notes:
-        print(f"bitsweep: in {name}, {note}", file=sys.stderr)
-    return images.entries
-
-
-def _arrays_of(model: ModelInfo) -> str:
-    return ", ".join(f"{each.name} {each.dtype}{list(each.shape)}" for each in model.inputs)
-
-
-def _tokenizer_for(info: LibraryInfo, texts: Sequence[str]) -> str:
-    if not info.tokenizer:
-        raise BitsweepError(
-            "The library holds no tokenizer. Compile it again, or give an .npz with "
-            f"{_arrays_of(info.model)}."
-        )
-    for number, text in enumerate(texts, 1):
-        # Python keeps an argument's undecodable bytes as surrogates, which no tokenizer takes.
-        if text.encode(errors="replace").decode() != text:
-            raise BitsweepError(f"Text {number} is not valid UTF-8. Convert it, as iconv does.")
-    return info.tokenizer
-
-
-def _texts(info: LibraryInfo, options: Namespace) -> Inputs:
-    given, step = options.inputs, 2 if options.pairs else 1
-    groups = [tuple(given[start : start + step]) for start in range(0, len(given), step)]
-    samples = [(" | ".join(texts), texts) for texts in groups]
-    inputs = encode(info.model, _tokenizer_for(info, given), samples)
-    if empty := [sentence.name for sentence in inputs.sentences if not sentence.ids]:
-        raise BitsweepError(f"The text {empty[0]!r} has no tokens. Leave it out.")
-    for note in inputs.notes:
-        print(f"bitsweep: {note}", file=sys.stderr)
-    return inputs
-
-
 def _generation(info: LibraryInfo, options: Namespace) -> _Work:
-    arrays = f"give an .npz with {_arrays_of(info.model)}, and --output FILE.npz."
+    arrays = f"give an .npz with {describe_arrays(info.model)}, and --output FILE.npz."
     if not (decoder := info.decoder):
         cause = info.why_no_generation
         raise BitsweepError(
@@ -173,7 +122,7 @@ def _generation(info: LibraryInfo, options: Namespace) -> _Work:
     if options.output:
         raise BitsweepError(f"The text after a prompt is printed, not saved. For logits, {arrays}")
     _require_outputs(options)
-    tokenizer = plain_tokenizer(_tokenizer_for(info, options.inputs))
+    tokenizer = plain_tokenizer(tokenizer_for(info, options.inputs))
     chat = info.model.chat if options.chat else None
     prompts = [prompt_tokens(tokenizer, text, chat) for text in options.inputs]
     require_vocabulary(info.model, prompts)

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from bitsweep.cli.predictions import Sample, number_text
-from bitsweep.data.images.decoding import image_size
+from bitsweep.data.images.encode import ImageSamples
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.library import LibraryInfo
 from bitsweep.results.predictions import Prediction
@@ -21,9 +21,12 @@ from bitsweep.tasks.table import task_of
 from bitsweep.tasks.task import Task
 
 
-def decoding_task(info: LibraryInfo) -> Task | None:
+def decoding_task(info: LibraryInfo, inputs: Inputs) -> Task | None:
     """None for plain values."""
-    known = Inputs(model=info.model, dataset="", preprocessing=info.preprocessing)
+    known = inputs
+    if info.preprocessing:
+        # Its outputs are decoded in one way, whether it was given images or their arrays.
+        known = Inputs(model=info.model, samples=ImageSamples(preprocessing=info.preprocessing))
     kind = task_of(info.model)
     if issubclass(kind, Embedding) or kind.predict not in (Task.predict, Classification.predict):
         return kind(known)
@@ -35,7 +38,7 @@ def print_predictions(
 ) -> None:
     """`masks` are the files to save the samples' masks in, if that is wanted."""
     for index, (title, sample) in enumerate(zip(inputs.names, samples, strict=True)):
-        size = image_size(inputs.images[index]) if inputs.images else None
+        size = inputs.image_size(index)
         prediction = task.predict(sample.outputs, size)
         if masks and not prediction.mask:
             raise no_masks()

@@ -17,6 +17,15 @@ from bitsweep.support.files import fingerprint
 _LABELS = ("label", "labels", "y", "target", "targets")
 
 
+def is_npz(path: str) -> bool:
+    return Path(path).suffix.lower() == ".npz"
+
+
+def describe_arrays(model: ModelInfo) -> str:
+    """What an .npz for this model must hold."""
+    return ", ".join(f"{tensor.name} {tensor.dtype}{list(tensor.shape)}" for tensor in model.inputs)
+
+
 def read_arrays(path: str, tensors: Sequence[TensorInfo]) -> list[np.ndarray]:
     """For each input, [sample, *its shape]."""
     return _read(path, tuple(tensors), fingerprint(Path(path)))

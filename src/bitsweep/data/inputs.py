@@ -1,61 +1,63 @@
-"""The inputs of one split of one model: listed in a file, and decoded as they are needed."""
+"""The inputs of one split of one model: listed in a file, and encoded as they are needed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import SerializeAsAny
 
-from bitsweep.data.arrays import read_arrays
-from bitsweep.data.images.decoding import load_input
-from bitsweep.data.images.image_set import Entry, digest_of
+from bitsweep.data.images.decoding import image_size
+from bitsweep.data.images.image_set import digest_of
 from bitsweep.data.images.label_order import why_no_top1
-from bitsweep.data.images.storage import read_bytes
-from bitsweep.data.random_inputs import random_sample, stack
-from bitsweep.data.tokens import Sentence, length_range, mask_among, token_arrays, token_mask
+from bitsweep.data.kinds.table import typed_samples
+from bitsweep.data.samples import Samples
 from bitsweep.results.inputs import DrawnInputs, InputList
 from bitsweep.results.preprocessing import Preprocessing
 
-_SAMPLES = ("images", "seeds", "rows", "tokens", "sentences")
-
 
 class Inputs(InputList):
-    images: tuple[Entry, ...] = ()
-    sentences: tuple[Sentence, ...] = ()
-    is_resized: bool = Field(default=False, exclude=True)
+    samples: SerializeAsAny[Samples]
+
+    @staticmethod
+    def of(listed: InputList) -> Inputs:
+        return Inputs.model_validate(dict(listed) | {"samples": typed_samples(listed.samples)})
 
     @staticmethod
     def read(path: Path) -> Inputs:
-        return Inputs(**dict(DrawnInputs.read(path).inputs))
+        return Inputs.of(DrawnInputs.read(path).inputs)
 
     def __len__(self) -> int:
-        return sum(len(getattr(self, kind)) for kind in _SAMPLES)
+        return len(self.samples.items)
 
     def only(self, wanted: Callable[[int], bool]) -> Inputs:
-        """Those whose index is wanted."""
-        kept: dict[str, Any] = {
-            kind: tuple(each for index, each in enumerate(getattr(self, kind)) if wanted(index))
-            for kind in (*_SAMPLES, "row_labels", "raw_labels")
-        }
-        if self.digest and len(indices := list(filter(wanted, range(len(self))))) < len(self):
-            images = sorted(ascii((each.identity, each.box)) for each in kept["images"])
-            kept["digest"] = digest_of([self.digest, images or indices])
-        return self.model_copy(update=kept)
+        """The inputs whose index is wanted."""
+        indices = list(filter(wanted, range(len(self))))
+
+        def kept(values: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(values[index] for index in indices) if values else ()
+
+        samples = self.samples.model_copy(update={"items": kept(self.samples.items)})
+        digest = self.digest
+        if digest and len(indices) < len(self):
+            digest = digest_of([digest, sorted(samples.identities()) or indices])
+        labels = {"row_labels": kept(self.row_labels), "raw_labels": kept(self.raw_labels)}
+        return self.model_copy(update={"samples": samples, "digest": digest, **labels})
+
+    def at_usual_sizes(self) -> Inputs:
+        resized = self.samples.model_copy(update={"is_resized": True})
+        return self.model_copy(update={"samples": resized})
 
     @property
     def names(self) -> list[str]:
-        return [
-            *(entry.name for entry in self.images),
-            *(f"seed {seed}" for seed in self.seeds),
-            *(f"row {row}" for row in self.rows),
-            *(f"window {index}" for index in range(len(self.tokens))),
-            *(each.name for each in self.sentences),
-        ]
+        return self.samples.names()
+
+    @property
+    def is_random(self) -> bool:
+        return self.samples.is_random
 
     @property
     def has_imagenet_order(self) -> bool:
@@ -65,89 +67,53 @@ class Inputs(InputList):
     @property
     def labels(self) -> np.ndarray | None:
         """The right output index of each input, if the model and the data both have them."""
-        if self.row_labels:
-            return np.array(self.row_labels)
-        labels = [entry.label for entry in self.images]
-        if not self.preprocessing or not self.has_imagenet_order or None in labels:
-            return None
-        return np.array(labels) + self.model.first_class(self.preprocessing)
+        return np.array(self.row_labels) if self.row_labels else self.samples.labels(self.model)
 
     @property
     def has_own_lengths(self) -> bool:
-        """Whether its texts are padded only to the longest in their batch."""
-        return bool(self.sentences) and 1 in self.model.inputs[0].open_axes and not self.is_resized
+        """Whether a batch is only as long as its longest sample."""
+        return self.samples.has_variable_lengths(self.model)
 
-    def at_usual_sizes(self) -> Inputs:
-        return self.model_copy(update={"is_resized": True})
-
-    def _length(self, indices: Iterable[int]) -> int | None:
-        if not self.has_own_lengths:
-            return None
-        shortest = length_range(self.model)[0]
-        return max(shortest, *(len(self.sentences[index].ids) for index in indices))
-
-    def sample(
-        self, index: int, image_bytes: bytes | None = None, length: int | None = None
-    ) -> list[np.ndarray]:
-        tensors = self.model.inputs
-        if self.preprocessing:
-            return [load_input(self.images[index], tensors[0], self.preprocessing, image_bytes)]
-        if self.arrays:
-            arrays = [np.array(x[self.rows[index]]) for x in read_arrays(self.arrays, tensors)]
-            pairs = zip(arrays, tensors, strict=True)
-            return (
-                [np.resize(x, tensor.shape) for x, tensor in pairs] if self.is_resized else arrays
-            )
-        if self.tokens:
-            return token_arrays(tensors, self.tokens[index])
-        if self.sentences:
-            sentence = self.sentences[index]
-            return token_arrays(
-                tensors, sentence.ids, sentence.types, self.padding, length or self._length([index])
-            )
-        return random_sample(tensors, self.seeds[index])
+    def image_size(self, index: int) -> tuple[int, int] | None:
+        """The width and height of an input that is an image."""
+        image = self.samples.image(index)
+        return image_size(image) if image else None
 
     def real_tokens(self, indices: Sequence[int], given: Sequence[np.ndarray]) -> np.ndarray | None:
         """For each of these inputs, which positions of their batch `given` are no padding."""
-        if not self.sentences:
-            mask = mask_among(self.model.inputs, given) if self.arrays else None
-            return None if mask is None else mask[: len(indices)]
-        counts = [len(self.sentences[index].ids) for index in indices]
-        return np.array([token_mask(count, given[0].shape[1], self.padding) for count in counts])
+        return self.samples.real_tokens(self.model, indices, given)
+
+    def sample(self, index: int) -> list[np.ndarray]:
+        return self.samples.encode(self.model, [index])[0]
 
     def batch_of(self, indices: Iterable[int]) -> list[np.ndarray]:
-        length = self._length(indices := list(indices))
-        return stack([self.sample(index, None, length) for index in indices])
+        return _stack(self.samples.encode(self.model, list(indices)))
 
     def batches(self, batch: int | None = None) -> Iterator[tuple[list[np.ndarray], int]]:
         """Yield whole batches and how many of their rows count; a short one repeats its last row.
 
-        The next batch is decoded while the caller works. `batch` defaults to the smallest.
+        The next batch is encoded while the caller works. `batch` defaults to the smallest.
         """
         size = batch or self.model.batch_near(1)
         self.model.require_batch(size)
-        fetched = self._out_of_order()
+        samples = self.samples.prefetched()
 
-        def decode(start: int) -> list[np.ndarray]:
-            indices = range(start, min(start + size, len(self)))
-            samples = [
-                self.sample(index, fetched.get(index), self._length(indices)) for index in indices
-            ]
-            return stack(samples + samples[-1:] * (size - len(samples)))
+        def encode(start: int) -> list[np.ndarray]:
+            rows = samples.encode(self.model, range(start, min(start + size, len(self))))
+            return _stack(rows + rows[-1:] * (size - len(rows)))
 
         with ThreadPoolExecutor(1) as pool:
-            upcoming = pool.submit(decode, 0)
+            upcoming = pool.submit(encode, 0)
             for start in range(0, len(self), size):
                 arrays = upcoming.result()
                 if start + size < len(self):
-                    upcoming = pool.submit(decode, start + size)
+                    upcoming = pool.submit(encode, start + size)
                 yield arrays, min(size, len(self) - start)
 
-    def _out_of_order(self) -> dict[int, bytes]:
-        """Calibration keeps the order of its draw, so its archives are read beforehand."""
-        inside = [
-            (entry.position, index) for index, entry in enumerate(self.images) if entry.member
-        ]
-        if all(first <= second for first, second in pairwise(inside)):
-            return {}
-        return {index: read_bytes(self.images[index]) for _, index in sorted(inside)}
+
+def _stack(samples: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    """Join samples into a batch. An input without a batch axis takes the first sample's value."""
+    return [
+        np.concatenate(arrays) if arrays[0].shape[:1] == (1,) else arrays[0]
+        for arrays in zip(*samples, strict=True)
+    ]

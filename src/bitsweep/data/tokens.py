@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bitsweep.results.inputs import Padding
 from bitsweep.results.model import ModelInfo, TensorInfo
+from bitsweep.results.record import Fields
 from bitsweep.support.errors import BitsweepError
 
 _NAMES = {
@@ -17,6 +17,14 @@ _NAMES = {
     "types": "type|segment",
     "positions": "position|(?<![a-z])pos(?![a-z])",
 }
+
+
+class Padding(Fields):
+    """What fills a text up to the model's length, and on which side."""
+
+    token_id: int = 0
+    type_id: int = 0
+    side: Literal["left", "right"] = "right"
 
 
 class Sentence(NamedTuple):

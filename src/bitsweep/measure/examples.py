@@ -23,8 +23,8 @@ def examples_of(
     inputs, examples = task.inputs, []
     names = inputs.names
     for index in indices:
-        picture, size = _picture(inputs.images[index]) if inputs.images else (None, None)
-        texts = inputs.sentences[index].texts if inputs.sentences else ()
+        image, texts = inputs.samples.image(index), inputs.samples.texts(index)
+        picture, size = _picture(image) if image else (None, None)
         arrays = inputs.batch_of([index] * batch)
         ours, theirs = (
             task.predict(one_input(inputs.model.outputs, each.run(arrays), 0), size)

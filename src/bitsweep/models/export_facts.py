@@ -113,7 +113,9 @@ def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
     try:
         outputs = run(samples)
     except BitsweepError as error:
-        fix = "Give valid inputs in an .npz, as dataset.path" if inputs.seeds else "Check the data"
+        fix = "Check the data"
+        if inputs.is_random:
+            fix = "Give valid inputs in an .npz, as dataset.path"
         raise BitsweepError(
             f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
         ) from error

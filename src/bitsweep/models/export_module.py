@@ -56,7 +56,7 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
     if isinstance(result, str):
         marks = DecoderGraph(why_not=result)
         space = SizeSpace(sizes.ranges, [sizes.axes(name) for name in usual], batch)
-        examples = _Ones(tensors) if data.seeds else data
+        examples = _Ones(tensors) if data.is_random else data
         graph, traces = _traced(source, space, examples, has_batch, scratch)
         opened = {
             name: shape for name, shape in sizes.named.items() if sizes.axes(name) or not has_batch

@@ -17,7 +17,9 @@ class Samples(Protocol):
     """What export needs of the inputs that check a model."""
 
     dataset: str
-    seeds: tuple[int, ...]
+
+    @property
+    def is_random(self) -> bool: ...
 
     def __len__(self) -> int: ...
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bitsweep.data.images.readers import kind_of
+from bitsweep.data.kinds.image import ImageKind
+from bitsweep.data.kinds.table import kind_of_data
 from bitsweep.report.cells import row_name
 from bitsweep.report.criteria import known_metrics, watched_metrics
 from bitsweep.report.groups import is_tie, machine_of, ratio
@@ -97,6 +98,6 @@ def _why_other_inputs(old: Line, new: Line) -> str | None:
     if old.inputs_digest and new.inputs_digest:
         return None if old.inputs_digest == new.inputs_digest else "the inputs differ"
     # Without a digest there are only the inputs' names, and rows and windows are just numbered.
-    if any(kind_of(line.dataset) != "images" for line in (old, new)):
+    if any(kind_of_data(line.dataset).form != ImageKind.form for line in (old, new)):
         return "a sweep did not record the content of its inputs"
     return None if old.inputs_key == new.inputs_key else "the inputs differ"

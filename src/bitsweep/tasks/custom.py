@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from bitsweep.data.arrays import read_raw_labels
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, MetricTerms, Scores
 from bitsweep.results.model import ModelInfo
@@ -174,6 +175,8 @@ def _terms(task: user_task.Task, target: str) -> MetricTerms:
 
 
 def _labels(inputs: Inputs) -> Sequence[Any]:
-    if inputs.arrays and (labels := read_raw_labels(inputs.arrays, inputs.model)) is not None:
-        return [labels[row] for row in inputs.rows]
+    if isinstance(inputs.samples, ArraySamples):
+        labels = read_raw_labels(inputs.samples.path, inputs.model)
+        if labels is not None:
+            return [labels[row] for row in inputs.samples.items]
     return inputs.raw_labels or [None] * len(inputs)

@@ -10,7 +10,6 @@ import numpy as np
 
 from bitsweep.data.annotated.annotated_set import AnnotatedSet
 from bitsweep.data.annotated.draw import annotated_images
-from bitsweep.data.images.decoding import image_size
 from bitsweep.data.inputs import Inputs
 from bitsweep.models.image_input import input_size
 from bitsweep.results.accuracy import Accuracy, Scores
@@ -95,7 +94,7 @@ class Dense(Signal):
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)
         for row, index in enumerate(indices):
-            size = image_size(self.inputs.images[index]) if self.inputs.images else None
+            size = self.inputs.image_size(index)
             both = (self._one(outputs, row, len(given[0])) for outputs in (got, expected))
             with self._decoding():
                 self._differences[index] = self.compare(index, self.own_size(size), *both)

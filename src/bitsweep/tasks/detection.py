@@ -56,7 +56,7 @@ class Detection(Dense):
         self._detector.require_fitting(expected)
         both = ours, floats = [self.detections(each, size) for each in (got, expected)]
         if self._labels:
-            truth = self._labels.of(self.inputs.images[index], size)
+            truth = self._labels.of(self.inputs.samples.items[index], size)
             truth = Truth(*(each[truth.categories != UNKNOWN] for each in truth))
         else:
             add_image(self.estimated, list(map(as_table, both)), index)

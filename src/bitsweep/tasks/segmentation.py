@@ -86,7 +86,7 @@ class Segmentation(Dense):
 
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
         if self._labels:
-            truth = self._labels.of(self.inputs.images[index])
+            truth = self._labels.of(self.inputs.samples.items[index])
             height, width = truth.shape
         else:
             if (scores := self._segmenter.scores(expected)) is not None:

@@ -7,6 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.graph.onnx_file import declared_shape
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.ranges import Quantization
@@ -31,7 +32,7 @@ def quantized(model, scale, zero):
     tensors = (TensorInfo(name="input0", dtype="float32", shape=shape),)
     info = ModelInfo(inputs=tensors, outputs=tensors, fixed_batch=1)
     precision = bundled("int8", weights={"bits": 8, "range": "minmax", "bias_correction": False})
-    plan = Plan(model, Inputs(model=info, dataset="", seeds=(0,)), precision, 1)
+    plan = Plan(model, Inputs(model=info, samples=SeededSamples(items=(0,))), precision, 1)
     plan.quantization = lambda *_: Quantization(np.float32(scale), zero, 8)
     return plan.quantized(plan.widths())
 

@@ -7,13 +7,14 @@ from bitsweep.data.annotated.labelling import Labelling, with_boxes, with_names
 from bitsweep.data.annotated.mask_labels import with_masks
 from bitsweep.data.annotated.readers import is_description, read_annotated
 from bitsweep.data.draw import in_drawing_order, in_reading_order
+from bitsweep.data.images.encode import ImageSamples
 from bitsweep.data.images.image_set import Entry, digest_of, left_out
 from bitsweep.data.images.readers import read_dataset, read_unlabelled
 from bitsweep.data.images.screening import screen
-from bitsweep.data.inputs import Inputs
 from bitsweep.data.settings import Split
 from bitsweep.models.detector import Detector
 from bitsweep.models.segmenter import Segmenter
+from bitsweep.results.inputs import InputList
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import StatedTask
@@ -40,7 +41,7 @@ def annotated_images(path: str, task: StatedTask | None) -> AnnotatedSet | None:
         return None
 
 
-def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing) -> Inputs:
+def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing) -> InputList:
     """A model of another task gets the images alone. The split `check` adds the classes' names."""
     found = annotated_images(split.path, model.task) if split.path else None
     data = found or _plain(split)
@@ -69,13 +70,12 @@ def draw_annotated(model: ModelInfo, split: Split, preprocessing: Preprocessing)
     if has_labels and not (drawn := tuple(filter(labelling.digests.__contains__, drawn))):
         raise BitsweepError(f"No image is left: {notes[-1]}. Correct their width and height.")
     is_apart = split.name == "calibration" and not split.pooled
-    return Inputs(
+    return InputList(
         model=labelling.model,
         dataset=data.name,
         notes=(*notes, *([_NO_LABELS[task]] if task in _NO_LABELS and not has_labels else [])),
         calibration_notes=tuple(f"in calibration, {note}" for note in faults if is_apart),
-        preprocessing=preprocessing,
-        images=drawn,
+        samples=ImageSamples(items=drawn, preprocessing=preprocessing),
         annotations=split.path if has_labels and split.path else "",
         encoding=split.encoding,
         digest=digest_of(sorted(contents[e] + labelling.digests.get(e, "") for e in drawn)),

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 from bitsweep.data.draw import in_drawing_order, in_reading_order
 from bitsweep.data.images.class_folders import NUMBERED_FOLDERS
+from bitsweep.data.images.encode import ImageSamples
 from bitsweep.data.images.image_set import ImageSet, digest_of, left_out
 from bitsweep.data.images.label_order import reordered_outputs, why_no_top1
 from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import NO_LABELS, read_calibration, read_dataset
 from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.screening import screen
-from bitsweep.data.inputs import Inputs
 from bitsweep.data.labels import match_listed
 from bitsweep.data.settings import Split
 from bitsweep.data.stated import with_class_names
+from bitsweep.results.inputs import InputList
 from bitsweep.results.model import IMAGENET_CLASSES, ModelInfo
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.results.task import CUSTOM
@@ -37,7 +38,7 @@ class _Labelled(NamedTuple):
 
 def draw_image_inputs(
     model: ModelInfo, split: Split, how: Preprocessing, is_stated: bool
-) -> Inputs:
+) -> InputList:
     """`is_stated` says that the task is the user's word, and not only the library's."""
     is_own_calibration = split.name == "calibration" and not split.pooled
     task = model.task.name if model.task else ""
@@ -86,13 +87,12 @@ def draw_image_inputs(
             notes.append(f"no top-1, as {no_top1}")
     indices = tuple(entry.label or 0 for entry in entries if own)
     raw = tuple(own.names[index] for index in indices) if own and task == CUSTOM else ()
-    return Inputs(
+    return InputList(
         model=model,
         dataset=images.name,
         notes=tuple(notes),
         calibration_notes=tuple(calibration_notes),
-        preprocessing=how,
-        images=entries,
+        samples=ImageSamples(items=entries, preprocessing=how),
         row_labels=() if raw else indices,
         raw_labels=raw,
         digest=digest_of(

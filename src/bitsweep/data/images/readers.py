@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from bitsweep.data.images import label_list
 from bitsweep.data.images.class_folders import (
@@ -20,7 +19,6 @@ from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.shards import read_parquet, read_webdataset, rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
 from bitsweep.data.images.storage import read_bytes
-from bitsweep.data.sentences.files import is_text_table
 from bitsweep.support.errors import BitsweepError
 
 _LABEL_FILES = (label_list.read_kaggle, label_list.read_listed, label_list.read_devkit)
@@ -33,13 +31,6 @@ NO_LABELS = (
     "no top-1, as the images have no labels: add a val.txt of file names and class indices, or "
     "sort them into folders named by wnid"
 )
-
-
-def kind_of(path: str | None) -> Literal["images", "arrays", "text", "table"]:
-    if path and is_text_table(path):
-        return "table"
-    suffix = Path(path or "").suffix.lower()
-    return "arrays" if suffix == ".npz" else "text" if suffix == ".txt" else "images"
 
 
 def read_dataset(path: str | None, needs_labels: bool = True) -> ImageSet:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from bitsweep.data.draw import draw_indices
 from bitsweep.data.images.image_set import digest_of, left_out
-from bitsweep.data.inputs import Inputs
 from bitsweep.data.labels import UnusableLabels, label_key, match_labels
 from bitsweep.data.sentences.columns import find_columns, is_title
-from bitsweep.data.sentences.encode import encode
+from bitsweep.data.sentences.encode import tokenize
 from bitsweep.data.sentences.files import calibrating_files, scored_files
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.data.sentences.table import names_of_numbers, read_table, require_size
@@ -18,6 +17,7 @@ from bitsweep.data.settings import Split
 from bitsweep.data.stated import CLASSIFYING, with_class_names
 from bitsweep.data.text import BUNDLED, MOST_TOKENS
 from bitsweep.data.tokens import token_count
+from bitsweep.results.inputs import InputList
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.task import CUSTOM
 from bitsweep.support.errors import BitsweepError
@@ -38,7 +38,7 @@ class _Text(NamedTuple):
     class_index: int | None = None
 
 
-def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
+def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> InputList:
     is_own_calibration = split.name == "calibration" and not split.pooled
     files = (calibrating_files if is_own_calibration else scored_files)(split.path or "")
     require_size(files)
@@ -62,29 +62,29 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> Inputs:
     indices = draw_indices(len(texts), split)
     _require_count(len(indices), token_count(model), split)
     drawn = [texts[i] for i in (sorted(indices) if split.name == "evaluation" else indices)]
-    encoded = encode(model, tokenizer, [(text.name, text.texts) for text in drawn])
-    notes += encoded.notes
-    tokens = [(sentence.ids, sentence.types) for sentence in encoded.sentences]
+    samples, on_lengths = tokenize(model, tokenizer, [(text.name, text.texts) for text in drawn])
+    notes += on_lengths
+    tokens = [(sentence.ids, sentence.types) for sentence in samples.items]
     labels = tuple(each.class_index for each in drawn if each.class_index is not None)
     raw = tuple(each.label for each in drawn) if task == CUSTOM and has_labels else ()
-    return Inputs(
+    return InputList(
         model=model,
         dataset=files[0].name,
         notes=tuple(notes),
         calibration_notes=tuple(f"in {files[0].name}, {n}" for n in notes if is_own_calibration),
-        sentences=encoded.sentences,
-        padding=encoded.padding,
+        samples=samples,
         row_labels=labels,
         raw_labels=raw,
-        digest=digest_of([*tokens, encoded.padding, labels, raw]),
+        digest=digest_of([*tokens, samples.padding, labels, raw]),
     )
 
 
-def bundled_sentences(model: ModelInfo, count: int | None, tokenizer: str) -> Inputs:
+def bundled_sentences(model: ModelInfo, count: int | None, tokenizer: str) -> InputList:
     """Padded, as a table's would be. They check an export, which the task's keys must not reach."""
     texts = re.split(r"(?<=\.)\s+", BUNDLED.read_text("utf-8"))[:count]
-    samples = [(f"sentence {index}", (text,)) for index, text in enumerate(texts)]
-    return encode(model, tokenizer, samples).model_copy(update={"dataset": "bundled text"})
+    named = [(f"sentence {index}", (text,)) for index, text in enumerate(texts)]
+    samples, notes = tokenize(model, tokenizer, named)
+    return InputList(model=model, samples=samples, dataset="bundled text", notes=notes)
 
 
 def _read(files: Sequence[Path], model: ModelInfo) -> tuple[list[_Text], list[str]]:

@@ -1,0 +1,1 @@
+"""The kinds of sample that a model can take. `table` lists them."""

@@ -1,0 +1,80 @@
+"""Samples that are one text or a pair: the rows of a table, or the lines of a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bitsweep.data.arrays import describe_arrays, is_npz
+from bitsweep.data.images.image_set import Entry, ImageSet
+from bitsweep.data.kinds.kind import DrawRequest, LibraryFacts, RawInput, SampleKind
+from bitsweep.data.kinds.window import WindowKind
+from bitsweep.data.sentences.draw import bundled_sentences, draw_sentences
+from bitsweep.data.sentences.encode import TextSamples, tokenize
+from bitsweep.data.sentences.files import (
+    calibrating_files,
+    is_text_table,
+    scored_files,
+    training_files,
+)
+from bitsweep.data.sentences.table import has_lines, require_size
+from bitsweep.results.inputs import InputList
+from bitsweep.results.task import StatedTask
+from bitsweep.support.errors import BitsweepError
+
+
+class TextKind(SampleKind):
+    form, samples = "table", TextSamples
+    always_shares_calibration = True
+
+    def reads(self, path: str) -> bool:
+        return bool(path) and is_text_table(path)
+
+    def survey(self, path: str | None, task: StatedTask | None, calibrates: bool) -> ImageSet:
+        files = calibrating_files(path or "") if calibrates else scored_files(path or "")
+        require_size(files)
+        return ImageSet(Path(path or "").name, tuple(Entry(str(file)) for file in files))
+
+    def has_training_split(self, path: str) -> bool:
+        return bool(training_files(path))
+
+    def fits(self, request: DrawRequest) -> bool:
+        if request.form not in (self.form, WindowKind.form) or not request.tokenizer:
+            return False
+        model = request.model
+        is_embedder = bool(model.outputs and model.task and model.task.name == "embedding")
+        return request.form == self.form or (is_embedder and has_lines(request.split.path or ""))
+
+    def draw(self, request: DrawRequest) -> InputList:
+        model, split = request.model, request.split
+        if request.form == self.form and model.text == "causal":
+            raise BitsweepError(
+                f"A language model is scored on running text. Give {split.path} as a .txt."
+            )
+        if not model.outputs:
+            return bundled_sentences(model, split.count, request.tokenizer)
+        return draw_sentences(model, split, request.tokenizer)
+
+    def takes(self, library: LibraryFacts, raw: Sequence[RawInput]) -> bool:
+        return bool(library.model.text) and not is_npz(str(raw[0]))
+
+    def from_raw(self, library: LibraryFacts, raw: Sequence[RawInput]) -> InputList:
+        groups = [(texts,) if isinstance(texts, str) else texts for texts in raw]
+        tokenizer = tokenizer_for(library, [text for texts in groups for text in texts])
+        named = [(" | ".join(texts), texts) for texts in groups]
+        samples, notes = tokenize(library.model, tokenizer, named)
+        if empty := [sentence.name for sentence in samples.items if not sentence.ids]:
+            raise BitsweepError(f"The text {empty[0]!r} has no tokens. Leave it out.")
+        return InputList(model=library.model, samples=samples, notes=notes)
+
+
+def tokenizer_for(library: LibraryFacts, texts: Sequence[str]) -> str:
+    """The library's saved tokenizer, once it is known to take these texts."""
+    if not library.tokenizer:
+        raise BitsweepError(
+            "The library holds no tokenizer. Compile it again, or give an .npz with "
+            f"{describe_arrays(library.model)}."
+        )
+    for number, text in enumerate(texts, 1):
+        # Python keeps an argument's undecodable bytes as surrogates, which no tokenizer takes.
+        if text.encode(errors="replace").decode() != text:
+            raise BitsweepError(f"Text {number} is not valid UTF-8. Convert it, as iconv does.")
+    return library.tokenizer
