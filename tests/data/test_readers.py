@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import read_dataset
 from bitsweep.support.errors import BitsweepError
 from helpers.data import write_image, write_listed
@@ -26,6 +27,25 @@ def labels_of(folder):
 def test_lists_as_people_save_them(tmp_path, text):
     (write_listed(tmp_path, [0, 0]) / "val.txt").write_bytes(text)
     assert labels_of(tmp_path) == {"image0.JPEG": 7, "image1.JPEG": 970}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a 7\nb 2 970\n",
+        '"a.jpg" "7"\n"b 2.jpg" "970"\n',
+        "file label\na.jpg   7\nb 2.jpg 970\nTotal 2\n",
+        ",file,label\n1,gone,3\n2,a.jpg,7\n3,b 2.jpg,970\n",
+    ],
+)
+def test_a_table_means_the_same_for_imagenets_classes_and_for_others(tmp_path, text):
+    for name in ("a.jpg", "b 2.jpg", "1.jpg"):
+        write_image(tmp_path / name)
+    (tmp_path / "val.txt").write_text(text)
+    found = read_own_labels(str(tmp_path), is_scored=True)
+    pairs = zip(found.images.entries, found.labels, strict=True)
+    others = {entry.base_name: int(label) for entry, label in pairs}
+    assert labels_of(tmp_path) == others == {"a.jpg": 7, "b 2.jpg": 970}
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,19 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r*\n|\r", text.lstrip("\ufeff").rstrip("\x1a\x00"))
 
 
-def parse_table(text: str, where: str, is_title: Callable[[str], bool]) -> Table:
-    """The header is the row with the most cells that pass `is_title`. Rows above it are skipped."""
+def parse_table(
+    text: str, where: str, is_title: Callable[[str], bool], strict: bool = True
+) -> Table:
+    """The header is the row with the most cells that pass `is_title`. Rows above it are skipped.
+
+    Unless it is `strict`, every other line is a row, of any width and with any quotes. That is for
+    a caller that checks each cell that it uses.
+    """
     lines = split_lines(text)
     separator = _separator(lines[:_SAMPLED_LINES], is_title)
     above = _header(_sample(lines[:_SAMPLED_LINES], separator), is_title)
+    if not strict:
+        return _ragged_table(_sample(lines, separator), above)
     first = above.number if above else 1
     try:
         rows = _rows(lines[first - 1 :], separator, first)
@@ -63,6 +71,17 @@ def parse_table(text: str, where: str, is_title: Callable[[str], bool]) -> Table
             )
         cells[:] = (cells + [""] * width)[:width]
     return Table(header and header + [""] * (width - len(header)), rows)
+
+
+def _ragged_table(rows: Sequence[Row], header: Row | None) -> Table:
+    """Cells beyond the header's are dropped, and so are single quotes around a cell."""
+    width = len(header.cells) if header else 0
+
+    def fitted(cells: list[str]) -> list[str]:
+        return [cell.strip("'") for cell in (cells + [""] * width)[:width]]
+
+    others = [Row(row.number, fitted(row.cells)) for row in rows if row != header]
+    return Table(fitted(header.cells) if header else [], others)
 
 
 class _BadQuotes(Exception):

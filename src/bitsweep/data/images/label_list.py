@@ -4,19 +4,32 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
+from decimal import Decimal
+from itertools import chain, dropwhile
 
 from bitsweep.data.images.classes import WNID, index_of, require_index
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
-from bitsweep.data.images.label_rows import BLANK, Row, folded, key_of, lines_of, rows_in
+from bitsweep.data.images.label_table import (
+    BLANK,
+    NUMBER,
+    SUFFIX,
+    LabelRow,
+    LabelTable,
+    folded,
+    has_suffix,
+    key_of,
+    lines_of,
+)
 from bitsweep.data.images.listing import Listing
 from bitsweep.data.images.storage import read_bytes
 from bitsweep.support.errors import BitsweepError
 
 LISTS = ("val.txt", "val_map.txt")
 TABLES = ("val.csv", "val.tsv", "validation.csv", "validation.tsv")
-_Labels = Sequence[Entry]
-"""Entries that hold a name as the file gives it, and its label."""
+_UNUSABLE = "?"
+_LABEL_TITLE = re.compile(
+    r"'?(label|class|target|category|wnid|synset)s?([ _-]?(id|idx|index|number))?'?", re.IGNORECASE
+)
 
 
 def read_listed(listing: Listing) -> ImageSet | None:
@@ -32,7 +45,7 @@ def read_table(listing: Listing) -> ImageSet | None:
     if not (file := listing.named(*TABLES)):
         return None
     rows = _rows(listing, file)
-    return joined(listing, file, _labels(rows)) if any(row.label for row in rows) else None
+    return joined(listing, file, _labels(rows)) if any(map(_has_class, rows)) else None
 
 
 def read_paths(listing: Listing) -> tuple[Entry, ImageSet] | None:
@@ -93,24 +106,74 @@ def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
         raise BitsweepError(f"{meta.name} is not the devkit's. Fetch it again.") from error
 
 
-def _rows(listing: Listing, file: Entry) -> list[Row]:
-    return rows_in(file, {key_of(image.name) for image in listing.images})
+def _rows(listing: Listing, file: Entry) -> list[LabelRow]:
+    """Without titles and totals. A label is a class index, a wnid, empty, or else unusable."""
+    keys = {key_of(image.name) for image in listing.images}
+    table = LabelTable(file, keys, lambda cell: bool(_LABEL_TITLE.fullmatch(cell)), strict=False)
+    columns = _columns(table)
+    if not columns:
+        table.split_by_lines()
+    rows = table.label_rows(*columns or (0, 1))
+    rows = [row._replace(label=_checked_label(row.label, bool(columns))) for row in rows]
+    if any(SUFFIX.search(row.line) for row in rows):
+        return [row for row in rows if SUFFIX.search(row.line) or table.is_present(row.name)]
+
+    def is_title(row: LabelRow) -> bool:
+        return not table.is_present(row.name) and (" " in row.name or not _has_class(row))
+
+    return list(dropwhile(is_title, rows))
 
 
-def _are_paths(rows: Sequence[Row]) -> bool:
-    return bool(rows) and all(row.label == "" for row in rows)
+def _columns(table: LabelTable) -> tuple[int, int] | None:
+    """Those of the name and the label, if a header says so. The first row shows what they hold."""
+    first = table.first_listed()
+    if not first or sum(map(bool, first.cells)) < 2:
+        return None
+    titled = [index for index, title in enumerate(table.header) if _LABEL_TITLE.fullmatch(title)]
+    values = {index: _checked_label(first.cells[index], is_titled=True) for index in titled}
+    labels = [index for index in titled if values[index] not in ("", _UNUSABLE)] or titled[:1]
+    others = [index for index in range(len(table.header)) if index not in labels]
+    # A running number comes before a name that has no suffix, and may look the same.
+    name = table.name_column(others if any(map(has_suffix, first.cells)) else reversed(others))
+    if name is None:
+        return None
+    labels = [index for index in labels if WNID.fullmatch(values[index])][:1] or labels
+    if len(labels) > 1:
+        raise BitsweepError(
+            f"{table.where(first)}: both {table.header[labels[0]]!r} and "
+            f"{table.header[labels[1]]!r} could be the class index. Remove or rename one of these "
+            "columns."
+        )
+    return name, labels[0]
 
 
-def _labels(rows: Sequence[Row]) -> list[Entry]:
+def _checked_label(text: str, is_titled: bool) -> str:
+    """Only in a titled column is a comma a decimal point, and a wnid a label."""
+    if not text or (is_titled and WNID.fullmatch(text)):
+        return text
+    number = text.replace(",", ".") if is_titled else text
+    is_whole = re.fullmatch(NUMBER, number) and Decimal(number) == int(Decimal(number))
+    return str(int(Decimal(number))) if is_whole else _UNUSABLE
+
+
+def _has_class(row: LabelRow) -> bool:
+    return row.label not in ("", _UNUSABLE)
+
+
+def _are_paths(rows: Sequence[LabelRow]) -> bool:
+    return bool(rows) and not any(row.label for row in rows)
+
+
+def _labels(rows: Sequence[LabelRow]) -> list[Entry]:
     labels = []
-    for where, line, name, text in rows:
-        if not text:
+    for row in rows:
+        if not _has_class(row):
             raise BitsweepError(
-                f"{where}: expected a file name and a class index, not {line[:80]!r}."
+                f"{row.where}: expected a file name and a class index, not {row.line[:80]!r}."
             )
-        label = index_of(text, where) if WNID.fullmatch(text) else int(text)
-        require_index(label, name, Entry(name).validation_number, where)
-        labels.append(Entry(name, label))
+        label = index_of(row.label, row.where) if WNID.fullmatch(row.label) else int(row.label)
+        require_index(label, row.name, Entry(row.name).validation_number, row.where)
+        labels.append(Entry(row.name, label))
     return labels
 
 
@@ -140,9 +203,9 @@ class _ImagesByName:
 
 
 def joined(
-    listing: Listing, file: Entry, labels: _Labels, not_named: str = "have no label"
+    listing: Listing, file: Entry, labels: Sequence[Entry], not_named: str = "have no label"
 ) -> ImageSet:
-    """By name, never by order."""
+    """`labels` have names as the file gives them. They are paired by name, never by order."""
     images, index = listing.images, _ImagesByName(listing.images)
     found: dict[Entry, int | None] = {}
     missing = []

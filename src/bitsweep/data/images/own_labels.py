@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bitsweep.data.class_names import NAME_LISTS, nearest_class_names
-from bitsweep.data.delimited import Table, parse_table, title_key
+from bitsweep.data.delimited import title_key
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
 from bitsweep.data.images.label_list import joined
-from bitsweep.data.images.label_rows import as_path, key_of
+from bitsweep.data.images.label_table import LabelRow, LabelTable, as_path, key_of
 from bitsweep.data.images.leftovers import unread_files, unused_labels
-from bitsweep.data.images.listing import IMAGES, Listing, list_files, text_of
+from bitsweep.data.images.listing import Listing, list_files, text_of
 from bitsweep.data.images.shards import rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
 from bitsweep.data.labels import LABEL_TITLES, UnusableLabels
@@ -23,7 +23,6 @@ _LISTS = [
     for suffix in ("csv", "tsv", "txt")
 ]
 _NAME_TITLES = ("file", "filename", "filepath", "path", "image", "imagepath", "imageid", "id")
-_SPACED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGES))})|\S+)[\s,;|]+(.+)", re.IGNORECASE)
 
 
 class OwnLabels(NamedTuple):
@@ -98,12 +97,14 @@ def _from_list(listing: Listing) -> OwnLabels | None:
         words = {*text.split(), *re.split(r'[\r\n\t,;|"]', text)}
         if keys.isdisjoint(key_of(as_path(word)) for word in words):
             continue
-        if not (pairs := _pairs(parse_table(text, file.name, _is_title), keys, file.name)):
+        table = LabelTable(file, keys, _is_title, strict=True)
+        rows = [row for row in _rows(table, file.name) if table.names_an_image(row.name)]
+        if not rows:
             continue
-        names = {label: index for index, label in enumerate(dict.fromkeys(p[1] for p in pairs))}
-        images = joined(listing, file, [Entry(name, names[label]) for name, label in pairs])
+        spellings = list(dict.fromkeys(row.label for row in rows))
+        numbers = {label: index for index, label in enumerate(spellings)}
+        images = joined(listing, file, [Entry(row.name, numbers[row.label]) for row in rows])
         entries = tuple(each._replace(label=None) for each in images.entries)
-        spellings = list(names)
         labels = [spellings[each.label or 0] for each in images.entries]
         return OwnLabels(replace(images, entries=entries), labels)
     return None
@@ -113,33 +114,22 @@ def _is_title(cell: str) -> bool:
     return title_key(cell) in (*LABEL_TITLES, *_NAME_TITLES)
 
 
-def _pairs(table: Table, keys: set[str], where: str) -> list[tuple[str, str]]:
-    """Each row's image and label. A list of paths alone gives none."""
-    titles, rows = [title_key(each) for each in table.header], [row.cells for row in table.rows]
-    if rows and len(rows[0]) == 1:
-        spaced = (_SPACED.fullmatch(row[0]) for row in rows if not _is_image(row[0]))
-        titles, rows = [], [[each.strip("\"'") for each in m.groups()] for m in spaced if m]
-    columns = list(zip(*rows, strict=True))
-    # A running number may be some image's name too, so a suffix counts for more.
-    ranks = [
-        (sum(1 + _is_image(cell) for cell in cells if key_of(as_path(cell)) in keys), len({*cells}))
-        for cells in columns
-    ]
-    label = next((titles.index(each) for each in LABEL_TITLES if each in titles), None)
-    others = [index for index in range(len(columns)) if index != label]
-    if len(columns) < 2 or not ranks[name := max(others, key=ranks.__getitem__)][0]:
+def _rows(table: LabelTable, where: str) -> list[LabelRow]:
+    """A list of paths alone gives none."""
+    if table.rows and len(table.rows[0].cells) == 1:
+        table.split_by_lines()
+        table.rows = [row for row in table.rows if all(row.cells)]
+    width = len(table.rows[0].cells) if table.rows else 0
+    titles = list(map(title_key, table.header))
+    label = next((titles.index(title) for title in LABEL_TITLES if title in titles), None)
+    name = table.name_column(index for index in range(width) if index != label)
+    if name is None or not any(table.is_present(row.cells[name]) for row in table.rows):
         return []
-    if label is None and len(others) > 2:
+    if label is None and width > 2:
         raise UnusableLabels(
             f"It is not clear which column of {where} holds the labels. Call it `label`."
         )
-    label = next(index for index in others if index != name) if label is None else label
-    named = [(as_path(row[name]), row[label]) for row in rows]
-    return [pair for pair in named if _is_image(pair[0]) or key_of(pair[0]) in keys]
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGES)
+    return table.label_rows(name, 1 - name if label is None else label)
 
 
 def _from_folders(listing: Listing, is_scored: bool) -> OwnLabels:

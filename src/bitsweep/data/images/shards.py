@@ -8,7 +8,7 @@ from typing import Any
 from bitsweep.data.images.class_folders import label_in_name
 from bitsweep.data.images.classes import WNID, class_indices, index_of, require_index
 from bitsweep.data.images.image_set import Entry, ImageSet, left_out
-from bitsweep.data.images.label_rows import lines_of
+from bitsweep.data.images.label_table import lines_of
 from bitsweep.data.images.listing import Listing, text_of
 from bitsweep.data.images.storage import naming_damage
 from bitsweep.support.errors import BitsweepError
