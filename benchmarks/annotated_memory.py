@@ -12,13 +12,13 @@ import tempfile
 from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
 from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.targets.hardware import physical_cores
+from bitsweep.tasks.preprocess import preprocess
 
 
 def write_repeated(document: dict, images: Path, count: int, folder: Path) -> Path:

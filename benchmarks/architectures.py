@@ -17,7 +17,6 @@ from typing import Any
 
 import yaml
 
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.verify import verify
@@ -29,6 +28,7 @@ from bitsweep.results.measurements import Verification
 from bitsweep.support.steplog import last_line
 from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.targets.settings import Target
+from bitsweep.tasks.preprocess import preprocess
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.preprocess import draw_inputs
 from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
 from bitsweep.models.ranges import GivenShapes
 from bitsweep.models.settings import Model
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
+from bitsweep.tasks.preprocess import draw_inputs
 
 
 def build(overrides: Sequence[str], files: Iterable[str]) -> None:

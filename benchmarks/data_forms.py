@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 from bitsweep.data.images.readers import read_dataset
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
 from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.targets.hardware import physical_cores
+from bitsweep.tasks.preprocess import preprocess
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -20,7 +20,6 @@ from bitsweep.compiler.emit.build import compile_model
 from bitsweep.compiler.settings import PassList, PassPlan
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.array import ArraySamples
-from bitsweep.data.preprocess import draw_inputs
 from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
 from bitsweep.models.settings import Model
@@ -30,6 +29,7 @@ from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.sweep.config.pass_lists import resolve_pass_list
+from bitsweep.tasks.preprocess import draw_inputs
 
 KIT, ARRANGE = Path(__file__).with_name("gpu_kit"), Path(arrange.__file__)
 sys.modules["arrange"] = arrange

@@ -25,13 +25,13 @@ import yaml
 from common import export_checked, print_row
 from onnx import TensorProto, helper, numpy_helper
 
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.config_files import bundle_root
+from bitsweep.tasks.preprocess import preprocess
 
 CHANNELS, SIDE, CALIBRATING = 16, 8, 32
 STEEPEST = 1.5

@@ -24,7 +24,6 @@ from common import export_checked, print_row
 from PIL import Image
 
 from bitsweep import data as datasets
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
 from bitsweep.measure.artifact import Artifact
@@ -32,6 +31,7 @@ from bitsweep.models.settings import Model
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
+from bitsweep.tasks.preprocess import preprocess
 
 WINDOWS, CAP_BYTES, MOST_EXTRA_MB, MOST_SECONDS = 8, 4 * 10**9, 1000, 10
 IMAGES = {

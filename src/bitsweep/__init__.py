@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas
 
     from bitsweep.api.model import Model
-    from bitsweep.tasks.user_task import Task
+    from bitsweep.tasks.custom.user_task import Task
 
 __all__ = [
     "BitsweepError",
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> object:
     # Every command imports this package, and most never need NumPy.
     if name != "Task":
         raise AttributeError(f"module 'bitsweep' has no attribute {name!r}")
-    from bitsweep.tasks.user_task import Task
+    from bitsweep.tasks.custom.user_task import Task
 
     return Task
 

@@ -7,9 +7,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from bitsweep.data.sentences.prompts import text_pieces
 from bitsweep.models.settings import Model
 from bitsweep.results.library import read_info
+from bitsweep.tasks.language.prompts import text_pieces
 from helpers.data import export_model
 from helpers.language import small_tokenizer
 from helpers.predicting import compile_library, draw, predicted

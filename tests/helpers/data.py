@@ -7,10 +7,10 @@ import onnx
 from PIL import Image
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.preprocess import draw_inputs, preprocess
 from bitsweep.data.settings import Split
 from bitsweep.models import export as exporting
 from bitsweep.models.settings import Model
+from bitsweep.tasks.preprocess import draw_inputs, preprocess
 from helpers.stored import write_result
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
 from bitsweep.measure.artifact import Artifact
@@ -15,6 +14,7 @@ from bitsweep.report.history import read_summary
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.results.task import StatedTask
 from bitsweep.sweep.workflow import paths
+from bitsweep.tasks.preprocess import preprocess
 from bitsweep.tasks.settings import Limits
 from helpers.data import export
 from helpers.graphs import Builder

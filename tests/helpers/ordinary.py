@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import yaml
 
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.config.config_files import bundle_root
+from bitsweep.tasks.preprocess import preprocess
 from helpers.compiling import Compiled
 from helpers.data import export_model
 from helpers.graphs import reference

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from bitsweep.data.preprocess import draw_inputs
 from bitsweep.data.settings import Split
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo, TensorInfo
 from bitsweep.results.task import StatedTask
+from bitsweep.tasks.preprocess import draw_inputs
 from bitsweep.tasks.table import task_of
 
 NAMES = ("red", "green", "blue")

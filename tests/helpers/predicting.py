@@ -5,12 +5,12 @@ from types import SimpleNamespace
 from bitsweep.cli import main
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.data.inputs import Inputs
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.library import LibraryInfo, append_info
 from bitsweep.results.task import StatedTask
 from bitsweep.targets.cpu_features import resolve
+from bitsweep.tasks.preprocess import preprocess
 from helpers.compiling import pass_list
 from helpers.stored import write_result
 

@@ -5,10 +5,10 @@ import csv
 import numpy as np
 import pytest
 
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.results.task import StatedTask
+from bitsweep.tasks.preprocess import preprocess
 from helpers.data import export
 from helpers.graphs import Builder
 from helpers.precisions import bundled

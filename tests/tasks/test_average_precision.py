@@ -6,8 +6,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from bitsweep.data.annotated.annotated_set import Truth
-from bitsweep.tasks.average_precision import Detections, Matches
-from bitsweep.tasks.expected_map_drop import as_table, expected_map_drop
+from bitsweep.tasks.detection.average_precision import Detections, Matches
+from bitsweep.tasks.detection.expected_map_drop import as_table, expected_map_drop
 
 
 def random_image(rng):

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torchvision import ops
 
-from bitsweep.models.detector import Detector
 from bitsweep.results.task import StatedTask
 from bitsweep.support.errors import BitsweepError
-from bitsweep.tasks.suppression import detect
+from bitsweep.tasks.detection.detector import Detector
+from bitsweep.tasks.detection.suppression import detect
 from helpers.painted import (
     HEIGHT,
     NAMES,

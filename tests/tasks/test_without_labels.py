@@ -5,10 +5,11 @@ import pytest
 from scipy.special import expit, softmax
 
 from bitsweep.data.annotated.annotated_set import Truth
-from bitsweep.tasks import expected_iou, expected_map_drop
-from bitsweep.tasks.average_precision import Detections, Matches
+from bitsweep.tasks.detection import expected_map_drop
+from bitsweep.tasks.detection.average_precision import Detections, Matches
 from bitsweep.tasks.expected_drop import Leaders, expected_top1
-from bitsweep.tasks.segmentation import Overlaps
+from bitsweep.tasks.segmentation import expected_iou
+from bitsweep.tasks.segmentation.overlaps import Overlaps
 from helpers.judging import EYE, NOISE, X, arrays, linear, swept, winner
 
 

@@ -12,7 +12,7 @@ rule export:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
         check=lambda wildcards: SWEEP.split(wildcards.model, "check").model_dump(),
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
-        code=code_key("models.export", "data.preprocess"),
+        code=code_key("models.export", "tasks.preprocess"),
     script:
         "../scripts/export.py"
 

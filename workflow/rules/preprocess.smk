@@ -14,6 +14,6 @@ rule preprocess:
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
         task=stated_task,
         task_files=lambda wildcards: SWEEP.model(wildcards.model).task_files,
-        code=code_key("data.preprocess"),
+        code=code_key("tasks.preprocess"),
     script:
         "../scripts/preprocess.py"

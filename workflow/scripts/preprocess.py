@@ -1,7 +1,7 @@
-from bitsweep.data.preprocess import preprocess
 from bitsweep.data.settings import Split
 from bitsweep.results.task import StatedTask
 from bitsweep.sweep.workflow.job import job
+from bitsweep.tasks.preprocess import preprocess
 
 with job(snakemake) as (inputs, outputs, params):
     task = StatedTask(**params.task) if params.task else None

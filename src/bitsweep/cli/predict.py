@@ -7,15 +7,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from bitsweep.cli.predictions import is_printable, print_outputs, run_samples, save_outputs
-from bitsweep.cli.task_predictions import decoding_task, mask_files, no_masks, print_predictions
+from bitsweep.cli.predictions import is_printable, print_outputs, save_outputs
+from bitsweep.cli.task_predictions import mask_files, no_masks, print_predictions
 from bitsweep.data.arrays import describe_arrays
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.kind import SampleKind
 from bitsweep.data.kinds.table import kind_of_raw
 from bitsweep.data.kinds.text import TextKind, tokenizer_for
 from bitsweep.data.sentences.encode import require_vocabulary
-from bitsweep.data.sentences.prompts import prompt_tokens, text_pieces
 from bitsweep.data.sentences.tokenizer import plain_tokenizer
 from bitsweep.data.stated import with_task
 from bitsweep.measure.generation import generation_of
@@ -25,6 +24,8 @@ from bitsweep.runtimes.local import library_in, open_here, require_runnable
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.owned_files import require_replaceable, writing_owned
+from bitsweep.tasks.decoding import decoding_task, run_samples
+from bitsweep.tasks.language.prompts import prompt_tokens, text_pieces
 
 _Work = Callable[[Any], None]
 """What is left to do with the open library, once every argument has been checked."""
@@ -89,7 +90,7 @@ def _prediction(info: LibraryInfo, options: Namespace, kind: SampleKind) -> _Wor
     inputs = Inputs.of(kind.from_raw(info, raw))
     for note in inputs.notes:
         print(f"bitsweep: {note}", file=sys.stderr)
-    task = None if options.output else decoding_task(info, inputs)
+    task = None if options.output else decoding_task(inputs, info.preprocessing)
     if options.masks and not task:
         raise no_masks()
     if not (options.output or task or is_printable(info.model)):
@@ -104,9 +105,9 @@ def _prediction(info: LibraryInfo, options: Namespace, kind: SampleKind) -> _Wor
             results = [(library.run(arrays), count) for arrays, count in inputs.batches(info.batch)]
             save_outputs(info.model, results, info.batch, options.output)
         elif task:
-            print_predictions(task, inputs, run_samples(library, inputs, info.batch), masks)
+            print_predictions(task, inputs, run_samples(library.run, inputs, info.batch), masks)
         else:
-            print_outputs(inputs, run_samples(library, inputs, info.batch))
+            print_outputs(inputs, run_samples(library.run, inputs, info.batch))
 
     return work
 

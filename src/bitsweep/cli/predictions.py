@@ -1,43 +1,24 @@
 """A library's outputs in `bitsweep predict`: each input's, printed as plain values or saved."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.model import ModelInfo
-from bitsweep.runtimes.runner import Runner
 from bitsweep.support.owned_files import writing_owned
+from bitsweep.tasks.decoding import SampleOutputs
 
 Batch = tuple[list[np.ndarray], int]
 """Its arrays, and how many of their rows count."""
 _TOP, _MOST_PRINTED = 5, 32
 
 
-class Sample(NamedTuple):
-    """One input's outputs, as if it had been a batch of its own, and where a text's tokens are."""
-
-    outputs: list[np.ndarray]
-    real_tokens: np.ndarray | None
-
-
 def is_printable(model: ModelInfo) -> bool:
     return bool(model.classes) or all(prod(each.shape) <= _MOST_PRINTED for each in model.outputs)
-
-
-def run_samples(library: Runner, inputs: Inputs, batch: int) -> Iterator[Sample]:
-    for number, (given, count) in enumerate(inputs.batches(batch)):
-        outputs = library.run(given)
-        masks = inputs.real_tokens(range(number * batch, number * batch + count), given)
-        for row in range(count):
-            yield Sample(
-                [each[row : row + 1] if each.shape[:1] == (batch,) else each for each in outputs],
-                None if masks is None else masks[row],
-            )
 
 
 def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: Path) -> None:
@@ -67,7 +48,7 @@ def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: P
     print(f"{path}: {', '.join(shapes[:_MOST_PRINTED] + more)}")
 
 
-def print_outputs(inputs: Inputs, samples: Iterable[Sample]) -> None:
+def print_outputs(inputs: Inputs, samples: Iterable[SampleOutputs]) -> None:
     names = inputs.model.class_names
     for title, sample in zip(inputs.names, samples, strict=True):
         print(title)
@@ -75,18 +56,18 @@ def print_outputs(inputs: Inputs, samples: Iterable[Sample]) -> None:
             _print_values(info.name, values.ravel(), names if info.scores == len(names) else ())
 
 
-def number_text(value: np.generic) -> str:
+def _number_text(value: np.generic) -> str:
     return f"{value:.6g}" if value.dtype.kind == "f" else str(value)
 
 
 def _print_values(name: str, values: np.ndarray, labels: Sequence[str]) -> None:
     if labels:
-        parts = [f"{number_text(values[index])} {labels[index]}" for index in _highest(values)]
+        parts = [f"{_number_text(values[index])} {labels[index]}" for index in _highest(values)]
     elif values.size <= _MOST_PRINTED:
-        parts = list(map(number_text, values))
+        parts = list(map(_number_text, values))
     else:
         name = f"{name}, the highest of {values.size} values"
-        parts = [f"{number_text(values[index])} at {index}" for index in _highest(values)]
+        parts = [f"{_number_text(values[index])} at {index}" for index in _highest(values)]
     print(f"  {name}: {', '.join(parts)}")
 
 

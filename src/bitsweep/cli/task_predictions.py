@@ -7,42 +7,24 @@ from pathlib import Path
 
 from PIL import Image
 
-from bitsweep.cli.predictions import Sample, number_text
-from bitsweep.data.images.encode import ImageSamples
 from bitsweep.data.inputs import Inputs
-from bitsweep.results.library import LibraryInfo
 from bitsweep.results.predictions import Prediction
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.owned_files import writing_owned
-from bitsweep.tasks.class_evidence import is_known_classifier
-from bitsweep.tasks.classification import Classification
-from bitsweep.tasks.embedding import Embedding
-from bitsweep.tasks.table import task_of
+from bitsweep.tasks.decoding import SampleOutputs
 from bitsweep.tasks.task import Task
 
 
-def decoding_task(info: LibraryInfo, inputs: Inputs) -> Task | None:
-    """None for plain values."""
-    known = inputs
-    if info.preprocessing:
-        # Its outputs are decoded in one way, whether it was given images or their arrays.
-        known = Inputs(model=info.model, samples=ImageSamples(preprocessing=info.preprocessing))
-    kind = task_of(info.model)
-    if issubclass(kind, Embedding) or kind.predict not in (Task.predict, Classification.predict):
-        return kind(known)
-    return Classification(known) if is_known_classifier(known) else None
-
-
 def print_predictions(
-    task: Task, inputs: Inputs, samples: Iterable[Sample], masks: Sequence[Path]
+    task: Task, inputs: Inputs, samples: Iterable[SampleOutputs], masks: Sequence[Path]
 ) -> None:
     """`masks` are the files to save the samples' masks in, if that is wanted."""
     for index, (title, sample) in enumerate(zip(inputs.names, samples, strict=True)):
         size = inputs.image_size(index)
-        prediction = task.predict(sample.outputs, size)
+        prediction = task.predict(sample.outputs, size, sample.real_tokens)
         if masks and not prediction.mask:
             raise no_masks()
-        print(title, *_lines(task, sample, prediction), sep="\n  ")
+        print(title, *_lines(task, prediction), sep="\n  ")
         if masks and prediction.mask:
             _save_mask(prediction.mask, size, masks[index])
             print(f"  mask: {masks[index]}")
@@ -52,10 +34,9 @@ def no_masks() -> BitsweepError:
     return BitsweepError("--masks needs a model whose task is segmentation. This one gives none.")
 
 
-def _lines(task: Task, sample: Sample, prediction: Prediction) -> list[str]:
-    if isinstance(task, Embedding):
-        vector = task.vector(sample.outputs, sample.real_tokens)
-        return [f"embedding: {', '.join(map(number_text, vector))}"]
+def _lines(task: Task, prediction: Prediction) -> list[str]:
+    if prediction.vector:
+        return ["embedding: " + ", ".join(f"{value:.6g}" for value in prediction.vector)]
     lines = [
         label.name if label.share is None else f"{label.share:6.1%}  {label.name}"
         for label in prediction.labels
@@ -63,10 +44,7 @@ def _lines(task: Task, sample: Sample, prediction: Prediction) -> list[str]:
     for box in prediction.boxes:
         corners = ", ".join(f"{value:z.0f}" for value in box.corners)
         lines.append(f"{box.score:6.1%}  {box.name}  [{corners}]")
-    if lines or prediction.mask:
-        return lines
-    is_classifier = isinstance(task, Classification)
-    return ["no class, as its scores hold NaN or infinity" if is_classifier else "nothing found"]
+    return lines if lines or prediction.mask else [task.no_prediction]
 
 
 def mask_files(titles: Sequence[str], folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.runner import Runner
 from bitsweep.support.steplog import Progress
-from bitsweep.tasks.classification import Classification, best_classes, class_scores
+from bitsweep.tasks.classification.task import Classification, best_classes, class_scores
 from bitsweep.tasks.expected_drop import Leaders
 from bitsweep.tasks.table import task_of
 from bitsweep.tasks.task import Task, counted

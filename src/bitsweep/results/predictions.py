@@ -1,5 +1,7 @@
 """What a model says about one input, in its task's terms."""
 
+from pydantic import Field
+
 from bitsweep.results.record import Fields
 
 
@@ -19,11 +21,15 @@ class Box(Fields):
 
 
 class Prediction(Fields):
-    """`labels` and `boxes` have the best first. `mask` is a palette PNG in base64."""
+    """`labels` and `boxes` have the best first. `mask` is a palette PNG in base64.
+
+    An embedding's `vector` is not stored.
+    """
 
     labels: list[Label] = []
     boxes: list[Box] = []
     mask: str | None = None
+    vector: list[float] = Field(default=[], exclude=True)
 
 
 class Example(Fields):

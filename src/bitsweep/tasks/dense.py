@@ -55,7 +55,7 @@ class Dense(Signal):
 
     tallies: tuple[Tally, Tally]
     estimated: tuple[Tally, Tally]
-    estimates = True
+    estimates = decodes = True
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from bitsweep.results.accuracy import Scores
+from bitsweep.results.accuracy import MetricTerms, Scores
 from bitsweep.results.summary import Line
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.statistics import mean_interval, paired_interval, percent, unpacked
@@ -166,3 +166,31 @@ class HitRate(Metric):
 
     def _hits(self, scores: Scores) -> str:
         return (scores.hits if scores.top1 is None else None) or scores.get(self.hits) or ""
+
+
+@dataclass(frozen=True)
+class UserMetric(Metric):
+    """With a `tolerance`, that is the most that a row may lose."""
+
+    tolerance: float | None = None
+
+    def allowed_loss(self, scores: Scores, limits: Limits) -> float:
+        return super().allowed_loss(scores, limits) if self.tolerance is None else self.tolerance
+
+    def limit_text(self, limits: Limits) -> str:
+        if self.tolerance is None:
+            return super().limit_text(limits)
+        most = f"{self.tolerance:g} {self.unit}".strip()
+        return f"keeps its {self.title} within {most} of the float model's"
+
+    def collapse(self, scores: Scores) -> str | None:
+        """A share of the float score means nothing where the user had to give a tolerance."""
+        has_scale = self.tolerance is None and self.reference(scores)
+        return super().collapse(scores) if has_scale else None
+
+    def _text(self, figure: float, sign: str = "") -> str:
+        return f"{figure:{sign}.4g}"
+
+
+def user_metric(name: str, terms: MetricTerms) -> UserMetric:
+    return UserMetric(name, terms.title, terms.unit, terms.direction, tolerance=terms.tolerance)

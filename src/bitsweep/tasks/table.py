@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from bitsweep.results.accuracy import Scores
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.errors import require_known
-from bitsweep.tasks.classification import Classification
-from bitsweep.tasks.custom import Custom, user_metric
-from bitsweep.tasks.detection import Detection
-from bitsweep.tasks.embedding import Embedding
-from bitsweep.tasks.language import Language
-from bitsweep.tasks.metric import Metric
-from bitsweep.tasks.segmentation import Segmentation
+from bitsweep.tasks.classification.task import Classification
+from bitsweep.tasks.classification.text import TextClassification
+from bitsweep.tasks.custom.task import Custom
+from bitsweep.tasks.detection.task import Detection
+from bitsweep.tasks.embedding.task import Embedding
+from bitsweep.tasks.language.task import Language
+from bitsweep.tasks.metric import Metric, user_metric
+from bitsweep.tasks.segmentation.task import Segmentation
 from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.task import Task
-from bitsweep.tasks.text_classification import TextClassification
 
 TASKS: list[type[Task]] = [
     Classification,

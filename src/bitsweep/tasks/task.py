@@ -47,6 +47,8 @@ class Task(ABC):
     the task's scores, unless it can estimate a metric's loss from fewer inputs: it then names the
     metric that is `searched`, and has `evidence` and `expected_loss`. One that
     `estimates` is judged without labels by the `estimate` of its first metric.
+    One that `decodes` can `predict` for any of its models, and `no_prediction` says what an empty
+    result means.
     """
 
     name: ClassVar[str] = ""
@@ -54,6 +56,8 @@ class Task(ABC):
     metrics: ClassVar[tuple[Metric, ...]]
     searched: ClassVar[Metric | None] = None
     estimates: ClassVar[bool] = False
+    decodes: ClassVar[bool] = False
+    no_prediction: ClassVar[str] = "nothing found"
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         self.inputs, self.reference = inputs, np.array(reference)
@@ -76,10 +80,13 @@ class Task(ABC):
     def score(self, result: Accuracy) -> None:
         """Fills in the scores, and the metrics that the row is `judged_by`."""
 
-    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+    def predict(
+        self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
+    ) -> Prediction:
         """From one input's outputs, each with a batch axis of 1, and its image's width and height.
 
-        It needs the model and its preprocessing, and no samples.
+        `real_tokens` says which of a text's positions are no padding. It needs the model and its
+        preprocessing, and no samples.
         """
         return Prediction()
 

@@ -69,7 +69,7 @@ def test_each_rules_key_covers_what_its_script_calls():
 
 def test_data_files_and_libraries_count_only_where_they_are_used():
     assert {"report/page.html", "matplotlib"} <= names_under("report.page")
-    assert "data/images/wnids.txt" in names_under("data.preprocess")
+    assert "data/images/wnids.txt" in names_under("tasks.preprocess")
     assert not any(name.startswith("report") for name in names_under("tuning.tune"))
     assert not {"tvm", "compiler/pipeline.py"} & names_under("quantize.quantizer")
 

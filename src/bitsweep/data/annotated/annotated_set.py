@@ -38,7 +38,7 @@ class AnnotatedSet(ImageSet):
 
     def has_boxes(self, entries: Iterable[Entry]) -> bool:
         """Whether these are labelled. One without boxes is then an image of no object."""
-        raise NotImplementedError
+        return False
 
     def boxes(self, entry: Entry, size: tuple[int, int]) -> Truth:
         raise NotImplementedError

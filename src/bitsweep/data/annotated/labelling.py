@@ -1,19 +1,14 @@
-"""Pairs drawn images with their boxes, and says what of those cannot be used."""
+"""What a draw of annotated images asks of the task that is scored on their boxes or masks."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
-import numpy as np
-
-from bitsweep.data.annotated.annotated_set import AnnotatedSet, Truth
-from bitsweep.data.annotated.classes import class_names, class_numbers
-from bitsweep.data.images.decoding import image_size
-from bitsweep.data.images.image_set import Entry, digest_of, left_out
-from bitsweep.models.detector import Detector
+from bitsweep.data.annotated.annotated_set import AnnotatedSet
+from bitsweep.data.images.image_set import Entry
 from bitsweep.results.model import ModelInfo
-from bitsweep.support.errors import BitsweepError
-
-UNKNOWN = -1
+from bitsweep.results.preprocessing import Preprocessing
 
 
 @dataclass
@@ -25,55 +20,26 @@ class Labelling:
     notes: list[str] = field(default_factory=list)
 
 
-class BoxLabels:
-    """A data set's boxes in a model's class numbers."""
+class Labeller(ABC):
+    """`no_labels` is the note for data that has none of the labels that it reads."""
 
-    def __init__(self, data: AnnotatedSet, model: ModelInfo) -> None:
-        self._data, self._count = data, len(model.class_names)
-        self._numbers = class_numbers(data.categories, model.class_names)
+    no_labels: ClassVar[str]
 
-    def of(self, entry: Entry, size: tuple[int, int]) -> Truth:
-        """Data without names has the model's own numbers."""
-        truth = self._data.boxes(entry, size)
-        if self._data.categories:
-            numbers = [self._numbers.get(each, UNKNOWN) for each in truth.categories.tolist()]
-        else:
-            numbers = [n if n < (self._count or n + 1) else UNKNOWN for n in truth.categories]
-        return truth._replace(categories=np.array(numbers, int))
+    @abstractmethod
+    def labelled(
+        self, data: AnnotatedSet, entries: tuple[Entry, ...]
+    ) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
+        """The images that have labels, and notes on the labels and images that are left over."""
 
-
-def with_names(data: AnnotatedSet, detector: Detector) -> Labelling:
-    model, count = detector.model, detector.class_count()
-    names, note = class_names(data, model.class_names, count)
-    names = names or tuple(f"class {number}" for number in range(count or 0))
-    return Labelling(stating(model, names), notes=[note] if note else [])
-
-
-def with_boxes(data: AnnotatedSet, detector: Detector, entries: Iterable[Entry]) -> Labelling:
-    labelling = with_names(data, detector)
-    labels, unknown, skewed = BoxLabels(data, labelling.model), [], []
-    for entry in entries:
-        size = image_size(entry)
-        if not data.fits(entry, size):
-            skewed.append(entry.name)
-            continue
-        truth = labels.of(entry, size)
-        lost = data.boxes(entry, size).categories[truth.categories == UNKNOWN].tolist()
-        unknown += [repr(data.categories.get(each, each)) for each in lost]
-        labelling.digests[entry] = digest_of(each.round(2).tobytes() for each in truth[:2])
-        labelling.digests[entry] += digest_of([truth.is_crowd.tobytes()])
-    if data.categories and not class_numbers(data.categories, labelling.model.class_names):
-        raise BitsweepError(
-            f"The model knows none of the classes of {data.name}: it has "
-            f"{labelling.model.class_names[0]!r} and so on, and the data "
-            f"{next(iter(data.categories.values()))!r}. Give its classes the data's names, in "
-            "task.classes."
-        )
-    labelling.notes += left_out(unknown, "boxes are of no class of the model and are left out")
-    labelling.notes += left_out(
-        skewed, "images are not of the shape that their annotations state and are left out"
-    )
-    return labelling
+    @abstractmethod
+    def pair(
+        self,
+        data: AnnotatedSet,
+        model: ModelInfo,
+        preprocessing: Preprocessing,
+        entries: Sequence[Entry],
+    ) -> Labelling:
+        """Pairs the data's classes with the model's, and reads the labels of these images."""
 
 
 def stating(model: ModelInfo, classes: tuple[str, ...], **options: object) -> ModelInfo:

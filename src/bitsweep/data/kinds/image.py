@@ -59,7 +59,7 @@ class ImageKind(SampleKind):
         model, split = request.model, request.split
         preprocessing = preprocessing_of(model, request.overrides)
         if _is_annotated(model, split):
-            inputs = draw_annotated(model, split, preprocessing)
+            inputs = draw_annotated(model, split, preprocessing, request.labeller)
         else:
             inputs = draw_image_inputs(model, split, preprocessing, request.stated_task is not None)
         inputs.notes += tuple(assumptions(model, preprocessing, request.overrides))

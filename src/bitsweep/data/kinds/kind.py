@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from bitsweep.data.annotated.labelling import Labeller
 from bitsweep.data.images.image_set import Entry, ImageSet
 from bitsweep.data.samples import Samples
 from bitsweep.data.sentences.tokenizer import tokenizer_of
@@ -35,6 +36,7 @@ class DrawRequest:
     """A model, and the split to draw for it, whose data has the `form` of some kind.
 
     `overrides` replace parts of the model's preprocessing. `stated_task` is that in its file.
+    The `labeller` is its task's, if that is scored on boxes or masks.
     """
 
     model: ModelInfo
@@ -43,6 +45,7 @@ class DrawRequest:
     overrides: Mapping[str, Any]
     saved_tokenizer: str | None
     stated_task: StatedTask | None
+    labeller: Labeller | None
 
     @cached_property
     def tokenizer(self) -> str:

@@ -11,8 +11,7 @@ from bitsweep.graph.reading import copy_of
 from bitsweep.quantize.noise_sources import expose_scores
 from bitsweep.quantize.settings import Mixed
 from bitsweep.results.accuracy import Accuracy
-from bitsweep.tasks.custom import UserMetric
-from bitsweep.tasks.metric import HitRate, Metric
+from bitsweep.tasks.metric import HitRate, Metric, UserMetric
 from bitsweep.tasks.signal import SNR
 from bitsweep.tasks.table import metrics_named, task_of
 from bitsweep.tasks.task import Task, counted

@@ -2,7 +2,7 @@
 
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.model import ModelInfo
-from bitsweep.tasks.classification import Classification
+from bitsweep.tasks.classification.task import Classification
 from bitsweep.tasks.metric import HitRate
 
 ACCURACY = HitRate("accuracy", "accuracy", "%")

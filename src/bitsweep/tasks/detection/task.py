@@ -7,18 +7,23 @@ import numpy as np
 
 from bitsweep.data.annotated.annotated_set import Truth
 from bitsweep.data.annotated.draw import DETECTION
-from bitsweep.data.annotated.labelling import UNKNOWN, BoxLabels
 from bitsweep.data.inputs import Inputs
-from bitsweep.models.detector import DetectionOptions, Detector
 from bitsweep.models.image_input import placement
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.predictions import Box, Prediction
-from bitsweep.tasks.average_precision import Detections, Matches, overlaps
 from bitsweep.tasks.dense import Dense, FloatAgreement
-from bitsweep.tasks.expected_map_drop import DrawnMatches, add_image, as_table, expected_map_drop
+from bitsweep.tasks.detection.average_precision import Detections, Matches, overlaps
+from bitsweep.tasks.detection.detector import DetectionOptions, Detector
+from bitsweep.tasks.detection.expected_map_drop import (
+    DrawnMatches,
+    add_image,
+    as_table,
+    expected_map_drop,
+)
+from bitsweep.tasks.detection.labels import UNKNOWN, BoxLabels
+from bitsweep.tasks.detection.suppression import detect
 from bitsweep.tasks.metric import Metric
-from bitsweep.tasks.suppression import detect
 from bitsweep.tasks.task import Arrays
 
 MAP = Metric("map", "mAP", "%")
@@ -78,7 +83,9 @@ class Detection(Dense):
                 "task.classes or task.class_count"
             )
 
-    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+    def predict(
+        self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
+    ) -> Prediction:
         size = self.own_size(size)
         corners, scores, classes = _sure(self.detections(outputs, size))
         rows = zip(np.clip(corners, 0, size * 2).tolist(), scores, classes, strict=True)

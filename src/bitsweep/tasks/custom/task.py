@@ -4,7 +4,6 @@ import math
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,50 +13,21 @@ from bitsweep.data.arrays import read_raw_labels
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.sentences.settings import TextOptions
-from bitsweep.results.accuracy import Accuracy, MetricTerms, Scores
+from bitsweep.results.accuracy import Accuracy, MetricTerms
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.summary import Line
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line, log
 from bitsweep.support.user_code import loading
 from bitsweep.support.user_files import watching
-from bitsweep.tasks import user_task
-from bitsweep.tasks.metric import Metric
-from bitsweep.tasks.settings import Limits
+from bitsweep.tasks.custom import user_task
+from bitsweep.tasks.metric import user_metric
 from bitsweep.tasks.signal import Signal
 from bitsweep.tasks.statistics import bootstrap_interval, resamples
 from bitsweep.tasks.task import Arrays, one_input
 
 _NAME = re.compile(r"[^\W\d][\w@. -]{0,39}")
 _TAKEN = {*Line.model_fields, *Line.model_computed_fields}
-
-
-@dataclass(frozen=True)
-class UserMetric(Metric):
-    """With a `tolerance`, that is the most that a row may lose."""
-
-    tolerance: float | None = None
-
-    def allowed_loss(self, scores: Scores, limits: Limits) -> float:
-        return super().allowed_loss(scores, limits) if self.tolerance is None else self.tolerance
-
-    def limit_text(self, limits: Limits) -> str:
-        if self.tolerance is None:
-            return super().limit_text(limits)
-        most = f"{self.tolerance:g} {self.unit}".strip()
-        return f"keeps its {self.title} within {most} of the float model's"
-
-    def collapse(self, scores: Scores) -> str | None:
-        """A share of the float score means nothing where the user had to give a tolerance."""
-        has_scale = self.tolerance is None and self.reference(scores)
-        return super().collapse(scores) if has_scale else None
-
-    def _text(self, figure: float, sign: str = "") -> str:
-        return f"{figure:{sign}.4g}"
-
-
-def user_metric(name: str, terms: MetricTerms) -> UserMetric:
-    return UserMetric(name, terms.title, terms.unit, terms.direction, tolerance=terms.tolerance)
 
 
 class CustomOptions(TextOptions):

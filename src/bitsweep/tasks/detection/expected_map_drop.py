@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitsweep.data.annotated.annotated_set import Truth
-from bitsweep.tasks.average_precision import Detections, Matches
+from bitsweep.tasks.detection.average_precision import Detections, Matches
 
 _MOST_BOXES, _LEAST_SCORE = 100, 0.05
 _DRAWN_IMAGES = 600

@@ -1,12 +1,12 @@
 """The task `segmentation`'s keys, and from a segmenter's output to a class for each pixel."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
 from pydantic import BeforeValidator
 
-from bitsweep.models.detector import Outputs
 from bitsweep.models.image_input import input_size, placement
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.preprocessing import ANY_CASE, ImageLayout, Preprocessing
@@ -85,22 +85,25 @@ class Segmenter:
         layouts: tuple[ImageLayout, ...] = ("nchw", "nhwc")
         return self.options.layout or min(layouts, key=misfit)
 
-    def scores(self, outputs: Outputs) -> np.ndarray | None:
+    def scores(self, outputs: Sequence[np.ndarray]) -> np.ndarray | None:
         """As [height, width, channels], or None if the model gives class numbers."""
         return None if self._has_numbers else self._values(outputs)
 
-    def winners(self, outputs: Outputs) -> np.ndarray:
+    def winners(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         """The class of each pixel of an output that holds scores."""
         return np.asarray(self._with_threshold(self._values(outputs)).argmax(axis=2))
 
-    def _values(self, outputs: Outputs) -> np.ndarray:
+    def _values(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         values = outputs[self.output]
         if values.ndim < 4:
             return values.reshape(*values.shape[-2:], 1)
         return np.asarray(values[0] if self._is_last else values[0].transpose(1, 2, 0))
 
     def mask(
-        self, outputs: Outputs, size: tuple[int, int], mask_size: tuple[int, int] | None = None
+        self,
+        outputs: Sequence[np.ndarray],
+        size: tuple[int, int],
+        mask_size: tuple[int, int] | None = None,
     ) -> np.ndarray:
         """For one image of this width and height. What the crop cut off has NO_CLASS.
 

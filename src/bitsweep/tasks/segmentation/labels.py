@@ -6,11 +6,13 @@ import numpy as np
 
 from bitsweep.data.annotated.annotated_set import AnnotatedSet
 from bitsweep.data.annotated.classes import is_object, same_names
-from bitsweep.data.annotated.labelling import Labelling, stating
+from bitsweep.data.annotated.labelling import Labeller, Labelling, stating
 from bitsweep.data.annotated.masks import WHITE, are_black_and_white, is_white, read_mask
 from bitsweep.data.images.image_set import Entry, digest_of, left_out
-from bitsweep.models.segmenter import NO_CLASS, Segmenter
+from bitsweep.results.model import ModelInfo
+from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
+from bitsweep.tasks.segmentation.segmenter import NO_CLASS, Segmenter
 
 
 class MaskLabels:
@@ -49,7 +51,27 @@ class MaskLabels:
         return np.where(is_ignored, NO_CLASS, classes[mask])
 
 
-def with_masks(data: AnnotatedSet, segmenter: Segmenter, entries: Sequence[Entry]) -> Labelling:
+class MaskLabeller(Labeller):
+    no_labels = "no mIoU, as the images have no masks: put a folder `masks` beside `images`"
+
+    def labelled(
+        self, data: AnnotatedSet, entries: tuple[Entry, ...]
+    ) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
+        masked = tuple(filter(data.mask_file, entries))
+        bare = sorted(entry.name for entry in {*entries} - {*masked}) if masked else []
+        return masked, left_out(bare, "images have no mask and are left out")
+
+    def pair(
+        self,
+        data: AnnotatedSet,
+        model: ModelInfo,
+        preprocessing: Preprocessing,
+        entries: Sequence[Entry],
+    ) -> Labelling:
+        return _with_masks(data, Segmenter(model, preprocessing), entries)
+
+
+def _with_masks(data: AnnotatedSet, segmenter: Segmenter, entries: Sequence[Entry]) -> Labelling:
     labelling, labels = Labelling(segmenter.model), MaskLabels(data, segmenter)
     if _may_be_black_and_white(segmenter) and are_black_and_white(map(labels.values, entries)):
         segmenter = _for_black_and_white(segmenter)

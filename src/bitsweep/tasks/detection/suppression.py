@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from bitsweep.data.annotated.classes import is_object
-from bitsweep.models.detector import Detector, Outputs
+from bitsweep.tasks.detection.detector import Detector, Outputs
 
 _OPSET, _IR_VERSION = 17, 8
 

@@ -15,7 +15,7 @@ from bitsweep.results.predictions import Label, Prediction
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.settings import Settings
-from bitsweep.tasks.class_evidence import Judgement, is_known_classifier, judge
+from bitsweep.tasks.classification.evidence import Judgement, is_known_classifier, judge
 from bitsweep.tasks.expected_drop import Leaders, expected_drop, expected_top1, log_chances
 from bitsweep.tasks.metric import HitRate, Metric
 from bitsweep.tasks.signal import AGREEMENT, Signal
@@ -71,6 +71,7 @@ class Classification(Signal):
     metrics: ClassVar[tuple[HitRate, ...]] = (TOP1,)
     searched: ClassVar[Metric | None] = TOP1
     estimates = True
+    no_prediction = "no class, as its scores hold NaN or infinity"
 
     def __init__(
         self, inputs: Inputs, reference: Sequence[int] = (), leaders: Leaders | None = None
@@ -159,7 +160,9 @@ class Classification(Signal):
             result.further |= {metric.name: ours, f"reference_{metric.name}": floats}
         return metric
 
-    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+    def predict(
+        self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
+    ) -> Prediction:
         """Scores with a NaN or an infinity give no label."""
         scores, names = self._answer(outputs, 0), self._class_names
 

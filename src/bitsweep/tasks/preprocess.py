@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bitsweep.data.annotated.draw import DETECTION, SEGMENTATION
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.kind import DrawRequest
 from bitsweep.data.kinds.table import kind_of_data, kind_to_draw
@@ -14,6 +15,11 @@ from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export, ModelInfo
 from bitsweep.results.task import StatedTask
 from bitsweep.support.steplog import terminal
+from bitsweep.tasks.detection.labels import BoxLabeller
+from bitsweep.tasks.segmentation.labels import MaskLabeller
+
+_LABELLERS = {DETECTION: BoxLabeller(), SEGMENTATION: MaskLabeller()}
+"""They are not reached through `TASKS`, as an edit to a metric would then export all again."""
 
 
 def preprocess(
@@ -46,7 +52,8 @@ def draw_inputs(
     model, data_kind = with_task(model, task), kind_of_data(split.path)
     if split.name == "calibration" and not data_kind.has_fixed_sizes:
         model = model.at_usual_sizes()
-    request = DrawRequest(model, split, data_kind.form, overrides, tokenizer, task)
+    labeller = _LABELLERS.get(model.task.name) if model.task else None
+    request = DrawRequest(model, split, data_kind.form, overrides, tokenizer, task, labeller)
     with split.decoding():
         inputs = Inputs.of(kind_to_draw(request).draw(request))
     if model.has_random_weights:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,15 +9,16 @@ import numpy as np
 from PIL import Image
 
 from bitsweep.data.annotated.draw import SEGMENTATION
-from bitsweep.data.annotated.mask_labels import MaskLabels
 from bitsweep.data.inputs import Inputs
-from bitsweep.models.segmenter import NO_CLASS, SegmentationOptions, Segmenter
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.predictions import Label, Prediction
 from bitsweep.tasks.dense import Dense, FloatAgreement
-from bitsweep.tasks.expected_iou import ExpectedOverlaps, add_image
 from bitsweep.tasks.metric import Metric
+from bitsweep.tasks.segmentation.expected_iou import ExpectedOverlaps, add_image
+from bitsweep.tasks.segmentation.labels import MaskLabels
+from bitsweep.tasks.segmentation.overlaps import Overlaps
+from bitsweep.tasks.segmentation.segmenter import NO_CLASS, SegmentationOptions, Segmenter
 from bitsweep.tasks.task import Arrays
 
 MIOU = Metric("miou", "mIoU", "%")
@@ -26,41 +26,6 @@ MASK_AGREEMENT = FloatAgreement("mask_agreement", "mask agreement with the float
 _COLOURS = 256
 _LARGEST_SIDE = 1024
 """Of a mask without labels, which is only compared."""
-
-
-class Overlaps:
-    """For each class of each image, the pixels that both masks give it, and that either does."""
-
-    def __init__(self) -> None:
-        self._rows, self._count = array("I"), 0
-
-    def add(self, truth: np.ndarray, found: np.ndarray) -> None:
-        counted = (truth != NO_CLASS) & (found != NO_CLASS)
-        truth, found = truth[counted], found[counted]
-        length = int(max(truth.max(initial=0), found.max(initial=0))) + 1
-        shared, *sides = (
-            np.bincount(v, minlength=length) for v in (truth[truth == found], truth, found)
-        )
-        either = sum(sides, -shared)
-        for kind in np.flatnonzero(either).tolist():
-            self._rows.extend((self._count, kind, shared[kind], either[kind]))
-        self._count += 1
-
-    def score(self) -> float | None:
-        """In percent, over the classes that either mask has anywhere."""
-        return float(self.resampled(np.ones((1, self._count)))[0]) if self._rows else None
-
-    def resampled(self, weights: np.ndarray) -> np.ndarray:
-        """The same for each row of `weights`, which says how often each image was drawn."""
-        images, classes, *counts = np.asarray(self._rows).reshape(-1, 4).T
-        scores = np.full(len(weights), np.nan)
-        for draw, times in enumerate(weights):
-            shared, either = (
-                np.bincount(classes, each * times[images].astype(float)) for each in counts
-            )
-            if either.any():
-                scores[draw] = 100 * np.mean(shared[either > 0] / either[either > 0])
-        return scores
 
 
 class Segmentation(Dense):
@@ -108,7 +73,9 @@ class Segmentation(Dense):
             fix = "`crop_mode: squash` keeps all"
             result.notes = (*result.notes, f"pixels that the crop cuts off are not scored: {fix}")
 
-    def predict(self, outputs: Arrays, size: tuple[int, int] | None) -> Prediction:
+    def predict(
+        self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
+    ) -> Prediction:
         mask = self._segmenter.mask(outputs, self.own_size(size))
         counts = np.bincount(mask[mask != NO_CLASS])
         labels = [

@@ -1,0 +1,1 @@
+"""Classifiers of images, arrays and texts."""

@@ -1,0 +1,1 @@
+"""A task that the user writes, as a subclass of `bitsweep.Task`."""

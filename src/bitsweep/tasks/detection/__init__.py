@@ -1,0 +1,1 @@
+"""Models that find objects: their heads, their boxes' labels, and mAP."""

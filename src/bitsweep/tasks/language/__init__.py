@@ -1,0 +1,1 @@
+"""Causal language models: perplexity, and the text of prompts and their continuations."""
