@@ -16,7 +16,7 @@ from pathlib import Path
 from common import print_row
 
 from bitsweep.data.annotated.readers import read_annotated
-from bitsweep.data.images.own_labels import read_own_labels
+from bitsweep.data.images.user_labels import read_user_labels
 
 BOXES, STEEPEST = 7, 1.5
 """For each image, about as many boxes as COCO has."""
@@ -59,7 +59,7 @@ def read_boxes(root: Path) -> int:
 
 
 def read_table(root: Path) -> int:
-    found = read_own_labels(str(root), is_scored=True)
+    found = read_user_labels(str(root), is_scored=True)
     return len(found.labels) if found else 0
 
 

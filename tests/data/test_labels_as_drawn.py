@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageFilter, ImageOps
 from bitsweep.data.annotated.masks import are_black_and_white, read_mask
 from bitsweep.data.annotated.readers import read_annotated
 from bitsweep.data.images.image_set import Entry
-from bitsweep.data.images.own_labels import read_own_labels
+from bitsweep.data.images.user_labels import read_user_labels
 from bitsweep.support.errors import BitsweepError
 from helpers.endless_yaml import ENDLESS
 from helpers.painted import (
@@ -194,7 +194,7 @@ def table_of_frames(root, count):
     names = frames(root, count, "video{}/frame.png")
     rows = "".join(f"{name},{n % 2}\n" for n, name in enumerate(names))
     (root / "labels.csv").write_text(f"file,label\n{rows}")
-    return lambda: read_own_labels(str(root), True)
+    return lambda: read_user_labels(str(root), True)
 
 
 @pytest.mark.parametrize("write", [coco_of_frames, table_of_frames])

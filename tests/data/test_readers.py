@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import read_dataset
+from bitsweep.data.images.user_labels import read_user_labels
 from bitsweep.support.errors import BitsweepError
 from helpers.data import write_image, write_listed
 
@@ -42,7 +42,7 @@ def test_a_table_means_the_same_for_imagenets_classes_and_for_others(tmp_path, t
     for name in ("a.jpg", "b 2.jpg", "1.jpg"):
         write_image(tmp_path / name)
     (tmp_path / "val.txt").write_text(text)
-    found = read_own_labels(str(tmp_path), is_scored=True)
+    found = read_user_labels(str(tmp_path), is_scored=True)
     pairs = zip(found.images.entries, found.labels, strict=True)
     others = {entry.base_name: int(label) for entry, label in pairs}
     assert labels_of(tmp_path) == others == {"a.jpg": 7, "b 2.jpg": 970}

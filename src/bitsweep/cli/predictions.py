@@ -18,7 +18,9 @@ _TOP, _MOST_PRINTED = 5, 32
 
 
 def is_printable(model: ModelInfo) -> bool:
-    return bool(model.classes) or all(prod(each.shape) <= _MOST_PRINTED for each in model.outputs)
+    return bool(model.classes) or all(
+        prod(output.shape) <= _MOST_PRINTED for output in model.outputs
+    )
 
 
 def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: Path) -> None:
@@ -34,18 +36,19 @@ def save_outputs(model: ModelInfo, results: Sequence[Batch], batch: int, path: P
             for outputs, count in results
             for row in range(count)
         ]
-        if len({each.shape for each in samples}) == 1:
+        if len({array.shape for array in samples}) == 1:
             arrays[info.name] = np.stack(samples)
         else:
-            arrays |= {f"{info.name}_{number}": each for number, each in enumerate(samples)}
+            arrays |= {f"{info.name}_{number}": array for number, array in enumerate(samples)}
     # numpy.savez would take an output that is called `file` for its own argument.
     with writing_owned(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array)
-    shapes = [f"{name} {list(each.shape)}" for name, each in arrays.items()]
-    more = [f"and {len(shapes) - _MOST_PRINTED} more"] * (len(shapes) > _MOST_PRINTED)
-    print(f"{path}: {', '.join(shapes[:_MOST_PRINTED] + more)}")
+    shapes = [f"{name} {list(array.shape)}" for name, array in arrays.items()]
+    if len(shapes) > _MOST_PRINTED:
+        shapes[_MOST_PRINTED:] = [f"and {len(shapes) - _MOST_PRINTED} more"]
+    print(f"{path}: {', '.join(shapes)}")
 
 
 def print_outputs(inputs: Inputs, samples: Iterable[SampleOutputs]) -> None:

@@ -115,10 +115,10 @@ def _read(path: str, tensors: tuple[TensorInfo, ...], _version: str) -> list[np.
             )
         arrays = [np.asarray(file[name]) for name in names]
     samples = [_as_samples(path, *pair) for pair in zip(arrays, tensors, strict=True)]
-    counts = {len(each) for each in samples}
+    counts = {len(array) for array in samples}
     if len(counts - {1}) > 1 or 0 in counts:
         raise BitsweepError(f"The arrays in {path} hold {sorted(counts)} samples. Make them equal.")
-    return [np.broadcast_to(each, (max(counts), *each.shape[1:])) for each in samples]
+    return [np.broadcast_to(array, (max(counts), *array.shape[1:])) for array in samples]
 
 
 def _is_additive_mask(array: np.ndarray) -> bool:
@@ -131,14 +131,17 @@ def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     axes = enumerate(zip(tensor.shape, given[len(given) - len(tensor.shape) :], strict=True))
     shape = tuple(theirs or ours if i in tensor.open_axes else ours for i, (ours, theirs) in axes)
     tensor = tensor.model_copy(update={"shape": shape})
-    own = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
+    unbatched = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
     where = f"{path}: input {tensor.name!r}"
-    if array.shape[1:] not in (own, tensor.shape) and array.shape not in (own, tensor.shape):
-        wanted = ", ".join(["SAMPLES", *map(str, own)])
+    if array.shape[1:] not in (unbatched, tensor.shape) and array.shape not in (
+        unbatched,
+        tensor.shape,
+    ):
+        wanted = ", ".join(["SAMPLES", *map(str, unbatched)])
         raise BitsweepError(f"{where} must be [{wanted}], not {list(array.shape)}.")
     if array.dtype.kind not in "biuf":
         raise BitsweepError(f"{where} must be {tensor.dtype}, not {array.dtype}.")
-    count = 1 if array.shape in (own, tensor.shape) else len(array)
+    count = 1 if array.shape in (unbatched, tensor.shape) else len(array)
     array = array.reshape(count, *tensor.shape)
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype, copy=False)
@@ -150,7 +153,7 @@ def _as_samples(path: str, array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
         fits = converted == array
     if not fits.all():
         first = np.unravel_index(np.argmin(fits), fits.shape)
-        finite = "finite " * (converted.dtype.kind == "f")
+        finite = "finite " if converted.dtype.kind == "f" else ""
         raise BitsweepError(
             f"{where} must be {finite}{tensor.dtype}, but sample {first[0]} holds "
             f"{str(array[first]).replace('nan', 'NaN')}. Correct or remove such samples."

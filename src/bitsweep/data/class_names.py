@@ -60,7 +60,7 @@ def _from_json(text: str, where: str) -> list[str]:
             is_by_name = are_indices and swapped.keys() == set(map(str, range(len(names))))
             by_index = swapped if is_by_name or "0" not in names else names
             names = [by_index[str(index)] for index in range(len(names))]
-        if isinstance(names, list) and all(isinstance(each, str | int) for each in names):
+        if isinstance(names, list) and all(isinstance(name, str | int) for name in names):
             return list(map(str, names))
     except (ValueError, KeyError, RecursionError):
         pass

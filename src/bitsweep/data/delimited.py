@@ -118,10 +118,10 @@ def _sample(lines: Sequence[str], separator: str) -> list[Row]:
 
 def _header(rows: Sequence[Row], is_title: Callable[[str], bool]) -> Row | None:
     def titles(row: Row) -> int:
+        others = [other for other in rows if other.cells != row.cells]
         # A word that recurs in its column is a label, even if it could be a title.
         return sum(
-            is_title(cell) and not any(each.cells[i : i + 1] == [cell] for each in others)
-            for others in [[each for each in rows if each.cells != row.cells]]
+            is_title(cell) and not any(other.cells[i : i + 1] == [cell] for other in others)
             for i, cell in enumerate(row.cells)
         )
 

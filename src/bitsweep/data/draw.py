@@ -20,7 +20,7 @@ def draw_images(entries: Sequence[Entry], split: Split) -> tuple[Entry, ...]:
 
 def in_drawing_order(entries: Sequence[Entry], split: Split) -> list[Entry]:
     """All of the split's, by name and seed alone, so every form of a data set gives one draw."""
-    part = _own_part(entries, split, lambda entry: (entry.identity, entry.box), _POOL_SHARE)
+    part = _part_of_split(entries, split, lambda entry: (entry.identity, entry.box), _POOL_SHARE)
     if split.name != "evaluation":
         return part
     # No class has a second image before every class has had its first.
@@ -38,10 +38,12 @@ def in_reading_order(drawn: Iterable[Entry], split: Split) -> tuple[Entry, ...]:
 
 
 def draw_indices(count: int, split: Split, pool_share: int = _POOL_SHARE) -> tuple[int, ...]:
-    return tuple(_own_part(range(count), split, lambda index: (index,), pool_share)[: split.count])
+    return tuple(
+        _part_of_split(range(count), split, lambda index: (index,), pool_share)[: split.count]
+    )
 
 
-def _own_part(
+def _part_of_split(
     samples: Sequence[_Sample],
     split: Split,
     identity: Callable[[_Sample], tuple[object, ...]],

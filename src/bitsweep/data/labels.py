@@ -62,7 +62,7 @@ def match_labels(
     is_unnamed = are_placeholders(names) and {*map(label_key, names)}.isdisjoint(
         map(label_key, counts)
     )
-    are_names = sum(counts[each] for each in known) * 2 < counts.total() and not _are_numbers(
+    are_names = sum(counts[label] for label in known) * 2 < counts.total() and not _are_numbers(
         counts
     )
     if is_unnamed and (are_names or (are_folders and len(counts) == model.classes)):
@@ -71,8 +71,8 @@ def match_labels(
         notes.append(f"its classes are taken in sorted order: {_some(names)}")
     elif _are_numbers(counts) and not any(whole_number(name) is not None for name in names):
         _require_counted_from_zero(counts, model.classes or 0, where)
-    unknown = [each for each in counts if each not in known]
-    if (lost := sum(counts[each] for each in unknown)) * 2 > counts.total():
+    unknown = [label for label in counts if label not in known]
+    if (lost := sum(counts[label] for label in unknown)) * 2 > counts.total():
         classes = _some(names) if names else f"0 to {(model.classes or 0) - 1}"
         raise UnusableLabels(
             f"The model does not know most labels in {where}: {_some(unknown)}. Its classes are "
@@ -82,7 +82,7 @@ def match_labels(
         notes.append(f"{lost} inputs are left out, as the model has no class {_some(unknown)}")
     if missing := len(labels) - counts.total():
         notes.append(f"{missing} inputs are left out, as they have no label")
-    return Matched([known.get(each) for each in labels], names, tuple(notes))
+    return Matched([known.get(label) for label in labels], names, tuple(notes))
 
 
 def match_listed(
@@ -127,7 +127,7 @@ def _indices(labels: Sequence[str], names: Sequence[str], classes: int) -> dict[
 
 
 def _are_numbers(counts: Counter[str]) -> bool:
-    numbers = sum(count for each, count in counts.items() if whole_number(each) is not None)
+    numbers = sum(count for label, count in counts.items() if whole_number(label) is not None)
     return numbers * 2 > counts.total()
 
 
@@ -135,7 +135,7 @@ def _sorted_names(
     counts: Counter[str], classes: int, where: str, are_folders: bool
 ) -> tuple[str, ...]:
     """As torchvision's ImageFolder and scikit-learn's LabelEncoder number them."""
-    spellings = {label_key(each): each for each, _ in reversed(counts.most_common())}
+    spellings = {label_key(label): label for label, _ in reversed(counts.most_common())}
     names = sorted(counts if are_folders else spellings.values())
     if len(names) != classes:
         kind = "class folders" if are_folders else "different labels"
@@ -143,7 +143,7 @@ def _sorted_names(
             f"{where} has {len(names)} {kind} ({_some(names)}), and the model has {classes} "
             f"classes. {_FIX}."
         )
-    numbers = [number for each in names if (number := whole_number(each)) is not None]
+    numbers = [number for name in names if (number := whole_number(name)) is not None]
     if len(numbers) == classes and numbers != sorted(numbers):
         raise UnusableLabels(
             f"The folders of {where} sort in one order as names ({_some(names)}), and in another "
@@ -153,15 +153,15 @@ def _sorted_names(
 
 
 def _require_counted_from_zero(counts: Counter[str], classes: int, where: str) -> None:
-    numbers = {number for each in counts if (number := whole_number(each)) is not None}
+    numbers = {number for label in counts if (number := whole_number(label)) is not None}
     is_from_one = (min(numbers), max(numbers)) == (1, classes)
     if is_from_one or (len(numbers) == classes and numbers != set(range(classes))):
         raise UnusableLabels(
-            f"The labels in {where} are {_some([str(each) for each in sorted(numbers)])}, and the "
+            f"The labels in {where} are {_some(list(map(str, sorted(numbers))))}, and the "
             f"model's classes are numbered from 0 to {classes - 1}. {_FIX}."
         )
 
 
 def _some(names: Sequence[str]) -> str:
     shown = ", ".join(repr(shortened(name, 40)) for name in names[:_SHOWN])
-    return shown + ", ..." * (len(names) > _SHOWN)
+    return f"{shown}, ..." if len(names) > _SHOWN else shown

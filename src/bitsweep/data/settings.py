@@ -50,6 +50,11 @@ class Split(Settings):
     encoding: str = UTF8
     encoding_key: str = "dataset.encoding"
 
+    @property
+    def is_separate_calibration(self) -> bool:
+        """Whether it calibrates on data of which nothing is scored."""
+        return self.name == "calibration" and not self.pooled
+
     def decoding(self) -> AbstractContextManager[None]:
         """Its text files are read inside."""
         return stated_encoding(self.encoding, self.encoding_key)

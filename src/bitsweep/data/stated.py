@@ -17,7 +17,7 @@ def with_task(model: ModelInfo, stated: StatedTask | None) -> ModelInfo:
         return model
     is_backbone = not stated and task.name == "embedding" and not task.options
     # Some give only maps of features, and no vector.
-    if is_backbone and model.outputs and sum(bool(each.scores) for each in model.outputs) != 1:
+    if is_backbone and model.outputs and sum(bool(output.scores) for output in model.outputs) != 1:
         return model.model_copy(update={"task": None})
     names = read_class_names(Path(task.classes)) if isinstance(task.classes, str) else task.classes
     facts: dict[str, Any] = {}
@@ -38,14 +38,14 @@ def with_class_names(model: ModelInfo, names: tuple[str, ...]) -> ModelInfo:
 
 def _class_facts(model: ModelInfo, task: str, named: int) -> dict[str, Any]:
     if not model.classes:
-        shapes = ", ".join(f"{each.name} {list(each.shape)}" for each in model.outputs)
+        shapes = ", ".join(f"{output.name} {list(output.shape)}" for output in model.outputs)
         raise BitsweepError(
             f"The task {task} needs an output with one score for each class, and the model gives "
             f"{shapes}. State another task, or a task of your own."
         )
     if named in (0, model.classes):
         return {"is_classifier": True}
-    counts = [each.scores for each in model.outputs]
+    counts = [output.scores for output in model.outputs]
     if named not in counts:
         raise BitsweepError(
             f"task.classes has {named} names, and the model has {model.classes} classes. Give one "

@@ -27,8 +27,8 @@ def draw_windows(path: str | None, tokenizer_json: str, length: int, split: Spli
     if path and Path(path).stat().st_size > _WHOLE_UP_TO:
         return _from_passages(Path(path), _cutter(tokenizer_json, length), length, split)
     windows = token_windows(path, tokenizer_json, length)
-    own = split if path else split.model_copy(update={"pooled": True})
-    return [windows[i] for i in sorted(draw_indices(len(windows), own, _SHORT_POOL_SHARE))]
+    pooled = split if path else split.model_copy(update={"pooled": True})
+    return [windows[i] for i in sorted(draw_indices(len(windows), pooled, _SHORT_POOL_SHARE))]
 
 
 def token_windows(path: str | None, tokenizer_json: str, length: int) -> list[_Window]:
@@ -53,7 +53,9 @@ def _cutter(tokenizer_json: str, length: int) -> Callable[[str], list[_Window]]:
         whole = tokenizer.encode("\n".join(text.splitlines()), add_special_tokens=False)
         whole.truncate(length - tokenizer.num_special_tokens_to_add(False))
         first = tokenizer.post_process(whole)
-        return [tuple(each.ids) for each in (first, *first.overflowing) if len(each) == length]
+        return [
+            tuple(window.ids) for window in (first, *first.overflowing) if len(window) == length
+        ]
 
     return cut
 

@@ -61,7 +61,7 @@ class Dense(Signal):
         super().__init__(inputs, reference)
         self._differences: dict[int, float] = {}
         # Arrays come as the model takes them, so nothing is to be undone.
-        self.how = inputs.preprocessing or Preprocessing(crop_mode="squash")
+        self.preprocessing = inputs.preprocessing or Preprocessing(crop_mode="squash")
         self.class_names = inputs.model.class_names
 
     @staticmethod
@@ -85,8 +85,8 @@ class Dense(Signal):
     def _decoding(self) -> AbstractContextManager[None]:
         return stated_encoding(self.inputs.encoding, "dataset.encoding")
 
-    def own_size(self, size: tuple[int, int] | None) -> tuple[int, int]:
-        return size or input_size(self.inputs.model.inputs[0], self.how)
+    def size_or_default(self, size: tuple[int, int] | None) -> tuple[int, int]:
+        return size or input_size(self.inputs.model.inputs[0], self.preprocessing)
 
     def class_name(self, number: int) -> str:
         return self.class_names[number] if number < len(self.class_names) else f"class {number}"
@@ -97,19 +97,19 @@ class Dense(Signal):
             size = self.inputs.image_size(index)
             both = (self._one(outputs, row, len(given[0])) for outputs in (got, expected))
             with self._decoding():
-                self._differences[index] = self.compare(index, self.own_size(size), *both)
+                self._differences[index] = self.compare(index, self.size_or_default(size), *both)
 
     def _one(self, outputs: Arrays, row: int, batch: int) -> Arrays:
         if batch == 1:
             return outputs
-        if any(each.shape[:1] != (1,) for each in self.inputs.model.outputs):
+        if any(output.shape[:1] != (1,) for output in self.inputs.model.outputs):
             raise BitsweepError("An output joins the images of a batch. Use batches=[1].")
-        return [each[row : row + 1] for each in outputs]
+        return [output[row : row + 1] for output in outputs]
 
     def score(self, result: Accuracy) -> None:
         super().score(result)
         metric = self.metrics[0 if self.inputs.annotations else 1]
-        ours, floats = (each.score() for each in self.tallies)
+        ours, floats = (tally.score() for tally in self.tallies)
         if ours is None or floats is None:
             whose = "the labels hold" if self.inputs.annotations else "the float model finds"
             result.notes = (*result.notes, f"no {metric.title}, as {whose} nothing to find")
@@ -145,5 +145,7 @@ class Dense(Signal):
         return bootstrap_interval(changes[np.isfinite(changes)].tolist())
 
     def most_different(self) -> list[int]:
-        differing = (index for index, each in self._differences.items() if each > _NOTICEABLE)
+        differing = (
+            index for index, difference in self._differences.items() if difference > _NOTICEABLE
+        )
         return sorted(differing, key=lambda index: -self._differences[index])

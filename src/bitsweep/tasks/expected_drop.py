@@ -121,8 +121,8 @@ def expected_drop(reference: np.ndarray, scores: np.ndarray) -> float:
     leaders = Leaders.of(reference).tempered(reference.shape[1], most=1)
     logs = log_chances(reference)
     best, errors = (
-        np.take_along_axis(each, leaders.classes, axis=1)
-        for each in (logs, log_chances(scores, reference) - logs)
+        np.take_along_axis(values, leaders.classes, axis=1)
+        for values in (logs, log_chances(scores, reference) - logs)
     )
     # A sure answer can bear, and often has, errors that would overturn a doubtful one.
     order = np.argsort(best[:, 0] - best[:, 1])

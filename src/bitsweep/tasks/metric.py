@@ -31,11 +31,8 @@ class Metric:
 
     @property
     def axis_label(self) -> str:
-        return (
-            self.title
-            + f" ({self.unit})" * bool(self.unit)
-            + " (lower is better)" * (self.direction < 0)
-        )
+        label = f"{self.title} ({self.unit})" if self.unit else self.title
+        return f"{label} (lower is better)" if self.direction < 0 else label
 
     @property
     def estimate(self) -> "Estimate":
@@ -158,8 +155,10 @@ class HitRate(Metric):
 
     def regression(self, old: Line, new: Line) -> str | None:
         before, after = self.of(old), self.of(new)
-        if all(hits := [self._hits(each) for each in (new, old)]):
-            has_fallen = paired_interval(*(unpacked(each, old.images or 0) for each in hits))[1] < 0
+        if all(hits := [self._hits(row) for row in (new, old)]):
+            has_fallen = (
+                paired_interval(*(unpacked(row_hits, old.images or 0) for row_hits in hits))[1] < 0
+            )
         else:
             has_fallen = after < before - 100 * self.noise
         return f"{self.name} fell from {before:.1f} to {after:.1f}" if has_fallen else None

@@ -110,7 +110,7 @@ class Signal(Task):
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         model, real = self.inputs.model, real_positions(self.inputs, indices, given)
-        self._other_shapes += [each.shape for each in got] != [each.shape for each in expected]
+        self._other_shapes += [array.shape for array in got] != [array.shape for array in expected]
         for row in range(len(indices)):
             ours, floats = (without_padding(model, side, row, real) for side in (got, expected))
             if not self._count and self.looks_for_decisions:
@@ -125,7 +125,7 @@ class Signal(Task):
 
     def score(self, result: Accuracy) -> None:
         signals = list(self._signals.values())
-        if not all(np.isfinite(each.noise) for each in signals):
+        if not all(np.isfinite(signal.noise) for signal in signals):
             result.is_broken = True
         elif ratios := [s.signal / s.noise for s in signals if s.noise and not s.is_faint]:
             result.snr_db = float(10 * np.log10(max(min(ratios), _LEAST_RATIO)))
@@ -136,9 +136,9 @@ class Signal(Task):
             judged.append(SNR)
         result.judged_by = tuple(metric.name for metric in judged)
         warnings = [
-            f"output {each.name!r} stays too near zero to be in the SNR"
-            for each in signals
-            if each.noise and each.is_faint
+            f"output {signal.name!r} stays too near zero to be in the SNR"
+            for signal in signals
+            if signal.noise and signal.is_faint
         ]
         if self._other_shapes:
             warnings.append(

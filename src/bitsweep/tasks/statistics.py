@@ -35,7 +35,7 @@ def paired_interval(hits: np.ndarray, reference: np.ndarray) -> tuple[float, flo
     """For the difference on the same images, after Bonett and Price."""
     count = len(hits) + 2
     gained, lost = (
-        (int(each.sum()) + 1) / count for each in (hits & ~reference, reference & ~hits)
+        (int(changed.sum()) + 1) / count for changed in (hits & ~reference, reference & ~hits)
     )
     half = _Z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
     return 100 * max(gained - lost - half, -1), 100 * min(gained - lost + half, 1)

@@ -60,6 +60,6 @@ def metric_of(scores: Scores) -> Metric | None:
 
 def metrics_named(names: Sequence[str], scores: Scores | None = None) -> list[Metric]:
     """With a row's `scores`, its user's metric is found too."""
-    own = metric_of(scores) if scores else None
-    known = all_metrics() | ({own.name: own} if own else {})
+    stored = metric_of(scores) if scores else None
+    known = all_metrics() | ({stored.name: stored} if stored else {})
     return [known[name] for name in names if name in known]

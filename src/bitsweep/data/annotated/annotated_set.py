@@ -71,5 +71,5 @@ class AnnotatedSet(ImageSet):
 
 def is_alike(size: Sequence[int], other: Sequence[int]) -> bool:
     """Whether one is the other scaled, give or take the rounding of a side."""
-    slack = _SKEW + 1 / min(*size, *other)
-    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= slack
+    tolerance = _SKEW + 1 / min(*size, *other)
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= tolerance

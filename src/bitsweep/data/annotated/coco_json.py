@@ -86,7 +86,7 @@ class CocoSet(AnnotatedSet):
         file = Path(self.described_in or "")
         for index, item in enumerate(_items(file, "annotations")):
             with _naming(file, "annotations", index, "image_id, category_id and bbox [x, y, w, h]"):
-                x, y, width, height = box = [float(each) for each in item["bbox"]]
+                x, y, width, height = box = [float(value) for value in item["bbox"]]
                 if not math.isfinite(x + y + width + height) or min(width, height) < 0:
                     raise ValueError(f"its bbox is {box}")
                 is_crowd = str(item.get("iscrowd")).lower() in ("1", "1.0", "true")
@@ -97,15 +97,20 @@ class CocoSet(AnnotatedSet):
 
 def find_coco(root: Path) -> CocoSet | None:
     """`root` is a data set's folder, or that of its images."""
-    inside = [root, *(each for each in root.iterdir() if each.is_dir() and _may_hold_json(each))]
-    above = [each / name for each in root.parents[:2] for name in ("annotations", "Annotations")]
+    inside = [
+        root,
+        *(child for child in root.iterdir() if child.is_dir() and _may_hold_json(child)),
+    ]
+    above = [
+        parent / name for parent in root.parents[:2] for name in ("annotations", "Annotations")
+    ]
     if files := _coco_files(inside):
-        scored = [each for each in files if VALIDATION.search(str(each.relative_to(root)))] or files
+        scored = [file for file in files if VALIDATION.search(str(file.relative_to(root)))] or files
         return read_coco(_only(scored, root))
-    beside = [each for each in _coco_files(above) if root.name.lower() in each.stem.lower()]
+    beside = [file for file in _coco_files(above) if root.name.lower() in file.stem.lower()]
     if not beside and root.name.lower() == "images":
         beside = _coco_files([root.parent, *above[:2]])
-        beside = [each for each in beside if VALIDATION.search(each.name)] or beside
+        beside = [file for file in beside if VALIDATION.search(file.name)] or beside
     return read_coco(_only(beside, root), root) if beside else None
 
 
@@ -203,7 +208,7 @@ def _coco_files(folders: Iterable[Path]) -> list[Path]:
         return isinstance(first, dict) and "file_name" in first
 
     files = sorted(file for folder in folders for file in folder.glob("*.[jJ][sS][oO][nN]"))
-    wanted = (each for each in files if not each.name.startswith((".", *_OTHER_KINDS)))
+    wanted = (file for file in files if not file.name.startswith((".", *_OTHER_KINDS)))
     return list(filter(is_coco, wanted))
 
 
@@ -215,15 +220,15 @@ def _only(files: Sequence[Path], root: Path) -> Path:
 
 def _located(folder: Path, name: str) -> str | None:
     """Some tools write the path that the image had on the annotator's computer."""
-    paths = (os.path.join(folder, each) for each in (name, os.path.basename(name)))
+    paths = (os.path.join(folder, relative) for relative in (name, os.path.basename(name)))
     return next((os.path.normpath(path) for path in paths if os.path.isfile(path)), None)
 
 
 def _image_folder(file: Path, names: Sequence[str]) -> Path:
     """Splits can number their images alike, so the folder's name counts too."""
-    own, words = file.parent, file.stem.lower()
-    folders = [own]
-    for base in (own, own.parent) if "annotation" in own.name.lower() else (own,):
+    home, words = file.parent, file.stem.lower()
+    folders = [home]
+    for base in (home, home.parent) if "annotation" in home.name.lower() else (home,):
         folders += [base, *sorted(base.glob("*/")), *sorted(base.glob("[iI]mages/*/"))]
 
     # Trying every name in every folder would be quadratic for a folder of frames for each video.
@@ -239,7 +244,7 @@ def _image_folder(file: Path, names: Sequence[str]) -> Path:
         is_named = folder.name.lower() in words or bool(
             VALIDATION.search(folder.name) and VALIDATION.search(words)
         )
-        return has_any, is_named, folder == own
+        return has_any, is_named, folder == home
 
     ranks = {folder: evidence(folder) for folder in dict.fromkeys(folders)}
     highest = max(ranks.values())

@@ -25,7 +25,7 @@ def find_data_yaml(root: Path) -> FolderSet | None:
     """`root` holds the file, or is a folder of images under it, which alone are then used."""
     if file := _described_in(root):
         return read_data_yaml(file)
-    inner = (each for each in root.iterdir() if each.name.lower() in IMAGE_FOLDERS)
+    inner = (child for child in root.iterdir() if child.name.lower() in IMAGE_FOLDERS)
     is_named = any(part.lower() in IMAGE_FOLDERS for part in root.parts[-2:])
     if not (folder := root if is_named else next(inner, None)):
         return None
@@ -59,7 +59,7 @@ def read_data_yaml(file: Path) -> FolderSet:
 
 
 def _described_in(folder: Path) -> Path | None:
-    files = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() in SUFFIXES)
+    files = sorted(child for child in folder.glob("[!.]*") if child.suffix.lower() in SUFFIXES)
     found = [file for file in files if file.stem.lower() == "data"]
     found = found or list(filter(_describes_data, files))
     if len(found) > 1:
@@ -95,7 +95,7 @@ def _described(file: Path, keys: dict[str, Any], name: str, scored: tuple[Entry,
         if isinstance(names, str):
             names = list(read_class_names(file.parent / names, f"{file}, `names`"))
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        categories = dict(sorted((int(number), each.strip()) for number, each in pairs))
+        categories = dict(sorted((int(number), name.strip()) for number, name in pairs))
     except (OSError, ValueError, AttributeError) as error:
         raise BitsweepError(
             f"{file}: `names` must list the classes, or give each number's name ({error})."
@@ -122,9 +122,9 @@ def _split(file: Path, keys: dict[str, Any], key: str) -> tuple[Entry, ...]:
 
 def _located(file: Path, root: str, key: str, stated: str) -> Path:
     """`path` is often that of another computer, and Roboflow's paths begin one folder too high."""
-    root, relative = (os.path.expanduser(each.replace("\\", "/")) for each in (root, stated))
+    root, relative = (os.path.expanduser(text.replace("\\", "/")) for text in (root, stated))
     paths = (Path(root, relative), Path(relative), Path(relative.removeprefix("../")))
-    for path in (Path(os.path.normpath(file.parent / each)) for each in paths):
+    for path in (Path(os.path.normpath(file.parent / candidate)) for candidate in paths):
         if path.exists():
             return path
     raise BitsweepError(

@@ -61,12 +61,12 @@ def draw_annotated(
     notes += [*faults, *labelling.notes]
     if has_labels and not (drawn := tuple(filter(labelling.digests.__contains__, drawn))):
         raise BitsweepError(f"No image is left: {notes[-1]}. Correct their width and height.")
-    is_apart = split.name == "calibration" and not split.pooled
+    on_calibration = faults if split.is_separate_calibration else ()
     return InputList(
         model=labelling.model,
         dataset=data.name,
         notes=(*notes, *on_missing_labels),
-        calibration_notes=tuple(f"in calibration, {note}" for note in faults if is_apart),
+        calibration_notes=tuple(f"in calibration, {note}" for note in on_calibration),
         samples=ImageSamples(items=drawn, preprocessing=preprocessing),
         annotations=split.path if has_labels and split.path else "",
         encoding=split.encoding,
@@ -75,7 +75,7 @@ def draw_annotated(
 
 
 def _plain(split: Split) -> AnnotatedSet:
-    if split.path and split.name == "calibration" and not split.pooled:
+    if split.path and split.is_separate_calibration:
         images = read_unlabelled(split.path)
     else:
         images = read_dataset(split.path, needs_labels=False)

@@ -74,14 +74,14 @@ def _beside_their_labels(root: Path) -> FolderSet | None:
 
 
 def _splits(folder: Path) -> tuple[Path, Path | None]:
-    inside = sorted(each for each in folder.iterdir() if each.is_dir())
-    scored = [each for each in inside if VALIDATION.match(each.name)]
+    inside = sorted(child for child in folder.iterdir() if child.is_dir())
+    scored = [child for child in inside if VALIDATION.match(child.name)]
     training = [e for e in inside if OTHER_SPLIT.match(e.name) and "train" in e.name.lower()]
     return (scored[0], next(iter(training), None)) if len(scored) == 1 else (folder, None)
 
 
 def _images_inside(folder: Path) -> Path | None:
-    inside = (each for each in sorted(folder.iterdir()) if each.name.lower() in IMAGE_FOLDERS)
+    inside = (child for child in sorted(folder.iterdir()) if child.name.lower() in IMAGE_FOLDERS)
     return next(filter(Path.is_dir, inside), None)
 
 

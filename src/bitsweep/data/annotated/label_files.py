@@ -23,7 +23,7 @@ def read_label_file(file: Path | None, size: tuple[int, int], has_keypoints: boo
     for number, line in enumerate(read_typed_text(file).splitlines() if file else (), 1):
         if fields := _fields(line.partition("#")[0]):
             try:
-                rows.append(_row([float(each) for each in fields], has_keypoints))
+                rows.append(_row([float(field) for field in fields], has_keypoints))
             except ValueError as error:
                 raise BitsweepError(
                     f"{file}, line {number}: {error}. A line is a class number, then a box's "
@@ -35,9 +35,9 @@ def read_label_file(file: Path | None, size: tuple[int, int], has_keypoints: boo
 
 def _fields(line: str) -> list[str]:
     """Between spaces or semicolons, a comma is the decimal mark of the tool's language."""
-    fields = [each for each in re.split(r"[\s;]+", line) if each]
+    fields = [field for field in re.split(r"[\s;]+", line) if field]
     if len(fields) >= 5:
-        return [each.rstrip(",").replace(",", ".") for each in fields]
+        return [field.rstrip(",").replace(",", ".") for field in fields]
     return line.replace(",", " ").split()
 
 

@@ -57,7 +57,7 @@ def decode(entry: Entry, data: bytes | None = None, *, roughly: bool = False) ->
             return Picture(_eight_bits(_loaded(file, roughly), file, []).convert("RGB"), ())
         # A phone's JPEG holds its preview or depth map as further frames.
         has_frames = file.format != "MPO" and getattr(file, "is_animated", False)
-        remarks = ["images have several frames, of which the first is read"] * has_frames
+        remarks = ["images have several frames, of which the first is read"] if has_frames else []
         image = _loaded(file, roughly)
         # A viewer shows an image with broken EXIF as it is stored.
         with suppress(*_BROKEN_EXIF):
@@ -150,7 +150,7 @@ def _eight_bits(image: Image.Image, file: Image.Image, remarks: list[str]) -> Im
     low = float(values.min(where=finite, initial=np.inf)) if finite.any() else 0
     high = float(values.max(where=finite, initial=low))
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    white = next((each for each in whites if low >= 0 and high <= each), None)
+    white = next((level for level in whites if low >= 0 and high <= level), None)
     if white and (high > white / _DARK or low == high):
         low, high = 0, white
     else:

@@ -70,7 +70,7 @@ def read_kaggle(listing: Listing) -> ImageSet | None:
         words = re.split(rf"[\s{BLANK}]+", line)
         wnid = next(filter(WNID.fullmatch, words), None)
         names = [Entry(word) for word in words if word != wnid and not word.isdigit()]
-        named = next((each for each in names if each.validation_number), None)
+        named = next((entry for entry in names if entry.validation_number), None)
         if wnid and names:
             labels.append((named or names[0]).labelled(index_of(wnid, where)))
         elif wnid or named:
@@ -101,7 +101,7 @@ def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
         raise BitsweepError(f"{ground_truth.name} needs the devkit's meta.mat beside it.")
     try:
         synsets = loadmat(io.BytesIO(read_bytes(meta)), squeeze_me=True)["synsets"]
-        return {str(int(each[0])): str(each[1]) for each in synsets if each[4] == 0}
+        return {str(int(synset[0])): str(synset[1]) for synset in synsets if synset[4] == 0}
     except Exception as error:
         raise BitsweepError(f"{meta.name} is not the devkit's. Fetch it again.") from error
 

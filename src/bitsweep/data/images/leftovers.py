@@ -22,7 +22,7 @@ def unread_files(listing: Listing) -> tuple[str, ...]:
     unknown = [listing.relative(name) for name in others]
     notes = left_out(unknown, "files are no images of a known kind and are left out")
     if unread := [listing.relative(name) for name in listing.unread]:
-        names = ", ".join(unread[:_NAMED]) + ", ..." * (len(unread) > _NAMED)
+        names = ", ".join(unread[:_NAMED]) + (", ..." if len(unread) > _NAMED else "")
         notes += (f"{len(unread)} folders or archives are left out: {names}",)
     return notes
 

@@ -54,9 +54,9 @@ class Listing:
     def with_neighbours(self) -> Listing:
         """Label files often lie beside the images' folder or archive, not in it."""
         folders = [self.root.parent]
-        folders += [each.parent for each in self.root.parents if each.name == "ILSVRC"]
+        folders += [folder.parent for folder in self.root.parents if folder.name == "ILSVRC"]
         beside: list[Entry] = []
-        for path in sorted(each for folder in folders for each in folder.iterdir()):
+        for path in sorted(child for folder in folders for child in folder.iterdir()):
             if _is_devkit(path.name):
                 beside += _entries(path, only_validation=False, unread=[])
             elif path.suffix.lower() in (".txt", ".csv", ".tsv", ".mat"):
@@ -132,7 +132,7 @@ def _walk(root: Path, only_validation: bool, unread: list[str]) -> Iterator[str]
         unwanted = _unwanted(set(filter(_is_visible, holders)), only_validation)
         unread += (os.path.join(parent, name) for name in sorted(unwanted))
         folders[:], names[:] = (
-            sorted(filter(_is_visible, set(each) - unwanted)) for each in (folders, names)
+            sorted(filter(_is_visible, set(children) - unwanted)) for children in (folders, names)
         )
         yield from (os.path.join(parent, name) for name in names)
 

@@ -14,11 +14,11 @@ from bitsweep.data.images.class_folders import (
 from bitsweep.data.images.image_set import Entry, ImageSet, digest_of, left_out
 from bitsweep.data.images.leftovers import unread_files, unused_labels
 from bitsweep.data.images.listing import Listing, list_files
-from bitsweep.data.images.own_labels import class_lists, label_files
 from bitsweep.data.images.sample import bundled_sample
 from bitsweep.data.images.shards import read_parquet, read_webdataset, rows_of
 from bitsweep.data.images.split_names import OTHER_SPLIT, VALIDATION
 from bitsweep.data.images.storage import read_bytes
+from bitsweep.data.images.user_labels import class_lists, label_files
 from bitsweep.support.errors import BitsweepError
 
 _LABEL_FILES = (label_list.read_kaggle, label_list.read_listed, label_list.read_devkit)
@@ -53,9 +53,9 @@ def read_calibration(path: str) -> ImageSet:
     listing = list_files(Path(path), only_validation=False)
     images = _all_images(listing)
     with suppress(BitsweepError):
-        labelled = {each._replace(label=None): each for each in _with_labels(listing).entries}
+        labelled = {entry._replace(label=None): entry for entry in _with_labels(listing).entries}
         if labelled.keys() >= set(images.entries):
-            images = replace(images, entries=tuple(labelled[each] for each in images.entries))
+            images = replace(images, entries=tuple(labelled[entry] for entry in images.entries))
     return _finished(images, listing)
 
 
@@ -76,7 +76,7 @@ def _with_labels(listing: Listing) -> ImageSet:
     if listed := label_list.read_paths(listing):
         file, chosen = listed
         dropped = {file, *listing.images}.difference(chosen.entries)
-        files = tuple(each for each in listing.files if each not in dropped)
+        files = tuple(entry for entry in listing.files if entry not in dropped)
         listing, notes = replace(listing, files=files), chosen.notes
     for reader in _READERS:
         if images := reader(listing):
@@ -94,9 +94,9 @@ def _by_neighbours(listing: Listing) -> ImageSet:
             filter(None, (r(wider) for r in (*_LABEL_FILES, label_list.read_table))), None
         ):
             return images
-    beside = (each for each in listing.root.parent.glob("[Vv]*") if each.is_file())
+    beside = (file for file in listing.root.parent.glob("[Vv]*") if file.is_file())
     for path in sorted(
-        each for each in beside if each.name.lower() in (*label_list.LISTS, *label_list.TABLES)
+        file for file in beside if file.name.lower() in (*label_list.LISTS, *label_list.TABLES)
     ):
         if not (named := label_list.count_named(listing, file := Entry(str(path)))):
             continue

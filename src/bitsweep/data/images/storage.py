@@ -44,10 +44,10 @@ def members(path: str) -> list[Entry]:
     with naming_damage(path):
         if _starts_with(path, b"PK"):
             with zipfile.ZipFile(path) as zipped:
-                files = (each for each in zipped.infolist() if not each.is_dir())
+                files = (member for member in zipped.infolist() if not member.is_dir())
                 return [Entry(path, member=f.filename, offset=f.header_offset) for f in files]
         with tarfile.open(path) as tar:
-            plain = (each for each in tar if each.isfile())
+            plain = (member for member in tar if member.isfile())
             entries = [Entry(path, member=f.name, offset=f.offset_data, size=f.size) for f in plain]
             # tarfile takes a cut between two members, or a broken header, for the end.
             stream: Any = tar.fileobj

@@ -13,8 +13,8 @@ from bitsweep.data.images.decoding import require_size
 from bitsweep.data.images.draw import assumptions, draw_image_inputs
 from bitsweep.data.images.encode import ImageSamples
 from bitsweep.data.images.image_set import Entry, ImageSet
-from bitsweep.data.images.own_labels import read_own_labels
 from bitsweep.data.images.readers import read_calibration, read_dataset, read_unlabelled
+from bitsweep.data.images.user_labels import read_user_labels
 from bitsweep.data.kinds.kind import DrawRequest, LibraryFacts, RawInput, SampleKind, existing_paths
 from bitsweep.data.settings import Split
 from bitsweep.models.image_input import preprocessing_of
@@ -48,7 +48,7 @@ class ImageKind(SampleKind):
         if split.path and not surveyed.entries[0].is_imagenets:
             # A model that needs these labels says what is wrong with them.
             with suppress(BitsweepError), split.decoding():
-                if found := read_own_labels(split.path, is_scored=True):
+                if found := read_user_labels(split.path, is_scored=True):
                     return sorted(set(found.labels))
         return None
 

@@ -14,8 +14,8 @@ _TEXT_TITLES = (
     *(("text1", "text2"), ("texta", "textb"), ("text", "textpair"), ("sentencea", "sentenceb")),
     *(("question", "sentence"), ("question", "passage"), ("query", "passage")),
     ("1string", "2string"),
-    *((each,) for each in ("text", "sentence", "review", "tweet", "comment", "message")),
-    *((each,) for each in ("content", "body", "document", "utterance", "question", "query")),
+    *((title,) for title in ("text", "sentence", "review", "tweet", "comment", "message")),
+    *((title,) for title in ("content", "body", "document", "utterance", "question", "query")),
 )
 _KNOWN = {*LABEL_TITLES, *(title for titles in _TEXT_TITLES for title in titles)}
 _SAMPLED_ROWS = 200
@@ -30,15 +30,17 @@ class Columns(NamedTuple):
 
 
 def is_title(cell: str, options: TextOptions) -> bool:
-    stated = [each for each in (*options.text, options.label) if each and not each.isdecimal()]
+    stated = [
+        column for column in (*options.text, options.label) if column and not column.isdecimal()
+    ]
     return title_key(cell) in _KNOWN or title_key(cell) in map(title_key, stated)
 
 
 def find_columns(table: Table, options: TextOptions, classes: Sequence[str], where: str) -> Columns:
     """By the task's keys, else by the usual titles, else by what only one column could be."""
-    titles, keys = [title_key(each) for each in table.header], set(map(label_key, classes))
+    titles, keys = [title_key(title) for title in table.header], set(map(label_key, classes))
     columns = list(zip(*(row.cells for row in table.rows[:_SAMPLED_ROWS]), strict=True))
-    shown = ", ".join(repr(shortened(each, 30)) for each in table.header or table.rows[0].cells)
+    shown = ", ".join(repr(shortened(cell, 30)) for cell in table.header or table.rows[0].cells)
     shown = f"{'Its columns are' if table.header else 'Its first row is'} {shown}"
 
     def stated(key: str, name: str) -> int:
@@ -49,9 +51,10 @@ def find_columns(table: Table, options: TextOptions, classes: Sequence[str], whe
         raise BitsweepError(f"task.{key}: {where} has no column {name!r}. {shown}.")
 
     texts = tuple(stated("text", name) for name in options.text) or next(
-        (tuple(map(titles.index, each)) for each in _TEXT_TITLES if set(each) <= set(titles)), ()
+        (tuple(map(titles.index, wanted)) for wanted in _TEXT_TITLES if set(wanted) <= set(titles)),
+        (),
     )
-    label = next((titles.index(each) for each in LABEL_TITLES if each in titles), None)
+    label = next((titles.index(title) for title in LABEL_TITLES if title in titles), None)
     label = stated("label", options.label) if options.label else label
     others = [index for index in range(len(columns)) if index not in (*texts, label)]
     if label is None:

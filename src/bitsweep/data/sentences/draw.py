@@ -39,12 +39,12 @@ class _Text(NamedTuple):
 
 
 def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> InputList:
-    is_own_calibration = split.name == "calibration" and not split.pooled
-    files = (calibrating_files if is_own_calibration else scored_files)(split.path or "")
+    is_separate = split.is_separate_calibration
+    files = (calibrating_files if is_separate else scored_files)(split.path or "")
     require_size(files)
     texts, notes = _read(files, model)
     task = model.task.name if model.task else ""
-    has_labels = any(each.label for each in texts)
+    has_labels = any(text.label for text in texts)
     if task in CLASSIFYING and has_labels:
         try:
             model, texts, on_labels = _with_classes(model, texts, str(files[0]))
@@ -53,9 +53,9 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> InputList:
             if split.name == "evaluation":
                 raise
             notes.append(f"the labels are not used: {error}".rstrip("."))
-    elif task in CLASSIFYING and not is_own_calibration:
+    elif task in CLASSIFYING and not is_separate:
         notes.append(_NO_LABELS)
-    elif has_labels and task != CUSTOM and not is_own_calibration:
+    elif has_labels and task != CUSTOM and not is_separate:
         notes.append(_UNUSED_LABELS)
     if split.name == "check" and model.inputs[0].open_axes:
         split = split.model_copy(update={"count": max(split.count or 0, _TIMED_TEXTS)})
@@ -65,13 +65,13 @@ def draw_sentences(model: ModelInfo, split: Split, tokenizer: str) -> InputList:
     samples, on_lengths = tokenize(model, tokenizer, [(text.name, text.texts) for text in drawn])
     notes += on_lengths
     tokens = [(sentence.ids, sentence.types) for sentence in samples.items]
-    labels = tuple(each.class_index for each in drawn if each.class_index is not None)
-    raw = tuple(each.label for each in drawn) if task == CUSTOM and has_labels else ()
+    labels = tuple(text.class_index for text in drawn if text.class_index is not None)
+    raw = tuple(text.label for text in drawn) if task == CUSTOM and has_labels else ()
     return InputList(
         model=model,
         dataset=files[0].name,
         notes=tuple(notes),
-        calibration_notes=tuple(f"in {files[0].name}, {n}" for n in notes if is_own_calibration),
+        calibration_notes=tuple(f"in {files[0].name}, {note}" for note in notes if is_separate),
         samples=samples,
         row_labels=labels,
         raw_labels=raw,
@@ -108,8 +108,8 @@ def _read(files: Sequence[Path], model: ModelInfo) -> tuple[list[_Text], list[st
             given = "" if label is None else names.get(cells[label], cells[label])
             name = f"{file.name}, {unit} {number}"
             texts.append(_Text(name, tuple(cells[index] for index in wanted), given))
-    notes += left_out([each.name for each in texts if not any(each.texts)], "rows have no text")
-    if not (texts := [each for each in texts if any(each.texts)]):
+    notes += left_out([text.name for text in texts if not any(text.texts)], "rows have no text")
+    if not (texts := [text for text in texts if any(text.texts)]):
         raise BitsweepError(f"{files[0]} holds no texts. Give a table with a column `text`.")
     return texts, list(dict.fromkeys(notes))
 
@@ -124,9 +124,9 @@ def _label_names(file: Path, column: str, model: ModelInfo) -> dict[str, str]:
 def _with_classes(
     model: ModelInfo, texts: Sequence[_Text], where: str
 ) -> tuple[ModelInfo, list[_Text], tuple[str, ...]]:
-    indices, names, notes = match_labels([each.label for each in texts], model, where)
+    indices, names, notes = match_labels([text.label for text in texts], model, where)
     pairs = zip(texts, indices, strict=True)
-    known = [each._replace(class_index=index) for each, index in pairs if index is not None]
+    known = [text._replace(class_index=index) for text, index in pairs if index is not None]
     return with_class_names(model, names), known, notes
 
 

@@ -35,7 +35,7 @@ def training_files(path: str) -> list[Path]:
     if not os.path.isdir(path):
         return []
     others = {*_named(path, _VALIDATION), *_named(path, _TEST)}
-    training = [each for each in _named(path, _TRAIN) if each not in others]
+    training = [table for table in _named(path, _TRAIN) if table not in others]
     return _one_table(path, training) if others and training else []
 
 
@@ -72,21 +72,21 @@ def _has_images(table: Path) -> bool:
         schema = parquet.read_schema(table)
     except (OSError, ValueError):
         return True
-    kinds = [getattr(each.type, "value_type", each.type) for each in schema]
-    has_text = any(types.is_string(each) or types.is_large_string(each) for each in kinds)
+    kinds = [getattr(column.type, "value_type", column.type) for column in schema]
+    has_text = any(types.is_string(kind) or types.is_large_string(kind) for kind in kinds)
     return "image" in schema.names or not has_text
 
 
 def _named(folder: str, split: re.Pattern[str]) -> list[Path]:
     return [
-        each for each in _tables_in(Path(folder)) if split.search(str(each.relative_to(folder)))
+        table for table in _tables_in(Path(folder)) if split.search(str(table.relative_to(folder)))
     ]
 
 
 def _one_table(folder: str, files: list[Path]) -> list[Path]:
     """It may come in numbered shards."""
-    tables = list({_SHARD.sub("", str(each)): each for each in files}.values())
+    tables = list({_SHARD.sub("", str(table)): table for table in files}.values())
     if len(tables) > 1:
-        first, second = (each.relative_to(folder) for each in tables[:2])
+        first, second = (table.relative_to(folder) for table in tables[:2])
         raise BitsweepError(f"{folder} holds both {first} and {second}. Name the file to use.")
     return files

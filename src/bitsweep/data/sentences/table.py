@@ -16,7 +16,7 @@ _FEWEST_LINES = 12
 
 
 def require_size(files: Sequence[Path]) -> None:
-    if missing := [each for each in files if not each.is_file()]:
+    if missing := [file for file in files if not file.is_file()]:
         raise BitsweepError(f"{missing[0]} does not exist.")
     if (size := sum(map(_unpacked_size, files))) > MOST_BYTES:
         raise BitsweepError(

@@ -91,11 +91,11 @@ def fitted_tokenizer(model: ModelInfo, saved: str) -> Any:
     side = (tokenizer.truncation or {}).get("direction", "right")
     tokenizer.enable_truncation(longest, direction=side)
     lengths = {"length": longest if shortest == longest else None, "pad_to_multiple_of": None}
-    tokenizer.enable_padding(**(tokenizer.padding or _usual_padding(tokenizer)) | lengths)
+    tokenizer.enable_padding(**(tokenizer.padding or _default_padding(tokenizer)) | lengths)
     return tokenizer
 
 
-def _usual_padding(tokenizer: Any) -> dict[str, Any]:
+def _default_padding(tokenizer: Any) -> dict[str, Any]:
     known = (token for token in _PADS if tokenizer.token_to_id(token) is not None)
     if token := next(known, None):
         return {"pad_id": tokenizer.token_to_id(token), "pad_token": token}

@@ -51,8 +51,8 @@ def judge(inputs: Inputs, answers: np.ndarray, metric: Metric) -> Judgement:
 
 def is_stated_classifier(inputs: Inputs) -> bool:
     """By its library, its last operator, or a user who names the output of the first class."""
-    model, how = inputs.model, inputs.preprocessing
-    is_named = how is not None and how.first_class is not None
+    model, preprocessing = inputs.model, inputs.preprocessing
+    is_named = preprocessing is not None and preprocessing.first_class is not None
     return bool(model.classes and (model.is_classifier or model.winner_among or is_named))
 
 
@@ -81,8 +81,10 @@ def near_chance(inputs: Inputs, answers: np.ndarray, metric: Metric) -> str | No
 
 def _unjudged_outputs(model: ModelInfo) -> tuple[str, ...]:
     others = [
-        repr(each.name)
-        for index, each in enumerate(model.outputs)
-        if index != model.answer_output and not each.holds_labels and each.scores != model.classes
+        repr(output.name)
+        for index, output in enumerate(model.outputs)
+        if index != model.answer_output
+        and not output.holds_labels
+        and output.scores != model.classes
     ]
     return (f"is judged by its classes alone, not by {', '.join(others)}",) if others else ()

@@ -151,7 +151,7 @@ class Classification(Signal):
             if self._labels is None:
                 AGREEMENT.fill_hits(result, agrees, np.ones_like(agrees))
             return AGREEMENT
-        leaders = Leaders(*(each[scored] for each in self._leaders))
+        leaders = Leaders(*(column[scored] for column in self._leaders))
         metric = self.metrics[0].estimate
         ours, floats, bounds = expected_top1(leaders, self.inputs.model.classes or 1, answers)
         if self._labels is None:
@@ -190,9 +190,9 @@ class Classification(Signal):
 
     @cached_property
     def _class_names(self) -> Sequence[str]:
-        model, how = self.inputs.model, self.inputs.preprocessing or Preprocessing()
+        model, preprocessing = self.inputs.model, self.inputs.preprocessing or Preprocessing()
         if self.inputs.has_imagenet_order:
-            return ["background"] * model.first_class(how) + class_names()
+            return ["background"] * model.first_class(preprocessing) + class_names()
         return model.class_names
 
     def _answer(self, outputs: Arrays, row: int) -> np.ndarray:

@@ -61,15 +61,15 @@ class Custom(Signal):
         def value(outputs: Arrays, row: int, index: int) -> float:
             # Each call gets copies, as the user's code may work in place.
             inputs = list(map(np.array, one_input(model.inputs, given, row)))
-            own, floats = (
-                list(map(np.array, one_input(model.outputs, each, row)))
-                for each in (outputs, expected)
+            scored, floats = (
+                list(map(np.array, one_input(model.outputs, side, row)))
+                for side in (outputs, expected)
             )
             sample = user_task.Sample(self._names[index], inputs, floats, self._labels[index])
-            return self._number(lambda: self._user.value(own, sample), f"value on {sample.name}")
+            return self._number(lambda: self._user.value(scored, sample), f"value on {sample.name}")
 
         for row, index in enumerate(indices):
-            self._values.append([value(each, row, index) for each in (got, expected)])
+            self._values.append([value(side, row, index) for side in (got, expected)])
             if not math.isfinite(floats := self._values[-1][1]):
                 raise BitsweepError(
                     f"{self._target} gives {floats} for the float model on {self._names[index]}. "
@@ -87,7 +87,7 @@ class Custom(Signal):
             self.metric.fill_mean(result, *both)
         else:
             draws = resamples(len(self._values))
-            changes = [self._total(both[0][each]) - self._total(both[1][each]) for each in draws]
+            changes = [self._total(both[0][draw]) - self._total(both[1][draw]) for draw in draws]
             has_interval = len(self._values) > 1 and np.isfinite(changes).all()
             self.metric.fill(
                 result, ours, floats, bootstrap_interval(changes) if has_interval else None
@@ -117,7 +117,9 @@ class Custom(Signal):
 
 
 def _instantiated(options: dict[str, Any]) -> user_task.Task:
-    arguments = {key: each for key, each in options.items() if key not in TextOptions.model_fields}
+    arguments = {
+        key: value for key, value in options.items() if key not in TextOptions.model_fields
+    }
     with loading(target := arguments.pop("_target_")):
         task = pkgutil.resolve_name(target)(**arguments)
     if not isinstance(task, user_task.Task):

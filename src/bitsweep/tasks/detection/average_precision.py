@@ -82,7 +82,7 @@ class Matches:
         for kept in self._present():
             order = np.argsort(-np.asarray(kept.scores), kind="stable")
             images, hits, ignored = (
-                np.asarray(each)[order] for each in (kept.images, kept.hits, kept.ignored)
+                np.asarray(column)[order] for column in (kept.images, kept.hits, kept.ignored)
             )
             step = max(_VALUES_AT_ONCE // (len(order) + len(kept.objects)), 1)
             for draws in (slice(at, at + step) for at in range(0, len(weights), step)):
@@ -145,9 +145,9 @@ def _evaluation(
 
     with redirect_stdout(io.StringIO()):
         sets = COCO(), COCO()
-        for each, records in zip(sets, (objects, guesses), strict=True):
-            each.dataset = {"images": [{"id": 0}], "categories": [], "annotations": records}
-            each.createIndex()
+        for coco, records in zip(sets, (objects, guesses), strict=True):
+            coco.dataset = {"images": [{"id": 0}], "categories": [], "annotations": records}
+            coco.createIndex()
         evaluation = COCOeval(*sets, "bbox")
         settings = evaluation.params
         settings.catIds, settings.areaRng = classes, settings.areaRng[:1]

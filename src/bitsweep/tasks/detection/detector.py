@@ -22,8 +22,8 @@ _Share = Annotated[Finite, Field(ge=0, le=1)]
 
 
 def _require_head(head: object) -> object:
-    is_own = isinstance(head, dict) and isinstance(head.get("_target_"), str)
-    if not is_own and not (isinstance(head, str) and head in _HEADS):
+    is_custom = isinstance(head, dict) and isinstance(head.get("_target_"), str)
+    if not is_custom and not (isinstance(head, str) and head in _HEADS):
         raise ValueError(f"it must be one of {', '.join(_HEADS)}, or {{_target_: MODULE.NAME}}")
     return head
 
@@ -67,10 +67,10 @@ class Detector:
                 "{_target_: MODULE.NAME}."
             )
         self.size = input_size(model.inputs[0], preprocessing or Preprocessing())
-        self._is_own = isinstance(options.head, dict)
+        self._is_custom = isinstance(options.head, dict)
         self.stated_count = len(model.class_names) or options.class_count
-        if self._is_own:
-            self._head = _Head(_own, 0.65, True, "")
+        if self._is_custom:
+            self._head = _Head(_custom, 0.65, True, "")
         else:
             self._head = _HEADS["yolov10" if _is_end_to_end(self) else options.head]
         self.clips = self._head.clips
@@ -80,9 +80,9 @@ class Detector:
 
     def class_count(self) -> int | None:
         """From the outputs' shapes if they show it, which also finds a wrong head early."""
-        if self._is_own:
+        if self._is_custom:
             return self.stated_count
-        boxes = self.boxes([np.zeros(each.shape, each.dtype) for each in self.model.outputs])
+        boxes = self.boxes([np.zeros(output.shape, output.dtype) for output in self.model.outputs])
         return boxes.scores.shape[1] if boxes.classes is None else self.stated_count
 
     def boxes(self, outputs: Outputs) -> Boxes:
@@ -90,7 +90,7 @@ class Detector:
         with np.errstate(over="ignore", invalid="ignore"):
             boxes = self._head.read(self, outputs)
         if boxes is None:
-            shapes = ", ".join(str(list(each.shape)) for each in outputs)
+            shapes = ", ".join(str(list(output.shape)) for output in outputs)
             raise BitsweepError(
                 f"task.head {self.options.head} reads {self._head.reads}, but the outputs are "
                 f"{shapes}. Choose another head, or write one."
@@ -123,7 +123,7 @@ class Detector:
             raise BitsweepError(f"{shape} ends in class numbers, not scores. Use the head yolov10.")
 
     @cached_property
-    def own_head(self) -> Callable[..., Any]:
+    def custom_head(self) -> Callable[..., Any]:
         """A class is made with the other keys, and a function gets them with each call."""
         from hydra.utils import get_object, instantiate
 
@@ -137,9 +137,9 @@ class Detector:
 def _tables(outputs: Outputs) -> list[np.ndarray]:
     """Those that are a table of numbers, without their batch axis."""
     return [
-        each.reshape(each.shape[-2:]).astype(np.float32)
-        for each in outputs
-        if each.ndim == 2 or (each.ndim == 3 and len(each) == 1)
+        output.reshape(output.shape[-2:]).astype(np.float32)
+        for output in outputs
+        if output.ndim == 2 or (output.ndim == 3 and len(output) == 1)
     ]
 
 
@@ -222,12 +222,12 @@ def _boxes_and_scores(detector: Detector, outputs: Outputs) -> tuple[np.ndarray,
     named = zip(detector.model.outputs, outputs, strict=True)
     by_name = sorted(named, key=lambda pair: "box" not in pair[0].name.lower())
     has_names = "box" in by_name[0][0].name.lower()
-    tables = _tables([each for _, each in by_name])
-    fours = [each for each in tables if each.shape[1] == 4]
+    tables = _tables([output for _, output in by_name])
+    fours = [table for table in tables if table.shape[1] == 4]
     if not fours:
         return None
     boxes = fours[-1 if detector.options.head == "detr" and not has_names else 0]
-    scores = [each for each in tables if each is not boxes and len(each) == len(boxes)]
+    scores = [table for table in tables if table is not boxes and len(table) == len(boxes)]
     return (boxes, scores[0]) if scores else None
 
 
@@ -249,11 +249,11 @@ def _decoded(detector: Detector, outputs: Outputs) -> Boxes | None:
     if len(outputs) == 2:
         pair = _boxes_and_scores(detector, outputs)
         return Boxes(*pair) if pair else None
-    corners = max(outputs, key=lambda each: (each.shape[-1:] == (4,), each.size, each.ndim))
+    corners = max(outputs, key=lambda output: (output.shape[-1:] == (4,), output.size, output.ndim))
     columns = [
-        (each.dtype.kind != "f", "score" not in tensor.name.lower(), each.ravel())
-        for tensor, each in zip(detector.model.outputs, outputs, strict=True)
-        if each is not corners and each.size * 4 == corners.size
+        (output.dtype.kind != "f", "score" not in tensor.name.lower(), output.ravel())
+        for tensor, output in zip(detector.model.outputs, outputs, strict=True)
+        if output is not corners and output.size * 4 == corners.size
     ]
     if corners.shape[-1:] != (4,) or len(columns) < 2:
         return None
@@ -261,8 +261,8 @@ def _decoded(detector: Detector, outputs: Outputs) -> Boxes | None:
     return Boxes(corners.reshape(-1, 4).astype(np.float32), ordered[0], ordered[-1])
 
 
-def _own(detector: Detector, outputs: Outputs) -> Boxes:
-    head, target = detector.own_head, detector.options.head["_target_"]
+def _custom(detector: Detector, outputs: Outputs) -> Boxes:
+    head, target = detector.custom_head, detector.options.head["_target_"]
     try:
         corners, scores, *classes = map(np.asarray, head(list(outputs), *detector.size))
         count = len(corners := corners.reshape(-1, 4).astype(np.float32))

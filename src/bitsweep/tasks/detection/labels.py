@@ -28,7 +28,9 @@ class BoxLabels:
         """Data without names has the model's own numbers."""
         truth = self._data.boxes(entry, size)
         if self._data.categories:
-            numbers = [self._numbers.get(each, UNKNOWN) for each in truth.categories.tolist()]
+            numbers = [
+                self._numbers.get(category, UNKNOWN) for category in truth.categories.tolist()
+            ]
         else:
             numbers = [n if n < (self._count or n + 1) else UNKNOWN for n in truth.categories]
         return truth._replace(categories=np.array(numbers, int))
@@ -70,8 +72,8 @@ def _with_boxes(data: AnnotatedSet, detector: Detector, entries: Iterable[Entry]
             continue
         truth = labels.of(entry, size)
         lost = data.boxes(entry, size).categories[truth.categories == UNKNOWN].tolist()
-        unknown += [repr(data.categories.get(each, each)) for each in lost]
-        labelling.digests[entry] = digest_of(each.round(2).tobytes() for each in truth[:2])
+        unknown += [repr(data.categories.get(category, category)) for category in lost]
+        labelling.digests[entry] = digest_of(column.round(2).tobytes() for column in truth[:2])
         labelling.digests[entry] += digest_of([truth.is_crowd.tobytes()])
     if data.categories and not class_numbers(data.categories, labelling.model.class_names):
         raise BitsweepError(

@@ -49,7 +49,7 @@ def _survivors(
         corners[None].astype(np.float32),
         np.ascontiguousarray(scores.T[None]),
         np.array([options.max_detections], np.int64),
-        *(np.array([each], np.float32) for each in (detector.iou, options.confidence)),
+        *(np.array([threshold], np.float32) for threshold in (detector.iou, options.confidence)),
     ]
     chosen = _suppression()(arrays)[0]
     return chosen[:, 2], chosen[:, 1]

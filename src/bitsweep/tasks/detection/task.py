@@ -40,7 +40,7 @@ class Detection(Dense):
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
-        self._detector = Detector(inputs.model, self.how)
+        self._detector = Detector(inputs.model, self.preprocessing)
         self.tallies, self._last_class = (Matches(), Matches()), 0
         self.estimated = DrawnMatches(len(inputs)), DrawnMatches(len(inputs))
 
@@ -59,10 +59,10 @@ class Detection(Dense):
 
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
         self._detector.require_fitting(expected)
-        both = ours, floats = [self.detections(each, size) for each in (got, expected)]
+        both = ours, floats = [self.detections(outputs, size) for outputs in (got, expected)]
         if self._labels:
             truth = self._labels.of(self.inputs.samples.items[index], size)
-            truth = Truth(*(each[truth.categories != UNKNOWN] for each in truth))
+            truth = Truth(*(column[truth.categories != UNKNOWN] for column in truth))
         else:
             add_image(self.estimated, list(map(as_table, both)), index)
             sure = _sure(floats)
@@ -86,7 +86,7 @@ class Detection(Dense):
     def predict(
         self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
     ) -> Prediction:
-        size = self.own_size(size)
+        size = self.size_or_default(size)
         corners, scores, classes = _sure(self.detections(outputs, size))
         rows = zip(np.clip(corners, 0, size * 2).tolist(), scores, classes, strict=True)
         return Prediction(
@@ -97,9 +97,9 @@ class Detection(Dense):
         )
 
     def evidence(self, outputs: Arrays, count: int) -> np.ndarray:
-        batch, size = self.inputs.model.fixed_batch or 1, self.own_size(None)
+        batch, size = self.inputs.model.fixed_batch or 1, self.size_or_default(None)
         images = (self._one(outputs, row, batch) for row in range(count))
-        return np.stack([as_table(self.detections(each, size)) for each in images])
+        return np.stack([as_table(self.detections(image, size)) for image in images])
 
     def expected_loss(self, reference: np.ndarray, evidence: np.ndarray) -> float:
         return expected_map_drop(reference, evidence)
@@ -107,7 +107,7 @@ class Detection(Dense):
     def detections(self, outputs: Arrays, size: tuple[int, int]) -> Detections:
         """Of one image, in its own pixels: what is scored, and whose sure part is shown."""
         corners, scores, classes = detect(self._detector, outputs)
-        corners = placement(size, self.inputs.model.inputs[0], self.how).in_image(corners)
+        corners = placement(size, self.inputs.model.inputs[0], self.preprocessing).in_image(corners)
         if self._detector.clips:
             corners = np.clip(corners, 0, size * 2)
         has_area = (corners[:, 2:] > corners[:, :2]).all(axis=1)
@@ -115,7 +115,7 @@ class Detection(Dense):
 
 
 def _sure(found: Detections) -> Detections:
-    return Detections(*(each[found.scores >= _SURE] for each in found))
+    return Detections(*(column[found.scores >= _SURE] for column in found))
 
 
 def _unexplained(found: Detections, others: Detections) -> float:

@@ -26,14 +26,14 @@ class EmbeddingOptions(TextOptions):
 def embedding_output(model: ModelInfo) -> int:
     """Unless it is named: a vector, or with `pooling` or no such output, one for each token."""
     options = EmbeddingOptions.of(model.task)
-    names = [each.name for each in model.outputs]
-    shapes = ", ".join(f"{each.name} {list(each.shape)}" for each in model.outputs)
+    names = [output.name for output in model.outputs]
+    shapes = ", ".join(f"{output.name} {list(output.shape)}" for output in model.outputs)
     if options.output:
         if options.output not in names:
             raise BitsweepError(f"task.output: the model has no {options.output!r}, only {shapes}.")
         return names.index(options.output)
-    vectors = [index for index, each in enumerate(model.outputs) if each.scores]
-    by_token = [index for index, each in enumerate(model.outputs) if len(each.shape) == 3]
+    vectors = [index for index, output in enumerate(model.outputs) if output.scores]
+    by_token = [index for index, output in enumerate(model.outputs) if len(output.shape) == 3]
     if len(fitting := by_token if options.pooling else vectors or by_token) != 1:
         raise BitsweepError(
             f"It is not clear which output is the embedding: {shapes}. Set task.output."

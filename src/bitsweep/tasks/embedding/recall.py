@@ -31,9 +31,9 @@ def recalls(ours: np.ndarray, floats: np.ndarray) -> np.ndarray:
     is_usable = np.isfinite(ours).all(axis=1) & ours.any(axis=1)
     sides, found = [_unit(ours), _unit(floats)], []
     for start in range(0, len(ours), _QUERIES_AT_ONCE):
-        near, truly_near = (each[start : start + _QUERIES_AT_ONCE] @ each.T for each in sides)
-        for each in (near, truly_near):
-            np.fill_diagonal(each[:, start:], -np.inf)
+        near, truly_near = (side[start : start + _QUERIES_AT_ONCE] @ side.T for side in sides)
+        for cosines in (near, truly_near):
+            np.fill_diagonal(cosines[:, start:], -np.inf)
         chosen = np.argpartition(near, -NEIGHBOURS)[:, -NEIGHBOURS:]
         farthest = np.partition(truly_near, -NEIGHBOURS)[:, -NEIGHBOURS, None]
         found.append((np.take_along_axis(truly_near, chosen, 1) >= farthest - _TIE).mean(axis=1))

@@ -35,7 +35,7 @@ class Overlaps:
         scores = np.full(len(weights), np.nan)
         for draw, times in enumerate(weights):
             shared, either = (
-                np.bincount(classes, each * times[images].astype(float)) for each in counts
+                np.bincount(classes, pixels * times[images].astype(float)) for pixels in counts
             )
             if either.any():
                 scores[draw] = 100 * np.mean(shared[either > 0] / either[either > 0])

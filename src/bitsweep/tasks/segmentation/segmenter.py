@@ -61,14 +61,16 @@ class Segmenter:
     def _find_output(self) -> int:
         outputs, wanted = self.model.outputs, self.options.output
         if wanted:
-            require_known("task.output", wanted, [each.name for each in outputs])
-        for index, each in enumerate(outputs):
-            is_map = len(each.shape) in (3, 4) and each.shape[0] == 1
-            if (is_map or len(each.shape) == 2 < min(each.shape)) and wanted in (None, each.name):
+            require_known("task.output", wanted, [output.name for output in outputs])
+        for index, output in enumerate(outputs):
+            shape = output.shape
+            is_map = len(shape) in (3, 4) and shape[0] == 1
+            if (is_map or len(shape) == 2 < min(shape)) and wanted in (None, output.name):
                 return index
+        shapes = ", ".join(str(list(output.shape)) for output in outputs)
         raise BitsweepError(
             "A segmenter gives scores [1, classes, height, width] or class numbers [1, height, "
-            f"width], but the outputs are {', '.join(str(list(each.shape)) for each in outputs)}."
+            f"width], but the outputs are {shapes}."
         )
 
     def _layout(self, shape: tuple[int, ...]) -> ImageLayout:
@@ -151,7 +153,7 @@ def _best_between(scores: np.ndarray, ys: np.ndarray, xs: np.ndarray) -> np.ndar
     (top, bottom, down), (left, right, across) = taps(ys, len(scores)), taps(xs, scores.shape[1])
     winners = scores.argmax(axis=2).astype(np.int32)
     best, *others = (winners[np.ix_(y, x)] for y in (top, bottom) for x in (left, right))
-    disputed = np.flatnonzero(np.any([each != best for each in others], axis=0))
+    disputed = np.flatnonzero(np.any([other != best for other in others], axis=0))
     step = max(_VALUES_AT_ONCE // scores.shape[2], 1)
     for start in range(0, len(disputed), step):
         y, x = np.divmod(disputed[start : start + step], len(xs))

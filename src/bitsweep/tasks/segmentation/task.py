@@ -36,7 +36,7 @@ class Segmentation(Dense):
 
     def __init__(self, inputs: Inputs, reference: Sequence[int] = ()) -> None:
         super().__init__(inputs, reference)
-        self._segmenter = Segmenter(inputs.model, self.how)
+        self._segmenter = Segmenter(inputs.model, self.preprocessing)
         self.class_names = self._segmenter.class_names
         self.tallies, self._is_cropped = (Overlaps(), Overlaps()), False
         self.estimated = ExpectedOverlaps(), ExpectedOverlaps()
@@ -60,7 +60,7 @@ class Segmentation(Dense):
             scale = min(_LARGEST_SIDE / max(size), 1)
             height, width = (max(round(side * scale), 1) for side in size[::-1])
         both = ours, floats = [
-            self._segmenter.mask(each, size, (width, height)) for each in (got, expected)
+            self._segmenter.mask(outputs, size, (width, height)) for outputs in (got, expected)
         ]
         for overlaps, found in zip(self.tallies, both, strict=True):
             overlaps.add(truth if self._labels else floats, found)
@@ -76,7 +76,7 @@ class Segmentation(Dense):
     def predict(
         self, outputs: Arrays, size: tuple[int, int] | None, real_tokens: np.ndarray | None = None
     ) -> Prediction:
-        mask = self._segmenter.mask(outputs, self.own_size(size))
+        mask = self._segmenter.mask(outputs, self.size_or_default(size))
         counts = np.bincount(mask[mask != NO_CLASS])
         labels = [
             Label(name=self.class_name(kind), share=counts[kind] / counts.sum())

@@ -25,7 +25,7 @@ _LISTS = [
 _NAME_TITLES = ("file", "filename", "filepath", "path", "image", "imagepath", "imageid", "id")
 
 
-class OwnLabels(NamedTuple):
+class UserLabels(NamedTuple):
     """`labels` has one for each image, which is empty where the data gives none.
 
     `listed` are the classes' names, in the order of their indices, if the data has such a list.
@@ -37,7 +37,7 @@ class OwnLabels(NamedTuple):
     listed: tuple[str, ...] = ()
 
 
-def read_own_labels(path: str, is_scored: bool) -> OwnLabels | None:
+def read_user_labels(path: str, is_scored: bool) -> UserLabels | None:
     """None if the images have no labels."""
     listing = list_files(Path(path), only_validation=is_scored)
     found = _from_shards(listing) or _from_list(listing) or _from_folders(listing, is_scored)
@@ -66,30 +66,30 @@ def label_files(listing: Listing) -> list[Entry]:
     """Those that may list its images, the likeliest first. One may lie beside their folder."""
     stem = listing.root.name.lower().partition(".")[0]
     wanted = [*(f"{stem}.{suffix}" for suffix in ("csv", "tsv", "txt")), *_LISTS]
-    beside = [each for each in listing.root.parent.glob("*.*") if each.name.lower() in wanted]
-    outside = Listing(listing.root, tuple(Entry(str(each)) for each in beside if each.is_file()))
+    beside = [path for path in listing.root.parent.glob("*.*") if path.name.lower() in wanted]
+    outside = Listing(listing.root, tuple(Entry(str(path)) for path in beside if path.is_file()))
     found = (where.named(name) for where in (listing, outside) for name in wanted)
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _from_shards(listing: Listing) -> OwnLabels | None:
+def _from_shards(listing: Listing) -> UserLabels | None:
     labels: dict[Entry, str] = {}
     names: list[str] = []
     for table in listing.tables:
         rows, names = rows_of(table.path)
         named: dict[int | None, str] = {None: "", **dict(enumerate(names))}
         labels |= {row._replace(label=None): named.get(row.label, str(row.label)) for row in rows}
-    if files := {each.name.rpartition(".")[0]: each for each in listing.ending(".cls")}:
+    if files := {entry.name.rpartition(".")[0]: entry for entry in listing.ending(".cls")}:
         for image in listing.images:
             file = files.get(image.name.rpartition(".")[0])
             labels[image] = text_of(file).strip() if file else ""
     if not labels:
         return None
     images = ImageSet(listing.root.name, tuple(labels))
-    return OwnLabels(images, list(labels.values()), listed=tuple(names))
+    return UserLabels(images, list(labels.values()), listed=tuple(names))
 
 
-def _from_list(listing: Listing) -> OwnLabels | None:
+def _from_list(listing: Listing) -> UserLabels | None:
     keys = {key_of(image.name) for image in listing.images}
     for file in label_files(listing):
         text = text_of(file)
@@ -104,9 +104,9 @@ def _from_list(listing: Listing) -> OwnLabels | None:
         spellings = list(dict.fromkeys(row.label for row in rows))
         numbers = {label: index for index, label in enumerate(spellings)}
         images = joined(listing, file, [Entry(row.name, numbers[row.label]) for row in rows])
-        entries = tuple(each._replace(label=None) for each in images.entries)
-        labels = [spellings[each.label or 0] for each in images.entries]
-        return OwnLabels(replace(images, entries=entries), labels)
+        entries = tuple(entry._replace(label=None) for entry in images.entries)
+        labels = [spellings[entry.label or 0] for entry in images.entries]
+        return UserLabels(replace(images, entries=entries), labels)
     return None
 
 
@@ -132,9 +132,9 @@ def _rows(table: LabelTable, where: str) -> list[LabelRow]:
     return table.label_rows(name, 1 - name if label is None else label)
 
 
-def _from_folders(listing: Listing, is_scored: bool) -> OwnLabels:
+def _from_folders(listing: Listing, is_scored: bool) -> UserLabels:
     """An image's class is its first folder, below those that only wrap the data or split it."""
-    folders = {each: listing.relative(each.name).split("/")[:-1] for each in listing.images}
+    folders = {entry: listing.relative(entry.name).split("/")[:-1] for entry in listing.images}
     notes = unused_labels(listing)
     while tops := _wrappers([parts for parts in folders.values() if parts]):
         if is_scored and len(tops) > 1:
@@ -142,12 +142,12 @@ def _from_folders(listing: Listing, is_scored: bool) -> OwnLabels:
             others = [e.name for e, parts in folders.items() if parts and parts[0] not in unseen]
             notes += left_out(others, "images of the training split are left out")
             folders = {e: parts for e, parts in folders.items() if not parts or parts[0] in unseen}
-        folders = {each: parts[1:] for each, parts in folders.items()}
+        folders = {entry: parts[1:] for entry, parts in folders.items()}
     labels = ["".join(parts[:1]) for parts in folders.values()]
     # One folder that is no class, such as images/, says nothing about its images.
     if len(set(filter(None, labels))) < 2:
         labels = [""] * len(labels)
-    return OwnLabels(ImageSet(listing.root.name, tuple(folders), notes), labels, True)
+    return UserLabels(ImageSet(listing.root.name, tuple(folders), notes), labels, True)
 
 
 def _wrappers(folders: Sequence[Sequence[str]]) -> set[str]:
