@@ -64,10 +64,6 @@ class Dense(Signal):
         self.preprocessing = inputs.preprocessing or Preprocessing(crop_mode="squash")
         self.class_names = inputs.model.class_names
 
-    @staticmethod
-    def fits(model: object) -> bool:
-        return False
-
     @abstractmethod
     def compare(self, index: int, size: tuple[int, int], got: Arrays, expected: Arrays) -> float:
         """Adds one image to the tallies, and says how far the row is from the float model."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bitsweep.data.annotated.draw import DETECTION, SEGMENTATION
+from bitsweep.data.annotated.labelling import Labeller
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.kind import DrawRequest
 from bitsweep.data.kinds.table import kind_of_data, kind_to_draw
@@ -18,7 +19,7 @@ from bitsweep.support.steplog import terminal
 from bitsweep.tasks.detection.labels import BoxLabeller
 from bitsweep.tasks.segmentation.labels import MaskLabeller
 
-_LABELLERS = {DETECTION: BoxLabeller(), SEGMENTATION: MaskLabeller()}
+_LABELLERS: dict[str, type[Labeller]] = {DETECTION: BoxLabeller, SEGMENTATION: MaskLabeller}
 """They are not reached through `TASKS`, as an edit to a metric would then export all again."""
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, Scores
-from bitsweep.results.model import ModelInfo
 from bitsweep.results.summary import Line
 from bitsweep.support.settings import Settings
 from bitsweep.tasks.decisions import Decisions, Labels
@@ -98,10 +97,6 @@ class Signal(Task):
         self._decided = {i: Labels(prod(y.shape) == 1) for i, y in used.items() if y.holds_labels}
         self._decisions: dict[int, Decisions] = {}
         self._count = self._other_shapes = 0
-
-    @staticmethod
-    def fits(model: ModelInfo) -> bool:
-        return True
 
     @property
     def looks_for_decisions(self) -> bool:

@@ -1,4 +1,6 @@
-"""The tasks, and with them the metrics. A model that states none gets the first that fits."""
+"""The tasks, and with them the metrics. A model that states none gets the first that fits,
+or else is judged as a signal.
+"""
 
 from collections.abc import Sequence
 
@@ -31,7 +33,7 @@ TASKS: list[type[Task]] = [
 def task_of(model: ModelInfo) -> type[Task]:
     if model.task:
         return task_named(model.task.name)
-    return next(task for task in TASKS if task.fits(model))
+    return next((task for task in TASKS if task.fits(model)), Signal)
 
 
 def task_named(name: str) -> type[Task]:

@@ -33,11 +33,14 @@ def annotated_images(path: str, task: StatedTask | None) -> AnnotatedSet | None:
 
 
 def draw_annotated(
-    model: ModelInfo, split: Split, preprocessing: Preprocessing, labeller: Labeller | None
+    model: ModelInfo,
+    split: Split,
+    preprocessing: Preprocessing,
+    labeller_type: type[Labeller] | None,
 ) -> InputList:
-    """Without a `labeller`, the images come alone. The split `check` adds the classes' names."""
-    found = annotated_images(split.path, model.task) if split.path else None
-    data = found or _plain(split)
+    """Without a labeller, the images come alone. The split `check` adds the classes' names."""
+    data = (split.path and annotated_images(split.path, model.task)) or _plain(split)
+    labeller = labeller_type(data, model, preprocessing) if labeller_type else None
     entries, notes = data.entries, list(data.notes)
     if data.training and split.name == "calibration":
         entries = data.training
@@ -45,8 +48,8 @@ def draw_annotated(
         split = split.model_copy(update={"pooled": False})
     has_labels, on_missing_labels = False, []
     if labeller and split.name != "check":
-        labelled, on_leftovers = labeller.labelled(data, entries)
-        entries, has_labels = labelled or entries, bool(labelled)
+        labelled, on_leftovers = labeller.labelled(entries)
+        entries, has_labels = tuple(labelled) or entries, bool(labelled)
         notes += on_leftovers
         on_missing_labels = [] if has_labels else [labeller.no_labels]
     is_bundled = split.name == "check" and not split.path
@@ -57,7 +60,7 @@ def draw_annotated(
     # A library takes its names from the split `check`, which export draws without outputs.
     labelling = Labelling(model)
     if labeller and model.outputs:
-        labelling = labeller.pair(data, model, preprocessing, drawn if has_labels else ())
+        labelling = labeller.pair(drawn if has_labels else ())
     notes += [*faults, *labelling.notes]
     if has_labels and not (drawn := tuple(filter(labelling.digests.__contains__, drawn))):
         raise BitsweepError(f"No image is left: {notes[-1]}. Correct their width and height.")

@@ -20,25 +20,21 @@ class Labelling:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
 class Labeller(ABC):
     """`no_labels` is the note for data that has none of the labels that it reads."""
 
     no_labels: ClassVar[str]
+    data: AnnotatedSet
+    model: ModelInfo
+    preprocessing: Preprocessing
 
     @abstractmethod
-    def labelled(
-        self, data: AnnotatedSet, entries: tuple[Entry, ...]
-    ) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
+    def labelled(self, entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[str]]:
         """The images that have labels, and notes on the labels and images that are left over."""
 
     @abstractmethod
-    def pair(
-        self,
-        data: AnnotatedSet,
-        model: ModelInfo,
-        preprocessing: Preprocessing,
-        entries: Sequence[Entry],
-    ) -> Labelling:
+    def pair(self, entries: Sequence[Entry]) -> Labelling:
         """Pairs the data's classes with the model's, and reads the labels of these images."""
 
 

@@ -45,7 +45,7 @@ class DrawRequest:
     overrides: Mapping[str, Any]
     saved_tokenizer: str | None
     stated_task: StatedTask | None
-    labeller: Labeller | None
+    labeller: type[Labeller] | None
 
     @cached_property
     def tokenizer(self) -> str:

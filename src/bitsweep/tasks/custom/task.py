@@ -14,7 +14,6 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, MetricTerms
-from bitsweep.results.model import ModelInfo
 from bitsweep.results.summary import Line
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line, log
@@ -49,10 +48,6 @@ class Custom(Signal):
         self.metric = user_metric(self._user.name, self._terms)
         self._names, self._labels = inputs.names, _labels(inputs)
         self._values: list[list[float]] = []
-
-    @staticmethod
-    def fits(model: ModelInfo) -> bool:
-        return False
 
     def add(self, indices: Sequence[int], given: Arrays, got: Arrays, expected: Arrays) -> None:
         super().add(indices, given, got, expected)

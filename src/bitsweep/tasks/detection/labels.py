@@ -10,7 +10,6 @@ from bitsweep.data.annotated.labelling import Labeller, Labelling, stating
 from bitsweep.data.images.decoding import image_size
 from bitsweep.data.images.image_set import Entry, digest_of, left_out
 from bitsweep.results.model import ModelInfo
-from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.detection.detector import Detector
 
@@ -39,31 +38,18 @@ class BoxLabels:
 class BoxLabeller(Labeller):
     no_labels = "no mAP, as the images have no boxes: give COCO's JSON or YOLO's data.yaml"
 
-    def labelled(
-        self, data: AnnotatedSet, entries: tuple[Entry, ...]
-    ) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
-        return (entries if data.has_boxes(entries) else ()), data.stray_boxes(entries)
+    def labelled(self, entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[str]]:
+        return (entries if self.data.has_boxes(entries) else ()), self.data.stray_boxes(entries)
 
-    def pair(
-        self,
-        data: AnnotatedSet,
-        model: ModelInfo,
-        preprocessing: Preprocessing,
-        entries: Sequence[Entry],
-    ) -> Labelling:
-        detector = Detector(model, preprocessing)
-        return _with_boxes(data, detector, entries) if entries else _with_names(data, detector)
+    def pair(self, entries: Sequence[Entry]) -> Labelling:
+        count = Detector(self.model, self.preprocessing).class_count()
+        names, note = class_names(self.data, self.model.class_names, count)
+        names = names or tuple(f"class {number}" for number in range(count or 0))
+        labelling = Labelling(stating(self.model, names), notes=[note] if note else [])
+        return _with_boxes(self.data, labelling, entries) if entries else labelling
 
 
-def _with_names(data: AnnotatedSet, detector: Detector) -> Labelling:
-    model, count = detector.model, detector.class_count()
-    names, note = class_names(data, model.class_names, count)
-    names = names or tuple(f"class {number}" for number in range(count or 0))
-    return Labelling(stating(model, names), notes=[note] if note else [])
-
-
-def _with_boxes(data: AnnotatedSet, detector: Detector, entries: Iterable[Entry]) -> Labelling:
-    labelling = _with_names(data, detector)
+def _with_boxes(data: AnnotatedSet, labelling: Labelling, entries: Iterable[Entry]) -> Labelling:
     labels, unknown, skewed = BoxLabels(data, labelling.model), [], []
     for entry in entries:
         size = image_size(entry)

@@ -38,10 +38,6 @@ class Embedding(Signal):
         self._vectors: list[list[np.ndarray]] = []
 
     @staticmethod
-    def fits(model: ModelInfo) -> bool:
-        return False
-
-    @staticmethod
     def used_outputs(model: ModelInfo) -> Sequence[int]:
         return [embedding_output(model)]
 

@@ -9,8 +9,6 @@ from bitsweep.data.annotated.classes import is_object, same_names
 from bitsweep.data.annotated.labelling import Labeller, Labelling, stating
 from bitsweep.data.annotated.masks import WHITE, are_black_and_white, is_white, read_mask
 from bitsweep.data.images.image_set import Entry, digest_of, left_out
-from bitsweep.results.model import ModelInfo
-from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.segmentation.segmenter import NO_CLASS, Segmenter
 
@@ -54,21 +52,13 @@ class MaskLabels:
 class MaskLabeller(Labeller):
     no_labels = "no mIoU, as the images have no masks: put a folder `masks` beside `images`"
 
-    def labelled(
-        self, data: AnnotatedSet, entries: tuple[Entry, ...]
-    ) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
-        masked = tuple(filter(data.mask_file, entries))
+    def labelled(self, entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[str]]:
+        masked = tuple(filter(self.data.mask_file, entries))
         bare = sorted(entry.name for entry in {*entries} - {*masked}) if masked else []
         return masked, left_out(bare, "images have no mask and are left out")
 
-    def pair(
-        self,
-        data: AnnotatedSet,
-        model: ModelInfo,
-        preprocessing: Preprocessing,
-        entries: Sequence[Entry],
-    ) -> Labelling:
-        return _with_masks(data, Segmenter(model, preprocessing), entries)
+    def pair(self, entries: Sequence[Entry]) -> Labelling:
+        return _with_masks(self.data, Segmenter(self.model, self.preprocessing), entries)
 
 
 def _with_masks(data: AnnotatedSet, segmenter: Segmenter, entries: Sequence[Entry]) -> Labelling:
