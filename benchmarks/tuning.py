@@ -64,7 +64,8 @@ def main(scratch: Path) -> None:
         libraries["poor start"] = export(module, context, context.tuned, scratch / "poor.so")
         model = TunedModel(module, context, inputs, ["generators"])
     model.profile()
-    search, spent = Search(model.tasks, RecordStore(scratch, {})), 0.0
+    store = RecordStore(scratch, {}, context.backend.stored_choice)
+    search, spent = Search(model.tasks, store), 0.0
     for seconds in sorted(arguments.seconds):
         search.run(Tuning(seconds=seconds - spent, trials=_UNLIMITED))
         spent, choices = seconds, {**context.tuned, **split_by_search(search.best())[0]}

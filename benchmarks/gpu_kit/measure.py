@@ -75,7 +75,7 @@ class Row:
                 if saved > gain:
                     best, gain = candidate, saved
                 yield {
-                    "format": 1,
+                    "format": 2,
                     "kernel": task["key"],
                     "choice": candidate["choice"],
                     "rule": rule["choice"],

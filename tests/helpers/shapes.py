@@ -33,7 +33,7 @@ def any_choice(rng, kind):
         if kind in ("bit-serial", "winograd-bytes"):
             wanted = [c for c in choices if c.algorithm == kind]
         if kind == "in registers":
-            wanted = [c for c in choices if c.in_registers]
+            wanted = [c for c in choices if getattr(c, "in_registers", False)]
         return (wanted or choices)[rng.integers(len(wanted or choices))]
 
     return choose

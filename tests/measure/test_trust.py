@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.measure import timing
 from bitsweep.measure.settings import Latency
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import logged_cause
 from bitsweep.targets.hardware import describe_hardware
-from bitsweep.tuning.records import RecordStore, TuningRecord
+from bitsweep.tuning.records import TuningRecord
+from helpers.records import cpu_store, direct
 
 LEAST = Latency(rounds=5, seconds=0)
 STEP = """
@@ -86,11 +86,9 @@ def test_a_job_on_another_kind_of_node_is_not_timed():
 
 
 def append_records(folder, writer):
-    store = RecordStore(folder, {"threads": 1})
+    store = cpu_store(folder, {"threads": 1})
     for index in range(30):
-        store.append(
-            TuningRecord(f"{writer}-{index}" * 2000, Choice("direct"), 1.0, Choice("direct"), 1.0)
-        )
+        store.append(TuningRecord(f"{writer}-{index}" * 2000, direct(), 1.0, direct(), 1.0))
 
 
 def test_records_stay_whole_when_several_write_at_once(tmp_path):
@@ -98,5 +96,5 @@ def test_records_stay_whole_when_several_write_at_once(tmp_path):
     for act in ("start", "join"):
         for writer in writers:
             getattr(writer, act)()
-    assert len(RecordStore(tmp_path, {"threads": 1}).all) == 120
+    assert len(cpu_store(tmp_path, {"threads": 1}).all) == 120
     assert len(next(tmp_path.glob("*.jsonl")).read_text().splitlines()) == 121

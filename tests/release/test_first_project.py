@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.models.sources.create import create
 from bitsweep.results.compilation import Compilation
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.targets.hardware import describe_hardware
+from helpers.records import cpu_choice
 from helpers.sweeps import QUICK, run, small_project, summary, sweep
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
@@ -87,4 +87,6 @@ def test_its_tuning_records_choose_the_kernel(folder):
     best = min(map(json.loads, lines), key=lambda each: each["seconds"] / each["rule_seconds"])
     compiled = Compilation.read(folder / "results/runs/conv-layer/zen5/fp32/tuned/b1/compile.json")
     (layer,) = (each for each in compiled.operators if each.multiply_adds)
-    assert best["choice"] != best["rule"] and str(Choice(**best["choice"])) in layer.implementation
+    assert (
+        best["choice"] != best["rule"] and str(cpu_choice(best["choice"])) in layer.implementation
+    )

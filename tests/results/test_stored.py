@@ -3,19 +3,21 @@
 import csv
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 import bitsweep
 from bitsweep.cli import main
-from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.measurements import Profile, Times
 from bitsweep.results.summary import Summary
-from bitsweep.tuning.records import RecordStore
-from helpers.stored import read_result
+from bitsweep.results.tuning import Choices, StoredTrial
+from helpers.compiling import Machine, context_of
+from helpers.records import cpu_choice, cpu_store
+from helpers.stored import read_result, write_result
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 FORMATS = pytest.mark.parametrize("stored", sorted(STORED.parent.iterdir()), ids=lambda p: p.name)
@@ -88,8 +90,37 @@ def test_a_figure_that_was_not_measured_is_left_out():
 def test_every_tuning_record_is_read(tmp_path):
     (file,) = STORED.glob("tuning/*.jsonl")
     first, *records = map(json.loads, file.read_text().splitlines())
-    store = RecordStore(tmp_path, first["conditions"])
+    store = cpu_store(tmp_path, first["conditions"])
     assert store.consult([file], ["cpu", "target", "threads"]) == []
     assert [(r.choice, r.seconds) for r in store.all] == [
-        (Choice(**r["choice"]), r["seconds"]) for r in records
+        (cpu_choice(r["choice"]), r["seconds"]) for r in records
     ]
+    for opened, record in zip(store.all, records, strict=True):
+        kept, stored = asdict(opened.choice), record["choice"]
+        assert all(kept[name] == value for name, value in stored.items() if value not in (0, 1))
+        assert all(value == stored[name] for name, value in kept.items())
+
+
+@pytest.mark.parametrize(
+    ("cuda", "fields", "spelled"),
+    [
+        (
+            "sm_80",
+            {"algorithm": "mma", "pixels": 2, "blocks": 4, "chunks": 4, "parts": 1, "stages": 3},
+            "mma, tile 128x64, 4x1 warps, 3 stages",
+        ),
+        ("sm_80", {"algorithm": "one-row", "chunks": 8}, "one-row, 8 warps"),
+        ("sm_80", {"algorithm": "normalize", "chunks": 8}, "normalize, 8 warps"),
+        (None, {"algorithm": "normalize", "chunks": 8}, "normalize, 8 chunks"),
+    ],
+)
+def test_a_choice_of_format_1_means_what_it_did_on_its_backend(tmp_path, cuda, fields, spelled):
+    choice = {"pixels": 1, "blocks": 1, "wraps": False, "patch": 0, "parts": 1} | fields
+    trial = {"kernel": "key", "choice": choice, "seconds": 1, "rule": choice, "rule_seconds": 2}
+    contents = {"kernels": 1, "tuned_kernels": 1, "choices": {"key": choice}, "schedules": {}}
+    contents |= {"format": 1, "whole_model": None, "notes": [], "records": [trial]}
+    write_result(path := tmp_path / "choices.json", {}, contents)
+    line = StoredTrial.parse(json.dumps({"format": 1} | trial), path)
+    document, backend = Choices.read(path), context_of(Machine(cuda=cuda)).backend
+    for stored in (document.choices["key"], document.records[0].rule, line.choice, line.rule):
+        assert str(backend.stored_choice(stored)) == spelled

@@ -6,11 +6,11 @@ import numpy as np
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.backend import ALGORITHMS
-from bitsweep.compiler.backends.interface import Algorithm
 from bitsweep.compiler.backends.patterns import Pattern, as_image
 from bitsweep.compiler.ir.calls import KernelCall
-from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
+from bitsweep.compiler.ir.kernel import Kernel, Operator
 from helpers.compiling import Compiled
 from helpers.graphs import Builder, reference
 
@@ -34,21 +34,21 @@ def refusal(graph, call):
     return None if call.attrs.axis == 3 else "it sums no rows"
 
 
-def choices(kernel, isa, threads):
-    if isinstance(kernel.op, RunningSum):
-        yield 2.0, Choice("scan", chunks=1)
-        yield 1.0, Choice("scan", chunks=2)
+class Scan(CpuAlgorithm):
+    operator = RunningSum
+    choice_type = RowChunks
+    patterns = (Pattern(("cumsum",), build, refusal),)
 
+    def choices(self, kernel):
+        yield 2.0, RowChunks(self.name, chunks=1)
+        yield 1.0, RowChunks(self.name, chunks=2)
 
-def emit(writer, kernel, choice, isa):
-    with writer.row_tasks(choice, kernel.dst.count) as task, task.rows() as (image, y):
-        write, total = writer.writer(task.block), V.splat(0, "float32", kernel.block)
-        for pixel in (Pixel(image, y, x) for x in range(kernel.src.width)):
-            total = V.held(total + load_block(writer.source, kernel.src, task.block, pixel))
-            write(total, pixel)
-
-
-RUNNING_SUM = Algorithm(choices, emit, (Pattern(("cumsum",), build, refusal),))
+    def emit(self, writer, kernel, choice):
+        with writer.row_tasks(choice.chunks, kernel.dst.count) as task, task.rows() as (image, y):
+            write, total = writer.writer(task.block), V.splat(0, "float32", kernel.block)
+            for pixel in (Pixel(image, y, x) for x in range(kernel.src.width)):
+                total = V.held(total + load_block(writer.source, kernel.src, task.block, pixel))
+                write(total, pixel)
 
 
 def network(axis):
@@ -66,7 +66,7 @@ def compiled(model):
 
 def test_it_gets_the_layouts_the_fusion_and_its_cheapest_choice(monkeypatch):
     before = compiled(network(3))
-    monkeypatch.setitem(ALGORITHMS, "scan", RUNNING_SUM)
+    monkeypatch.setitem(ALGORITHMS, "scan", Scan)
     after = compiled(network(3))
     (own,) = [each for each in after.operators if "scan" in each.implementation]
     assert "clamp" in own.operator and "2 chunks" in own.implementation
@@ -74,5 +74,5 @@ def test_it_gets_the_layouts_the_fusion_and_its_cheapest_choice(monkeypatch):
 
 
 def test_what_it_refuses_gets_tvms_lowering_and_its_reason(monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "scan", RUNNING_SUM)
+    monkeypatch.setitem(ALGORITHMS, "scan", Scan)
     assert "it sums no rows" in [each.reason for each in compiled(network(2)).operators]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bitsweep.sweep.workflow import cache_keys
-from bitsweep.tuning.records import RecordStore
+from helpers.records import cpu_store
 
 STORED = Path(__file__).parents[1] / "stored/format-1/tuning"
 
@@ -36,7 +36,7 @@ def test_records_of_other_kernel_code_are_used_only_when_named_and_then_with_a_n
     (file,) = shutil.copytree(STORED, tmp_path / "tuning").iterdir()
     first, *records = map(json.loads, file.read_text().splitlines())
     conditions = first["conditions"] | {"code": cache_keys.kernel_code_key()}
-    store = RecordStore(tmp_path / "tuning", conditions)
+    store = cpu_store(tmp_path / "tuning", conditions)
     assert not store.all
     (note,) = store.consult([file], ["cpu", "target", "threads"])
     assert "measured with other kernel code" in note

@@ -5,12 +5,11 @@ from collections import Counter
 
 import pytest
 
-from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.support.errors import BitsweepError
-from bitsweep.tuning.records import RecordStore
 from bitsweep.tuning.search import Search
 from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.task import TuningTask
+from helpers.records import cpu_store, direct
 
 CONDITIONS = {"cpu": "one", "threads": 2, "code": "a"}
 
@@ -19,14 +18,14 @@ class MadeUp(TuningTask):
     """A tile of 9 pixels is fastest. `timed` lists the trials."""
 
     def __init__(self, index, timed):
-        super().__init__(f"kernel{index}", f"kernel{index}", Choice("direct", 1))
+        super().__init__(f"kernel{index}", f"kernel{index}", direct(1))
         self.seconds, self.timed = 1.0, timed
 
     def accepts(self, candidate):
         return True
 
     def propose(self, records, count):
-        fresh = (Choice("direct", pixels) for pixels in range(2, 40))
+        fresh = (direct(pixels) for pixels in range(2, 40))
         return [choice for choice in fresh if choice not in {r.choice for r in records}][:count]
 
     def time(self, choice):
@@ -42,9 +41,7 @@ class MadeUp(TuningTask):
 
 def searched(folder, trials, seconds=1000, kernels=2, kind=MadeUp, conditions=CONDITIONS):
     timed = []
-    search = Search(
-        [kind(index, timed) for index in range(kernels)], RecordStore(folder, conditions)
-    )
+    search = Search([kind(index, timed) for index in range(kernels)], cpu_store(folder, conditions))
     search.run(Tuning(seconds=seconds, trials=trials))
     return search, Counter(timed)
 
@@ -127,7 +124,7 @@ def test_records_belong_to_their_conditions(tmp_path):
 )
 def test_named_records_are_used_if_the_machine_is_of_their_kind(tmp_path, changes, used, note):
     searched(tmp_path / "theirs/results/tuning", 8)
-    store = RecordStore(tmp_path / "ours", CONDITIONS | changes)
+    store = cpu_store(tmp_path / "ours", CONDITIONS | changes)
     notes = store.consult([tmp_path / "theirs", tmp_path / "theirs/results"], ["cpu", "threads"])
     assert len(store.all) == used and bool(notes) == bool(note) and note in "".join(notes)
     assert not (tmp_path / "ours").exists()
@@ -140,4 +137,4 @@ def test_named_records_are_used_if_the_machine_is_of_their_kind(tmp_path, change
 def test_a_named_file_that_holds_no_records_is_refused(tmp_path, line, message):
     (tmp_path / "other.jsonl").write_text(line)
     with pytest.raises(BitsweepError, match=message):
-        RecordStore(tmp_path / "ours", CONDITIONS).consult([tmp_path], ["cpu"])
+        cpu_store(tmp_path / "ours", CONDITIONS).consult([tmp_path], ["cpu"])

@@ -1,5 +1,6 @@
 """choices.json, and the lines of the tuning records and of the verdicts beside them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,40 @@ from bitsweep.support.errors import BitsweepError
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 StoredChoice = dict[str, bool | int | str]
+_GEMM_FIELDS = {
+    "pixels": "fragments_down",
+    "blocks": "fragments_across",
+    "chunks": "warps_down",
+    "parts": "warps_across",
+}
+_GPU_FIELDS = {
+    "gemm": _GEMM_FIELDS,
+    "mma": _GEMM_FIELDS,
+    "wgmma": _GEMM_FIELDS,
+    "one-row": {"chunks": "warps"},
+    "normalize": {"chunks": "warps"},
+}
+
+
+def _name_gpu_fields(choices: Iterable[StoredChoice | str]) -> None:
+    """In format 1 every algorithm had the same fields, which meant other things on a GPU.
+
+    A choice does not name its backend, so it gets both names. Each algorithm reads only its own.
+    """
+    for choice in choices:
+        if isinstance(choice, dict):
+            names = _GPU_FIELDS.get(str(choice["algorithm"]), {})
+            choice.update({new: choice[old] for old, new in names.items() if old in choice})
+
+
+def _trial_by_algorithm(trial: Document) -> None:
+    _name_gpu_fields([trial["choice"], trial["rule"]])
+
+
+def _choices_by_algorithm(document: Document) -> None:
+    _name_gpu_fields(document["choices"].values())
+    for trial in document["records"]:
+        _trial_by_algorithm(trial)
 
 
 class Conditions(Record):
@@ -20,6 +55,8 @@ class Conditions(Record):
 
 class StoredTrial(Record):
     """A candidate that failed its check has no `seconds`. Text is a MetaSchedule trace."""
+
+    MIGRATIONS = (_trial_by_algorithm,)
 
     kernel: str
     choice: StoredChoice | str
@@ -50,6 +87,8 @@ class WholeModel(Fields):
 
 class Choices(Result):
     """The generators' `choices` and MetaSchedule's `schedules`, by the key of their kernel."""
+
+    MIGRATIONS = (_choices_by_algorithm,)
 
     kernels: int
     tuned_kernels: int

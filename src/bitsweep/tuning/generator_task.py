@@ -1,7 +1,7 @@
 """The search among a kernel generator's choices."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 
 import numpy as np
 from tvm import tirx
@@ -78,7 +78,9 @@ class GeneratorTask(TuningTask):
 
 
 def _distance(first: Choice, second: Choice) -> int:
-    return sum(a != b for a, b in zip(astuple(first), astuple(second), strict=True))
+    """How many fields differ. An option that an algorithm lacks counts as off."""
+    ours, theirs = asdict(first), asdict(second)
+    return sum(ours.get(name, False) != theirs.get(name, False) for name in ours | theirs)
 
 
 def _random_inputs(kernel: Kernel, rng: np.random.Generator) -> list[np.ndarray]:

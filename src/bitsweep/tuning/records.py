@@ -14,13 +14,22 @@ from typing import TypeVar
 
 from filelock import FileLock
 
-from bitsweep.compiler.ir.kernel import Choice, stored_choice
+from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.results.record import Document, Record
-from bitsweep.results.tuning import Conditions, StoredTrial, Verdict, record_files, verdicts_file
+from bitsweep.results.tuning import (
+    Conditions,
+    StoredChoice,
+    StoredTrial,
+    Verdict,
+    record_files,
+    verdicts_file,
+)
 from bitsweep.support.errors import BitsweepError
 
 Candidate = Choice | str
 """A generator's choice, or a MetaSchedule trace as JSON. An empty trace means no tuning."""
+ChoiceReader = Callable[[StoredChoice], Choice]
+"""A backend's `stored_choice`."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class TuningRecord:
         return StoredTrial(**asdict(self))
 
     @staticmethod
-    def of(stored: StoredTrial) -> TuningRecord:
+    def of(stored: StoredTrial, stored_choice: ChoiceReader) -> TuningRecord:
         choice, rule = (
             c if isinstance(c, str) else stored_choice(c) for c in (stored.choice, stored.rule)
         )
@@ -57,10 +66,10 @@ _Entry = TypeVar("_Entry")
 class RecordStore:
     """One file of JSON lines for each set of conditions under which times compare."""
 
-    def __init__(self, folder: Path, conditions: Document) -> None:
+    def __init__(self, folder: Path, conditions: Document, stored_choice: ChoiceReader) -> None:
         digest = hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest()
         self._path = folder / f"{digest[:16]}.jsonl"
-        self._conditions = conditions
+        self._conditions, self._stored_choice = conditions, stored_choice
         self._records: dict[str, list[TuningRecord]] = defaultdict(list)
         self.all: list[TuningRecord] = []
         self.verdicts: list[Verdict] = []
@@ -122,9 +131,12 @@ class RecordStore:
         self.all.append(record)
 
     def _add(self, path: Path) -> None:
+        def parse(line: bytes) -> TuningRecord:
+            return TuningRecord.of(StoredTrial.parse(line, path), self._stored_choice)
+
         # A named folder may be this one, or a copy of it.
         known = set(self.all)
-        for record in _read(path, lambda line: TuningRecord.of(StoredTrial.parse(line, path))):
+        for record in _read(path, parse):
             if record not in known:
                 self._remember(record)
         self.verdicts += _read(verdicts_file(path), lambda line: Verdict.parse(line, path))

@@ -54,7 +54,7 @@ def tune_model(
     if untimed:
         terminal.info("nothing is measured, because %s", untimed["reason"])
         probed = ProbedTarget(absent=untimed["reason"])
-    store = RecordStore(store_folder, conditions)
+    store = RecordStore(store_folder, conditions, context.backend.stored_choice)
     # What cannot run here is built for the machine that its records come from.
     must_match = ["target", "threads"] + ["cpu"] * (not untimed)
     notes = store.consult([Path(each) for each in budget.records], must_match)

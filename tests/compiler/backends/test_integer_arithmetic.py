@@ -73,7 +73,9 @@ def test_padding_is_the_zero_point(machine, channels, patch):
     x = g.dequantize(g.input([1, channels, 2, 2], "uint8"), 1.0, 100)
     weights = g.dequantize(np.ones((1, channels, 3, 3)), 1.0, dtype="int8")
     model = g.model(g.quantize(g("Conv", x, weights, pads=[1] * 4), 1.0))
-    compiled = Compiled(model, machine, choose=lambda cs: max(cs, key=lambda c: c.patch == patch))
+    compiled = Compiled(
+        model, machine, choose=lambda cs: max(cs, key=lambda c: getattr(c, "patch", 0) == patch)
+    )
     got = compiled(np.full((1, channels, 2, 2), 101, np.uint8))
     assert got.ravel().tolist() == [4 * channels] * 4
     assert compiled.is_all_integer
@@ -169,7 +171,9 @@ def test_winograd_is_exact_up_to_the_widest_sum_that_it_accepts(machine, channel
     x = g.dequantize(g.input([1, channels, 4, 4], "uint8"), 1.0)
     weights = np.full((1, channels, 3, 3), weight)
     model = g.model(g("Conv", x, g.dequantize(weights, 1.0, dtype="int8"), pads=[1] * 4))
-    compiled = Compiled(model, machine, choose=lambda choices: max(choices, key=lambda c: c.patch))
+    compiled = Compiled(
+        model, machine, choose=lambda choices: max(choices, key=lambda c: getattr(c, "patch", 0))
+    )
     values = np.full((1, channels, 4, 4), 255)
     expected = exact_convolution(values, weights, pads=(1, 1, 1, 1)).astype(np.float32)
     np.testing.assert_array_equal(compiled(values.astype(np.uint8)), expected)

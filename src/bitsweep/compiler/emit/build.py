@@ -15,7 +15,6 @@ from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.entries import import_entries
 from bitsweep.compiler.emit.vm import Linked, build
 from bitsweep.compiler.ir.dumps import dump_code
-from bitsweep.compiler.ir.kernel import stored_choice
 from bitsweep.compiler.ir.markers import TWIN
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.graph.external import load_model
@@ -72,7 +71,9 @@ def compile_model(
     context.dump_folder = dumps if dump_ir else None
     if choices_path:
         tuned = Choices.read(choices_path)
-        context.tuned = {key: stored_choice(fields) for key, fields in tuned.choices.items()}
+        context.tuned = {
+            key: context.backend.stored_choice(fields) for key, fields in tuned.choices.items()
+        }
         context.schedules = tuned.schedules
     linked = Linked()
     try:

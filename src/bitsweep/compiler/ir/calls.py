@@ -7,7 +7,7 @@ can be printed, after any pass.
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, Generic
 
@@ -17,7 +17,7 @@ from tvm.ir import Call, Expr, StringImm, Type
 
 from bitsweep.compiler.ir.epilogue import Step, StepKind
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of
-from bitsweep.compiler.ir.kernel import OPERATORS, AnyOperator, Choice, Conv, Kernel
+from bitsweep.compiler.ir.kernel import CHOICES, OPERATORS, AnyOperator, Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.ranges import items_in
 
@@ -46,7 +46,7 @@ class _Header(Generic[AnyOperator]):
     kinds: tuple[StepKind, ...]
     channel_axis: int
     source_zero: int
-    choice: Choice | None
+    choice: tuple[str, dict[str, Any]] | None
     reasons: tuple[str, ...]
 
 
@@ -85,7 +85,8 @@ class KernelCall:
         weights = rest.pop(0) if isinstance(header.kernel.op, Conv) else None
         scales = rest.pop(0) if len(rest) > len(header.kinds) else None
         steps = [Step(k, c.value.numpy()) for k, c in zip(header.kinds, rest, strict=True)]
-        facts = header.channel_axis, header.source_zero, header.choice, header.reasons
+        choice = CHOICES[header.choice[0]](**header.choice[1]) if header.choice else None
+        facts = header.channel_axis, header.source_zero, choice, header.reasons
         return KernelCall(header.kernel, tuple(inputs), weights, tuple(steps), *facts, scales)
 
     @staticmethod
@@ -94,8 +95,9 @@ class KernelCall:
 
     def build(self, result: Type) -> Call:
         kinds = tuple(step.kind for step in self.steps)
+        choice = (self.choice.record_name(), asdict(self.choice)) if self.choice else None
         header = _Header(
-            self.kernel, kinds, self.channel_axis, self.source_zero, self.choice, self.reasons
+            self.kernel, kinds, self.channel_axis, self.source_zero, choice, self.reasons
         )
         weights = [each for each in (self.weights, self.scales) if each is not None]
         values = [relax.const(step.values, "float64") for step in self.steps]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Generic, Literal, TypeVar
-
-from pydantic import TypeAdapter
 
 from bitsweep.compiler.ir.layout import NO_MARGINS, Layout, Margins
 from bitsweep.formats import FORMATS, NumberFormat, format_of
@@ -20,7 +18,8 @@ LARGEST_SMALL = 15, 14
 """Of a source and of weights whose Winograd F(2,3) transforms still fit in bytes."""
 OPERATORS: dict[str, type[Operator]] = {}
 """Every subclass, by its name."""
-_UNTILED = ("window", "concat", "normalize", "group-norm", "pick", "resample")
+CHOICES: dict[str, type[Choice]] = {}
+"""Every subclass, by its `record_name`."""
 
 
 @dataclass(frozen=True)
@@ -334,53 +333,41 @@ class Kernel(Generic[AnyOperator]):
 
 @dataclass(frozen=True)
 class Choice:
-    """An algorithm, by the name that tuning records keep, and its tiling.
+    """An algorithm, by the name that tuning records keep.
 
-    A register tile holds `pixels` outputs (Winograd: patches) of `blocks` channel blocks, and may
-    run over the end of a row if `wraps`. The pixels are cut into `chunks` for the caches and the
-    threads, and the output channels into `parts`. A direct kernel takes the channels panel by
-    panel, or tile by tile if `panels_inside`; `fetches_source` prefetches its next input block.
-    Winograd makes `patch` x `patch` outputs at a time, and stores transformed weights unless
-    `late_weights`; late ones may be transformed `in_registers`, again for each tile.
-    On a GPU, shared memory holds so many `stages` of a matrix product's tiles.
+    An algorithm that has anything to choose, such as a tile, has a frozen subclass with those
+    fields. Tuning records keep their names too.
     """
 
     algorithm: str
-    pixels: int = 1
-    blocks: int = 1
-    chunks: int = 1
-    wraps: bool = False
-    patch: int = 0
-    parts: int = 1
-    late_weights: bool = False
-    fetches_source: bool = False
-    panels_inside: bool = False
-    in_registers: bool = False
-    stages: int = 0
+
+    def __init_subclass__(cls) -> None:
+        CHOICES[cls.record_name()] = cls
+
+    @classmethod
+    def record_name(cls) -> str:
+        return f"{cls.__module__}.{cls.__name__}"
 
     @property
     def title(self) -> str:
-        return f"Winograd F({self.patch},3)" if self.patch else self.algorithm
+        return self.algorithm
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for choices that differ only in their sizes."""
+        return self.algorithm
+
+    @property
+    def tile(self) -> Hashable:
+        """Equal for choices whose innermost loops are of one size."""
+        return None
+
+    def details(self) -> list[str]:
+        """Its fields, for people to read."""
+        return []
 
     def __str__(self) -> str:
-        has_tile = self.algorithm not in _UNTILED
-        if self.stages:
-            tile = f"{16 * self.pixels * self.chunks}x{16 * self.blocks * self.parts}"
-            warps = f"{self.chunks}x{self.parts} warps"
-            return f"{self.algorithm}, tile {tile}, {warps}, {self.stages} stages"
-        words = {
-            self.title: True,
-            f"tile {self.pixels}x{self.blocks}": has_tile,
-            f"{self.chunks} chunks": True,
-            f"{self.parts} parts": self.parts > 1,
-            "across rows": self.wraps,
-            "source prefetched": self.fetches_source,
-            "panels inside": self.panels_inside,
-            "weights transformed on the fly": self.late_weights,
-            "in registers": self.in_registers,
-        }
-        return ", ".join(word for word, applies in words.items() if applies)
+        return ", ".join([self.title, *self.details()])
 
 
-stored_choice = TypeAdapter(Choice).validate_python
-"""From a choice's fields, as a file keeps them."""
+CHOICES[Choice.record_name()] = Choice

@@ -7,11 +7,10 @@ others, and docs/performance.md has the result. Arm uses the same numbers, unmea
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
+from bitsweep.compiler.backends.algorithm import Ranked
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
 from bitsweep.compiler.backends.cpu.tiles import is_linear
-from bitsweep.compiler.backends.interface import Ranked
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
 
@@ -46,17 +45,17 @@ WITHIN_REACH = 1.8
 """Machines differ enough that an algorithm this much slower by the model may still win."""
 
 
-def varied(options: list[Ranked]) -> tuple[Choice, ...]:
+def varied(options: list[Ranked[Choice]]) -> tuple[Choice, ...]:
     """The best first, then the best of each other family, then the rest."""
     families: dict[object, Choice] = {}
     repeats: Counter[object] = Counter()
     spread = []
     for time, choice in options:
-        family = replace(choice, pixels=1, blocks=1, chunks=1, wraps=False, parts=1)
+        family = choice.family
         if time < WITHIN_REACH * options[0][0]:
             families.setdefault(family, choice)
         # Each repeat of a family or of a tile ranks lower, so that a few trials cover much.
-        tile = family, choice.pixels, choice.blocks
+        tile = family, choice.tile
         spread.append(
             (time * REPEATED_FAMILY ** repeats[family] * UNLIKELY_GAIN ** repeats[tile], choice)
         )

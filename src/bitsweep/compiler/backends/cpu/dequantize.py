@@ -8,7 +8,7 @@ from tvm.tirx.script import builder as T
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share, tile_start
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.ir.kernel import Choice, Half, Kernel
+from bitsweep.compiler.ir.kernel import Half, Kernel
 from bitsweep.compiler.ir.packing import BUNDLE, Packing
 from bitsweep.formats import format_of
 
@@ -24,7 +24,7 @@ def rounded(value: Expr, half: Half | None) -> Expr:
     return V.cast("float32", V.held(V.cast(half, value))) if half else value
 
 
-def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool = False) -> Buffer:
+def rounded_source(writer: Writer, kernel: Kernel, chunks: int, as_bits: bool = False) -> Buffer:
     """The source, or a rounded copy of it: in float32, or `as_bits` of bfloat16."""
     src, half = kernel.src, kernel.conv.rounding
     if not half:
@@ -44,7 +44,7 @@ def rounded_source(writer: Writer, kernel: Kernel, choice: Choice, as_bits: bool
         return copy
     copy = T.alloc_buffer((src.count,), element)
     # Each thread copies the rows that it goes on to read.
-    planes = src.blocks if src.batch == 1 and choice.chunks > 1 else 1
+    planes = src.blocks if src.batch == 1 and chunks > 1 else 1
     size = used // planes
     lanes = kernel.block if size >= kernel.block else 1
     vectors = -(-size // lanes)

@@ -1,5 +1,7 @@
 """Which output pixels make up each register tile, and where their windows lie."""
 
+from dataclasses import dataclass
+
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
@@ -9,13 +11,42 @@ from bitsweep.compiler.ir.kernel import Choice, Kernel, Window
 from bitsweep.compiler.ir.layout import Layout
 
 
+@dataclass(frozen=True)
+class Tiles(Choice):
+    """A register tile holds `pixels` outputs of `blocks` channel blocks.
+
+    The tiles are cut into `chunks` for the caches and the threads.
+    """
+
+    pixels: int = 1
+    blocks: int = 1
+    chunks: int = 1
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.pixels, self.blocks
+
+    def details(self) -> list[str]:
+        return [f"tile {self.pixels}x{self.blocks}", f"{self.chunks} chunks"]
+
+
+@dataclass(frozen=True)
+class PixelTiles(Tiles):
+    """Tiles of an image, which may run over the end of a row if it `wraps`."""
+
+    wraps: bool = False
+
+    def details(self) -> list[str]:
+        return [*super().details(), "across rows"] if self.wraps else super().details()
+
+
 def tile_count(dst: Layout, pixels: int, wraps: bool) -> int:
     if wraps:
         return -(-dst.pixels // pixels)
     return dst.batch * dst.height * -(-dst.width // pixels)
 
 
-def row_chunks(kernel: Kernel, choice: Choice, rows: V.Index | None) -> tuple[V.Index, V.Index]:
+def row_chunks(kernel: Kernel, choice: PixelTiles, rows: V.Index | None) -> tuple[V.Index, V.Index]:
     """How many tiles it has, in how many chunks. More `rows` than usual make more chunks."""
     usual = tile_count(kernel.dst, choice.pixels, choice.wraps)
     if rows is None:
@@ -25,7 +56,7 @@ def row_chunks(kernel: Kernel, choice: Choice, rows: V.Index | None) -> tuple[V.
 
 
 def tile_pixels(
-    dst: Layout, choice: Choice, tile: V.Index, rows: V.Index | None = None
+    dst: Layout, choice: PixelTiles, tile: V.Index, rows: V.Index | None = None
 ) -> list[Pixel]:
     """A tile that would overhang is moved back, and computes a few pixels again.
 

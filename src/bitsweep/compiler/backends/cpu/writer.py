@@ -21,13 +21,13 @@ from bitsweep.compiler.backends.addressing import (
     share,
     tile_start,
 )
+from bitsweep.compiler.backends.algorithm import Signature
 from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Tile
 from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
-from bitsweep.compiler.backends.interface import Signature
 from bitsweep.compiler.ir.epilogue import Activation, Parameter
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
 _CURVED_TOGETHER = 2
@@ -110,13 +110,13 @@ class Writer:
         fill_halo(self._out, self._kernel.dst, block, part, parts, self.hidden(0))
 
     @contextmanager
-    def row_tasks(self, choice: Choice, work: int) -> Iterator[RowTask]:
+    def row_tasks(self, chunks: int, work: int) -> Iterator[RowTask]:
         """The outer loop of a kernel that treats each channel block alone. It fills the halo."""
         dst = self._kernel.dst
-        with V.tasks(choice.chunks * dst.blocks, work) as task:
+        with V.tasks(chunks * dst.blocks, work) as task:
             chunk, block = T.Bind(task // dst.blocks), T.Bind(task % dst.blocks)
-            yield RowTask(dst, block, chunk, choice.chunks, self.hidden(0))
-            self.fill_halo(block, chunk, choice.chunks)
+            yield RowTask(dst, block, chunk, chunks, self.hidden(0))
+            self.fill_halo(block, chunk, chunks)
 
     def write_tile(self, tile: Tile, pixels: Sequence[Pixel], first_block: V.Index) -> None:
         vectors = self._kernel.block // tile[0][0].lanes

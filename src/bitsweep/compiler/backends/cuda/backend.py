@@ -1,12 +1,12 @@
 """The CUDA backend, and the table of its algorithms."""
 
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from tvm import tirx
 from tvm.target import Target
 
+from bitsweep.compiler.backends.algorithm import Algorithm
 from bitsweep.compiler.backends.cuda.gpu import Gpu
 from bitsweep.compiler.backends.cuda.ops import (
     attention,
@@ -18,23 +18,22 @@ from bitsweep.compiler.backends.cuda.ops import (
     weights,
     window,
 )
-from bitsweep.compiler.backends.cuda.writer import CudaWriter, aligned_parameters
-from bitsweep.compiler.backends.interface import Backend, Constants, Forms, Quantizing, Signature
+from bitsweep.compiler.backends.interface import Backend, Forms, Quantizing
 from bitsweep.compiler.ir.attention import Attention
-from bitsweep.compiler.ir.epilogue import Program
-from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.results.decoder import Decoder
 
-ALGORITHMS = {
-    "one-row": gemv.ALGORITHM,
-    **implicit_gemm.ALGORITHMS,
-    "depthwise": window.DEPTHWISE,
-    "product": batched_matmul.ALGORITHM,
-    "window": window.POOL,
-    "normalize": normalize.ALGORITHM,
-    "group-norm": normalize.GROUP_NORM,
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "one-row": gemv.Gemv,
+    "gemm": implicit_gemm.ImplicitGemm,
+    "mma": implicit_gemm.ImplicitGemm,
+    "wgmma": implicit_gemm.ImplicitGemm,
+    "depthwise": window.Depthwise,
+    "product": batched_matmul.TiledMatmul,
+    "window": window.Pooling,
+    "normalize": normalize.Normalization,
+    "group-norm": normalize.GroupNormalization,
 }
 _OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
 _HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{each.TEMPLATE}" for each in _OPS))
@@ -45,9 +44,6 @@ class Cuda(Backend):
     machine: Gpu
     algorithms, kernel_noun, packs_integers = ALGORITHMS, "CUDA kernel", False
     stores_halves, fuses_attention, prefill_rows = True, False, 128
-
-    def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
-        return _function(signature, choice, self.machine)
 
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
@@ -81,18 +77,6 @@ class Cuda(Backend):
             "CUDA's attention has no grouped queries, window, cap or scale of its own, and needs "
             f"heads whose size is a multiple of {self.block}"
         )
-
-    def epilogue_constants(
-        self, kernel: Kernel, program: Program, parameters: np.ndarray
-    ) -> Constants:
-        return {"parameters": aligned_parameters(kernel, program, parameters)}
-
-
-@cache
-def _function(signature: Signature, choice: Choice, gpu: Gpu) -> tirx.PrimFunc:
-    writer = CudaWriter(signature)
-    ALGORITHMS[choice.algorithm].emit(writer, signature.kernel, choice, gpu)
-    return writer.function
 
 
 def gpu_target(arch: str, host: Target) -> Target:

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.interface import Signature
+from bitsweep.compiler.backends.algorithm import Signature
 from bitsweep.compiler.ir.epilogue import Operation, Parameter, Program
 from bitsweep.compiler.ir.kernel import Conv, Kernel, Window
 from bitsweep.compiler.ir.launch import CudaKernel

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.ir import Call, Expr, Var
 
-from bitsweep.compiler.backends.interface import Constants, KernelData, Signature
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Signature
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
@@ -42,8 +42,11 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
         return signature, as_constants(constants)
 
     def look_up(graph: Graph, indices: Expr, call: KernelCall) -> Expr | None:
-        backend, choice = context.backend, call.choice
-        if not choice or not (weight := backend.algorithms[choice.algorithm].weight):
+        choice = call.choice
+        weight = choice and context.backend.algorithm(choice.algorithm).weight_reader(
+            call.kernel, choice
+        )
+        if not (choice and weight):
             return None
         signature, constants = prepared[call.weights] = prepare(graph, call, choice)
 
@@ -52,7 +55,7 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
 
             def element(*at: Expr) -> Expr:
                 row = tirx.Cast("int64", tokens[at[:-1]])
-                return weight(call.kernel, choice, backend.machine, named, row, at[-1])
+                return weight(named, row, at[-1])
 
             return te.compute((*tokens.shape, call.kernel.src.channels), element, "tied_rows")
 
@@ -201,7 +204,7 @@ def describe(
     return described, Work(
         described.implementation,
         2 * kernel.multiply_adds,
-        2 * backend.algorithms[choice.algorithm].multiply_adds(kernel, choice),
+        2 * backend.algorithm(choice.algorithm).multiply_adds(kernel, choice),
         math.peak if math else "fp32",
         kernel.activation_bytes,
         product=kernel.op.matrix_product(kernel),

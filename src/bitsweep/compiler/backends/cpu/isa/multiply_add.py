@@ -12,7 +12,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.interface import Multiplier
+from bitsweep.compiler.backends.algorithm import Multiplier
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 """From the sum so far, the activations and the weights, to the new sum."""

@@ -8,72 +8,78 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, share, tile_start
+from bitsweep.compiler.backends.algorithm import Ranked
 from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.operators.batched_matmul import PATTERN, BatchedMatmul
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
 
 
-def _emit(
-    writer: Writer, kernel: Kernel[BatchedMatmul], choice: Choice, isa: InstructionSet
-) -> None:
-    """A task copies a panel of one right matrix together, then multiplies rows by it."""
-    op, dst, math = kernel.op, kernel.dst, floats(isa)
-    *batch, rows = op.shape
-    left, right = writer.sources
-    panels, width, chunks = dst.blocks // choice.blocks, choice.blocks * kernel.block, choice.chunks
-    with V.tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
-        matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
-        position = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
+class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
+    operator = BatchedMatmul
+    choice_type = Tiles
+    patterns = (PATTERN,)
 
-        def start(first: int, strides: tuple[int, ...]) -> V.Index:
-            steps = (index * stride for index, stride in zip(position, strides, strict=False))
-            return T.Bind(sum(steps, T.int32(first)))
+    def multiplier(self, kernel: Kernel[BatchedMatmul]) -> Arithmetic:
+        return floats(self.machine)
 
-        left_start, right_start = (start(v.offset, v.strides) for v in (op.left, op.right))
-        out_start, first_block = start(0, op.row_strides), T.Bind(panel * choice.blocks)
-        packed = T.alloc_buffer((op.inner * width,), "float32")
-        down, across = op.right.strides[-2:]
-        with T.serial(op.inner) as k, T.serial(choice.blocks) as block:
-            row, column = right_start + k * down, (first_block + block) * kernel.block
-            if across == 1 and dst.channels % kernel.block == 0:
-                value = V.load(right, row + column, kernel.block)
-            else:
-                columns = (
-                    tirx.min(column + lane, dst.channels - 1) for lane in range(kernel.block)
-                )
-                value = V.join([right[row + each * across] for each in columns])
-            V.store(packed, k * width + block * kernel.block, value)
+    def choices(self, kernel: Kernel[BatchedMatmul]) -> Iterator[Ranked[Tiles]]:
+        math, (*batch, rows) = floats(self.machine), kernel.op.shape
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
+            tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
+            for chunks in {1, min(self.threads, tiles)} if pixels <= rows else ():
+                multiplying = tiles * costs.step_time(kernel, math, pixels, blocks)
+                time = panels * (multiplying + chunks * blocks * kernel.block)
+                time *= costs.imbalance(prod(batch) * chunks * panels, self.threads)
+                yield time, Tiles(self.name, pixels, blocks, chunks)
 
-        down, across = op.left.strides[-2:]
-        with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:
-            first = tile_start(index, choice.pixels, rows)
-            own = [first + i for i in range(choice.pixels)]
-            zero = V.splat(0, "float32", math.lanes)
-            tile = [[V.Register(zero) for _ in range(width // math.lanes)] for _ in own]
-            with T.serial(op.inner) as k:
-                positions = [left_start + row * down + k * across for row in own]
-                math.step(tile, left, positions, packed, k * width)
-            pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in own]
-            writer.write_tile(tile, pixels, first_block)
-        with T.serial(choice.blocks) as block:
-            writer.fill_halo(first_block + block, task // panels, prod(batch) * chunks)
+    def emit(self, writer: Writer, kernel: Kernel[BatchedMatmul], choice: Tiles) -> None:
+        """A task copies a panel of one right matrix together, then multiplies rows by it."""
+        op, dst, math = kernel.op, kernel.dst, floats(self.machine)
+        *batch, rows = op.shape
+        left, right = writer.sources
+        panels, width, chunks = (
+            dst.blocks // choice.blocks,
+            choice.blocks * kernel.block,
+            choice.chunks,
+        )
+        with V.tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
+            matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
+            position = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
 
+            def start(first: int, strides: tuple[int, ...]) -> V.Index:
+                steps = (index * stride for index, stride in zip(position, strides, strict=False))
+                return T.Bind(sum(steps, T.int32(first)))
 
-def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if not isinstance(op := kernel.op, BatchedMatmul):
-        return
-    math, (*batch, rows) = floats(isa), op.shape
-    for pixels, blocks in costs.register_tiles(kernel, isa, math):
-        tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
-        for chunks in {1, min(threads, tiles)} if pixels <= rows else ():
-            multiplying = tiles * costs.step_time(kernel, math, pixels, blocks)
-            time = panels * (multiplying + chunks * blocks * kernel.block)
-            time *= costs.imbalance(prod(batch) * chunks * panels, threads)
-            yield time, Choice("product", pixels, blocks, chunks)
+            left_start, right_start = (start(v.offset, v.strides) for v in (op.left, op.right))
+            out_start, first_block = start(0, op.row_strides), T.Bind(panel * choice.blocks)
+            packed = T.alloc_buffer((op.inner * width,), "float32")
+            down, across = op.right.strides[-2:]
+            with T.serial(op.inner) as k, T.serial(choice.blocks) as block:
+                row, column = right_start + k * down, (first_block + block) * kernel.block
+                if across == 1 and dst.channels % kernel.block == 0:
+                    value = V.load(right, row + column, kernel.block)
+                else:
+                    columns = (
+                        tirx.min(column + lane, dst.channels - 1) for lane in range(kernel.block)
+                    )
+                    value = V.join([right[row + each * across] for each in columns])
+                V.store(packed, k * width + block * kernel.block, value)
 
-
-ALGORITHM = Algorithm(_choices, _emit, (PATTERN,), arithmetic=lambda _, isa: floats(isa))
+            down, across = op.left.strides[-2:]
+            with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:
+                first = tile_start(index, choice.pixels, rows)
+                own = [first + i for i in range(choice.pixels)]
+                zero = V.splat(0, "float32", math.lanes)
+                tile = [[V.Register(zero) for _ in range(width // math.lanes)] for _ in own]
+                with T.serial(op.inner) as k:
+                    positions = [left_start + row * down + k * across for row in own]
+                    math.step(tile, left, positions, packed, k * width)
+                pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in own]
+                writer.write_tile(tile, pixels, first_block)
+            with T.serial(choice.blocks) as block:
+                writer.fill_halo(first_block + block, task // panels, prod(batch) * chunks)

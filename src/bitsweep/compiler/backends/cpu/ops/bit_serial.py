@@ -15,13 +15,14 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
+from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.isa.arithmetic import population_counts
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet, Tile
-from bitsweep.compiler.backends.cpu.tiles import tile_count, tile_pixels
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, Tile
+from bitsweep.compiler.backends.cpu.tiles import PixelTiles, tile_count, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
+from bitsweep.compiler.ir.kernel import Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.packing import own_offsets
 
@@ -40,20 +41,56 @@ def _positions(src: Layout) -> Layout:
     return replace(src, channels=1, block=1)
 
 
-def constants(
-    kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
-) -> dict[str, np.ndarray]:
-    """The weights are [panel][plane][ky][kx][word][output]."""
-    storage, (outputs, inputs) = kernel.conv.stored, weights.shape[:2]
-    lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
-    offsets = np.broadcast_to(lowest, outputs).astype(np.int32)
-    codes = ((weights - offsets[:, None, None, None]) // storage.step).astype(np.uint8)
-    padding = (0, -outputs % kernel.block), (0, 0), (0, 0), (0, -inputs % _WORD)
-    codes = np.pad(codes.transpose(0, 2, 3, 1), padding)
-    planes = np.stack([codes >> plane & 1 for plane in range(storage.bits)], axis=1)
-    words = np.ascontiguousarray(np.packbits(planes, axis=-1, bitorder="little")).view("<i4")
-    panels = words.reshape(kernel.dst.blocks // choice.blocks, choice.blocks * kernel.block, -1)
-    return {"weights": panels.swapaxes(1, 2).ravel(), "offsets": np.pad(offsets, padding[0])}
+class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
+    operator = Conv
+    choice_type = PixelTiles
+
+    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+        return population_counts(self.machine)
+
+    def multiply_adds(self, kernel: Kernel[Conv], choice: PixelTiles) -> int:
+        return kernel.multiply_adds * kernel.conv.source_bits * kernel.conv.weight_bits
+
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
+        if not kernel.conv.source_bits:
+            return
+        math, src, dst, conv = self.multiplier(kernel), kernel.src, kernel.dst, kernel.conv
+        steps = _words(src) * conv.window.taps * conv.source_bits * conv.weight_bits
+        splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source_bits
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
+            for wraps in costs.walks(kernel, pixels):
+                tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
+                each = steps * costs.step_time(kernel, math, pixels, blocks) + costs.TILE
+                each += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
+                time = costs.overlapped(tiles * panels * each + splitting, kernel.weight_bytes)
+                for rank, chunks in enumerate(
+                    {min(n, tiles): 0 for n in (self.threads * dst.batch, 1)}
+                ):
+                    choice = PixelTiles(self.name, pixels, blocks, chunks, wraps)
+                    spread = time * costs.imbalance(chunks * panels, self.threads)
+                    yield spread * costs.UNLIKELY_GAIN**rank, choice
+
+    def arrange_weights(
+        self,
+        kernel: Kernel[Conv],
+        choice: PixelTiles,
+        weights: np.ndarray,
+        scales: np.ndarray | None,
+    ) -> Constants:
+        """The weights are [panel][plane][ky][kx][word][output]."""
+        storage, (outputs, inputs) = kernel.conv.stored, weights.shape[:2]
+        lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
+        offsets = np.broadcast_to(lowest, outputs).astype(np.int32)
+        codes = ((weights - offsets[:, None, None, None]) // storage.step).astype(np.uint8)
+        padding = (0, -outputs % kernel.block), (0, 0), (0, 0), (0, -inputs % _WORD)
+        codes = np.pad(codes.transpose(0, 2, 3, 1), padding)
+        planes = np.stack([codes >> plane & 1 for plane in range(storage.bits)], axis=1)
+        words = np.ascontiguousarray(np.packbits(planes, axis=-1, bitorder="little")).view("<i4")
+        panels = words.reshape(kernel.dst.blocks // choice.blocks, choice.blocks * kernel.block, -1)
+        return {"weights": panels.swapaxes(1, 2).ravel(), "offsets": np.pad(offsets, padding[0])}
+
+    def emit(self, writer: Writer, kernel: Kernel[Conv], choice: PixelTiles) -> None:
+        _emit(writer, kernel, choice, self.multiplier(kernel))
 
 
 def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
@@ -95,9 +132,9 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
     return planes, sums
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: Arithmetic) -> None:
     src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
-    math, storage, words = population_counts(isa), conv.stored, _words(src)
+    storage, words = conv.stored, _words(src)
     (height, taps), (down, right) = window.size, window.dilation
     width, panels = choice.blocks * kernel.block, dst.blocks // choice.blocks
     plane_size, weight_plane = src.batch * src.rows * src.pitch, window.taps * words * width
@@ -148,30 +185,3 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
             compute(panel, tile_pixels(dst, choice, index))
         with T.serial(choice.blocks) as block:
             writer.fill_halo(panel * choice.blocks + block, chunk, choice.chunks)
-
-
-def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if not isinstance(kernel.op, Conv) or not kernel.conv.source_bits:
-        return
-    math, src, dst, conv = population_counts(isa), kernel.src, kernel.dst, kernel.conv
-    steps = _words(src) * conv.window.taps * conv.source_bits * conv.weight_bits
-    splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source_bits
-    for pixels, blocks in costs.register_tiles(kernel, isa, math):
-        for wraps in costs.walks(kernel, pixels):
-            tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
-            each = steps * costs.step_time(kernel, math, pixels, blocks) + costs.TILE
-            each += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
-            time = costs.overlapped(tiles * panels * each + splitting, kernel.weight_bytes)
-            for rank, chunks in enumerate({min(n, tiles): 0 for n in (threads * dst.batch, 1)}):
-                choice = Choice("bit-serial", pixels, blocks, chunks, wraps)
-                spread = time * costs.imbalance(chunks * panels, threads)
-                yield spread * costs.UNLIKELY_GAIN**rank, choice
-
-
-def _multiply_adds(kernel: Kernel, _choice: Choice) -> int:
-    return kernel.multiply_adds * kernel.conv.source_bits * kernel.conv.weight_bits
-
-
-ALGORITHM = Algorithm(
-    _choices, _emit, (), constants, lambda _, isa: population_counts(isa), _multiply_adds
-)

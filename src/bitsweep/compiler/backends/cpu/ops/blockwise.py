@@ -6,26 +6,27 @@ The weights are [channel block][input block][step][channel][depth], and two step
 share their bytes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share
+from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.block_rounding import RoundedBlocks, rounded_blocks
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
 from bitsweep.compiler.backends.cpu.isa.signed_bytes import code_arithmetic, lowest_code
-from bitsweep.compiler.backends.cpu.tiles import row_chunks, tile_pixels
+from bitsweep.compiler.backends.cpu.tiles import PixelTiles, row_chunks, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Constants, Ranked
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import own_offsets
 from bitsweep.formats import ACTIVATION_BLOCK
@@ -36,48 +37,90 @@ _MOST_ROWS = 8
 _STEPS_TOGETHER = 2
 
 
-def _arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
-    return code_arithmetic(kernel.conv.stored.bits, isa)
+class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
+    operator = Conv
+    choice_type = PixelTiles
+    is_exclusive = True
+
+    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+        return code_arithmetic(kernel.op.stored.bits, self.machine)
+
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
+        if not kernel.op.rounds_blocks:
+            return
+        math, rows = self.multiplier(kernel), kernel.dst.batch
+        chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * self.machine.lanes))
+        # Where there are registers enough, the float totals stay in them too.
+        each = 2 if self.machine.registers > 16 else 1
+        for vectors in (2, 1, 4):
+            blocks = max(vectors * math.lanes // kernel.block, 1)
+            vectors = blocks * kernel.block // math.lanes
+            most = (self.machine.registers - vectors - 1 - math.scratch) // (each * vectors)
+            most = max(min(most - most % math.together, _MOST_ROWS, rows), 1)
+            for pixels in (
+                range(most, max(most - 3, 0), -1) if kernel.dst.blocks % blocks == 0 else ()
+            ):
+                yield 1, PixelTiles(self.name, pixels, blocks, chunks, wraps=True)
+
+    def arrange_weights(
+        self,
+        kernel: Kernel[Conv],
+        choice: PixelTiles,
+        weights: np.ndarray,
+        scales: np.ndarray | None,
+    ) -> Constants:
+        assert scales is not None
+        storage, depth, outputs = kernel.conv.stored, self.multiplier(kernel).depth, len(weights)
+        tables = {"scales": scales.reshape(outputs, -1).astype(storage.scales)}
+        lowest = lowest_code(storage.bits, self.machine)
+        if storage.offset is None:
+            offsets = tables["offsets"] = own_offsets(weights, storage.group)[..., 0] - lowest
+            codes = weights.reshape(outputs, -1, storage.group) - offsets[..., None]
+        else:
+            codes = weights - np.array(storage.offset - lowest).astype(weights.dtype)
+        codes = codes.astype(np.uint8).reshape(outputs, -1, 8 // storage.bits, depth)
+        packed = codes[:, :, 0] if storage.bits == 8 else codes[:, :, 0] | codes[:, :, 1] << 4
+        arranged = {"weights": _by_block(packed, kernel.block).swapaxes(2, 3).view(np.int8)}
+        arranged |= {name: _by_block(table, kernel.block) for name, table in tables.items()}
+        return {name: array.ravel() for name, array in arranged.items()}
+
+    def weight_reader(self, kernel: Kernel[Conv], choice: PixelTiles) -> WeightReader:
+        return partial(self._weight, kernel)
+
+    def _weight(
+        self, kernel: Kernel[Conv], constants: Mapping[str, te.Tensor], output: Expr, column: Expr
+    ) -> Expr:
+        storage, size = kernel.conv.stored, kernel.block
+        depth, together, inputs = (
+            self.multiplier(kernel).depth,
+            8 // storage.bits,
+            kernel.src.channels,
+        )
+        block, lane, step = output // size, output % size, column // depth
+        row = block * (inputs // depth // together) + step // together
+        code = tirx.Cast(
+            "int32", constants["weights"][(row * size + lane) * depth + column % depth]
+        )
+        if together > 1 or not lowest_code(storage.bits, self.machine):
+            code = code >> tirx.Cast("int32", step % together * storage.bits) & 2**storage.bits - 1
+        entry = (block * (inputs // storage.group) + column // storage.group) * size + lane
+        if storage.offset is None:
+            code += tirx.Cast("int32", constants["offsets"][entry])
+        else:
+            code += storage.offset - lowest_code(storage.bits, self.machine)
+        return tirx.Cast("float32", code) * tirx.Cast("float32", constants["scales"][entry])
+
+    def for_one_row(self, kernel: Kernel[Conv], choice: PixelTiles) -> tuple[CpuAlgorithm, Choice]:
+        return self, PixelTiles(self.name, blocks=choice.blocks)
+
+    def emit(self, writer: Writer, kernel: Kernel[Conv], choice: PixelTiles) -> None:
+        _Emitter(writer, kernel, choice, self.machine, self.multiplier(kernel)).emit()
 
 
 def _by_block(values: np.ndarray, size: int) -> np.ndarray:
     """From [channel][...] to [channel block][...][channel]."""
     padded = np.pad(values, ((0, -len(values) % size), *[(0, 0)] * (values.ndim - 1)))
     return np.moveaxis(padded.reshape(-1, size, *values.shape[1:]), 1, -1)
-
-
-def _constants(
-    kernel: Kernel, _choice: Choice, isa: InstructionSet, weights: np.ndarray, scales: np.ndarray
-) -> Constants:
-    storage, depth, outputs = kernel.conv.stored, _arithmetic(kernel, isa).depth, len(weights)
-    tables = {"scales": scales.reshape(outputs, -1).astype(storage.scales)}
-    lowest = lowest_code(storage.bits, isa)
-    if storage.offset is None:
-        offsets = tables["offsets"] = own_offsets(weights, storage.group)[..., 0] - lowest
-        codes = weights.reshape(outputs, -1, storage.group) - offsets[..., None]
-    else:
-        codes = weights - np.array(storage.offset - lowest).astype(weights.dtype)
-    codes = codes.astype(np.uint8).reshape(outputs, -1, 8 // storage.bits, depth)
-    packed = codes[:, :, 0] if storage.bits == 8 else codes[:, :, 0] | codes[:, :, 1] << 4
-    arranged = {"weights": _by_block(packed, kernel.block).swapaxes(2, 3).view(np.int8)}
-    arranged |= {name: _by_block(table, kernel.block) for name, table in tables.items()}
-    return {name: array.ravel() for name, array in arranged.items()}
-
-
-def _weight(kernel: Kernel, _choice: Choice, isa: InstructionSet, *at: Any) -> Expr:
-    (constants, output, column), storage, size = at, kernel.conv.stored, kernel.block
-    depth, together, inputs = _arithmetic(kernel, isa).depth, 8 // storage.bits, kernel.src.channels
-    block, lane, step = output // size, output % size, column // depth
-    row = block * (inputs // depth // together) + step // together
-    code = tirx.Cast("int32", constants["weights"][(row * size + lane) * depth + column % depth])
-    if together > 1 or not lowest_code(storage.bits, isa):
-        code = code >> tirx.Cast("int32", step % together * storage.bits) & 2**storage.bits - 1
-    entry = (block * (inputs // storage.group) + column // storage.group) * size + lane
-    if storage.offset is None:
-        code += tirx.Cast("int32", constants["offsets"][entry])
-    else:
-        code += storage.offset - lowest_code(storage.bits, isa)
-    return tirx.Cast("float32", code) * tirx.Cast("float32", constants["scales"][entry])
 
 
 def _nibble(both: Expr, half: int) -> Expr:
@@ -98,7 +141,7 @@ class _Panel:
 class _Emitter:
     writer: Writer
     kernel: Kernel
-    choice: Choice
+    choice: PixelTiles
     isa: InstructionSet
     math: Arithmetic
 
@@ -217,28 +260,3 @@ class _Emitter:
                 step(run * together + index, half)
         math.interleave(tile)
         return tile
-
-
-def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
-    _Emitter(writer, kernel, choice, isa, _arithmetic(kernel, isa)).emit()
-
-
-def _choices(kernel: Kernel, isa: InstructionSet, _threads: int) -> Iterator[Ranked]:
-    if not isinstance(kernel.op, Conv) or not kernel.op.rounds_blocks:
-        return
-    math, rows = _arithmetic(kernel, isa), kernel.dst.batch
-    chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * isa.lanes))
-    # Where there are registers enough, the float totals stay in them too.
-    each = 2 if isa.registers > 16 else 1
-    for vectors in (2, 1, 4):
-        blocks = max(vectors * math.lanes // kernel.block, 1)
-        vectors = blocks * kernel.block // math.lanes
-        most = (isa.registers - vectors - 1 - math.scratch) // (each * vectors)
-        most = max(min(most - most % math.together, _MOST_ROWS, rows), 1)
-        for pixels in range(most, max(most - 3, 0), -1) if kernel.dst.blocks % blocks == 0 else ():
-            yield 1, Choice("blockwise", pixels, blocks, chunks, wraps=True)
-
-
-ALGORITHM = Algorithm(
-    _choices, _emit, (), _constants, _arithmetic, is_exclusive=True, weight=_weight
-)

@@ -1,6 +1,5 @@
 """Concatenation along the channels, from blocked tensors to a blocked one, with an epilogue."""
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 
@@ -11,30 +10,17 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import RowTask, Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import Pattern, as_image, axes_of
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
-from bitsweep.compiler.ir.kernel import Choice, Concat, Kernel
+from bitsweep.compiler.ir.kernel import Concat, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.moves import is_move
 
 _Part = tuple[Buffer, Layout, int]
 """A source, and its first channel in the result."""
-
-
-def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
-    starts = [0, *accumulate(source.channels for source in kernel.sources[:-1])]
-    parts = list(zip(writer.sources, kernel.sources, starts, strict=True))
-    with writer.row_tasks(choice, kernel.dst.count) as task:
-        if any(start % kernel.block for start in starts):
-            _shift_lanes(writer, task, parts)
-        else:
-            for part in parts:
-                _copy_block(writer, task, *part)
 
 
 def _copy_block(writer: Writer, task: RowTask, source: Buffer, layout: Layout, start: int) -> None:
@@ -66,11 +52,6 @@ def _shift_lanes(writer: Writer, task: RowTask, parts: list[_Part]) -> None:
         writer.write_row(task, image, y, lambda x: V.load(row, x * pitch + lanes, lanes))
 
 
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Concat):
-        yield from ((1, Choice("concat", chunks=n)) for n in costs.row_chunks(kernel.dst, threads))
-
-
 def _parts(graph: Graph, call: Call) -> list[Expr]:
     return list(graph.value(call.args[0]).fields)
 
@@ -88,8 +69,16 @@ def _refusal(graph: Graph, call: Call) -> str | None:
     return "its parts are rearranged in the plain layout" if is_rearranged else None
 
 
-ALGORITHM = Algorithm(
-    _choices,
-    _emit,
-    (Pattern(("concat",), _build, _refusal, sources=_parts, opens=lambda _: "images"),),
-)
+class Concatenation(RowAlgorithm[Concat]):
+    operator = Concat
+    patterns = (Pattern(("concat",), _build, _refusal, sources=_parts, opens=lambda _: "images"),)
+
+    def emit(self, writer: Writer, kernel: Kernel[Concat], choice: RowChunks) -> None:
+        starts = [0, *accumulate(source.channels for source in kernel.sources[:-1])]
+        parts = list(zip(writer.sources, kernel.sources, starts, strict=True))
+        with writer.row_tasks(choice.chunks, kernel.dst.count) as task:
+            if any(start % kernel.block for start in starts):
+                _shift_lanes(writer, task, parts)
+            else:
+                for part in parts:
+                    _copy_block(writer, task, *part)

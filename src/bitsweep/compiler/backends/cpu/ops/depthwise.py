@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -11,13 +11,15 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, offset, tile_start
+from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in, rounded_source
 from bitsweep.compiler.backends.cpu.isa.arithmetic import lane_arithmetic
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import BUNDLE, Packing
 
 _MOST_HELD_TAPS = 7
@@ -27,21 +29,6 @@ def held_taps(kernel: Kernel) -> int:
     """How many weights of a kernel row are in registers at a time."""
     width = kernel.conv.window.size[1]
     return max(n for n in range(1, _MOST_HELD_TAPS + 1) if width % n == 0)
-
-
-def constants(
-    kernel: Kernel, choice: Choice, isa: InstructionSet, weights: np.ndarray, _scales: None
-) -> dict[str, np.ndarray]:
-    """The weights are [block][tap][lane]."""
-    taps = np.pad(weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0)))
-    ordered = taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2)
-    if not (packing := _packing(kernel)):
-        return {"weights": ordered.ravel()}
-    if kernel.conv.stored.offset is not None:
-        return packing.encode(ordered, weights, None)
-    offsets = np.minimum(ordered.min(axis=1, keepdims=True), 0)
-    codes = ordered.astype(np.int16) - offsets
-    return packing.encode(codes, weights, None) | {"offsets": offsets.ravel()}
 
 
 def _packing(kernel: Kernel) -> Packing | None:
@@ -78,59 +65,101 @@ def _own_weights(writer: Writer, kernel: Kernel, block: V.Index) -> tuple[Buffer
     return unpacked, T.Bind(block * taps - first * BUNDLE)
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
-    src, dst, window = kernel.src, kernel.dst, kernel.conv.window
-    math, count, taps = lane_arithmetic(kernel.conv, isa), choice.pixels, held_taps(kernel)
-    (height, width), (down, right) = window.size, window.dilation
-    source = rounded_source(writer, kernel, choice)
-    uses = defaultdict(list)
-    for pixel, tap in np.ndindex(count, taps):
-        uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
+@dataclass(frozen=True)
+class DepthwiseChoice(Choice):
+    """A run of `pixels` outputs is in registers, and the rows are cut into `chunks`."""
 
-    def accumulate(block: V.Index, corner: V.Index, lane: V.Index) -> list[V.Register]:
-        initial = V.splat(0, "float32", math.lanes)
-        if kernel.is_integer:
-            initial = V.load(writer.constants["starts"], block * kernel.block + lane, math.lanes)
-        sums = [V.Register(initial) for _ in range(count)]
-        with T.serial(height) as ky, T.serial(width // taps) as run:
-            first = (first_row + ky * width + run * taps) * kernel.block + lane
-            weights = [V.held(math.weight(stored, first + i * kernel.block)) for i in range(taps)]
-            start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
-            for column in sorted(uses):
-                value = V.held(math.activation(source, start + column * kernel.block))
-                for pixel, tap in uses[column]:
-                    math.add_product(sums[pixel], value, weights[tap])
-        return sums
+    pixels: int = 1
+    chunks: int = 1
 
-    with writer.row_tasks(choice, kernel.multiply_adds // math.lanes) as task:
-        stored, first_row = _own_weights(writer, kernel, task.block)
-        row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
-        with task.rows() as (image, y):
-            top = y * window.stride[0] - window.padding[0]
-            tiles, parts = -(-dst.width // count), kernel.block // math.lanes
-            with T.serial(tiles) as tile, T.serial(parts) as part:
-                x, lane = tile_start(tile, count, dst.width), part * math.lanes
-                left = x * window.stride[1] - window.padding[1]
-                corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
-                for pixel, total in enumerate(accumulate(task.block, corner, lane)):
-                    V.store(row, (x + pixel) * kernel.block + lane, total.get())
-            writer.write_row(task, image, y, lambda x: V.load(row, x * kernel.block, kernel.block))
+    @property
+    def tile(self) -> int:
+        return self.pixels
+
+    def details(self) -> list[str]:
+        return Tiles(self.algorithm, self.pixels, chunks=self.chunks).details()
 
 
-def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if not kernel.is_depthwise:
-        return
-    math, taps = lane_arithmetic(kernel.conv, isa), held_taps(kernel)
-    free = (isa.registers - taps - 1 - math.scratch) // math.spread
-    most = min(free, kernel.dst.width, costs.MOST_PIXELS + 2)
-    for pixels in range(1, most + 1):
-        loads = costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
-        each = taps * max(pixels, math.pipeline - 2) + loads + costs.DEPTHWISE_RUN
-        for rank, chunks in enumerate(costs.row_chunks(kernel.dst, threads)):
-            time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
-            yield time, Choice("depthwise", pixels, chunks=chunks)
+class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
+    operator = Conv
+    choice_type = DepthwiseChoice
 
+    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+        return lane_arithmetic(kernel.op, self.machine)
 
-ALGORITHM = Algorithm(
-    _choices, _emit, (), constants, lambda kernel, isa: lane_arithmetic(kernel.conv, isa)
-)
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DepthwiseChoice]]:
+        if not kernel.is_depthwise:
+            return
+        math, taps = self.multiplier(kernel), held_taps(kernel)
+        free = (self.machine.registers - taps - 1 - math.scratch) // math.spread
+        most = min(free, kernel.dst.width, costs.MOST_PIXELS + 2)
+        for pixels in range(1, most + 1):
+            loads = costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
+            each = taps * max(pixels, math.pipeline - 2) + loads + costs.DEPTHWISE_RUN
+            for rank, chunks in enumerate(costs.row_chunks(kernel.dst, self.threads)):
+                time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
+                yield time, DepthwiseChoice(self.name, pixels, chunks)
+
+    def arrange_weights(
+        self,
+        kernel: Kernel[Conv],
+        choice: DepthwiseChoice,
+        weights: np.ndarray,
+        scales: np.ndarray | None,
+    ) -> Constants:
+        """The weights are [block][tap][lane]."""
+        taps = np.pad(
+            weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0))
+        )
+        ordered = taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2)
+        if not (packing := _packing(kernel)):
+            return {"weights": ordered.ravel()}
+        if kernel.conv.stored.offset is not None:
+            return packing.encode(ordered, weights, None)
+        offsets = np.minimum(ordered.min(axis=1, keepdims=True), 0)
+        codes = ordered.astype(np.int16) - offsets
+        return packing.encode(codes, weights, None) | {"offsets": offsets.ravel()}
+
+    def emit(self, writer: Writer, kernel: Kernel[Conv], choice: DepthwiseChoice) -> None:
+        src, dst, window = kernel.src, kernel.dst, kernel.conv.window
+        math, count, taps = self.multiplier(kernel), choice.pixels, held_taps(kernel)
+        (height, width), (down, right) = window.size, window.dilation
+        source = rounded_source(writer, kernel, choice.chunks)
+        uses = defaultdict(list)
+        for pixel, tap in np.ndindex(count, taps):
+            uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
+
+        def accumulate(block: V.Index, corner: V.Index, lane: V.Index) -> list[V.Register]:
+            initial = V.splat(0, "float32", math.lanes)
+            if kernel.is_integer:
+                initial = V.load(
+                    writer.constants["starts"], block * kernel.block + lane, math.lanes
+                )
+            sums = [V.Register(initial) for _ in range(count)]
+            with T.serial(height) as ky, T.serial(width // taps) as run:
+                first = (first_row + ky * width + run * taps) * kernel.block + lane
+                weights = [
+                    V.held(math.weight(stored, first + i * kernel.block)) for i in range(taps)
+                ]
+                start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
+                for column in sorted(uses):
+                    value = V.held(math.activation(source, start + column * kernel.block))
+                    for pixel, tap in uses[column]:
+                        math.add_product(sums[pixel], value, weights[tap])
+            return sums
+
+        with writer.row_tasks(choice.chunks, kernel.multiply_adds // math.lanes) as task:
+            stored, first_row = _own_weights(writer, kernel, task.block)
+            row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
+            with task.rows() as (image, y):
+                top = y * window.stride[0] - window.padding[0]
+                tiles, parts = -(-dst.width // count), kernel.block // math.lanes
+                with T.serial(tiles) as tile, T.serial(parts) as part:
+                    x, lane = tile_start(tile, count, dst.width), part * math.lanes
+                    left = x * window.stride[1] - window.padding[1]
+                    corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
+                    for pixel, total in enumerate(accumulate(task.block, corner, lane)):
+                        V.store(row, (x + pixel) * kernel.block + lane, total.get())
+                writer.write_row(
+                    task, image, y, lambda x: V.load(row, x * kernel.block, kernel.block)
+                )

@@ -1,73 +1,159 @@
 """Direct convolution and dense layers, for any shape, stride, dilation and grouping."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
+from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import rounded_source, unpacked
 from bitsweep.compiler.backends.cpu.isa import bfloat
 from bitsweep.compiler.backends.cpu.isa.arithmetic import direct_arithmetic
 from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
-from bitsweep.compiler.backends.cpu.tiles import is_linear, row_chunks, tile_count, tile_pixels
+from bitsweep.compiler.backends.cpu.ops import gemv
+from bitsweep.compiler.backends.cpu.tiles import (
+    PixelTiles,
+    Tiles,
+    is_linear,
+    row_chunks,
+    tile_count,
+    tile_pixels,
+)
+from bitsweep.compiler.backends.cpu.weight_panels import (
+    panel_packing,
+    panel_weights,
+    window_row_size,
+)
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
-from bitsweep.compiler.ir.packing import Packing
-from bitsweep.compiler.ir.panels import Panels, weight_rows
-from bitsweep.formats import FORMATS
+from bitsweep.compiler.ir.panels import Panels
 
 _CACHE_LINE = 64
 
 
-def _row_size(kernel: Kernel, width: int, depth: int) -> int:
-    return -(-kernel.conv.window.size[1] * kernel.src.block // depth) * depth * width
+@dataclass(frozen=True)
+class DirectChoice(PixelTiles):
+    """The output channels are cut into `parts` for the threads. A task takes them panel by panel,
+    or tile by tile if `panels_inside`. With `fetches_source`, it prefetches its next input block.
+    """
+
+    parts: int = 1
+    fetches_source: bool = False
+    panels_inside: bool = False
+
+    @property
+    def family(self) -> Hashable:
+        return self.algorithm, self.fetches_source, self.panels_inside
+
+    def details(self) -> list[str]:
+        options = {
+            f"{self.parts} parts": self.parts > 1,
+            "across rows": self.wraps,
+            "source prefetched": self.fetches_source,
+            "panels inside": self.panels_inside,
+        }
+        return Tiles.details(self) + [words for words, applies in options.items() if applies]
 
 
-def _packing(kernel: Kernel, choice: Choice, math: Arithmetic) -> Packing | None:
-    """None if the weights are multiplied as they are stored."""
-    conv, width = kernel.conv, choice.blocks * kernel.block
-    if not conv.storage or math.kind == "bf16":
-        return None
-    size = Panels(kernel, width).span * conv.window.size[0] * _row_size(kernel, width, math.depth)
-    rows, lanes = size // (width * math.depth), kernel.block * math.depth
-    return Packing(
-        conv.storage, rows, choice.blocks, lanes, math.depth, kernel.block, conv.window.taps
-    )
+class Direct(CpuAlgorithm[Conv, DirectChoice]):
+    operator = Conv
+    choice_type = DirectChoice
+    patterns = CONVOLUTION, DENSE
+
+    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+        return direct_arithmetic(kernel.op, self.machine)
+
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DirectChoice]]:
+        if kernel.is_only_bit_serial or kernel.is_depthwise or kernel.conv.rounds_blocks:
+            return
+        math = self.multiplier(kernel)
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
+            for wraps in costs.walks(kernel, pixels):
+                tiling = DirectChoice(self.name, pixels, blocks, wraps=wraps)
+                yield from self._divisions(kernel, math, tiling)
+
+    def _divisions(
+        self, kernel: Kernel[Conv], math: Arithmetic, tiling: DirectChoice
+    ) -> Iterator[Ranked[DirectChoice]]:
+        """The ways to share one size of tile among the threads."""
+        src, dst, conv, threads = kernel.src, kernel.dst, kernel.op, self.threads
+        pixels, blocks = tiling.tile
+        weight_bytes, source_bytes = kernel.weight_bytes, conv.source_bytes(kernel)
+        cache_bytes = costs.CACHE_BYTES_PER_LANE * self.machine.lanes
+        cached = max(-(-source_bytes // cache_bytes), 1)
+        unpacking = 0.0
+        if conv.storage and math.kind != "bf16":
+            unpacking = costs.UNPACKED_VECTOR * kernel.weight_count / (math.lanes * math.depth)
+        tiles, panels = tile_count(dst, pixels, tiling.wraps), dst.blocks // blocks
+        inputs = min(src.channels, max(src.channels // conv.groups, blocks * kernel.block))
+        steps = inputs * conv.window.taps / math.depth
+        multiplying = steps * costs.step_time(kernel, math, pixels, blocks)
+        tile_time = multiplying + tiling.wraps * costs.WRAPPED_PIXEL * pixels + costs.TILE
+        by_rows = costs.round_up(cached, threads)
+        keeps_weights = panels > 1 and weight_bytes < cache_bytes and not kernel.is_open
+        for chunks in {min(n, tiles) for n in (1, cached, by_rows, 2 * by_rows, 4 * by_rows)}:
+            # Threads share whichever operand they do not split, and big chunks leave the cache.
+            reread = source_bytes * (panels if chunks < cached else 0) / 4
+            shared = weight_bytes * chunks + source_bytes * max(threads / chunks, 1)
+            time = tiles * panels * tile_time + chunks * unpacking
+            time *= costs.imbalance(chunks * panels, threads)
+            time = costs.overlapped(time + costs.SHARED_BYTE * (shared + reread), weight_bytes)
+            choice = replace(tiling, chunks=chunks)
+            yield time, choice
+            if chunks > 1 and panels % threads == 0 and threads > 1:
+                yield costs.UNLIKELY_GAIN * time, replace(choice, parts=threads)
+            if keeps_weights and chunks == min(by_rows, tiles):
+                yield costs.NEAR_TIE * time, replace(choice, panels_inside=True)
+            if not kernel.is_integer and inputs > 4 * kernel.block and dst.pixels > 1:
+                yield costs.LIKELY_GAIN * time, replace(choice, fetches_source=True)
+
+    def arrange_weights(
+        self,
+        kernel: Kernel[Conv],
+        choice: DirectChoice,
+        weights: np.ndarray,
+        scales: np.ndarray | None,
+    ) -> Constants:
+        return panel_weights(kernel, choice.blocks, self.multiplier(kernel), weights, scales)
+
+    def weight_reader(self, kernel: Kernel[Conv], choice: DirectChoice) -> WeightReader:
+        """Of float32 weights."""
+        width = choice.blocks * kernel.block
+
+        def weight(constants: Mapping[str, te.Tensor], output: Expr, column: Expr) -> Expr:
+            row = output // width * kernel.src.blocks * kernel.src.block + column
+            return constants["weights"][row * width + output % width]
+
+        return weight
+
+    def for_one_row(
+        self, kernel: Kernel[Conv], choice: DirectChoice
+    ) -> tuple[CpuAlgorithm, Choice]:
+        packed = gemv.Gemv(gemv.NAME, self.machine, self.threads)
+        if any(packed.choices(kernel)):
+            return packed, gemv.GemvChoice(gemv.NAME, choice.blocks)
+        return self, DirectChoice(self.name, blocks=choice.blocks)
+
+    def emit(self, writer: Writer, kernel: Kernel[Conv], choice: DirectChoice) -> None:
+        _emit(writer, kernel, choice, self.machine)
 
 
-def constants(
-    kernel: Kernel,
-    choice: Choice,
-    isa: InstructionSet,
-    weights: np.ndarray,
-    scales: np.ndarray | None,
-) -> dict[str, np.ndarray]:
-    math = direct_arithmetic(kernel.conv, isa)
-    ordered = weight_rows(kernel, weights, choice.blocks * kernel.block, math.depth).ravel()
-    if packing := _packing(kernel, choice, math):
-        return packing.encode(ordered, weights, scales)
-    if math.kind == "bf16":
-        ordered = ordered.astype(FORMATS["bfloat16"].weights).view(np.uint16)
-    return {"weights": ordered}
-
-
-def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, isa: InstructionSet) -> None:
     src, dst, window = kernel.src, kernel.dst, kernel.conv.window
     math = direct_arithmetic(kernel.conv, isa)
     stored, width = writer.constants["weights"], choice.blocks * kernel.block
-    panels, packing = Panels(kernel, width), _packing(kernel, choice, math)
+    panels, packing = Panels(kernel, width), panel_packing(kernel, choice.blocks, math)
     span, (height, taps) = panels.span, window.size
-    row_size = _row_size(kernel, width, math.depth)
+    row_size = window_row_size(kernel, width, math.depth)
     panel_size = packing.size if packing else span * height * row_size
     stored_size = packing.stored_bytes if packing else panel_size
     tiles, chunks = row_chunks(kernel, choice, writer.rows)
@@ -78,7 +164,7 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
     lines_ahead = -(-row_lines // max(usual_tiles // choice.chunks, 1))
     if isa.bfloat_dot and math.kind == "bf16":
         bfloat.define_dot(isa.bfloat_dot, isa.lanes)
-    source = rounded_source(writer, kernel, choice, as_bits=math.kind == "bf16")
+    source = rounded_source(writer, kernel, choice.chunks, as_bits=math.kind == "bf16")
 
     def accumulate(
         tile: Tile,
@@ -157,62 +243,3 @@ def _emit(writer: Writer, kernel: Kernel, choice: Choice, isa: InstructionSet) -
                 compute(first_panel + panel, start + panel * panel_size, pixels, index - first_tile)
         with T.serial(inside * choice.blocks) as block:
             writer.fill_halo(first_panel * choice.blocks + block, chunk, choice.chunks)
-
-
-def _choices(kernel: Kernel, isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if not isinstance(kernel.op, Conv) or kernel.is_only_bit_serial or kernel.is_depthwise:
-        return
-    if kernel.conv.rounds_blocks:
-        return
-    src, dst, conv = kernel.src, kernel.dst, kernel.conv
-    math = direct_arithmetic(conv, isa)
-    weight_bytes, source_bytes = kernel.weight_bytes, conv.source_bytes(kernel)
-    unpacks = conv.storage and math.kind != "bf16"
-    unpacking = (
-        costs.UNPACKED_VECTOR * kernel.weight_count / (math.lanes * math.depth) if unpacks else 0
-    )
-    cached = max(-(-source_bytes // (costs.CACHE_BYTES_PER_LANE * isa.lanes)), 1)
-    for pixels, blocks in costs.register_tiles(kernel, isa, math):
-        for wraps in costs.walks(kernel, pixels):
-            tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
-            inputs = min(src.channels, max(src.channels // conv.groups, blocks * kernel.block))
-            steps = inputs * conv.window.taps / math.depth
-            multiplying = steps * costs.step_time(kernel, math, pixels, blocks)
-            each = multiplying + wraps * costs.WRAPPED_PIXEL * pixels + costs.TILE
-            by_rows = costs.round_up(cached, threads)
-            for chunks in {min(n, tiles) for n in (1, cached, by_rows, 2 * by_rows, 4 * by_rows)}:
-                # Threads share whichever operand they do not split, and big chunks leave the cache.
-                reread = source_bytes * (panels if chunks < cached else 0) / 4
-                shared = weight_bytes * chunks + source_bytes * max(threads / chunks, 1)
-                time = (tiles * panels * each + chunks * unpacking) * costs.imbalance(
-                    chunks * panels, threads
-                )
-                time = costs.overlapped(time + costs.SHARED_BYTE * (shared + reread), weight_bytes)
-                choice = Choice("direct", pixels, blocks, chunks, wraps)
-                yield time, choice
-                if chunks > 1 and panels % threads == 0 and threads > 1:
-                    yield costs.UNLIKELY_GAIN * time, replace(choice, parts=threads)
-                is_cached = weight_bytes < costs.CACHE_BYTES_PER_LANE * isa.lanes
-                if (
-                    panels > 1
-                    and is_cached
-                    and not kernel.is_open
-                    and chunks == min(by_rows, tiles)
-                ):
-                    yield costs.NEAR_TIE * time, replace(choice, panels_inside=True)
-                if not kernel.is_integer and inputs > 4 * kernel.block and dst.pixels > 1:
-                    yield costs.LIKELY_GAIN * time, replace(choice, fetches_source=True)
-
-
-def _weight(kernel: Kernel, choice: Choice, _isa: InstructionSet, *at: Any) -> Expr:
-    """Of float32 weights."""
-    (stored, output, column), width = at, choice.blocks * kernel.block
-    row = output // width * kernel.src.blocks * kernel.src.block + column
-    return stored["weights"][row * width + output % width]
-
-
-def _arithmetic(kernel: Kernel, isa: InstructionSet) -> Arithmetic:
-    return direct_arithmetic(kernel.conv, isa)
-
-
-ALGORITHM = Algorithm(_choices, _emit, (CONVOLUTION, DENSE), constants, _arithmetic, weight=_weight)

@@ -1,7 +1,5 @@
 """Group norm, from moments that the threads sum by rows."""
 
-from collections.abc import Iterator
-
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
@@ -9,12 +7,10 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block, share
-from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.operators.group_norm import PATTERN, GroupNorm
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
 
@@ -74,26 +70,25 @@ def _statistics(moments: Buffer, kernel: Kernel[GroupNorm], chunks: int) -> Buff
     return found
 
 
-def _emit(writer: Writer, kernel: Kernel[GroupNorm], choice: Choice, isa: InstructionSet) -> None:
-    src, lanes = kernel.src, kernel.block
-    chunks = min(max(choice.chunks // src.batch, 1), src.height)
-    found = _statistics(_moments(writer, src, chunks), kernel, chunks)
-    with writer.row_tasks(choice, src.count) as task, task.rows() as (image, y):
-        mean, gain = (
-            V.held(V.load(found, ((2 * image + index) * src.blocks + task.block) * lanes, lanes))
-            for index in range(2)
-        )
+class GroupNormalization(RowAlgorithm[GroupNorm]):
+    operator = GroupNorm
+    patterns = (PATTERN,)
 
-        def normal(x: V.Index) -> Expr:
-            return (load_block(writer.source, src, task.block, Pixel(image, y, x)) - mean) * gain
+    def emit(self, writer: Writer, kernel: Kernel[GroupNorm], choice: RowChunks) -> None:
+        src, lanes = kernel.src, kernel.block
+        chunks = min(max(choice.chunks // src.batch, 1), src.height)
+        found = _statistics(_moments(writer, src, chunks), kernel, chunks)
+        with writer.row_tasks(choice.chunks, src.count) as task, task.rows() as (image, y):
+            mean, gain = (
+                V.held(
+                    V.load(found, ((2 * image + index) * src.blocks + task.block) * lanes, lanes)
+                )
+                for index in range(2)
+            )
 
-        writer.write_row(task, image, y, normal)
+            def normal(x: V.Index) -> Expr:
+                return (
+                    load_block(writer.source, src, task.block, Pixel(image, y, x)) - mean
+                ) * gain
 
-
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, GroupNorm):
-        for chunks in costs.row_chunks(kernel.dst, threads):
-            yield 1, Choice("group-norm", chunks=chunks)
-
-
-ALGORITHM = Algorithm(_choices, _emit, (PATTERN,))
+            writer.write_row(task, image, y, normal)

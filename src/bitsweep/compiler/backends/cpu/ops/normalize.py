@@ -1,8 +1,8 @@
 """Softmax, layer norm and RMS norm, over the channels of each pixel."""
 
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import add
 
 import numpy as np
 from tvm import tirx
@@ -11,12 +11,12 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import load_block, nth_pixel, share
+from bitsweep.compiler.backends.algorithm import Ranked
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.operators.normalize import PATTERN, Normalize
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
 _Blocks = Callable[[V.Index], Expr]
@@ -40,7 +40,7 @@ class _Channels:
         return V.across_lanes(total, combine)
 
     def mean(self, values: _Blocks) -> Expr:
-        total = self.reduce(values, operator.add, 0)
+        total = self.reduce(values, add, 0)
         return V.held(total / V.splat(self.layout.channels, "float32", self.layout.block))
 
 
@@ -66,35 +66,34 @@ def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
         V.store(
             powers, block * lanes, ActivationFunctions(lanes).exp2(below * V.like(below, LOG2_E))
         )
-    total = channels.reduce(lambda block: V.load(powers, block * lanes, lanes), operator.add, 0)
+    total = channels.reduce(lambda block: V.load(powers, block * lanes, lanes), add, 0)
     gain = V.held(V.like(total, 1) / total)
     return lambda block: V.load(powers, block * lanes, lanes) * gain
 
 
-def _emit(writer: Writer, kernel: Kernel[Normalize], choice: Choice, isa: InstructionSet) -> None:
-    src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
-    pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
-    with V.tasks(chunks, src.count) as chunk:
-        own = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
-        with T.serial(*own) as index:
-            pixel = nth_pixel(index, src.batch, src.height, src.width)
+class Normalization(RowAlgorithm[Normalize]):
+    operator = Normalize
+    patterns = (PATTERN,)
 
-            def read(block: V.Index) -> Expr:
-                return load_block(writer.source, src, block, pixel)
+    def choices(self, kernel: Kernel[Normalize]) -> Iterator[Ranked[RowChunks]]:
+        yield 1, RowChunks(self.name, min(self.threads, kernel.dst.pixels))
 
-            if op.function == "softmax":
-                result = _softmax(channels, read)
-            else:
-                result = _layer_norm(channels, read, op)
+    def emit(self, writer: Writer, kernel: Kernel[Normalize], choice: RowChunks) -> None:
+        src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
+        pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
+        with V.tasks(chunks, src.count) as chunk:
+            own = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
+            with T.serial(*own) as index:
+                pixel = nth_pixel(index, src.batch, src.height, src.width)
+
+                def read(block: V.Index) -> Expr:
+                    return load_block(writer.source, src, block, pixel)
+
+                if op.function == "softmax":
+                    result = _softmax(channels, read)
+                else:
+                    result = _layer_norm(channels, read, op)
+                with T.serial(src.blocks) as block:
+                    writer.writer(block)(result(block), pixel)
             with T.serial(src.blocks) as block:
-                writer.writer(block)(result(block), pixel)
-        with T.serial(src.blocks) as block:
-            writer.fill_halo(block, chunk, choice.chunks)
-
-
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Normalize):
-        yield 1, Choice("normalize", chunks=min(threads, kernel.dst.pixels))
-
-
-ALGORITHM = Algorithm(_choices, _emit, (PATTERN,))
+                writer.fill_halo(block, chunk, choice.chunks)

@@ -3,7 +3,7 @@
 They are known by where their elements go, whichever reshapes and transposes spell them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -16,16 +16,15 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Constants, Ranked
 from bitsweep.compiler.backends.patterns import Pattern, as_image
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import RESHAPES, conversion
 from bitsweep.compiler.ir.epilogue import Step, followed_by
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of, sizes_of
-from bitsweep.compiler.ir.kernel import Choice, Concat, Kernel, Operator
+from bitsweep.compiler.ir.kernel import Concat, Kernel, Operator
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.compiler.ir.moves import is_image, is_move, moved
 
@@ -91,43 +90,6 @@ def _shuffles(kernel: Kernel[Pick]) -> tuple[list[_Shuffle], np.ndarray]:
         number = found.setdefault(_Shuffle(sources, lanes), len(found))
         rows.append([number, *blocks, *[0] * (size - len(blocks))])
     return list(found), np.array(rows, np.int32)
-
-
-def _tables(kernel: Kernel[Pick]) -> Constants:
-    return {"shuffles": _shuffles(kernel)[1].ravel()}
-
-
-def _emit(writer: Writer, kernel: Kernel[Pick], choice: Choice, isa: InstructionSet) -> None:
-    src, dst, lanes, table = kernel.src, kernel.dst, kernel.block, writer.constants["shuffles"]
-    down, across = dst.height // src.height, dst.width // src.width
-    dtype = src.dtype if len({each.dtype for each in kernel.sources}) == 1 else "float32"
-
-    def load(source: int, block: V.Index, pixel: Pixel) -> Expr:
-        value = load_block(writer.sources[source], kernel.sources[source], block, pixel)
-        return V.held(V.cast(dtype, value))
-
-    with writer.row_tasks(choice, dst.count) as task:
-        row = T.alloc_buffer((dst.width * lanes,), dtype)
-        with task.rows() as (image, y):
-            with T.serial(across) as phase:
-                entry = T.Bind(
-                    (((y % down) * across + phase) * dst.blocks + task.block) * (lanes + 1)
-                )
-                for number, (sources, order) in enumerate(_shuffles(kernel)[0]):
-                    with V.when(table[entry] == number):
-                        blocks = [T.Bind(table[entry + 1 + n]) for n in range(len(sources))]
-                        with T.serial(writer.hidden(src.width)) as x:
-                            pixel = Pixel(image, y // down, x)
-                            loaded = [
-                                load(*each, pixel) for each in zip(sources, blocks, strict=True)
-                            ]
-                            V.store(row, (x * across + phase) * lanes, tirx.Shuffle(loaded, order))
-            writer.write_row(task, image, y, lambda x: V.load(row, x * lanes, lanes))
-
-
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Pick):
-        yield from ((1, Choice("pick", chunks=n)) for n in costs.row_chunks(kernel.dst, threads))
 
 
 def _rounding(graph: Graph, tensor: Expr) -> tuple[Expr, tuple[Step, ...]] | None:
@@ -211,4 +173,40 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
 _PATTERN = Pattern(
     ("reshape", "strided_slice", "take"), _build, when=lambda graph, call: bool(_pick(graph, call))
 )
-ALGORITHM = Algorithm(_choices, _emit, (_PATTERN,), tables=_tables)
+
+
+class Picking(RowAlgorithm[Pick]):
+    operator = Pick
+    patterns = (_PATTERN,)
+
+    def tables(self, kernel: Kernel[Pick]) -> Constants:
+        return {"shuffles": _shuffles(kernel)[1].ravel()}
+
+    def emit(self, writer: Writer, kernel: Kernel[Pick], choice: RowChunks) -> None:
+        src, dst, lanes, table = kernel.src, kernel.dst, kernel.block, writer.constants["shuffles"]
+        down, across = dst.height // src.height, dst.width // src.width
+        dtype = src.dtype if len({each.dtype for each in kernel.sources}) == 1 else "float32"
+
+        def load(source: int, block: V.Index, pixel: Pixel) -> Expr:
+            value = load_block(writer.sources[source], kernel.sources[source], block, pixel)
+            return V.held(V.cast(dtype, value))
+
+        with writer.row_tasks(choice.chunks, dst.count) as task:
+            row = T.alloc_buffer((dst.width * lanes,), dtype)
+            with task.rows() as (image, y):
+                with T.serial(across) as phase:
+                    entry = T.Bind(
+                        (((y % down) * across + phase) * dst.blocks + task.block) * (lanes + 1)
+                    )
+                    for number, (sources, order) in enumerate(_shuffles(kernel)[0]):
+                        with V.when(table[entry] == number):
+                            blocks = [T.Bind(table[entry + 1 + n]) for n in range(len(sources))]
+                            with T.serial(writer.hidden(src.width)) as x:
+                                pixel = Pixel(image, y // down, x)
+                                loaded = [
+                                    load(*each, pixel) for each in zip(sources, blocks, strict=True)
+                                ]
+                                V.store(
+                                    row, (x * across + phase) * lanes, tirx.Shuffle(loaded, order)
+                                )
+                writer.write_row(task, image, y, lambda x: V.load(row, x * lanes, lanes))

@@ -1,6 +1,6 @@
 """Pooling, and elementwise steps as a pooling over one pixel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from tvm import tirx
@@ -9,32 +9,12 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import POOLING
-from bitsweep.compiler.ir.kernel import Choice, Kernel, Pool, Window
+from bitsweep.compiler.ir.kernel import Kernel, Pool, Window
 
 _UNROLLED_TAPS = 25
-
-
-def _emit(writer: Writer, kernel: Kernel[Pool], choice: Choice, isa: InstructionSet) -> None:
-    dst, op = kernel.dst, kernel.op
-    if writer.rows is not None:
-        with V.tasks(writer.rows, dst.count) as row, T.serial(dst.blocks) as block:
-            pixel = Pixel(row, 0, 0, 0)
-            writer.writer(block)(load_block(writer.source, kernel.src, block, pixel), pixel)
-        return
-    work = dst.pixels * dst.channels * op.window.taps
-    with writer.row_tasks(choice, work) as task, task.rows() as (image, y):
-
-        def pooled(x: V.Index) -> Expr:
-            if op.reduction == "max":
-                return _maximum(writer, kernel, task.block, Pixel(image, y, x))
-            return _mean(writer, kernel, op, task.block, Pixel(image, y, x))
-
-        writer.write_row(task, image, y, pooled)
 
 
 def _each_tap(window: Window, visit: Callable[[V.Index, V.Index], None]) -> None:
@@ -111,9 +91,23 @@ def _mean(writer: Writer, kernel: Kernel, pool: Pool, block: V.Index, pixel: Pix
     return sums / tirx.Broadcast(tirx.Cast("float32", count.get()), kernel.block)
 
 
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Pool):
-        yield from ((1, Choice("window", chunks=n)) for n in costs.row_chunks(kernel.dst, threads))
+class Pooling(RowAlgorithm[Pool]):
+    operator = Pool
+    patterns = (POOLING,)
 
+    def emit(self, writer: Writer, kernel: Kernel[Pool], choice: RowChunks) -> None:
+        dst, op = kernel.dst, kernel.op
+        if writer.rows is not None:
+            with V.tasks(writer.rows, dst.count) as row, T.serial(dst.blocks) as block:
+                pixel = Pixel(row, 0, 0, 0)
+                writer.writer(block)(load_block(writer.source, kernel.src, block, pixel), pixel)
+            return
+        work = dst.pixels * dst.channels * op.window.taps
+        with writer.row_tasks(choice.chunks, work) as task, task.rows() as (image, y):
 
-ALGORITHM = Algorithm(_choices, _emit, (POOLING,))
+            def pooled(x: V.Index) -> Expr:
+                if op.reduction == "max":
+                    return _maximum(writer, kernel, task.block, Pixel(image, y, x))
+                return _mean(writer, kernel, op, task.block, Pixel(image, y, x))
+
+            writer.write_row(task, image, y, pooled)

@@ -4,7 +4,7 @@ The importer spells these as gathers, weights and sums along one axis at a time.
 joins the kernel before it, so one kernel is left.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -17,16 +17,15 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.planes import has_squares
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.backends.interface import Algorithm, Constants, Ranked
 from bitsweep.compiler.backends.patterns import Pattern, as_image
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import evaluate, is_constant
 from bitsweep.compiler.ir.graph import Graph, op_name, shape_of, sizes_of
-from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
+from bitsweep.compiler.ir.kernel import Kernel, Operator
 from bitsweep.compiler.ir.moves import is_image, is_move, slices_of
 
 _MOST_TAPS = 32
@@ -71,52 +70,6 @@ class Resample(Operator):
     def origins(self, kernel: Kernel) -> Sequence[int] | None:
         sums = np.concatenate([np.sum(each.weights, axis=0) for each in self.taps])
         return [0] * kernel.dst.channels if abs(sums - 1).max() < _ROUNDING else None
-
-
-def _tables(kernel: Kernel[Resample]) -> Constants:
-    tables: dict[str, np.ndarray] = {}
-    for name, taps in zip(_AXES, kernel.op.taps, strict=True):
-        tables[name] = np.array(taps.positions, np.int32).T.ravel()
-        tables[f"{name}_weights"] = np.array(taps.weights, np.float32).T.ravel()
-    return tables
-
-
-def _emit(writer: Writer, kernel: Kernel[Resample], choice: Choice, isa: InstructionSet) -> None:
-    src, lanes, tables = kernel.src, kernel.block, writer.constants
-
-    def blender(axis: int, output: V.Index) -> Callable[[Callable[[V.Index], Expr]], Expr]:
-        """Loads one output's taps; returns what blends the values at their positions."""
-        taps, name = kernel.op.taps[axis], _AXES[axis]
-        places = [output * len(taps.weights) + tap for tap in range(len(taps.weights))]
-        positions = [T.Bind(tables[name][place]) for place in places]
-        if taps.only_picks:
-            return lambda read: read(positions[0])
-        weights = [V.held(tirx.Broadcast(tables[f"{name}_weights"][p], lanes)) for p in places]
-        return lambda read: reduce(
-            add, (V.cast("float32", read(p)) * w for p, w in zip(positions, weights, strict=True))
-        )
-
-    with writer.row_tasks(choice, kernel.dst.count) as task, task.rows() as (image, y):
-        down = blender(0, y)
-
-        def column(x: V.Index) -> Expr:
-            return down(lambda at: load_block(writer.source, src, task.block, Pixel(image, at, x)))
-
-        if kernel.op.taps[0].only_picks or kernel.dst.width < src.width:
-            writer.write_row(task, image, y, lambda x: blender(1, x)(column))
-            return
-        row = T.alloc_buffer((src.width * lanes,), "float32")
-        with T.serial(writer.hidden(src.width)) as x:
-            V.store(row, x * lanes, column(x))
-        writer.write_row(
-            task, image, y, lambda x: blender(1, x)(lambda at: V.load(row, at * lanes, lanes))
-        )
-
-
-def _choices(kernel: Kernel, _isa: InstructionSet, threads: int) -> Iterator[Ranked]:
-    if isinstance(kernel.op, Resample):
-        for chunks in costs.row_chunks(kernel.dst, threads):
-            yield 1, Choice("resample", chunks=chunks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,4 +148,49 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
 
 
 _PATTERN = Pattern(tuple(_BLENDS), _build, when=lambda graph, call: bool(_blend(graph, call)))
-ALGORITHM = Algorithm(_choices, _emit, (_PATTERN,), tables=_tables)
+
+
+class Resampling(RowAlgorithm[Resample]):
+    operator = Resample
+    patterns = (_PATTERN,)
+
+    def tables(self, kernel: Kernel[Resample]) -> Constants:
+        tables: dict[str, np.ndarray] = {}
+        for name, taps in zip(_AXES, kernel.op.taps, strict=True):
+            tables[name] = np.array(taps.positions, np.int32).T.ravel()
+            tables[f"{name}_weights"] = np.array(taps.weights, np.float32).T.ravel()
+        return tables
+
+    def emit(self, writer: Writer, kernel: Kernel[Resample], choice: RowChunks) -> None:
+        src, lanes, tables = kernel.src, kernel.block, writer.constants
+
+        def blender(axis: int, output: V.Index) -> Callable[[Callable[[V.Index], Expr]], Expr]:
+            """Loads one output's taps; returns what blends the values at their positions."""
+            taps, name = kernel.op.taps[axis], _AXES[axis]
+            places = [output * len(taps.weights) + tap for tap in range(len(taps.weights))]
+            positions = [T.Bind(tables[name][place]) for place in places]
+            if taps.only_picks:
+                return lambda read: read(positions[0])
+            weights = [V.held(tirx.Broadcast(tables[f"{name}_weights"][p], lanes)) for p in places]
+            return lambda read: reduce(
+                add,
+                (V.cast("float32", read(p)) * w for p, w in zip(positions, weights, strict=True)),
+            )
+
+        with writer.row_tasks(choice.chunks, kernel.dst.count) as task, task.rows() as (image, y):
+            down = blender(0, y)
+
+            def column(x: V.Index) -> Expr:
+                return down(
+                    lambda at: load_block(writer.source, src, task.block, Pixel(image, at, x))
+                )
+
+            if kernel.op.taps[0].only_picks or kernel.dst.width < src.width:
+                writer.write_row(task, image, y, lambda x: blender(1, x)(column))
+                return
+            row = T.alloc_buffer((src.width * lanes,), "float32")
+            with T.serial(writer.hidden(src.width)) as x:
+                V.store(row, x * lanes, column(x))
+            writer.write_row(
+                task, image, y, lambda x: blender(1, x)(lambda at: V.load(row, at * lanes, lanes))
+            )

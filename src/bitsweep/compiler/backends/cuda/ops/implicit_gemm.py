@@ -1,20 +1,24 @@
-"""Convolution and dense layers as a matrix product: with wgmma, with mma, or thread by thread.
-
-A choice has `chunks` by `parts` warps, which each make `pixels` by `blocks` fragments of 16 by 16.
-"""
+"""Convolution and dense layers as a matrix product: with wgmma, with mma, or thread by thread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 
+import numpy as np
 from tvm.ir import Call
 
+from bitsweep.compiler.backends.algorithm import Constants, Multiplier, Ranked
+from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm
 from bitsweep.compiler.backends.cuda.gpu import Gpu
-from bitsweep.compiler.backends.cuda.ops import weights
-from bitsweep.compiler.backends.cuda.ops.weights import FRAGMENT, STEP_BYTES, Weights
+from bitsweep.compiler.backends.cuda.ops.weights import (
+    FRAGMENT,
+    STEP_BYTES,
+    Weights,
+    arranged_weights,
+    scalar_arithmetic,
+    tensor_core_arithmetic,
+)
 from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, c_type, listed
-from bitsweep.compiler.backends.interface import Algorithm, Ranked
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE, computed_weights
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph, sizes_of
@@ -50,31 +54,53 @@ _MEMORY_CLOCKS, _STAGE_CLOCKS, _TILE_CLOCKS, _FINISH_CLOCKS = 700.0, 150.0, 1500
 
 
 @dataclass(frozen=True)
-class _Tiling:
-    kernel: Kernel
-    choice: Choice
-    gpu: Gpu
+class GemmChoice(Choice):
+    """A block is a grid of warps, and each warp makes a grid of fragments of 16 by 16.
+
+    Pixels run down, and channels across. Shared memory holds so many `stages` of the tiles.
+    """
+
+    fragments_down: int
+    fragments_across: int
+    warps_down: int
+    warps_across: int
+    stages: int
 
     @property
     def rows(self) -> int:
-        return FRAGMENT * self.choice.pixels * self.choice.chunks
+        return FRAGMENT * self.fragments_down * self.warps_down
 
     @property
     def columns(self) -> int:
-        return FRAGMENT * self.choice.blocks * self.choice.parts
+        return FRAGMENT * self.fragments_across * self.warps_across
 
     @property
     def threads(self) -> int:
-        return 32 * self.choice.chunks * self.choice.parts
+        return 32 * self.warps_down * self.warps_across
+
+    def details(self) -> list[str]:
+        warps = f"{self.warps_down}x{self.warps_across} warps"
+        return [f"tile {self.rows}x{self.columns}", warps, f"{self.stages} stages"]
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    kernel: Kernel
+    choice: GemmChoice
+    gpu: Gpu
 
     @property
     def count(self) -> int:
-        panels = -(-Weights(self.kernel).outputs // self.columns)
-        return -(-self.kernel.dst.pixels // self.rows) * panels
+        panels = -(-Weights(self.kernel).outputs // self.choice.columns)
+        return -(-self.kernel.dst.pixels // self.choice.rows) * panels
 
     @property
     def stage_bytes(self) -> int:
-        return Weights(self.kernel).steps_in_stage * STEP_BYTES * (self.rows + self.columns)
+        return (
+            Weights(self.kernel).steps_in_stage
+            * STEP_BYTES
+            * (self.choice.rows + self.choice.columns)
+        )
 
     @property
     def shared_bytes(self) -> int:
@@ -83,29 +109,31 @@ class _Tiling:
     @property
     def together(self) -> int:
         """The blocks that one multiprocessor can hold."""
-        sums = 8 * self.choice.pixels * self.choice.blocks
-        registers = self.threads * (sums + _SPARE_REGISTERS[self.choice.algorithm])
+        sums = 8 * self.choice.fragments_down * self.choice.fragments_across
+        registers = self.choice.threads * (sums + _SPARE_REGISTERS[self.choice.algorithm])
         by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes + 1024)
-        return max(min(_REGISTERS // registers, by_memory, 1024 // self.threads), 1)
+        return max(min(_REGISTERS // registers, by_memory, 1024 // self.choice.threads), 1)
 
     @property
     def is_possible(self) -> bool:
-        own = Weights(self.kernel)
-        are_copies_even = self.rows // FRAGMENT * own.steps_in_stage * 32 % self.threads == 0
-        is_needed = self.columns < 2 * own.outputs or self.choice.blocks == 1
+        stored = Weights(self.kernel)
+        are_copies_even = (
+            self.choice.rows // FRAGMENT * stored.steps_in_stage * 32 % self.choice.threads == 0
+        )
+        is_needed = self.choice.columns < 2 * stored.outputs or self.choice.fragments_across == 1
         fits = self.shared_bytes <= min(self.gpu.shared_bytes, _LATER_SHARED_BYTES)
         return are_copies_even and is_needed and fits
 
     @property
     def clocks(self) -> float:
         """The busiest multiprocessor's: for all its work, or for its tiles one after another."""
-        own, choice = Weights(self.kernel), self.choice
-        fragments = self.rows * self.columns / FRAGMENT**2
-        multiplying = own.steps_in_stage * fragments * _FRAGMENT_CLOCKS[choice.algorithm]
+        stored, choice = Weights(self.kernel), self.choice
+        fragments = self.choice.rows * self.choice.columns / FRAGMENT**2
+        multiplying = stored.steps_in_stage * fragments * _FRAGMENT_CLOCKS[choice.algorithm]
         stage = max(multiplying, self.stage_bytes / _COPIED_BYTES)
-        work = own.stages * stage + fragments * _FINISH_CLOCKS
+        work = stored.stages * stage + fragments * _FINISH_CLOCKS
         waiting = max(stage + _STAGE_CLOCKS, _MEMORY_CLOCKS / max(choice.stages - 1, 1))
-        alone = _TILE_CLOCKS + own.stages * waiting + fragments * _FINISH_CLOCKS
+        alone = _TILE_CLOCKS + stored.stages * waiting + fragments * _FINISH_CLOCKS
         tiles = -(-self.count // self.gpu.multiprocessors)
         return max(tiles * work, -(-tiles // self.together) * alone) + 0.1 * (tiles * work + alone)
 
@@ -114,38 +142,6 @@ def _algorithm_for(kernel: Kernel, gpu: Gpu) -> str:
     if not gpu.has_mma or Weights(kernel).source_type == "float32":
         return "gemm"
     return "wgmma" if gpu.has_wgmma else "mma"
-
-
-def _choices(name: str, kernel: Kernel, gpu: Gpu, _threads: int) -> Iterator[Ranked]:
-    if (
-        not isinstance(kernel.op, Conv)
-        or kernel.op.groups > 1
-        or _algorithm_for(kernel, gpu) != name
-    ):
-        return
-    slots = sorted({min(each, Weights(kernel).stages) for each in _SLOTS})
-    sizes = product(_WARP_TILES[name], _WARPS.get(name, _WARPS["gemm"]), slots)
-    for (pixels, blocks), (chunks, parts), stages in sizes:
-        choice = Choice(name, pixels, blocks, chunks, parts=parts, stages=stages)
-        if (tiling := _Tiling(kernel, choice, gpu)).is_possible:
-            yield tiling.clocks, choice
-
-
-def _emit(writer: CudaWriter, kernel: Kernel, choice: Choice, gpu: Gpu) -> None:
-    tiling, own = _Tiling(kernel, choice, gpu), Weights(kernel)
-    sizes = choice.chunks, choice.parts, choice.pixels, choice.blocks, own.steps_in_stage
-    template = f"bs::ImplicitGemm<{listed('K', _CORES[choice.algorithm], *sizes, choice.stages)}>"
-    is_wgmma = choice.algorithm == "wgmma"
-    launched = CudaKernel(
-        (),
-        f"{template}{{k}}.run_tile();",
-        tiling.count,
-        tiling.threads,
-        tiling.shared_bytes,
-        tiling.together,
-        helpers=[_wgmma(own.source_type, FRAGMENT * choice.blocks)] if is_wgmma else [],
-    )
-    writer.launch(launched, own.members(writer))
 
 
 def _wgmma(dtype: str, columns: int) -> str:
@@ -182,11 +178,52 @@ def _refusal(graph: Graph, call: Call) -> str | None:
     return computed_weights(graph, call)
 
 
-def _algorithm(name: str) -> Algorithm:
+class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
+    """Its name is that of the cores that it multiplies on."""
+
+    operator = Conv
+    choice_type = GemmChoice
     patterns = replace(CONVOLUTION, build=_convolution, refusal=_refusal), DENSE
-    arithmetic = weights.scalar_arithmetic if name == "gemm" else weights.tensor_core_arithmetic
-    own = patterns if name == "gemm" else ()
-    return Algorithm(partial(_choices, name), _emit, own, weights.constants, arithmetic)
 
+    def multiplier(self, kernel: Kernel[Conv]) -> Multiplier:
+        return scalar_arithmetic(kernel) if self.name == "gemm" else tensor_core_arithmetic(kernel)
 
-ALGORITHMS = {name: _algorithm(name) for name in _CORES}
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[GemmChoice]]:
+        name = self.name
+        if kernel.op.groups > 1 or _algorithm_for(kernel, self.machine) != name:
+            return
+        slots = sorted({min(each, Weights(kernel).stages) for each in _SLOTS})
+        sizes = product(_WARP_TILES[name], _WARPS.get(name, _WARPS["gemm"]), slots)
+        for fragments, warps, stages in sizes:
+            choice = GemmChoice(name, *fragments, *warps, stages)
+            if (tiling := _Tiling(kernel, choice, self.machine)).is_possible:
+                yield tiling.clocks, choice
+
+    def arrange_weights(
+        self,
+        kernel: Kernel[Conv],
+        choice: GemmChoice,
+        weights: np.ndarray,
+        scales: np.ndarray | None,
+    ) -> Constants:
+        return arranged_weights(kernel, weights, scales)
+
+    def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: GemmChoice) -> None:
+        tiling, stored = _Tiling(kernel, choice, self.machine), Weights(kernel)
+        warps = choice.warps_down, choice.warps_across
+        fragments = choice.fragments_down, choice.fragments_across
+        sizes = *warps, *fragments, stored.steps_in_stage, choice.stages
+        template = f"bs::ImplicitGemm<{listed('K', _CORES[choice.algorithm], *sizes)}>"
+        is_wgmma = choice.algorithm == "wgmma"
+        launched = CudaKernel(
+            (),
+            f"{template}{{k}}.run_tile();",
+            tiling.count,
+            choice.threads,
+            tiling.shared_bytes,
+            tiling.together,
+            helpers=[_wgmma(stored.source_type, FRAGMENT * choice.fragments_across)]
+            if is_wgmma
+            else [],
+        )
+        writer.launch(launched, stored.members(writer))

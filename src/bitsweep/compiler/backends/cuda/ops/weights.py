@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.backends.cuda.gpu import Gpu
+from bitsweep.compiler.backends.algorithm import Constants, Multiplier
 from bitsweep.compiler.backends.cuda.ops import arrange
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, c_type, source_as_read
-from bitsweep.compiler.backends.interface import Constants, Multiplier
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.formats import FORMATS, label_of
 from bitsweep.support.errors import BitsweepError
 
@@ -108,9 +107,7 @@ def require_known_types(kernel: Kernel) -> None:
             )
 
 
-def constants(
-    kernel: Kernel, _choice: Choice, _gpu: Gpu, weights: np.ndarray, scales: np.ndarray | None
-) -> Constants:
+def arranged_weights(kernel: Kernel, weights: np.ndarray, scales: np.ndarray | None) -> Constants:
     """They do not depend on the tiles, so every choice can read the same copy."""
     require_known_types(kernel)
     function, dtype, arguments = Weights(kernel).recipe()
@@ -121,12 +118,12 @@ def constants(
     return arranged | {"weights": arranged["weights"].view(np.uint8)}
 
 
-def scalar_arithmetic(kernel: Kernel, _gpu: Gpu) -> Multiplier:
+def scalar_arithmetic(kernel: Kernel) -> Multiplier:
     if kernel.is_integer:
         return Multiplier("int8 dot product (dp4a)", kind="int8")
     return Multiplier("float32 multiply-add", kind="fp32")
 
 
-def tensor_core_arithmetic(kernel: Kernel, _gpu: Gpu) -> Multiplier:
+def tensor_core_arithmetic(kernel: Kernel) -> Multiplier:
     kind = "int8" if kernel.is_integer else label_of(Weights(kernel).source_type)
     return Multiplier(f"{kind} on tensor cores", kind=kind)

@@ -1,15 +1,16 @@
 """Depthwise convolution and pooling, with a thread for each quad or strip that they write."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from bitsweep.compiler.backends.cuda.gpu import Gpu
+from bitsweep.compiler.backends.algorithm import Constants, Multiplier, Ranked
+from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm, FixedAlgorithm
 from bitsweep.compiler.backends.cuda.ops.weights import require_known_types
 from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, listed
-from bitsweep.compiler.backends.interface import Algorithm, Constants, Multiplier, Ranked
 from bitsweep.compiler.backends.patterns import POOLING
-from bitsweep.compiler.ir.kernel import Choice, Kernel, Pool
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Pool
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import NO_MARGINS, Layout
 
@@ -29,44 +30,55 @@ def one_thread_each(body: str, count: int) -> CudaKernel:
     return CudaKernel((), body, -(-count // _THREADS), _THREADS)
 
 
-def _depthwise_choices(kernel: Kernel, gpu: Gpu, _threads: int) -> Iterator[Ranked]:
-    """A longer strip reads less, and leaves fewer threads."""
-    for pixels in (1, 2, 4) if kernel.is_depthwise else ():
-        if pixels <= kernel.dst.width:
-            threads = max(strips(kernel.dst, pixels), _BUSY_THREADS * gpu.multiprocessors)
-            yield threads * (pixels + 1), Choice("depthwise", pixels)
+@dataclass(frozen=True)
+class Strip(Choice):
+    """A thread makes so many neighbouring `pixels` of a row."""
+
+    pixels: int
+
+    def details(self) -> list[str]:
+        return [f"strips of {self.pixels}"]
 
 
-def _depthwise_weights(
-    kernel: Kernel, _choice: Choice, _gpu: Gpu, weights: np.ndarray, _scales: None
-) -> Constants:
-    require_known_types(kernel)
-    by_tap = weights.reshape(len(weights), -1).T
-    padded = np.pad(by_tap, ((0, 0), (0, -len(weights) % kernel.block)))
-    return {"weights": padded.astype(np.int32 if kernel.is_integer else np.float32).ravel()}
+class Depthwise(CudaAlgorithm[Conv, Strip]):
+    operator = Conv
+    choice_type = Strip
+
+    def multiplier(self, kernel: Kernel[Conv]) -> Multiplier:
+        if kernel.is_integer:
+            return Multiplier("int32 multiply-add", kind="int32")
+        return Multiplier("float32 multiply-add", kind="fp32")
+
+    def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[Strip]]:
+        """A longer strip reads less, and leaves fewer threads."""
+        for pixels in (1, 2, 4) if kernel.is_depthwise else ():
+            if pixels <= kernel.dst.width:
+                threads = max(
+                    strips(kernel.dst, pixels), _BUSY_THREADS * self.machine.multiprocessors
+                )
+                yield threads * (pixels + 1), Strip(self.name, pixels)
+
+    def arrange_weights(
+        self, kernel: Kernel[Conv], choice: Strip, weights: np.ndarray, scales: np.ndarray | None
+    ) -> Constants:
+        require_known_types(kernel)
+        by_tap = weights.reshape(len(weights), -1).T
+        padded = np.pad(by_tap, ((0, 0), (0, -len(weights) % kernel.block)))
+        return {"weights": padded.astype(np.int32 if kernel.is_integer else np.float32).ravel()}
+
+    def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: Strip) -> None:
+        body = f"bs::depthwise<K, {choice.pixels}>(k);"
+        writer.launch(one_thread_each(body, strips(kernel.dst, choice.pixels)))
 
 
-def _emit_depthwise(writer: CudaWriter, kernel: Kernel, choice: Choice, _gpu: Gpu) -> None:
-    body = f"bs::depthwise<K, {choice.pixels}>(k);"
-    writer.launch(one_thread_each(body, strips(kernel.dst, choice.pixels)))
+class Pooling(FixedAlgorithm[Pool]):
+    operator = Pool
+    patterns = (POOLING,)
 
-
-def _arithmetic(kernel: Kernel, _gpu: Gpu) -> Multiplier:
-    if kernel.is_integer:
-        return Multiplier("int32 multiply-add", kind="int32")
-    return Multiplier("float32 multiply-add", kind="fp32")
-
-
-def _emit_pool(writer: CudaWriter, kernel: Kernel[Pool], _choice: Choice, _gpu: Gpu) -> None:
-    pool, src = kernel.op, kernel.src
-    top, left, bottom, right = pool.window.padding if pool.counts_padding else NO_MARGINS
-    bounds = -top, -left, src.height + bottom, src.width + right
-    is_shared = pool.window.taps >= _LARGE_WINDOW
-    body = f"bs::pool<{listed('K', pool.reduction == 'mean', is_shared, *bounds)}>(k);"
-    writer.launch(one_thread_each(body, strips(kernel.dst) * (32 if is_shared else 1)))
-
-
-DEPTHWISE = Algorithm(_depthwise_choices, _emit_depthwise, (), _depthwise_weights, _arithmetic)
-POOL = Algorithm(
-    lambda kernel, *_: [(1, Choice("window"))] * isinstance(kernel.op, Pool), _emit_pool, (POOLING,)
-)
+    def emit(self, writer: CudaWriter, kernel: Kernel[Pool], choice: Choice) -> None:
+        pool, src = kernel.op, kernel.src
+        top, left, bottom, right = pool.window.padding if pool.counts_padding else NO_MARGINS
+        bounds = -top, -left, src.height + bottom, src.width + right
+        is_shared = pool.window.taps >= _LARGE_WINDOW
+        body = f"bs::pool<{listed('K', pool.reduction == 'mean', is_shared, *bounds)}>(k);"
+        writer.launch(one_thread_each(body, strips(kernel.dst) * (32 if is_shared else 1)))

@@ -1,0 +1,39 @@
+"""The weights of a direct convolution or a GEMV, in panels of so many channel `blocks`."""
+
+import numpy as np
+
+from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.ir.kernel import Kernel
+from bitsweep.compiler.ir.packing import Packing
+from bitsweep.compiler.ir.panels import Panels, weight_rows
+from bitsweep.formats import FORMATS
+
+
+def window_row_size(kernel: Kernel, width: int, depth: int) -> int:
+    return -(-kernel.conv.window.size[1] * kernel.src.block // depth) * depth * width
+
+
+def panel_packing(kernel: Kernel, blocks: int, math: Arithmetic) -> Packing | None:
+    """None if the weights are multiplied as they are stored."""
+    conv, width = kernel.conv, blocks * kernel.block
+    if not conv.storage or math.kind == "bf16":
+        return None
+    size = (
+        Panels(kernel, width).span
+        * conv.window.size[0]
+        * window_row_size(kernel, width, math.depth)
+    )
+    rows, lanes = size // (width * math.depth), kernel.block * math.depth
+    return Packing(conv.storage, rows, blocks, lanes, math.depth, kernel.block, conv.window.taps)
+
+
+def panel_weights(
+    kernel: Kernel, blocks: int, math: Arithmetic, weights: np.ndarray, scales: np.ndarray | None
+) -> Constants:
+    ordered = weight_rows(kernel, weights, blocks * kernel.block, math.depth).ravel()
+    if packing := panel_packing(kernel, blocks, math):
+        return packing.encode(ordered, weights, scales)
+    if math.kind == "bf16":
+        ordered = ordered.astype(FORMATS["bfloat16"].weights).view(np.uint16)
+    return {"weights": ordered}
