@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from bitsweep.compiler.backends.cpu.isa import arithmetic, signed_bytes
-from bitsweep.compiler.backends.cpu.isa.table import INSTRUCTION_SETS, PORTABLE
+from bitsweep.compiler.backends.cpu.instruction_sets import INSTRUCTION_SETS, PORTABLE
+from bitsweep.compiler.backends.cpu.microkernels import arithmetic, signed_bytes
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import why_not_runnable
 from helpers.compiling import CPUS, Machine

@@ -9,7 +9,7 @@ import tvm
 import yaml
 from tvm import relax
 
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.emit.build import context_for
 from bitsweep.compiler.emit.vm import build
 from bitsweep.compiler.frontend.importer import import_onnx

@@ -1,7 +1,7 @@
 """Stores of the CPU's tuning records."""
 
 from bitsweep.compiler.backends.cpu.backend import Cpu
-from bitsweep.compiler.backends.cpu.isa.table import PORTABLE
+from bitsweep.compiler.backends.cpu.instruction_sets import PORTABLE
 from bitsweep.tuning.records import RecordStore
 
 cpu_choice = Cpu(PORTABLE, threads=1, block=16).stored_choice

@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
-from bitsweep.compiler.backends.cpu.isa.table import INSTRUCTION_SETS
+from bitsweep.compiler.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled, Machine
 from helpers.graphs import reference, residual_network

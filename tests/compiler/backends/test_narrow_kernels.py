@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from bitsweep.compiler.backends.cpu.isa import bfloat
+from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from helpers.compiling import Compiled, Machine, context_of
 from helpers.emulation import emulated_bfloat_dot
 from helpers.graphs import Builder, exact_convolution

@@ -3,7 +3,7 @@
 from tvm.target import Target
 
 from bitsweep.compiler.backends.cpu.backend import Cpu
-from bitsweep.compiler.backends.cpu.isa.table import instruction_set_of
+from bitsweep.compiler.backends.cpu.instruction_sets import instruction_set_of
 from bitsweep.compiler.backends.cuda.backend import Cuda, gpu_target
 from bitsweep.compiler.backends.cuda.gpu import Gpu
 from bitsweep.compiler.backends.interface import Backend

@@ -14,7 +14,7 @@ from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.algorithm import Algorithm, AnyChoice, Constants, Ranked, Signature
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel

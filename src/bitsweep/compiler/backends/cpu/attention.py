@@ -20,8 +20,10 @@ from tvm.tirx.script import builder as T
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import flat
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
-from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet, by_lanes
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
+from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.vector import by_lanes
 from bitsweep.compiler.backends.interface import Forms
 from bitsweep.compiler.ir.attention import Attention
 from bitsweep.results.decoder import Decoder
@@ -218,13 +220,13 @@ class _Writer:
     ) -> None:
         math, size = floats(self._isa), self._op.size
         with T.serial(blocks) as block:
-            zero = V.splat(0, "float32", math.lanes)
-            tile = [[V.Register(zero) for _ in range(_BLOCK // math.lanes)] for _ in range(count)]
-            with T.serial(size) as channel:
+
+            def offsets(channel: V.Index) -> Offsets:
                 rows = [row * size + channel for row in range(count)]
-                math.step(
-                    tile, queries, rows, self._cache, keys + (block * size + channel) * _BLOCK
-                )
+                return rows, keys + (block * size + channel) * _BLOCK
+
+            zeros = math.zeros(count, _BLOCK // math.lanes)
+            tile = math.multiply(zeros, queries, self._cache, [Run(size, offsets)])
             for row, vector in np.ndindex(count, len(tile[0])):
                 at = (block * count + row) * _BLOCK + vector * math.lanes
                 V.store(scores, at, tile[row][vector].get())
@@ -278,16 +280,19 @@ class _Writer:
         math = by_lanes("", lanes, "float32", lambda total, x, w: total + x * w)
         fitting = range(1, (self._isa.registers - 2) // (count + 1) + 1)
         vectors = max(n for n in fitting if size // lanes % n == 0)
+
+        def runs(column: V.Index) -> Iterator[Run]:
+            with T.serial(_blocks(width)) as block:
+
+                def offsets(key: V.Index) -> Offsets:
+                    rows = [(block * count + row) * _BLOCK + key for row in range(count)]
+                    return rows, values + (block * _BLOCK + key) * size + column
+
+                yield Run(tirx.min(width - block * _BLOCK, _BLOCK), offsets)
+
         with T.serial(size // (vectors * lanes)) as panel:
-            zero, column = V.splat(0, "float32", lanes), panel * vectors * lanes
-            tile = [[V.Register(zero) for _ in range(vectors)] for _ in starts]
-            with (
-                T.serial(_blocks(width)) as block,
-                T.serial(tirx.min(width - block * _BLOCK, _BLOCK)) as key,
-            ):
-                rows = [(block * count + row) * _BLOCK + key for row in range(count)]
-                at = values + (block * _BLOCK + key) * size + column
-                math.step(tile, shares, rows, self._cache, at)
+            column = panel * vectors * lanes
+            tile = math.multiply(math.zeros(count, vectors), shares, self._cache, runs(column))
             for row, vector in np.ndindex(count, vectors):
                 gain = tirx.Broadcast(gains[row], lanes) if lanes > 1 else gains[row]
                 at = starts[row] + column + vector * lanes

@@ -12,7 +12,7 @@ from bitsweep.compiler.backends.algorithm import Algorithm, Ranked
 from bitsweep.compiler.backends.cpu import attention, peaks, recurrence, repack
 from bitsweep.compiler.backends.cpu.algorithm import as_tiled
 from bitsweep.compiler.backends.cpu.costs import varied
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.ops import (
     batched_matmul,
     bit_serial,

@@ -10,7 +10,7 @@ from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.formats import ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE

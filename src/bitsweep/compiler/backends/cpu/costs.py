@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from bitsweep.compiler.backends.algorithm import Ranked
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel
 from bitsweep.compiler.backends.cpu.tiles import is_linear
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
@@ -64,25 +65,21 @@ def varied(options: list[Ranked[Choice]]) -> tuple[Choice, ...]:
     return tuple(dict.fromkeys([*families.values(), *(choice for _, choice in spread)]))
 
 
-def step_time(kernel: Kernel, math: Arithmetic, pixels: int, blocks: int) -> float:
-    vectors, pixels = blocks * kernel.block // math.lanes, round_up(pixels, math.together)
-    busy = max(max(pixels * vectors, math.pipeline) * math.cost, LOAD * (pixels + vectors))
-    return busy + WEIGHT_LANE * math.lanes * vectors + PIXEL_ADDRESS * pixels + LOOP_STEP
+def step_time(kernel: Kernel, microkernel: Microkernel, pixels: int, blocks: int) -> float:
+    return microkernel.step_time(pixels, blocks * kernel.block // microkernel.lanes)
 
 
 def register_tiles(
-    kernel: Kernel, isa: InstructionSet, math: Arithmetic
+    kernel: Kernel, isa: InstructionSet, microkernel: Microkernel
 ) -> Iterator[tuple[int, int]]:
-    """Every (pixels, blocks) whose accumulators and operands fit in the registers."""
+    """Every (pixels, blocks) that the microkernel has a tile for."""
     for blocks in (n for n in range(1, MOST_BLOCKS + 1) if kernel.dst.blocks % n == 0):
-        vectors = blocks * kernel.block // math.lanes
-        for pixels in range(1, MOST_PIXELS + 1):
-            needed = math.spread * pixels * vectors + min(pixels, vectors) + 1 + math.scratch
-            if needed <= isa.registers:
-                yield pixels, blocks
+        vectors = blocks * kernel.block // microkernel.lanes
+        for pixels in microkernel.tile_rows(vectors, isa.registers):
+            yield pixels, blocks
 
 
-def work(kernel: Kernel, math: Arithmetic) -> int:
+def work(kernel: Kernel, math: Microkernel) -> int:
     """What threads would share. With few pixels, that is the reading of the weights."""
     return max(kernel.multiply_adds // math.lanes, kernel.weight_bytes // 3)
 
@@ -113,11 +110,12 @@ def row_chunks(dst: Layout, threads: int) -> list[int]:
     return list(dict.fromkeys(min(count, rows) for count in counts))
 
 
-def walks(kernel: Kernel, pixels: int) -> Iterator[bool]:
+def walks(kernel: Kernel, microkernel: Microkernel, pixels: int) -> Iterator[bool]:
     """Whether tiles of this many pixels may stay within rows (False), or run across them."""
     dst = kernel.dst
     if pixels <= dst.width:
         yield False
-    is_addressable = pixels <= ADDRESS_REGISTERS or (is_linear(kernel) and not kernel.is_open)
+    can_gather = microkernel.gathers_rows and pixels <= ADDRESS_REGISTERS
+    is_addressable = can_gather or (is_linear(kernel) and not kernel.is_open)
     if pixels <= dst.pixels and dst.width % pixels and is_addressable:
         yield True

@@ -7,16 +7,18 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu.isa import bfloat
-from bitsweep.compiler.backends.cpu.isa.arithmetic import (
-    direct_arithmetic,
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import (
+    bfloat_dot,
+    floats,
     population_counts,
     words,
 )
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
-from bitsweep.compiler.backends.cpu.isa.signed_bytes import code_arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.signed_bytes import code_arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.table import small_bytes
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.interface import PeakTrial
-from bitsweep.compiler.ir.kernel import Conv, Storage, Window
 
 _STEPS = 128
 _REPEATS = 500
@@ -28,21 +30,20 @@ _SLOT = 1024
 
 def arithmetic_trials(isa: InstructionSet, threads: int) -> dict[str, PeakTrial]:
     types = {
-        "fp32": (direct_arithmetic(Conv(Window()), isa), "float32", "float32"),
-        "int8": (direct_arithmetic(Conv(Window(), 1, "int8", True), isa), "uint8", "int8"),
+        "fp32": (floats(isa), "float32", "float32"),
+        "int8": (small_bytes(isa), "uint8", "int8"),
     }
     types["int16"] = (words(isa), "int16", "int16") if isa.word_pairs else types["int8"]
     types["bit-serial"] = (population_counts(isa), "int32", "int32")
     if (codes := code_arithmetic(4, isa)).own_peak:
         types[codes.own_peak] = (codes, "int8", "int8")
     if isa.bfloat_dot:
-        both = Conv(Window(), storage=Storage("bfloat16", 16), rounding="bfloat16")
-        types["bf16"] = (direct_arithmetic(both, isa), "uint16", "uint16")
+        types["bf16"] = (bfloat_dot(isa), "uint16", "uint16")
     return {kind: _multiplying(*each, isa, threads) for kind, each in types.items()}
 
 
 def _multiplying(
-    math: Arithmetic, x_type: str, w_type: str, isa: InstructionSet, threads: int
+    math: VectorMicrokernel, x_type: str, w_type: str, isa: InstructionSet, threads: int
 ) -> PeakTrial:
     """A register tile whose operands stay in the first cache."""
     pixels, vectors = (isa.registers - 3 - math.scratch) // 2, 2
@@ -53,21 +54,22 @@ def _multiplying(
         np.ones(width * _STEPS * math.depth, w_type),
         np.zeros(threads * _SLOT, math.accumulator),
     ]
+
+    def operands(step: V.Index) -> Offsets:
+        return [(step * pixels + p) * math.depth for p in range(pixels)], step * width * math.depth
+
     with V.prim_func() as builder:
         x, w, out = (V.argument("array", array.size, array.dtype.name) for array in arrays)
         # Given as an argument, the count keeps LLVM from unrolling and spilling.
         steps = T.arg("steps", tirx.Var("steps", "int32"))
         with V.body(), T.parallel(threads) as thread, T.serial(_REPEATS):
-            if isa.bfloat_dot and math.kind == "bf16":
-                bfloat.define_dot(isa.bfloat_dot, isa.lanes)
+            math.declare()
             offsets = [
                 [thread * _SLOT + (p * vectors + v) * lanes for v in range(vectors)]
                 for p in range(pixels)
             ]
             tile = [[V.Register(V.load(out, at, lanes)) for at in row] for row in offsets]
-            with T.serial(steps) as step:
-                rows = [(step * pixels + p) * math.depth for p in range(pixels)]
-                math.step(tile, x, rows, w, step * width * math.depth)
+            math.accumulate(tile, x, w, [Run(steps, operands)])
             for row, registers in zip(offsets, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     V.store(out, at, register.get())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bitsweep.compiler.backends.algorithm import Constants
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.packing import Packing
 from bitsweep.compiler.ir.panels import Panels, weight_rows
@@ -14,7 +14,7 @@ def window_row_size(kernel: Kernel, width: int, depth: int) -> int:
     return -(-kernel.conv.window.size[1] * kernel.src.block // depth) * depth * width
 
 
-def panel_packing(kernel: Kernel, blocks: int, math: Arithmetic) -> Packing | None:
+def panel_packing(kernel: Kernel, blocks: int, math: Microkernel) -> Packing | None:
     """None if the weights are multiplied as they are stored."""
     conv, width = kernel.conv, blocks * kernel.block
     if not conv.storage or math.kind == "bf16":
@@ -29,7 +29,7 @@ def panel_packing(kernel: Kernel, blocks: int, math: Arithmetic) -> Packing | No
 
 
 def panel_weights(
-    kernel: Kernel, blocks: int, math: Arithmetic, weights: np.ndarray, scales: np.ndarray | None
+    kernel: Kernel, blocks: int, math: Microkernel, weights: np.ndarray, scales: np.ndarray | None
 ) -> Constants:
     ordered = weight_rows(kernel, weights, blocks * kernel.block, math.depth).ravel()
     if packing := panel_packing(kernel, blocks, math):

@@ -24,7 +24,7 @@ from bitsweep.compiler.backends.addressing import (
 from bitsweep.compiler.backends.algorithm import Signature
 from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Tile
+from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
 from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
 from bitsweep.compiler.ir.epilogue import Activation, Parameter
 from bitsweep.compiler.ir.kernel import Kernel

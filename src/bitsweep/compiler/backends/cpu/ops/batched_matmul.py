@@ -11,8 +11,9 @@ from bitsweep.compiler.backends.addressing import Pixel, share, tile_start
 from bitsweep.compiler.backends.algorithm import Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
-from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
+from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.operators.batched_matmul import PATTERN, BatchedMatmul
@@ -24,7 +25,7 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
     choice_type = Tiles
     patterns = (PATTERN,)
 
-    def multiplier(self, kernel: Kernel[BatchedMatmul]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[BatchedMatmul]) -> VectorMicrokernel:
         return floats(self.machine)
 
     def choices(self, kernel: Kernel[BatchedMatmul]) -> Iterator[Ranked[Tiles]]:
@@ -73,13 +74,14 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
             down, across = op.left.strides[-2:]
             with T.serial(*share(-(-rows // choice.pixels), chunk, chunks)) as index:
                 first = tile_start(index, choice.pixels, rows)
-                own = [first + i for i in range(choice.pixels)]
-                zero = V.splat(0, "float32", math.lanes)
-                tile = [[V.Register(zero) for _ in range(width // math.lanes)] for _ in own]
-                with T.serial(op.inner) as k:
-                    positions = [left_start + row * down + k * across for row in own]
-                    math.step(tile, left, positions, packed, k * width)
-                pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in own]
+                tile_rows = [first + i for i in range(choice.pixels)]
+
+                def offsets(k: V.Index) -> Offsets:
+                    return [left_start + row * down + k * across for row in tile_rows], k * width
+
+                zeros = math.zeros(choice.pixels, width // math.lanes)
+                tile = math.multiply(zeros, left, packed, [Run(op.inner, offsets)])
+                pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in tile_rows]
                 writer.write_tile(tile, pixels, first_block)
             with T.serial(choice.blocks) as block:
                 writer.fill_halo(first_block + block, task // panels, prod(batch) * chunks)

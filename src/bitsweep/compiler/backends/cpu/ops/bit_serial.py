@@ -18,8 +18,9 @@ from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, shar
 from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
-from bitsweep.compiler.backends.cpu.isa.arithmetic import population_counts
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, Tile
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import population_counts
+from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import PixelTiles, tile_count, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Conv, Kernel
@@ -45,7 +46,7 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
     operator = Conv
     choice_type = PixelTiles
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return population_counts(self.machine)
 
     def multiply_adds(self, kernel: Kernel[Conv], choice: PixelTiles) -> int:
@@ -58,7 +59,7 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
         steps = _words(src) * conv.window.taps * conv.source_bits * conv.weight_bits
         splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source_bits
         for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
-            for wraps in costs.walks(kernel, pixels):
+            for wraps in costs.walks(kernel, math, pixels):
                 tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
                 each = steps * costs.step_time(kernel, math, pixels, blocks) + costs.TILE
                 each += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
@@ -132,21 +133,27 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
     return planes, sums
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: Arithmetic) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: VectorMicrokernel) -> None:
     src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
     storage, words = conv.stored, _words(src)
     (height, taps), (down, right) = window.size, window.dilation
     width, panels = choice.blocks * kernel.block, dst.blocks // choice.blocks
     plane_size, weight_plane = src.batch * src.rows * src.pitch, window.taps * words * width
     runs, run = (1, taps * words) if right == 1 else (taps, words)
+    weights = writer.constants["weights"]
     planes, sums = _split_into_planes(writer, kernel)
 
-    def count(tile: Tile, corners: list[V.Index], source_plane: int, first_weight: V.Index) -> None:
-        with T.serial(height) as ky, T.serial(runs) as kx, T.serial(writer.hidden(run)) as step:
-            tap = source_plane * plane_size + ky * down * src.pitch + kx * right
-            at = first_weight + ((ky * taps + kx) * words + step) * width
-            positions = [(corner + tap) * words + step for corner in corners]
-            math.step(tile, planes, positions, writer.constants["weights"], at)
+    def window_runs(
+        corners: list[V.Index], source_plane: int, first_weight: V.Index
+    ) -> Iterator[Run]:
+        with T.serial(height) as ky, T.serial(runs) as kx:
+
+            def offsets(step: V.Index) -> Offsets:
+                tap = source_plane * plane_size + ky * down * src.pitch + kx * right
+                at = first_weight + ((ky * taps + kx) * words + step) * width
+                return [(corner + tap) * words + step for corner in corners], at
+
+            yield Run(writer.hidden(run), offsets)
 
     def window_sum(corner: V.Index) -> Expr:
         total = V.Register(T.int32(0))
@@ -163,7 +170,9 @@ def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: Arithmetic) 
             for plane in range(storage.bits):
                 if 0 <= power - plane < conv.source_bits:
                     first = (panel * storage.bits + plane) * weight_plane
-                    count(tile, corners, power - plane, first)
+                    math.accumulate(
+                        tile, planes, weights, window_runs(corners, power - plane, first)
+                    )
             for register in (register for row in tile for register in row):
                 register.set(
                     register.get() * V.splat(2 if power else storage.step, "int32", math.lanes)

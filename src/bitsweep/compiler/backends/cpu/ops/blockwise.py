@@ -23,8 +23,10 @@ from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.block_rounding import RoundedBlocks, rounded_blocks
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
-from bitsweep.compiler.backends.cpu.isa.signed_bytes import code_arithmetic, lowest_code
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
+from bitsweep.compiler.backends.cpu.microkernels.signed_bytes import code_arithmetic, lowest_code
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import PixelTiles, row_chunks, tile_pixels
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
@@ -42,7 +44,7 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
     choice_type = PixelTiles
     is_exclusive = True
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return code_arithmetic(kernel.op.stored.bits, self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
@@ -143,7 +145,7 @@ class _Emitter:
     kernel: Kernel
     choice: PixelTiles
     isa: InstructionSet
-    math: Arithmetic
+    math: VectorMicrokernel
 
     @property
     def _offset(self) -> int | None:

@@ -15,8 +15,8 @@ from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in, rounded_source
-from bitsweep.compiler.backends.cpu.isa.arithmetic import lane_arithmetic
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import lane_arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
@@ -84,7 +84,7 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
     operator = Conv
     choice_type = DepthwiseChoice
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return lane_arithmetic(kernel.op, self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DepthwiseChoice]]:

@@ -13,11 +13,10 @@ from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
 from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
-from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
+from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm, as_tiled
 from bitsweep.compiler.backends.cpu.dequantize import rounded_source, unpacked
-from bitsweep.compiler.backends.cpu.isa import bfloat
-from bitsweep.compiler.backends.cpu.isa.arithmetic import direct_arithmetic
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, Tile
+from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel, Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.table import microkernel_for
 from bitsweep.compiler.backends.cpu.ops import gemv
 from bitsweep.compiler.backends.cpu.tiles import (
     PixelTiles,
@@ -69,20 +68,20 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
     choice_type = DirectChoice
     patterns = CONVOLUTION, DENSE
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
-        return direct_arithmetic(kernel.op, self.machine)
+    def multiplier(self, kernel: Kernel[Conv]) -> Microkernel:
+        return microkernel_for(as_tiled(kernel), self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DirectChoice]]:
         if kernel.is_only_bit_serial or kernel.is_depthwise or kernel.conv.rounds_blocks:
             return
         math = self.multiplier(kernel)
         for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
-            for wraps in costs.walks(kernel, pixels):
+            for wraps in costs.walks(kernel, math, pixels):
                 tiling = DirectChoice(self.name, pixels, blocks, wraps=wraps)
                 yield from self._divisions(kernel, math, tiling)
 
     def _divisions(
-        self, kernel: Kernel[Conv], math: Arithmetic, tiling: DirectChoice
+        self, kernel: Kernel[Conv], math: Microkernel, tiling: DirectChoice
     ) -> Iterator[Ranked[DirectChoice]]:
         """The ways to share one size of tile among the threads."""
         src, dst, conv, threads = kernel.src, kernel.dst, kernel.op, self.threads
@@ -144,12 +143,11 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
         return self, DirectChoice(self.name, blocks=choice.blocks)
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: DirectChoice) -> None:
-        _emit(writer, kernel, choice, self.machine)
+        _emit(writer, kernel, choice, self.multiplier(kernel))
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, isa: InstructionSet) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkernel) -> None:
     src, dst, window = kernel.src, kernel.dst, kernel.conv.window
-    math = direct_arithmetic(kernel.conv, isa)
     stored, width = writer.constants["weights"], choice.blocks * kernel.block
     panels, packing = Panels(kernel, width), panel_packing(kernel, choice.blocks, math)
     span, (height, taps) = panels.span, window.size
@@ -162,24 +160,17 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, isa: Instruction
     line = _CACHE_LINE // np.dtype(str(stored.dtype)).itemsize
     row_lines = -(-stored_size // (span * height * line))
     lines_ahead = -(-row_lines // max(usual_tiles // choice.chunks, 1))
-    if isa.bfloat_dot and math.kind == "bf16":
-        bfloat.define_dot(isa.bfloat_dot, isa.lanes)
+    math.declare()
     source = rounded_source(writer, kernel, choice.chunks, as_bits=math.kind == "bf16")
 
-    def accumulate(
-        tile: Tile,
-        corners: list[V.Index],
-        start: V.Index,
-        ahead: V.Index,
-        blocks: range,
-        channels: int,
-    ) -> None:
+    def window_runs(
+        corners: list[V.Index], start: V.Index, ahead: V.Index, blocks: range, channels: int
+    ) -> Iterator[Run]:
         # Without gaps, the inputs under a kernel row are one run.
         gapless = channels == src.block and (window.dilation[1] == 1 or taps == 1)
         runs, run = (1, taps * channels) if gapless else (taps, channels)
         steps: V.Index = -(-run // math.depth)
-        if (is_scattered and math.depth > 1) or math.spread > 1:
-            # Unrolled, the steps' loads are all moved to the front, and the tile spills.
+        if math.spills_unrolled(is_scattered):
             steps = writer.hidden(steps)
         with T.serial(blocks.start, blocks.stop) as block, T.serial(height) as ky:
             row = block * height + ky
@@ -191,10 +182,14 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, isa: Instruction
                 # The next block is a whole plane away, too far for the hardware to foresee.
                 for corner, kx in product(corners, range(min(taps, window.stride[1]))):
                     V.prefetch(source, corner + down + src.block_stride + kx * src.block)
-            with T.serial(runs) as kx, T.serial(steps) as step:
-                right = kx * window.dilation[1] * src.block + step * math.depth
-                at = start + row * row_size + (kx * src.block + step * math.depth) * width
-                math.step(tile, source, [c + down + right for c in corners], weights, at)
+            with T.serial(runs) as kx:
+
+                def offsets(step: V.Index) -> Offsets:
+                    right = kx * window.dilation[1] * src.block + step * math.depth
+                    at = start + row * row_size + (kx * src.block + step * math.depth) * width
+                    return [corner + down + right for corner in corners], at
+
+                yield Run(steps, offsets)
 
     def compute(panel: V.Index, start: V.Index, pixels: list[Pixel], turn: V.Index) -> None:
         first_block, tail = 0, src.channels % src.block
@@ -212,19 +207,15 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, isa: Instruction
             else V.splat(0, "float32", math.lanes)
             for lane in range(0, width, math.lanes)
         ]
-        split_zero = V.splat(0, math.accumulator, math.spread * math.lanes)
-        initial = [split_zero] * len(starts) if math.total else starts
-        tile = [[V.Register(value) for value in initial] for _ in pixels]
-        math.interleave(tile)
         whole = span - bool(tail)
-        if whole:
-            accumulate(tile, corners, start, ahead, range(whole), src.block)
-        if tail:
-            accumulate(tile, corners, start, ahead, range(whole, span), tail)
-        math.interleave(tile)
-        if total := math.total:
-            pairs = (zip(row, starts, strict=True) for row in tile)
-            tile = [[V.Register(total(sums.get()) + first) for sums, first in row] for row in pairs]
+        parts = (range(whole), src.block), (range(whole, span), tail)
+        runs = (
+            run
+            for blocks, channels in parts
+            if blocks
+            for run in window_runs(corners, start, ahead, blocks, channels)
+        )
+        tile = math.multiply([starts] * len(pixels), source, weights, runs)
         writer.write_tile(tile, pixels, panel * choice.blocks)
 
     per_part = panels.count // choice.parts

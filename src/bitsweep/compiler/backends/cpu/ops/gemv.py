@@ -17,8 +17,8 @@ from bitsweep.compiler.backends.addressing import Pixel
 from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in
-from bitsweep.compiler.backends.cpu.isa.arithmetic import floats
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.weight_panels import panel_weights
 from bitsweep.compiler.backends.cpu.writer import Writer
@@ -46,7 +46,7 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
     choice_type = GemvChoice
     is_exclusive = True
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return floats(self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[GemvChoice]]:

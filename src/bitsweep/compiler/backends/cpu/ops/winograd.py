@@ -16,8 +16,10 @@ import numpy as np
 from bitsweep.compiler.backends.algorithm import Constants, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
-from bitsweep.compiler.backends.cpu.isa.arithmetic import direct_arithmetic, floats, words
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats, words
+from bitsweep.compiler.backends.cpu.microkernels.table import microkernel_for, small_bytes
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS
 from bitsweep.compiler.backends.cpu.ops.winograd_writer import (
     RAISED_BY,
@@ -42,7 +44,7 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
         return []
     has_groups = conv.storage and conv.storage.group
     is_narrow = kernel.src.block != kernel.block
-    if is_narrow or has_groups or direct_arithmetic(conv, isa).kind == "bf16":
+    if is_narrow or has_groups or microkernel_for(kernel, isa).kind == "bf16":
         return []
     if not kernel.is_integer:
         return list(TRANSFORMS)
@@ -64,7 +66,7 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
     needs_pass = "use_winograd"
     in_bytes: ClassVar[bool] = False
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return words(self.machine) if kernel.is_integer else floats(self.machine)
 
     def multiply_adds(self, kernel: Kernel[Conv], choice: WinogradChoice) -> int:
@@ -179,8 +181,8 @@ class ByteWinograd(Winograd):
 
     in_bytes = True
 
-    def multiplier(self, kernel: Kernel[Conv]) -> Arithmetic:
-        return direct_arithmetic(replace(kernel.op, pairs_fit=True), self.machine)
+    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
+        return small_bytes(self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[WinogradChoice]]:
         if (

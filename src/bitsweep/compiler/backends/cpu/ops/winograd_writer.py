@@ -1,6 +1,6 @@
 """The loops of a Winograd kernel: transform the inputs, multiply, transform the outputs."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,8 @@ from tvm.tirx.script import builder as T
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, nth_pixel, offset
 from bitsweep.compiler.backends.cpu.dequantize import rounded, unpacked
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
@@ -57,7 +58,7 @@ def patch_count(kernel: Kernel, m: int) -> int:
     return kernel.dst.batch * -(-kernel.dst.height // m) * -(-kernel.dst.width // m)
 
 
-def late_blocks(kernel: Kernel, choice: WinogradChoice, math: Arithmetic) -> int:
+def late_blocks(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel) -> int:
     """How many input blocks of weights are transformed at a time, so that they stay cached."""
     block_bytes = (
         (choice.patch + 2) ** 2 * kernel.block * choice.blocks * kernel.block * 4 // math.depth
@@ -66,7 +67,7 @@ def late_blocks(kernel: Kernel, choice: WinogradChoice, math: Arithmetic) -> int
     return max(n for n in range(1, limit + 1) if kernel.src.blocks % n == 0)
 
 
-def late_packing(kernel: Kernel, choice: WinogradChoice, math: Arithmetic) -> Packing | None:
+def late_packing(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel) -> Packing | None:
     if not kernel.conv.storage:
         return None
     steps = kernel.src.blocks * kernel.block // math.depth
@@ -84,7 +85,7 @@ class WinogradWriter:
     writer: Writer
     kernel: Kernel
     choice: WinogradChoice
-    math: Arithmetic
+    math: VectorMicrokernel
     in_bytes: bool
 
     def __post_init__(self) -> None:
@@ -181,22 +182,27 @@ class WinogradWriter:
         inputs, weights, sums = buffers
         math, pixels, (first, count) = self.math, self.choice.pixels, blocks
         steps = self.block // math.depth
-        with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
-            start = point * self.sum_pitch + index * pixels * self.width
-            offsets = range(0, self.width, math.lanes)
-            positions = [[start + p * self.width + at for at in offsets] for p in range(pixels)]
-            zero = V.splat(0, math.accumulator, math.lanes)
-            tile = [
-                [V.Register(V.load(sums, at, math.lanes) if resume else zero) for at in row]
-                for row in positions
-            ]
+
+        def runs(point: V.Index, index: V.Index) -> Iterator[Run]:
             with T.serial(count) as block:
                 each_block((point * self.tiles + index) * count + block)
-                with T.serial(steps) as step:
+
+                def offsets(step: V.Index) -> Offsets:
                     slot = (first + block) * self.slots + index * pixels
                     x = point * self.input_pitch + slot * self.block + step * math.depth
                     w = weight_offset(point) + (block * self.block + step * math.depth) * self.width
-                    math.step(tile, inputs, [x + p * self.block for p in range(pixels)], weights, w)
+                    return [x + p * self.block for p in range(pixels)], w
+
+                yield Run(steps, offsets)
+
+        with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
+            start = point * self.sum_pitch + index * pixels * self.width
+            columns = range(0, self.width, math.lanes)
+            positions = [[start + p * self.width + at for at in columns] for p in range(pixels)]
+            starts = math.zeros(pixels, len(columns))
+            if resume:
+                starts = [[V.load(sums, at, math.lanes) for at in row] for row in positions]
+            tile = math.multiply(starts, inputs, weights, runs(point, index))
             for row, registers in zip(positions, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     V.store(sums, at, register.get())

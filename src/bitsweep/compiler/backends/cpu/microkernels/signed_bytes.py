@@ -6,9 +6,10 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu.isa import neon
-from bitsweep.compiler.backends.cpu.isa.arithmetic import portable_integers
-from bitsweep.compiler.backends.cpu.isa.multiply_add import Arithmetic, InstructionSet, by_lanes
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels import neon
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import portable_integers
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel, by_lanes
 
 _intrinsic = tirx.call_llvm_pure_intrin
 
@@ -18,7 +19,7 @@ def lowest_code(bits: int, isa: InstructionSet) -> int:
     return -128 if bits == 8 and not isa.byte_dot else 0
 
 
-def code_arithmetic(bits: int, isa: InstructionSet) -> Arithmetic:
+def code_arithmetic(bits: int, isa: InstructionSet) -> VectorMicrokernel:
     """For codes of 4 bits or 8. It is exact over the 32 products of one block."""
     lanes, words, halves = isa.lanes, f"int32x{isa.lanes}", f"int16x{2 * isa.lanes}"
 

@@ -8,19 +8,16 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu.isa.multiply_add import (
-    Arithmetic,
-    InstructionSet,
-    Tile,
-    by_lanes,
-)
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
+from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel, by_lanes
 
 _MIDDLE = 128
 _MATRIX_DEPTH = 8
 _intrinsic = tirx.call_llvm_pure_intrin
 
 
-def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
+def byte_arithmetic(isa: InstructionSet) -> VectorMicrokernel:
     if isa.byte_matrix:
         return _matrices(isa.byte_matrix)
     math = signed_arithmetic(isa)
@@ -31,7 +28,7 @@ def byte_arithmetic(isa: InstructionSet) -> Arithmetic:
     return replace(math, activation=signed, lowered_by=_MIDDLE)
 
 
-def signed_arithmetic(isa: InstructionSet) -> Arithmetic:
+def signed_arithmetic(isa: InstructionSet) -> VectorMicrokernel:
     if isa.signed_matrix:
         return _matrices(isa.signed_matrix)
 
@@ -46,7 +43,7 @@ def signed_arithmetic(isa: InstructionSet) -> Arithmetic:
     return replace(math, scratch=4 // depth, cost=4 / depth)
 
 
-def _matrices(instruction: str) -> Arithmetic:
+def _matrices(instruction: str) -> VectorMicrokernel:
     return _ByteMatrix(
         "int8 matrix product",
         lanes=4,
@@ -64,7 +61,7 @@ def _halves(first: Expr, second: Expr, half: int) -> Expr:
     return tirx.Shuffle([first, second], [2 * half + lane for lane in (0, 1, 4, 5)])
 
 
-class _ByteMatrix(Arithmetic):
+class _ByteMatrix(VectorMicrokernel):
     """One instruction gives two outputs of two pixels, so a pair of pixels shares its registers."""
 
     def step(

@@ -1,14 +1,48 @@
 """The instruction sets that kernels are generated for, one row each."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm.target import Target, codegen
 
-from bitsweep.compiler.backends.cpu.isa.arithmetic import byte_dot
-from bitsweep.compiler.backends.cpu.isa.multiply_add import InstructionSet
-from bitsweep.compiler.backends.cpu.isa.neon import byte_arithmetic
 from bitsweep.targets.hardware import architecture_of
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """`lanes` counts 32-bit elements. The fields after `registers` name LLVM intrinsics.
+
+    `byte_dot` adds four uint8 x int8 products to an int32. `byte_pairs` adds two of them into a
+    saturating int16. `word_pairs` adds two int16 products into an int32, and `word_dot` adds them
+    to one. `bfloat_dot` adds two bfloat16 products to a float32. `byte_sign` gives bytes the signs
+    of others.
+
+    Arm's: `signed_dot` adds four int8 x int8 products. `byte_matrix` multiplies two rows of eight
+    uint8 by two of int8, and `signed_matrix` int8 by int8.
+    `widening` multiplies int8 into int16, and then adds pairs into int32.
+    `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
+    A set that `rounds` can convert a vector of floats to the nearest integers, and one that
+    `counts_bits` has a population count of whole lanes.
+    """
+
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    registers: int
+    byte_dot: str | None = None
+    byte_pairs: str | None = None
+    byte_sign: str | None = None
+    signed_matrix: str | None = None
+    word_pairs: str | None = None
+    word_dot: str | None = None
+    bfloat_dot: str | None = None
+    signed_dot: str | None = None
+    byte_matrix: str | None = None
+    widening: tuple[str, str] | None = None
+    count_pairs: tuple[str, str] | None = None
+    rounds: bool = True
+    counts_bits: bool = False
+
 
 _AVX2 = InstructionSet(
     "avx2",
@@ -39,7 +73,6 @@ def _with_vnni(base: InstructionSet, feature: str) -> InstructionSet:
         features=(*base.features, feature),
         byte_dot=f"llvm.x86.avx512.vpdpbusd.{32 * base.lanes}",
         word_dot=f"llvm.x86.avx512.vpdpwssd.{32 * base.lanes}",
-        int8=byte_dot,
     )
 
 
@@ -49,7 +82,6 @@ _NEON = InstructionSet(
     4,
     32,
     widening=("llvm.aarch64.neon.smull", "llvm.aarch64.neon.saddlp"),
-    int8=byte_arithmetic,
 )
 INSTRUCTION_SETS: dict[str, tuple[InstructionSet, ...]] = {
     "x86_64": (
@@ -77,7 +109,6 @@ INSTRUCTION_SETS: dict[str, tuple[InstructionSet, ...]] = {
             4,
             16,
             rounds=False,
-            int8=byte_arithmetic,
             count_pairs=("llvm.arm.neon.vpaddlu", "llvm.arm.neon.vpadalu"),
             widening=("llvm.arm.neon.vmulls", "llvm.arm.neon.vpaddls"),
         ),

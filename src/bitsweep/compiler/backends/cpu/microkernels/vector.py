@@ -1,8 +1,8 @@
-"""What a kernel needs to know of an instruction set, and of its multiply-accumulates."""
+"""Microkernels whose tile is vector registers, each of which takes one multiply-add a step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,56 +10,18 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer
+from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.algorithm import Multiplier
+from bitsweep.compiler.backends.cpu import costs
+from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel, Run, Tile
 
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 """From the sum so far, the activations and the weights, to the new sum."""
-Tile = list[list[V.Register]]
-"""Accumulators, by pixel and then by vector of output channels."""
 
 
 @dataclass(frozen=True)
-class InstructionSet:
-    """`lanes` counts 32-bit elements. The fields after `registers` name LLVM intrinsics.
-
-    `byte_dot` adds four uint8 x int8 products to an int32. `byte_pairs` adds two of them into a
-    saturating int16. `word_pairs` adds two int16 products into an int32, and `word_dot` adds them
-    to one. `bfloat_dot` adds two bfloat16 products to a float32. `byte_sign` gives bytes the signs
-    of others.
-
-    Arm's: `signed_dot` adds four int8 x int8 products. `byte_matrix` multiplies two rows of eight
-    uint8 by two of int8, and `signed_matrix` int8 by int8.
-    `widening` multiplies int8 into int16, and then adds pairs into int32.
-    `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
-    A set that `rounds` can convert a vector of floats to the nearest integers, and one that
-    `counts_bits` has a population count of whole lanes.
-    `int8` makes its own multiply-add of bytes, if it has one that is exact for any weights.
-    """
-
-    name: str
-    features: tuple[str, ...]
-    lanes: int
-    registers: int
-    byte_dot: str | None = None
-    byte_pairs: str | None = None
-    byte_sign: str | None = None
-    signed_matrix: str | None = None
-    word_pairs: str | None = None
-    word_dot: str | None = None
-    bfloat_dot: str | None = None
-    signed_dot: str | None = None
-    byte_matrix: str | None = None
-    widening: tuple[str, str] | None = None
-    count_pairs: tuple[str, str] | None = None
-    rounds: bool = True
-    counts_bits: bool = False
-    int8: Callable[[InstructionSet], Arithmetic] | None = None
-
-
-@dataclass(frozen=True)
-class Arithmetic(Multiplier):
+class VectorMicrokernel(Microkernel):
     """One step multiplies `depth` neighbouring activations into each lane of an accumulator.
 
     It needs `scratch` registers beside its operands, takes `cost` times as long as a fused
@@ -67,8 +29,6 @@ class Arithmetic(Multiplier):
     takes `spread` registers, which `total` then joins. It works on `together` pixels at once.
     """
 
-    lanes: int
-    depth: int
     accumulator: str
     activation: Callable[[Buffer, V.Index], Expr]
     weight: Callable[[Buffer, V.Index], Expr]
@@ -79,6 +39,49 @@ class Arithmetic(Multiplier):
     spread: int = 1
     total: Callable[[Expr], Expr] | None = None
     together: int = 1
+
+    def tile_rows(self, vectors: int, registers: int) -> Iterator[int]:
+        for rows in range(1, costs.MOST_PIXELS + 1):
+            if self.spread * rows * vectors + min(rows, vectors) + 1 + self.scratch <= registers:
+                yield rows
+
+    def step_time(self, rows: int, vectors: int) -> float:
+        rows = costs.round_up(rows, self.together)
+        multiplying = max(rows * vectors, self.pipeline) * self.cost
+        busy = max(multiplying, costs.LOAD * (rows + vectors))
+        weights = costs.WEIGHT_LANE * self.lanes * vectors
+        return busy + weights + costs.PIXEL_ADDRESS * rows + costs.LOOP_STEP
+
+    def spills_unrolled(self, has_scattered_rows: bool) -> bool:
+        """Unrolled, the steps' loads are all moved to the front."""
+        return (has_scattered_rows and self.depth > 1) or self.spread > 1
+
+    def multiply(
+        self, starts: Sequence[Sequence[Expr]], x: Buffer, w: Buffer, runs: Iterable[Run]
+    ) -> Tile:
+        split_zero = V.splat(0, self.accumulator, self.spread * self.lanes)
+        tile = [
+            [V.Register(split_zero if self.total else start) for start in row] for row in starts
+        ]
+        self.interleave(tile)
+        self.accumulate(tile, x, w, runs)
+        self.interleave(tile)
+        if not self.total:
+            return tile
+        return [
+            [V.Register(self.total(sums.get()) + start) for sums, start in zip(*rows, strict=True)]
+            for rows in zip(tile, starts, strict=True)
+        ]
+
+    def accumulate(self, tile: Tile, x: Buffer, w: Buffer, runs: Iterable[Run]) -> None:
+        """Adds to sums that are in this microkernel's order and form."""
+        for run in runs:
+            with T.serial(run.steps) as step:
+                x_offsets, w_offset = run.offsets(step)
+                self.step(tile, x, x_offsets, w, w_offset)
+
+    def zeros(self, rows: int, vectors: int) -> list[list[Expr]]:
+        return [[V.splat(0, self.accumulator, self.lanes)] * vectors] * rows
 
     def add_product(self, register: V.Register, x: Expr, w: Expr) -> None:
         total = self.multiply_add(register.get(), x, w)
@@ -130,7 +133,7 @@ def by_lanes(
     depth: int = 1,
     element: str = "",
     **more: Any,
-) -> Arithmetic:
+) -> VectorMicrokernel:
     """Each lane has weights of its own, and the same `depth` activations, of the type `element`."""
 
     def activation(x: Buffer, at: V.Index) -> Expr:
@@ -144,4 +147,4 @@ def by_lanes(
     def weight(w: Buffer, at: V.Index) -> Expr:
         return V.load(w, at, depth * lanes)
 
-    return Arithmetic(name, lanes, depth, sums, activation, weight, step, **more)
+    return VectorMicrokernel(name, lanes, depth, sums, activation, weight, step, **more)

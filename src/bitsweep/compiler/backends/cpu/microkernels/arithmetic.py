@@ -8,11 +8,11 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.cpu.isa import bfloat
-from bitsweep.compiler.backends.cpu.isa.multiply_add import (
-    Arithmetic,
-    InstructionSet,
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels import bfloat
+from bitsweep.compiler.backends.cpu.microkernels.vector import (
     MultiplyAdd,
+    VectorMicrokernel,
     by_lanes,
 )
 from bitsweep.compiler.ir.kernel import WORD_MIDDLE, Conv
@@ -20,12 +20,12 @@ from bitsweep.compiler.ir.kernel import WORD_MIDDLE, Conv
 _intrinsic = tirx.call_llvm_pure_intrin
 
 
-def floats(isa: InstructionSet) -> Arithmetic:
+def floats(isa: InstructionSet) -> VectorMicrokernel:
     step = _adding(f"float32x{isa.lanes}", "llvm.fmuladd", sum_first=False)
     return by_lanes("float32 multiply-add", isa.lanes, "float32", step, kind="fp32")
 
 
-def words(isa: InstructionSet) -> Arithmetic:
+def words(isa: InstructionSet) -> VectorMicrokernel:
     """int16 by int16, modulo 2**32. Unsigned, because LLVM assumes that signed sums never wrap."""
     sums, made = f"uint32x{isa.lanes}", partial(by_lanes, depth=2, element="int16")
     if isa.word_dot:
@@ -44,12 +44,12 @@ def _plus(result: str, name: str | None) -> MultiplyAdd:
     return lambda acc, x, w: acc + _intrinsic(result, name, x, w)
 
 
-def byte_dot(isa: InstructionSet) -> Arithmetic:
+def byte_dot(isa: InstructionSet) -> VectorMicrokernel:
     step = _adding(f"int32x{isa.lanes}", isa.byte_dot)
     return by_lanes("int8 dot product", isa.lanes, "int32", step, 4, "uint8", kind="int8")
 
 
-def _byte_pairs(isa: InstructionSet) -> Arithmetic:
+def byte_pairs(isa: InstructionSet) -> VectorMicrokernel:
     """Exact only where `Conv.pairs_fit`: the first instruction saturates."""
 
     def step(acc: Expr, x: Expr, w: Expr) -> Expr:
@@ -60,13 +60,13 @@ def _byte_pairs(isa: InstructionSet) -> Arithmetic:
     return replace(math, scratch=2, cost=3.0, pipeline=4)
 
 
-def _widened(isa: InstructionSet) -> Arithmetic:
+def widened_bytes(isa: InstructionSet) -> VectorMicrokernel:
     step = _plus(f"int32x{isa.lanes}", isa.word_pairs)
     math = by_lanes("int8 widened to int16 pair products", isa.lanes, "int32", step, 2, "uint8")
     return replace(_widening(math, "int16"), scratch=1, cost=2.2, pipeline=4)
 
 
-def _widening(math: Arithmetic, dtype: str) -> Arithmetic:
+def _widening(math: VectorMicrokernel, dtype: str) -> VectorMicrokernel:
     """Both operands are widened as they are loaded."""
     x, w = math.activation, math.weight
     return replace(
@@ -74,12 +74,12 @@ def _widening(math: Arithmetic, dtype: str) -> Arithmetic:
     )
 
 
-def portable_integers(isa: InstructionSet) -> Arithmetic:
+def portable_integers(isa: InstructionSet) -> VectorMicrokernel:
     math = by_lanes("int32 multiply-add", isa.lanes, "int32", lambda acc, x, w: acc + x * w)
     return replace(_widening(math, "int32"), scratch=1, cost=2.0, pipeline=4, kind="int32")
 
 
-def _long_integers(isa: InstructionSet, each_lane: bool) -> Arithmetic:
+def long_integers(isa: InstructionSet, each_lane: bool = False) -> VectorMicrokernel:
     lanes = isa.lanes
 
     def activation(x: Buffer, at: V.Index) -> Expr:
@@ -91,7 +91,7 @@ def _long_integers(isa: InstructionSet, each_lane: bool) -> Arithmetic:
     return replace(math, accumulator="int64", activation=activation)
 
 
-def _long_words(isa: InstructionSet) -> Arithmetic:
+def long_words(isa: InstructionSet) -> VectorMicrokernel:
     """Keeps the sum of the products modulo 2**32, and that of their upper halves.
 
     The two give the exact sum while it has at most `MOST_WORD_PRODUCTS` terms.
@@ -121,13 +121,14 @@ def _long_words(isa: InstructionSet) -> Arithmetic:
     return replace(math, name="int16 pair products in 48-bit sums", scratch=2, cost=3.0, pipeline=3)
 
 
-def _bfloat_dot(isa: InstructionSet) -> Arithmetic:
+def bfloat_dot(isa: InstructionSet) -> VectorMicrokernel:
     step = partial(bfloat.dot, lanes=isa.lanes)
     math = by_lanes("bfloat16 dot product", isa.lanes, "float32", step, 2, "uint16")
-    return replace(math, pipeline=12, kind="bf16")
+    declare = partial(bfloat.define_dot, str(isa.bfloat_dot), isa.lanes)
+    return replace(math, pipeline=12, kind="bf16", declare=declare)
 
 
-def population_counts(isa: InstructionSet) -> Arithmetic:
+def population_counts(isa: InstructionSet) -> VectorMicrokernel:
     """One step multiplies a word of 32 bits. Without the instruction, LLVM counts by table."""
     lanes = isa.lanes
 
@@ -144,27 +145,13 @@ def population_counts(isa: InstructionSet) -> Arithmetic:
     return replace(math, scratch=3, cost=cost, pipeline=4)
 
 
-def direct_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
-    """The fastest arithmetic that is exact for these weights."""
-    if conv.weights == "float32":
-        is_bfloat = conv.storage and conv.rounding == conv.storage.format == "bfloat16"
-        return _bfloat_dot(isa) if is_bfloat and isa.bfloat_dot else floats(isa)
-    if conv.sum_bits > 32:
-        return _long_words(isa) if isa.word_pairs else _long_integers(isa, each_lane=False)
-    if conv.weights == "int8" and isa.int8:
-        return isa.int8(isa)
-    if conv.pairs_fit and isa.byte_pairs:
-        return _byte_pairs(isa)
-    return _widened(isa) if isa.word_pairs else portable_integers(isa)
-
-
-def lane_arithmetic(conv: Conv, isa: InstructionSet) -> Arithmetic:
+def lane_arithmetic(conv: Conv, isa: InstructionSet) -> VectorMicrokernel:
     """For depthwise convolution, where each lane has an activation of its own."""
     lanes = isa.lanes
     if conv.weights == "float32":
         return replace(floats(isa), activation=lambda x, at: V.load(x, at, lanes))
     if conv.sum_bits > 32:
-        return _long_integers(isa, each_lane=True)
+        return long_integers(isa, each_lane=True)
 
     def widened(buffer: Buffer, at: V.Index) -> Expr:
         return V.cast("int32", V.load(buffer, at, lanes))

@@ -1,1 +1,0 @@
-"""Instruction sets, and their multiply-adds."""
