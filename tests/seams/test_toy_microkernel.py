@@ -44,7 +44,7 @@ class MatrixUnit(Microkernel):
 
 
 def suits(kernel, isa):
-    return kernel.op.weights == "int8" and kernel.dst.width >= ROWS
+    return kernel.op.weights.dtype == "int8" and kernel.dst.width >= ROWS
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,9 @@ from tvm import tirx
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
-from bitsweep.compiler.ir.kernel import LARGEST_SMALL, Choice, Conv, Kernel
+from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.operands import LARGEST_SMALL
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.tuning.bench import Program, compare
 from bitsweep.tuning.gpu_bench import GpuProgram
@@ -87,9 +88,9 @@ def _random_inputs(kernel: Kernel, rng: np.random.Generator) -> list[np.ndarray]
     """Algorithms for a narrow source agree only on values that it can hold."""
     source, *operands = (_random_tensor(each, rng) for each in (kernel.src, *kernel.operands))
     if isinstance(conv := kernel.op, Conv):
-        if conv.source_bits:
-            source = source % 2**conv.source_bits + conv.source_low
-        if conv.is_small:
+        if conv.source.bits:
+            source = source % 2**conv.source.bits + conv.source.lowest
+        if conv.sums.has_small_factors:
             source = source % (LARGEST_SMALL[0] + 1)
     return [source, *operands]
 

@@ -133,5 +133,5 @@ class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
 def _starting_sums(kernel: Kernel, weights: np.ndarray, source_zero: int) -> np.ndarray:
     """Sums start from here, which takes the source's zero point out of every product."""
     starts = -source_zero * weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int64)
-    dtype = np.int32 if kernel.conv.sum_bits <= 32 else np.int64
+    dtype = np.int32 if kernel.conv.sums.bits <= 32 else np.int64
     return np.pad(starts, (0, -len(starts) % kernel.block)).astype(dtype)

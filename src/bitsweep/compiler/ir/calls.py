@@ -50,6 +50,9 @@ class _Header(Generic[AnyOperator]):
     reasons: tuple[str, ...]
 
 
+_JSON = TypeAdapter(dict[str, Any])
+
+
 @cache
 def _adapter(generic: Any, operator: type) -> TypeAdapter[Any]:
     return TypeAdapter(generic[operator])
@@ -107,8 +110,17 @@ class KernelCall:
             "kernel", arguments, _adapter(_Header, operator).dump_json(header), result
         )
 
-    def with_conv(self, **changes: Any) -> KernelCall:
-        return replace(self, kernel=replace(self.kernel, op=replace(self.kernel.conv, **changes)))
+    def with_source(self, **changes: Any) -> KernelCall:
+        return self._with_formats(source=replace(self.kernel.conv.source, **changes))
+
+    def with_weights(self, **changes: Any) -> KernelCall:
+        return self._with_formats(weights=replace(self.kernel.conv.weights, **changes))
+
+    def with_sums(self, **changes: Any) -> KernelCall:
+        return self._with_formats(sums=replace(self.kernel.conv.sums, **changes))
+
+    def _with_formats(self, **formats: Any) -> KernelCall:
+        return replace(self, kernel=replace(self.kernel, op=replace(self.kernel.conv, **formats)))
 
     def with_input_layouts(self, inputs: list[tuple[Expr, Layout]]) -> KernelCall:
         tensors, (src, *operands) = zip(*inputs, strict=True)
@@ -124,9 +136,9 @@ class KernelCall:
         )
         plain = Kernel(kernel.op, src, dst, tuple(operands), kernel.is_open)
         # Without defaults, a field that a later release adds leaves stored keys valid.
-        text = (
-            _adapter(Kernel, kernel.op.__class__).dump_json(plain, exclude_defaults=True).decode()
-        )
+        adapter = _adapter(Kernel, kernel.op.__class__)
+        fields = adapter.dump_python(plain, mode="json", exclude_defaults=True)
+        text = _JSON.dump_json(fields | {"op": kernel.op.key_fields(fields["op"])}).decode()
         text += " ".join(step.kind for step in self.steps)
         return f"{kernel.label}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 

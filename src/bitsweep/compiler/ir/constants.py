@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.ir import Call, Expr, GenericConst
 
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, shape_of
-from bitsweep.compiler.ir.kernel import Half
+from bitsweep.compiler.ir.operands import Half
 
 RESHAPES = ("reshape", "flatten", "squeeze", "expand_dims")
 MOVES = (*RESHAPES, "permute_dims")

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from bitsweep.compiler.ir.layout import NO_MARGINS, Layout, Margins
-from bitsweep.formats import FORMATS, NumberFormat, format_of
+from bitsweep.compiler.ir.operands import Half, SourceFormat, SumFormat, WeightFormat
 
-WORD_MIDDLE = 2**15
-"""Is taken from 16-bit activations before they are multiplied, which makes them signed."""
-MOST_WORD_PRODUCTS = 2**16
-LARGEST_SMALL = 15, 14
-"""Of a source and of weights whose Winograd F(2,3) transforms still fit in bytes."""
 OPERATORS: dict[str, type[Operator]] = {}
 """Every subclass, by its name."""
 CHOICES: dict[str, type[Choice]] = {}
@@ -32,32 +27,6 @@ class Window:
     @property
     def taps(self) -> int:
         return self.size[0] * self.size[1]
-
-
-Half = Literal["float16", "bfloat16"]
-
-
-@dataclass(frozen=True)
-class Storage:
-    """Weights that are stored more narrowly than they are multiplied.
-
-    `format` is "integer", or the name of a float's row in `FORMATS`.
-    An integer is `offset` + `step` * code. Without an offset, each output channel, or each `group`
-    of its inputs, has its own. Each group has a scale too, of the type `scales`.
-    """
-
-    format: str
-    bits: int
-    step: int = 1
-    offset: int | None = None
-    group: int = 0
-    scales: Literal["float16", "float32"] = "float16"
-
-    @property
-    def number_format(self) -> NumberFormat:
-        return (
-            format_of(self.format, self.bits) if self.format == "integer" else FORMATS[self.format]
-        )
 
 
 class Operator(ABC):
@@ -108,6 +77,10 @@ class Operator(ABC):
         """The same, with the axes before its channels stored in this order, if that is free."""
         return None
 
+    def key_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """What a kernel's key holds of its `fields`, which are JSON without the defaults."""
+        return fields
+
 
 def _windowed_names(kind: str, kernel: Kernel, is_by_rows: bool) -> tuple[str, str]:
     window, dst = kernel.window, kernel.dst
@@ -118,34 +91,33 @@ def _windowed_names(kind: str, kernel: Kernel, is_by_rows: bool) -> tuple[str, s
     return f"{kind}{shape}_{channels}", f"{dst.height}x{dst.width}"
 
 
+_KEYED_FORMATS = {
+    "weights": ("weights", "dtype"),
+    "pairs_fit": ("sums", "pairs_fit"),
+    "sum_bits": ("sums", "bits"),
+    "storage": ("weights", "storage"),
+    "rounding": ("source", "rounding"),
+    "source_bits": ("source", "bits"),
+    "source_low": ("source", "lowest"),
+    "fixed_point": ("sums", "fixed_point"),
+    "rounds_blocks": ("source", "rounds_blocks"),
+    "is_small": ("sums", "has_small_factors"),
+}
+"""Stored keys are hashes of these names, in this order. A format's new field goes at the end."""
+
+
 @dataclass(frozen=True)
 class Conv(Operator):
-    """A convolution. A dense layer is one over 1x1 images, with its rows as the batch.
-
-    Two facts about integer weights unlock faster arithmetic: `pairs_fit`, that no neighbouring
-    pair of products can overflow 16 bits, and `sum_bits`, the signed width that holds every sum.
-    A source of 16 bits has sums of 64. A kernel can be bit-serial if it has `source_bits`, which
-    hold each stored value less `source_low`. If it `is_small`, no stored value or weight passes
-    `LARGEST_SMALL` in size. A float source is first rounded to `rounding`.
-    With `fixed_point`, it requantizes in integers where its epilogue allows. One that
-    `rounds_blocks` rounds its float source to bytes, with a scale for each block of inputs.
-    """
+    """A convolution. A dense layer is one over 1x1 images, with its rows as the batch."""
 
     window: Window
     groups: int = 1
-    weights: Literal["float32", "int8", "int16"] = "float32"
-    pairs_fit: bool = False
-    sum_bits: int = 32
-    storage: Storage | None = None
-    rounding: Half | None = None
-    source_bits: int = 0
-    source_low: int = 0
-    fixed_point: bool = False
-    rounds_blocks: bool = False
-    is_small: bool = False
+    source: SourceFormat = field(default_factory=SourceFormat)
+    weights: WeightFormat = field(default_factory=WeightFormat)
+    sums: SumFormat = field(default_factory=SumFormat)
 
     def takes_rows(self, kernel: Kernel) -> bool:
-        return self.window == Window() and self.groups == 1 and not self.source_bits
+        return self.window == Window() and self.groups == 1 and not self.source.bits
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
         is_dense = bool(self.matrix_product(kernel))
@@ -157,16 +129,14 @@ class Conv(Operator):
         is_dense = self.window == Window() and src.height == src.width == 1
         return (1, dst.pixels, dst.channels, src.channels) if is_dense else None
 
-    @property
-    def stored(self) -> Storage:
-        if self.storage is None:
-            raise TypeError(f"{self} has no narrow weights")
-        return self.storage
-
-    @property
-    def weight_bits(self) -> int:
-        plain = {"float32": 32, "int16": 16, "int8": 8}
-        return self.storage.bits if self.storage else plain[self.weights]
+    def key_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        keyed: dict[str, Any] = {
+            name: value for name, value in fields.items() if name in ("window", "groups")
+        }
+        for keyed_name, (operand, name) in _KEYED_FORMATS.items():
+            if name in fields.get(operand, {}):
+                keyed[keyed_name] = fields[operand][name]
+        return keyed
 
 
 @dataclass(frozen=True)
@@ -268,8 +238,10 @@ class Kernel(Generic[AnyOperator]):
         """The type that it rounds its source to, if it can also multiply in that type."""
         if not isinstance(conv := self.op, Conv):
             return None
-        fits = self.is_depthwise or (conv.storage and conv.storage.format == conv.rounding)
-        return conv.rounding if fits else None
+        fits = self.is_depthwise or (
+            conv.weights.storage and conv.weights.storage.format == conv.source.rounding
+        )
+        return conv.source.rounding if fits else None
 
     @property
     def is_depthwise(self) -> bool:
@@ -290,7 +262,7 @@ class Kernel(Generic[AnyOperator]):
 
     @property
     def weight_bytes(self) -> int:
-        return self.weight_count and self.weight_count * self.conv.weight_bits // 8
+        return self.weight_count and self.weight_count * self.conv.weights.bits // 8
 
     @property
     def pads_weights(self) -> bool:
@@ -300,7 +272,7 @@ class Kernel(Generic[AnyOperator]):
     @property
     def is_only_bit_serial(self) -> bool:
         """Other algorithms take the source as it is stored, and need a code for zero weights."""
-        return bool(self.conv.source_bits and (self.conv.source_low or self.pads_weights))
+        return bool(self.conv.source.bits and (self.conv.source.lowest or self.pads_weights))
 
     @property
     def multiply_adds(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.ir.kernel import Storage
+from bitsweep.compiler.ir.operands import Storage
 from bitsweep.formats import packed_integers
 
 BUNDLE = 8

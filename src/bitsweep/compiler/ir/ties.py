@@ -19,12 +19,12 @@ def tied_kernel(graph: Graph, lookup: Call) -> KernelCall | None:
         if call.weights is None or shape_of(call.weights) != (*(shape_of(table) or ()), 1, 1):
             continue
         conv, weights = call.kernel.conv, evaluate(graph, call.weights)[..., 0, 0]
-        if conv.rounds_blocks and (narrow := narrow_and_scales(graph, table)):
+        if conv.source.rounds_blocks and (narrow := narrow_and_scales(graph, table)):
             scales = evaluate(graph, call.scales).reshape(len(weights), -1, 1)
-            by_group = narrow[1].reshape(len(weights), -1, conv.stored.group)
+            by_group = narrow[1].reshape(len(weights), -1, conv.weights.stored.group)
             if np.array_equal(narrow[0], weights) and (by_group == scales).all():
                 return call
-        is_plain = conv.weights == "float32" and not conv.storage and conv.groups == 1
+        is_plain = conv.weights.dtype == "float32" and not conv.weights.storage and conv.groups == 1
         if is_plain and np.array_equal(evaluate(graph, table), weights):
             return call
     return None

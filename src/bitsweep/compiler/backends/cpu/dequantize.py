@@ -8,7 +8,8 @@ from tvm.tirx.script import builder as T
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share, tile_start
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.ir.kernel import Half, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
+from bitsweep.compiler.ir.operands import Half
 from bitsweep.compiler.ir.packing import BUNDLE, Packing
 from bitsweep.formats import format_of
 
@@ -26,7 +27,7 @@ def rounded(value: Expr, half: Half | None) -> Expr:
 
 def rounded_source(writer: Writer, kernel: Kernel, chunks: int, as_bits: bool = False) -> Buffer:
     """The source, or a rounded copy of it: in float32, or `as_bits` of bfloat16."""
-    src, half = kernel.src, kernel.conv.rounding
+    src, half = kernel.src, kernel.conv.source.rounding
     if not half:
         return writer.source
     element, used = "uint16" if as_bits else "float32", src.batch * src.blocks * src.block_stride

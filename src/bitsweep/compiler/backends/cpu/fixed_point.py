@@ -24,7 +24,11 @@ _STEPS: dict[str, Callable[..., Expr]] = {
 
 def fixed_parameters(kernel: Kernel, program: Program, parameters: np.ndarray) -> np.ndarray | None:
     """None unless it was asked for, and the epilogue goes straight from integers to integers."""
-    if not isinstance(kernel.op, Conv) or not kernel.op.fixed_point or kernel.op.sum_bits > 32:
+    if (
+        not isinstance(kernel.op, Conv)
+        or not kernel.op.sums.fixed_point
+        or kernel.op.sums.bits > 32
+    ):
         return None
     kinds = [operation.kind for operation in program]
     is_direct = kinds[:1] + kinds[-1:] == ["scale", "to_stored"]

@@ -17,7 +17,7 @@ def window_row_size(kernel: Kernel, width: int, depth: int) -> int:
 def panel_packing(kernel: Kernel, blocks: int, math: Microkernel) -> Packing | None:
     """None if the weights are multiplied as they are stored."""
     conv, width = kernel.conv, blocks * kernel.block
-    if not conv.storage or math.kind == "bf16":
+    if not conv.weights.storage or math.kind == "bf16":
         return None
     size = (
         Panels(kernel, width).span
@@ -25,7 +25,9 @@ def panel_packing(kernel: Kernel, blocks: int, math: Microkernel) -> Packing | N
         * window_row_size(kernel, width, math.depth)
     )
     rows, lanes = size // (width * math.depth), kernel.block * math.depth
-    return Packing(conv.storage, rows, blocks, lanes, math.depth, kernel.block, conv.window.taps)
+    return Packing(
+        conv.weights.storage, rows, blocks, lanes, math.depth, kernel.block, conv.window.taps
+    )
 
 
 def panel_weights(

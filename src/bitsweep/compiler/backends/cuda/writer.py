@@ -115,7 +115,7 @@ class CudaWriter:
         source = "source" if read == src else f"({c_type(read.dtype)}*)(source + K::Src::count)"
         fields = [("source", (), read.dtype), *self._arguments[1:]]
         op = self.kernel.op
-        rounding = op.rounding if isinstance(op, Conv) and read.dtype == "float32" else None
+        rounding = op.source.rounding if isinstance(op, Conv) and read.dtype == "float32" else None
         lines = [
             f"using Src = {c_layout(read)};",
             f"using Dst = {c_layout(self.kernel.dst)};",

@@ -216,7 +216,7 @@ def describe(
 
 
 def _narrow_weights(kernel: Kernel) -> str:
-    if not isinstance(kernel.op, Conv) or not (storage := kernel.op.storage):
+    if not isinstance(kernel.op, Conv) or not (storage := kernel.op.weights.storage):
         return ""
     kind = f"{storage.bits}-bit integers" if storage.format == "integer" else storage.format
     return f"; weights stored as {kind}" + f" in groups of {storage.group}" * bool(storage.group)

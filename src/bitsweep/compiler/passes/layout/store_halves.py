@@ -10,8 +10,9 @@ from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack, blocked_type
 from bitsweep.compiler.ir.graph import Graph
-from bitsweep.compiler.ir.kernel import Half, Pool
+from bitsweep.compiler.ir.kernel import Pool
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.operands import Half
 
 _Change = tuple[Half, bool]
 """The type, and whether the floats are kept too."""

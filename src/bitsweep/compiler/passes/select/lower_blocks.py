@@ -11,7 +11,8 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import RESHAPES, narrow_and_scales, scalar
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
-from bitsweep.compiler.ir.kernel import Conv, Storage
+from bitsweep.compiler.ir.kernel import Conv
+from bitsweep.compiler.ir.operands import Storage
 from bitsweep.compiler.ir.packing import holds, integer_storage, scale_group
 from bitsweep.compiler.ir.ranges import form_of
 from bitsweep.formats import ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE
@@ -40,7 +41,7 @@ def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
     storage = Storage("integer", bits, 1, storage.offset, group, kind)
     are_bytes = weights.min() >= -128 and weights.max() <= 127
     return replace(
-        call.with_conv(storage=storage, rounds_blocks=True),
+        call.with_weights(storage=storage).with_source(rounds_blocks=True),
         inputs=(source,),
         weights=relax.const(weights.astype(np.int8 if are_bytes else np.int16, order="C")),
         scales=relax.const(scales, "float32"),

@@ -13,8 +13,9 @@ from bitsweep.compiler.ir import constants
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
-from bitsweep.compiler.ir.kernel import LARGEST_SMALL, MOST_WORD_PRODUCTS, WORD_MIDDLE, Conv, Pool
+from bitsweep.compiler.ir.kernel import Conv, Pool
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
+from bitsweep.compiler.ir.operands import LARGEST_SMALL, MOST_WORD_PRODUCTS, WORD_MIDDLE
 from bitsweep.compiler.ir.packing import integer_storage, scale_group
 from bitsweep.compiler.ir.panels import pairs_fit
 from bitsweep.compiler.ir.ranges import form_of
@@ -42,7 +43,7 @@ def _lower(packs: bool, fixed_point: bool, graph: Graph, var: Var, call: Call) -
     if isinstance(lowered, str):
         lowered = replace(kernel, reasons=(*kernel.reasons, f"float because {lowered}"))
     elif fixed_point and lowered.weights is not None:
-        lowered = lowered.with_conv(fixed_point=True)
+        lowered = lowered.with_sums(fixed_point=True)
     return lowered.build(call.ty)
 
 
@@ -112,7 +113,7 @@ def _of_words(call: KernelCall, weights: np.ndarray) -> KernelCall | str:
         return "its sums could overflow 48 bits"
     storage = None if kernel.is_depthwise else integer_storage(weights, kernel.pads_weights)
     return replace(
-        call.with_conv(weights="int16", sum_bits=64, storage=storage),
+        call.with_weights(dtype="int16", storage=storage).with_sums(bits=64),
         weights=relax.const(weights.astype(np.int16)),
         source_zero=call.source_zero - WORD_MIDDLE,
     )
@@ -127,26 +128,24 @@ def _of_bytes(
         return "its sums could overflow 32 bits"
     # A zero point can push weights past 8 bits; they are then multiplied in 16.
     are_bytes = bool(weights.min() >= -128 and weights.max() <= 127)
-    call = call.with_conv(
-        weights="int8" if are_bytes else "int16",
-        pairs_fit=are_bytes and not kernel.is_depthwise and pairs_fit(kernel, weights),
-        sum_bits=sum_bits,
-    )
-    call = replace(call, weights=relax.const(weights.astype(call.kernel.conv.weights)))
+    fit = are_bytes and not kernel.is_depthwise and pairs_fit(kernel, weights)
+    call = call.with_weights(dtype="int8" if are_bytes else "int16")
+    call = call.with_sums(bits=sum_bits, pairs_fit=fit)
+    call = replace(call, weights=relax.const(weights.astype(call.kernel.conv.weights.dtype)))
     if not packs or (are_bytes and abs(weights).max() > _LARGEST_PACKED):
         return call
     if high <= LARGEST_SMALL[0] and abs(weights).max() <= LARGEST_SMALL[1]:
-        call = call.with_conv(is_small=True)
+        call = call.with_sums(has_small_factors=True)
     source_bits = max((high - low).bit_length(), 1)
     is_plain = kernel.conv.groups == 1 and kernel.src.block == USUAL_BLOCK
     if source_bits <= _SERIAL_BITS and is_plain and not kernel.has_open_rows:
         storage = integer_storage(weights, needs_zero=False)
         if storage and storage.bits <= _SERIAL_BITS:
-            call = call.with_conv(storage=storage, source_bits=source_bits, source_low=low)
+            call = call.with_weights(storage=storage).with_source(bits=source_bits, lowest=low)
             return replace(call, source_zero=call.source_zero - low)
     storage = integer_storage(weights, kernel.pads_weights and not kernel.is_depthwise)
-    is_narrower = storage and storage.bits < call.kernel.conv.weight_bits
-    return call.with_conv(storage=storage) if is_narrower else call
+    is_narrower = storage and storage.bits < call.kernel.conv.weights.bits
+    return call.with_weights(storage=storage) if is_narrower else call
 
 
 def _dequantizing_after(graph: Graph, call: KernelCall, origins: Sequence[int]) -> KernelCall | str:

@@ -11,7 +11,8 @@ from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.constants import half_rounding, narrow_and_scales
 from bitsweep.compiler.ir.epilogue import Step
 from bitsweep.compiler.ir.graph import Graph, rewriting_pass
-from bitsweep.compiler.ir.kernel import Conv, Storage
+from bitsweep.compiler.ir.kernel import Conv
+from bitsweep.compiler.ir.operands import Storage
 from bitsweep.compiler.ir.packing import holds, integer_storage, scale_group
 from bitsweep.formats import FORMATS
 
@@ -24,10 +25,10 @@ def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
     call = KernelCall.match(value)
     if not call or not isinstance(call.kernel.op, Conv) or call.kernel.is_integer:
         return None
-    if call.kernel.op.rounds_blocks:
+    if call.kernel.op.source.rounds_blocks:
         return None
     source, half = half_rounding(graph, call.inputs[0])
-    call = replace(call.with_conv(rounding=half), inputs=(source,))
+    call = replace(call.with_source(rounding=half), inputs=(source,))
     if narrow := narrow_and_scales(graph, call.weights):
         lowered = _with_narrow_weights(call, *narrow)
         if isinstance(lowered, str):
@@ -51,7 +52,7 @@ def _with_narrow_weights(
     if not is_integer:
         own = FORMATS[weights.dtype.name]
         # TVM imports no narrower float, so those come as float16, and are told by their values.
-        is_widened = own.name == "float16" and not kernel.conv.rounding
+        is_widened = own.name == "float16" and not kernel.conv.source.rounding
         narrower = (each for each in FORMATS.values() if is_widened and each.is_scaled)
         found = next((each for each in narrower if holds(each.weights, weights)), own)
         storage = Storage(found.name, found.bits)
@@ -63,7 +64,7 @@ def _with_narrow_weights(
     call = replace(call, weights=relax.const(weights))
     if group:
         storage = replace(storage, scales="float16" if holds(np.float16, scales) else "float32")
-        return replace(call.with_conv(storage=storage), scales=relax.const(scales, "float32"))
+        return replace(call.with_weights(storage=storage), scales=relax.const(scales, "float32"))
     return replace(
-        call.with_conv(storage=storage), steps=(Step.of("affine", scales[:, 0, 0, 0], 0),)
+        call.with_weights(storage=storage), steps=(Step.of("affine", scales[:, 0, 0, 0], 0),)
     )

@@ -15,7 +15,8 @@ from bitsweep.compiler.backends.cpu.microkernels.vector import (
     VectorMicrokernel,
     by_lanes,
 )
-from bitsweep.compiler.ir.kernel import WORD_MIDDLE, Conv
+from bitsweep.compiler.ir.kernel import Conv
+from bitsweep.compiler.ir.operands import WORD_MIDDLE
 
 _intrinsic = tirx.call_llvm_pure_intrin
 
@@ -50,7 +51,7 @@ def byte_dot(isa: InstructionSet) -> VectorMicrokernel:
 
 
 def byte_pairs(isa: InstructionSet) -> VectorMicrokernel:
-    """Exact only where `Conv.pairs_fit`: the first instruction saturates."""
+    """Exact only where `SumFormat.pairs_fit`: the first instruction saturates."""
 
     def step(acc: Expr, x: Expr, w: Expr) -> Expr:
         pairs = _intrinsic(f"int16x{2 * isa.lanes}", isa.byte_pairs, x, w)
@@ -148,9 +149,9 @@ def population_counts(isa: InstructionSet) -> VectorMicrokernel:
 def lane_arithmetic(conv: Conv, isa: InstructionSet) -> VectorMicrokernel:
     """For depthwise convolution, where each lane has an activation of its own."""
     lanes = isa.lanes
-    if conv.weights == "float32":
+    if conv.weights.dtype == "float32":
         return replace(floats(isa), activation=lambda x, at: V.load(x, at, lanes))
-    if conv.sum_bits > 32:
+    if conv.sums.bits > 32:
         return long_integers(isa, each_lane=True)
 
     def widened(buffer: Buffer, at: V.Index) -> Expr:
@@ -166,7 +167,7 @@ def lane_arithmetic(conv: Conv, isa: InstructionSet) -> VectorMicrokernel:
         return acc + _intrinsic(f"int32x{lanes}", isa.word_pairs, x, w)
 
     math = replace(portable_integers(isa), activation=widened)
-    if conv.weights == "int8" and isa.byte_dot:
+    if conv.weights.dtype == "int8" and isa.byte_dot:
         return replace(math, name="int8 products", multiply_add=by_bytes, scratch=0, kind="int8")
     if isa.word_pairs:
         return replace(math, name="int16 products", multiply_add=by_words, kind="int16")

@@ -39,16 +39,16 @@ def _has_bfloats(kernel: Kernel[Conv], isa: InstructionSet) -> bool:
 
 
 def _has_bytes(kernel: Kernel[Conv]) -> bool:
-    return kernel.op.weights == "int8"
+    return kernel.op.weights.dtype == "int8"
 
 
 MICROKERNELS = [
     MicrokernelRow(_has_bfloats, arithmetic.bfloat_dot),
-    MicrokernelRow(lambda kernel, _: kernel.op.weights == "float32", arithmetic.floats),
-    MicrokernelRow(lambda kernel, _: kernel.op.sum_bits > 32, _long_sums),
+    MicrokernelRow(lambda kernel, _: kernel.op.weights.dtype == "float32", arithmetic.floats),
+    MicrokernelRow(lambda kernel, _: kernel.op.sums.bits > 32, _long_sums),
     MicrokernelRow(lambda kernel, isa: _has_bytes(kernel) and isa.byte_dot, arithmetic.byte_dot),
     MicrokernelRow(lambda kernel, isa: _has_bytes(kernel) and isa.widening, neon.byte_arithmetic),
-    MicrokernelRow(lambda kernel, _: kernel.op.pairs_fit, small_bytes),
+    MicrokernelRow(lambda kernel, _: kernel.op.sums.pairs_fit, small_bytes),
     MicrokernelRow(lambda _kernel, _isa: True, _any_integers),
 ]
 """A kernel gets the first that suits it."""

@@ -50,14 +50,14 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
         return population_counts(self.machine)
 
     def multiply_adds(self, kernel: Kernel[Conv], choice: PixelTiles) -> int:
-        return kernel.multiply_adds * kernel.conv.source_bits * kernel.conv.weight_bits
+        return kernel.multiply_adds * kernel.conv.source.bits * kernel.conv.weights.bits
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
-        if not kernel.conv.source_bits:
+        if not kernel.conv.source.bits:
             return
         math, src, dst, conv = self.multiplier(kernel), kernel.src, kernel.dst, kernel.conv
-        steps = _words(src) * conv.window.taps * conv.source_bits * conv.weight_bits
-        splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source_bits
+        steps = _words(src) * conv.window.taps * conv.source.bits * conv.weights.bits
+        splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source.bits
         for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
             for wraps in costs.walks(kernel, math, pixels):
                 tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
@@ -79,7 +79,7 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
         scales: np.ndarray | None,
     ) -> Constants:
         """The weights are [panel][plane][ky][kx][word][output]."""
-        storage, (outputs, inputs) = kernel.conv.stored, weights.shape[:2]
+        storage, (outputs, inputs) = kernel.conv.weights.stored, weights.shape[:2]
         lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
         offsets = np.broadcast_to(lowest, outputs).astype(np.int32)
         codes = ((weights - offsets[:, None, None, None]) // storage.step).astype(np.uint8)
@@ -98,7 +98,7 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
     """The source as [plane][pixel][word], and each pixel's sum over its channels."""
     src, conv, words = kernel.src, kernel.conv, _words(kernel.src)
     plane_size = src.batch * src.rows * src.pitch
-    planes = T.alloc_buffer((conv.source_bits * plane_size * words,), "int32")
+    planes = T.alloc_buffer((conv.source.bits * plane_size * words,), "int32")
     sums = T.alloc_buffer((plane_size,), "int32")
     last_mask = 2 ** ((src.channels - 1) % _WORD + 1) - 1
 
@@ -114,12 +114,12 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
                 tirx.reinterpret(
                     "uint64", V.load(writer.source, offset(src, block, pixel) + half, 8)
                 )
-                - wide(conv.source_low) * wide(_EACH_BYTE)
+                - wide(conv.source.lowest) * wide(_EACH_BYTE)
                 for block in blocks
                 for half in (0, 8)
             ]
             mask = tirx.Select(word == words - 1, wide(last_mask), wide(2**_WORD - 1))
-            for plane in range(conv.source_bits):
+            for plane in range(conv.source.bits):
                 lowest = (eight >> wide(plane) & wide(_EACH_BYTE) for eight in eights)
                 parts = [
                     bits * wide(_GATHER_BITS) >> wide(56) << wide(8 * i)
@@ -135,7 +135,7 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
 
 def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: VectorMicrokernel) -> None:
     src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
-    storage, words = conv.stored, _words(src)
+    storage, words = conv.weights.stored, _words(src)
     (height, taps), (down, right) = window.size, window.dilation
     width, panels = choice.blocks * kernel.block, dst.blocks // choice.blocks
     plane_size, weight_plane = src.batch * src.rows * src.pitch, window.taps * words * width
@@ -166,9 +166,9 @@ def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: VectorMicrok
         lanes = range(0, width, math.lanes)
         tile = [[V.Register(V.splat(0, "int32", math.lanes)) for _ in lanes] for _ in pixels]
         # Horner's rule: the pairs of planes of highest weight first, doubling in between.
-        for power in reversed(range(conv.source_bits + storage.bits - 1)):
+        for power in reversed(range(conv.source.bits + storage.bits - 1)):
             for plane in range(storage.bits):
-                if 0 <= power - plane < conv.source_bits:
+                if 0 <= power - plane < conv.source.bits:
                     first = (panel * storage.bits + plane) * weight_plane
                     math.accumulate(
                         tile, planes, weights, window_runs(corners, power - plane, first)

@@ -45,10 +45,10 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
     is_exclusive = True
 
     def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
-        return code_arithmetic(kernel.op.stored.bits, self.machine)
+        return code_arithmetic(kernel.op.weights.stored.bits, self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
-        if not kernel.op.rounds_blocks:
+        if not kernel.op.source.rounds_blocks:
             return
         math, rows = self.multiplier(kernel), kernel.dst.batch
         chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * self.machine.lanes))
@@ -72,7 +72,11 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
         scales: np.ndarray | None,
     ) -> Constants:
         assert scales is not None
-        storage, depth, outputs = kernel.conv.stored, self.multiplier(kernel).depth, len(weights)
+        storage, depth, outputs = (
+            kernel.conv.weights.stored,
+            self.multiplier(kernel).depth,
+            len(weights),
+        )
         tables = {"scales": scales.reshape(outputs, -1).astype(storage.scales)}
         lowest = lowest_code(storage.bits, self.machine)
         if storage.offset is None:
@@ -92,7 +96,7 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
     def _weight(
         self, kernel: Kernel[Conv], constants: Mapping[str, te.Tensor], output: Expr, column: Expr
     ) -> Expr:
-        storage, size = kernel.conv.stored, kernel.block
+        storage, size = kernel.conv.weights.stored, kernel.block
         depth, together, inputs = (
             self.multiplier(kernel).depth,
             8 // storage.bits,
@@ -149,7 +153,7 @@ class _Emitter:
 
     @property
     def _offset(self) -> int | None:
-        storage = self.kernel.conv.stored
+        storage = self.kernel.conv.weights.stored
         return (
             None if storage.offset is None else storage.offset - lowest_code(storage.bits, self.isa)
         )
@@ -167,7 +171,7 @@ class _Emitter:
             self.writer,
             self.kernel,
             self.choice,
-            self.kernel.conv.stored.bits,
+            self.kernel.conv.weights.stored.bits,
         )
         factor = 1 if self._offset is None else self._offset
         source = rounded_blocks(writer, kernel.src, self.isa, choice.pixels, factor)
@@ -205,7 +209,7 @@ class _Emitter:
     def _totals(
         self, source: RoundedBlocks, tile: V.Index, panel: _Panel, first_block: V.Index
     ) -> Tile:
-        inputs, group = self.kernel.src.channels, self.kernel.conv.stored.group
+        inputs, group = self.kernel.src.channels, self.kernel.conv.weights.stored.group
         totals, blocks, lanes = self._zeros("float32"), inputs // ACTIVATION_BLOCK, self.math.lanes
 
         def table(name: str, entry: V.Index, dtype: str) -> Expr:

@@ -33,7 +33,7 @@ def held_taps(kernel: Kernel) -> int:
 
 def _packing(kernel: Kernel) -> Packing | None:
     """Bundles run across the blocks, as 9 taps would fill two of them by little more than half."""
-    if not (storage := kernel.conv.storage):
+    if not (storage := kernel.conv.weights.storage):
         return None
     rows = kernel.dst.blocks * kernel.conv.window.taps
     return Packing(
@@ -46,7 +46,7 @@ def _own_weights(writer: Writer, kernel: Kernel, block: V.Index) -> tuple[Buffer
     taps, lanes, stored = kernel.conv.window.taps, kernel.block, writer.constants["weights"]
     if not (packing := _packing(kernel)):
         return stored, block * taps
-    storage, element = packing.storage, kernel.conv.weights
+    storage, element = packing.storage, kernel.conv.weights.dtype
     bundles = min((taps + 2 * BUNDLE - 2) // BUNDLE, packing.bundles)
     first = T.Bind(tirx.min(block * taps // BUNDLE, packing.bundles - bundles))
     lowest = V.splat(storage.offset or 0, element, lanes)
@@ -114,7 +114,7 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
         ordered = taps.reshape(kernel.dst.blocks, kernel.block, -1).swapaxes(1, 2)
         if not (packing := _packing(kernel)):
             return {"weights": ordered.ravel()}
-        if kernel.conv.stored.offset is not None:
+        if kernel.conv.weights.stored.offset is not None:
             return packing.encode(ordered, weights, None)
         offsets = np.minimum(ordered.min(axis=1, keepdims=True), 0)
         codes = ordered.astype(np.int16) - offsets

@@ -72,7 +72,7 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
         return microkernel_for(as_tiled(kernel), self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DirectChoice]]:
-        if kernel.is_only_bit_serial or kernel.is_depthwise or kernel.conv.rounds_blocks:
+        if kernel.is_only_bit_serial or kernel.is_depthwise or kernel.conv.source.rounds_blocks:
             return
         math = self.multiplier(kernel)
         for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
@@ -90,7 +90,7 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
         cache_bytes = costs.CACHE_BYTES_PER_LANE * self.machine.lanes
         cached = max(-(-source_bytes // cache_bytes), 1)
         unpacking = 0.0
-        if conv.storage and math.kind != "bf16":
+        if conv.weights.storage and math.kind != "bf16":
             unpacking = costs.UNPACKED_VECTOR * kernel.weight_count / (math.lanes * math.depth)
         tiles, panels = tile_count(dst, pixels, tiling.wraps), dst.blocks // blocks
         inputs = min(src.channels, max(src.channels // conv.groups, blocks * kernel.block))
@@ -227,7 +227,10 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
         first_tile, last_tile = share(tiles, chunk, chunks)
         weights, start = stored, first_panel * panel_size
         if packing:
-            weights, start = unpacked(writer, packing, kernel.conv.weights, first_panel, inside), 0
+            weights, start = (
+                unpacked(writer, packing, kernel.conv.weights.dtype, first_panel, inside),
+                0,
+            )
         with T.serial(first_tile, last_tile) as index:
             pixels = tile_pixels(dst, choice, index, writer.rows)
             with T.serial(inside) as panel:

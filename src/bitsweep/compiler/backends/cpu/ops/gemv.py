@@ -51,12 +51,15 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[GemvChoice]]:
         op, src, dst = kernel.op, kernel.src, kernel.dst
-        if kernel.is_integer or op.rounding or not op.storage:
+        if kernel.is_integer or op.source.rounding or not op.weights.storage:
             return
-        if op.rounds_blocks:
+        if op.source.rounds_blocks:
             return
         is_dense = op.window == Window() and op.groups == 1 and src.is_plain
-        is_packed = op.storage.format == "integer" and src.channels % (op.storage.group or 1) == 0
+        is_packed = (
+            op.weights.storage.format == "integer"
+            and src.channels % (op.weights.storage.group or 1) == 0
+        )
         if is_dense and is_packed and dst.pixels == 1 and not dst.has_halo:
             yield from ((1, GemvChoice(self.name, n)) for n in (4, 3, 2, 1) if dst.blocks % n == 0)
 
@@ -70,7 +73,7 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
         return panel_weights(kernel, choice.blocks, self.multiplier(kernel), weights, scales)
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: GemvChoice) -> None:
-        storage, inputs, lanes = kernel.conv.stored, kernel.src.channels, kernel.block
+        storage, inputs, lanes = kernel.conv.weights.stored, kernel.src.channels, kernel.block
         span = storage.group or inputs
         columns = choice.blocks
         panels = kernel.dst.blocks // choice.blocks

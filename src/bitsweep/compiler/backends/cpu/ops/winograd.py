@@ -42,15 +42,15 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
         return []
     if kernel.is_only_bit_serial:
         return []
-    has_groups = conv.storage and conv.storage.group
+    has_groups = conv.weights.storage and conv.weights.storage.group
     is_narrow = kernel.src.block != kernel.block
     if is_narrow or has_groups or microkernel_for(kernel, isa).kind == "bf16":
         return []
     if not kernel.is_integer:
         return list(TRANSFORMS)
-    if conv.weights != "int8" or not isa.word_pairs:
+    if conv.weights.dtype != "int8" or not isa.word_pairs:
         return []
-    return [m for m, transform in TRANSFORMS.items() if conv.sum_bits + transform.shift <= 32]
+    return [m for m, transform in TRANSFORMS.items() if conv.sums.bits + transform.shift <= 32]
 
 
 def _raised(taps: np.ndarray, block: int) -> np.ndarray:
@@ -135,7 +135,7 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
                         )
                         in_registers = replace(choice, late_weights=True, in_registers=True)
                         yield costs.overlapped(fused, raw_bytes), in_registers
-                    if not kernel.is_integer and not kernel.conv.storage:
+                    if not kernel.is_integer and not kernel.conv.weights.storage:
                         reads = chunks if 4 * transformed > costs.SHARED_CACHE_BYTES else 1
                         time += costs.SHARED_BYTE * chunks * transformed
                         yield costs.overlapped(time, 4 * transformed * reads), choice
@@ -186,7 +186,7 @@ class ByteWinograd(Winograd):
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[WinogradChoice]]:
         if (
-            kernel.op.is_small
+            kernel.op.sums.has_small_factors
             and self.machine.byte_pairs
             and 2 in patch_sizes(kernel, self.machine)
         ):

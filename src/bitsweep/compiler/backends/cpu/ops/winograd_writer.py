@@ -17,7 +17,8 @@ from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
-from bitsweep.compiler.ir.kernel import LARGEST_SMALL, Kernel
+from bitsweep.compiler.ir.kernel import Kernel
+from bitsweep.compiler.ir.operands import LARGEST_SMALL
 from bitsweep.compiler.ir.packing import Packing
 
 _LATE_WEIGHT_BYTES_PER_LANE = 10 * 1024
@@ -68,13 +69,13 @@ def late_blocks(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel)
 
 
 def late_packing(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel) -> Packing | None:
-    if not kernel.conv.storage:
+    if not kernel.conv.weights.storage:
         return None
     steps = kernel.src.blocks * kernel.block // math.depth
     vectors = choice.blocks * kernel.block // math.lanes
     lanes = math.lanes * math.depth
     return Packing(
-        kernel.conv.storage, steps, 9 * vectors, lanes, math.depth, kernel.block, repeats=9
+        kernel.conv.weights.storage, steps, 9 * vectors, lanes, math.depth, kernel.block, repeats=9
     )
 
 
@@ -158,7 +159,7 @@ class WinogradWriter:
             def emit_one(lane: V.Index, lanes: int) -> None:
                 def read(i: int, j: int) -> Expr:
                     value = V.load(self.writer.source, rows[i] + columns[j] + lane, lanes)
-                    return V.cast(self.input_type, rounded(value, self.kernel.conv.rounding))
+                    return V.cast(self.input_type, rounded(value, self.kernel.conv.source.rounding))
 
                 start = (block * self.slots + slot) * self.block + lane
                 for i, j, value in both_axes(self.transform.inputs, self.side, read):
@@ -222,7 +223,7 @@ class WinogradWriter:
     def late_weights(self, panel: V.Index) -> tuple[Buffer, V.Index, int]:
         """A panel's taps, where they start, and how many elements store them."""
         if packing := late_packing(self.kernel, self.choice, self.math):
-            taps = unpacked(self.writer, packing, self.kernel.conv.weights, panel)
+            taps = unpacked(self.writer, packing, self.kernel.conv.weights.dtype, panel)
             return taps, 0, packing.stored_bytes
         size = self.kernel.src.blocks * self.block * self.width * 9
         return self.writer.constants["weights"], panel * size, size
@@ -257,7 +258,7 @@ class WinogradWriter:
                     V.store(weights, (i * self.side + j) * pitch + vector * lanes, value)
             # Packed weights are needed a whole panel at a time.
             ahead = panel * stored + part * stored_slab
-            ahead += stored if self.kernel.conv.storage else stored_slab
+            ahead += stored if self.kernel.conv.weights.storage else stored_slab
             fetch = self.prefetcher(ahead, stored_slab, points * self.tiles * blocks)
             buffers = inputs, weights, sums
             self.multiply(buffers, (part * blocks, blocks), lambda p: p * pitch, fetch, True)

@@ -30,7 +30,7 @@ class Weights:
     @property
     def are_widened(self) -> bool:
         """Whether they become floats as they are read."""
-        return self.source_type == "float32" and bool(self.kernel.conv.storage)
+        return self.source_type == "float32" and bool(self.kernel.conv.weights.storage)
 
     @property
     def outputs(self) -> int:
@@ -55,7 +55,7 @@ class Weights:
 
     @property
     def code_bits(self) -> int:
-        storage = self.kernel.conv.stored
+        storage = self.kernel.conv.weights.stored
         if storage.format != "integer":
             return storage.bits
         return 4 if storage.bits + storage.step - 1 <= 4 else 8
@@ -63,12 +63,12 @@ class Weights:
     @property
     def span(self) -> int:
         """The weights that follow one another and share a scale."""
-        group = self.kernel.conv.stored.group
+        group = self.kernel.conv.weights.stored.group
         return group if self.kernel.window.taps == 1 or not group else self.kernel.src.block
 
     @property
     def common_offset(self) -> int | None:
-        storage = self.kernel.conv.stored
+        storage = self.kernel.conv.weights.stored
         return storage.offset if storage.step == 1 else None
 
     def recipe(self) -> tuple[str, str, dict[str, Any]]:
@@ -77,7 +77,7 @@ class Weights:
         if not self.are_widened:
             dtype = "int8" if self.kernel.is_integer else self.source_type
             return "plain", dtype, {**sizes, "steps": self.steps_in_stage}
-        stored = self.kernel.conv.stored.format
+        stored = self.kernel.conv.weights.stored.format
         coding = {"bits": self.code_bits, "span": self.span, "offset": self.common_offset}
         return "widened", "int16" if stored == "integer" else stored, {**sizes, **coding}
 
@@ -85,7 +85,7 @@ class Weights:
         """For the struct that a template is given."""
         if not self.are_widened:
             return [f"using Weight = {c_type(self.source_type)};"]
-        stored = self.kernel.conv.stored.format
+        stored = self.kernel.conv.weights.stored.format
         weight = f"bs::Codes<{self.code_bits}>" if stored == "integer" else c_type(stored)
         offset = "offsets[entry]" if "offsets" in writer.constants else self.common_offset or 0
         scale = "bs::as_float(scales[entry])" if "scales" in writer.constants else 1
@@ -98,9 +98,9 @@ class Weights:
 
 
 def require_known_types(kernel: Kernel) -> None:
-    conv, storage = kernel.conv, kernel.conv.storage
+    conv, storage = kernel.conv, kernel.conv.weights.storage
     words = "int16" if kernel.src.dtype == "uint16" or not kernel.is_depthwise else None
-    for name in (conv.weights == "int16" and words, storage and storage.format):
+    for name in (conv.weights.dtype == "int16" and words, storage and storage.format):
         if name in FORMATS and not FORMATS[name].on_cuda:
             raise BitsweepError(
                 f"There is no CUDA kernel for {name}. Use fp32, fp16, bf16, int8 or w4g32."
@@ -112,7 +112,7 @@ def arranged_weights(kernel: Kernel, weights: np.ndarray, scales: np.ndarray | N
     require_known_types(kernel)
     function, dtype, arguments = Weights(kernel).recipe()
     if scales is not None:
-        arguments["scales"] = scales.astype(kernel.conv.stored.scales)
+        arguments["scales"] = scales.astype(kernel.conv.weights.stored.scales)
     arranged: Constants = getattr(arrange, function)(weights.astype(dtype), **arguments)
     # TVM's constants have no bfloat16.
     return arranged | {"weights": arranged["weights"].view(np.uint8)}
