@@ -12,7 +12,9 @@ from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.operands import LARGEST_SMALL
+from bitsweep.compiler.ir.plain import PlainCall
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
+from bitsweep.compiler.passes.generate.emit_plain_kernels import plain_call
 from bitsweep.tuning.bench import Program, compare
 from bitsweep.tuning.gpu_bench import GpuProgram
 from bitsweep.tuning.records import Candidate, TuningRecord
@@ -24,7 +26,9 @@ _UNWRITTEN = 77
 class GeneratorTask(TuningTask):
     """Proposes in turn the cost model's next choice, and the one nearest to the best so far."""
 
-    def __init__(self, graph: Graph, call: KernelCall, context: Context, model_bytes: int) -> None:
+    def __init__(
+        self, graph: Graph, call: KernelCall | PlainCall, context: Context, model_bytes: int
+    ) -> None:
         self._graph, self._call, self._context = graph, call, context
         self._model_bytes = model_bytes
         self.choices = context.backend.choices(call.kernel, context.passes)
@@ -54,7 +58,15 @@ class GeneratorTask(TuningTask):
 
     def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Seeded inputs, and the outputs as the kernel finds them."""
-        kernel, rng = self._call.kernel, np.random.default_rng(0)
+        rng = np.random.default_rng(0)
+        if isinstance(self._call, PlainCall):
+            shapes, result = (
+                self._call.kernel.shapes,
+                list(map(int, self._call.result.shape.values)),
+            )
+            sources = [rng.standard_normal(shape, np.float32) for shape in shapes]
+            return sources, [np.full(result, _UNWRITTEN, np.float32)]
+        kernel = self._call.kernel
         if kernel.is_open:
             one, images = kernel.with_batch(1), range(kernel.dst.batch)
             drawn = [_random_inputs(one, rng) for _ in images]
@@ -76,6 +88,18 @@ class GeneratorTask(TuningTask):
 
     def _choice(self, candidate: Candidate) -> Choice:
         return self.choices[self.choices.index(candidate)]
+
+
+def generator_tasks(graph: Graph, context: Context) -> dict[str, GeneratorTask]:
+    """By key, for the kernels that have a choice. A plain one must have no dynamic dimension."""
+    blocked = KernelCall.all_in(graph)
+    plain = filter(None, (plain_call(graph, value) for _, value in graph.calls()))
+    static = [call for call in plain if call.kernel.forms == call.kernel.shapes]
+    model_bytes = sum(call.kernel.weight_bytes for call in blocked)
+    calls: list[KernelCall | PlainCall] = [*blocked, *static]
+    distinct = {call.key: call for call in calls}.values()
+    tasks = [GeneratorTask(graph, call, context, model_bytes) for call in distinct]
+    return {task.key: task for task in tasks if len(task.choices) > 1}
 
 
 def _distance(first: Choice, second: Choice) -> int:

@@ -21,7 +21,7 @@ from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.instrument import time_apart, time_calls
 from bitsweep.support.watchdog import time_limit
-from bitsweep.tuning.generator_task import GeneratorTask
+from bitsweep.tuning.generator_task import generator_tasks
 from bitsweep.tuning.gpu_bench import open_session
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import TuningTask
@@ -53,20 +53,12 @@ class TunedModel:
         self._task_of: dict[str, TuningTask] = {}
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
-            self._add_kernels(Graph(planned))
+            self._task_of.update(generator_tasks(Graph(planned), context))
         if "metaschedule" in searches and not context.is_gpu:
             self._add_functions(lower_operators(planned, context.fresh()))
         self.tasks = list(dict.fromkeys(self._task_of.values()))
         for task in self.tasks:
             task.device = self._device
-
-    def _add_kernels(self, graph: Graph) -> None:
-        calls = KernelCall.all_in(graph)
-        model_bytes = sum(call.kernel.weight_bytes for call in calls)
-        for key, call in {call.key: call for call in calls}.items():
-            task = GeneratorTask(graph, call, self._context, model_bytes)
-            if len(task.choices) > 1:
-                self._task_of[key] = task
 
     def _runner(self, machine: Any, context: Context) -> Callable[[], float]:
         """Runs the whole model, and gives the seconds."""

@@ -11,9 +11,11 @@ from tvm.ir import Expr
 
 from bitsweep.compiler.backends.patterns import Pattern
 from bitsweep.compiler.ir.epilogue import Program, Step, fold
-from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel
+from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel, Operator
+from bitsweep.compiler.ir.plain import PlainKernel, PlainOperator
 
 AnyMachine = TypeVar("AnyMachine")
+AnyKernel = TypeVar("AnyKernel", bound=Kernel | PlainKernel)
 AnyChoice = TypeVar("AnyChoice", bound=Choice)
 Constants = dict[str, np.ndarray]
 Ranked = tuple[float, AnyChoice]
@@ -23,19 +25,22 @@ WeightReader = Callable[[Mapping[str, te.Tensor], Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
-class Signature:
+class Signature(Generic[AnyKernel]):
     """A kernel with its epilogue, and the name, length and type of each constant argument."""
 
-    kernel: Kernel
+    kernel: AnyKernel
     program: Program
     constants: tuple[tuple[str, int, str], ...]
 
 
 class KernelData(NamedTuple):
-    steps: Sequence[Step]
-    weights: np.ndarray | None
-    scales: np.ndarray | None
-    source_zero: int
+    """A kernel's numbers. `more_weights` are any tensors beside one layer's weights and scales."""
+
+    steps: Sequence[Step] = ()
+    weights: np.ndarray | None = None
+    scales: np.ndarray | None = None
+    source_zero: int = 0
+    more_weights: Sequence[np.ndarray] = ()
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,8 @@ class Multiplier:
 
 
 @dataclass(frozen=True)
-class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
-    """One way to compute an operator, on a backend's `machine` and `threads`.
+class Algorithm(ABC, Generic[AnyMachine, AnyKernel, AnyChoice]):
+    """One way to compute an operator, with a backend's `machine`, `threads` and `block`.
 
     A subclass gets its `name` from its row in the backend's table.
     """
@@ -63,6 +68,7 @@ class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
     name: str
     machine: AnyMachine
     threads: int
+    block: int
 
     operator: ClassVar[type]
     """It is asked only about kernels of this operator."""
@@ -74,13 +80,39 @@ class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
     needs_pass: ClassVar[str | None] = None
     """It is offered only if the pass list has this pass."""
 
+    def refusal(self, op: Operator | PlainOperator) -> str | None:
+        """Why it has no choices for an operator, whatever the tensors' sizes."""
+        return None
+
     @abstractmethod
-    def choices(self, kernel: Kernel[AnyOperator]) -> Iterable[Ranked[AnyChoice]]:
+    def choices(self, kernel: AnyKernel) -> Iterable[Ranked[AnyChoice]]:
         """The ways in which it can compute a kernel, which may be none."""
 
     @abstractmethod
-    def function(self, signature: Signature, choice: AnyChoice) -> tirx.PrimFunc:
-        """The code. It takes the source, the operands, the constants and the output."""
+    def function(self, signature: Signature[AnyKernel], choice: AnyChoice) -> tirx.PrimFunc:
+        """The code. It takes the inputs, the constants and the output."""
+
+    def prepare(
+        self, kernel: AnyKernel, choice: AnyChoice, data: KernelData
+    ) -> tuple[Signature[AnyKernel], Constants]:
+        """All the constant arguments, in their order."""
+        return signature_of(kernel, {}), {}
+
+    def weight_reader(self, kernel: AnyKernel, choice: AnyChoice) -> WeightReader | None:
+        """Reads its constants back, so that an embedding table can share a layer's weights."""
+        return None
+
+    def multiplier(self, kernel: AnyKernel) -> Multiplier | None:
+        """None if it sums no products."""
+        return None
+
+    def multiply_adds(self, kernel: AnyKernel, choice: AnyChoice) -> int:
+        """Those that its code cannot do without."""
+        return kernel.multiply_adds
+
+
+class BlockedAlgorithm(Algorithm[AnyMachine, Kernel[AnyOperator], AnyChoice]):
+    """One whose tensors have a blocked layout, and whose result goes through an epilogue."""
 
     @abstractmethod
     def epilogue_constants(
@@ -102,22 +134,9 @@ class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
         """Any other arrays that the code reads."""
         return {}
 
-    def weight_reader(self, kernel: Kernel[AnyOperator], choice: AnyChoice) -> WeightReader | None:
-        """Undoes `arrange_weights`, so that an embedding table can share a layer's weights."""
-        return None
-
-    def multiplier(self, kernel: Kernel[AnyOperator]) -> Multiplier | None:
-        """None if it sums no products."""
-        return None
-
-    def multiply_adds(self, kernel: Kernel[AnyOperator], choice: AnyChoice) -> int:
-        """Those that its code cannot do without."""
-        return kernel.multiply_adds
-
     def prepare(
         self, kernel: Kernel[AnyOperator], choice: AnyChoice, data: KernelData
-    ) -> tuple[Signature, Constants]:
-        """All the constant arguments, in their order."""
+    ) -> tuple[Signature[Kernel[AnyOperator]], Constants]:
         program, parameters = fold(data.steps, kernel.dst.channels, kernel.block)
         constants = self.epilogue_constants(kernel, program, parameters) | self.tables(kernel)
         if data.weights is not None:
@@ -126,8 +145,14 @@ class Algorithm(ABC, Generic[AnyMachine, AnyOperator, AnyChoice]):
             if kernel.is_integer and multiplier:
                 source_zero = data.source_zero - multiplier.lowered_by
                 constants["starts"] = _starting_sums(kernel, data.weights, source_zero)
-        shapes = tuple((name, array.size, array.dtype.name) for name, array in constants.items())
-        return Signature(kernel, program, shapes), constants
+        return signature_of(kernel, constants, program), constants
+
+
+def signature_of(
+    kernel: AnyKernel, constants: Constants, program: Program = ()
+) -> Signature[AnyKernel]:
+    shapes = tuple((name, array.size, array.dtype.name) for name, array in constants.items())
+    return Signature(kernel, program, shapes)
 
 
 def _starting_sums(kernel: Kernel, weights: np.ndarray, source_zero: int) -> np.ndarray:

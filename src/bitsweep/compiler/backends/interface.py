@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 from pydantic import TypeAdapter
 from tvm import tirx
 from tvm.target import Target
@@ -20,18 +19,14 @@ from bitsweep.compiler.backends.algorithm import (
     Signature,
 )
 from bitsweep.compiler.backends.patterns import Pattern
-from bitsweep.compiler.ir.attention import Attention
-from bitsweep.compiler.ir.kernel import Choice, Kernel
+from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
 from bitsweep.compiler.ir.layout import Layout
-from bitsweep.compiler.ir.recurrence import Recurrence
+from bitsweep.compiler.ir.plain import PlainKernel, PlainOperator
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.tuning import StoredChoice
-from bitsweep.support.errors import BitsweepError
 
 Quantizing = tuple[float, int] | None
 """The scale and zero point that turn a float32 tensor into integers."""
-Forms = tuple[tuple[int, ...], ...]
-"""Shapes, in which each open size is a negative number."""
 
 
 class PeakTrial(NamedTuple):
@@ -78,19 +73,8 @@ class Backend(ABC):
         """The suffix and the text of what people can read of a function's code."""
 
     @abstractmethod
-    def attention(self, op: Attention, forms: Forms, decoder: Decoder | None) -> tirx.PrimFunc:
-        """With a `decoder`, the positions, the layer and the cache follow its tensors."""
-
-    @abstractmethod
     def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
         """From the tokens and the first one's position to the tokens and all their positions."""
-
-    def why_no_cache(self, op: Attention) -> str | None:
-        return None
-
-    def recurrence(self, loop: Recurrence, weights: np.ndarray) -> tuple[tirx.PrimFunc, np.ndarray]:
-        """Its kernel, and the weights as that reads them."""
-        raise BitsweepError(f"There is no {self.kernel_noun} for the steps of an {loop.kind}.")
 
     def prelude(self) -> str:
         """What must stand before its kernels, if they are source."""
@@ -109,16 +93,21 @@ class Backend(ABC):
         return [pattern for each in self.algorithms.values() for pattern in each.patterns]
 
     def algorithm(self, name: str) -> Algorithm:
-        return self.algorithms[name](name, self.machine, self.threads)
+        return self.algorithms[name](name, self.machine, self.threads, self.block)
 
-    def choices(self, kernel: Kernel, passes: Collection[str]) -> tuple[Choice, ...]:
+    def choices(self, kernel: Kernel | PlainKernel, passes: Collection[str]) -> tuple[Choice, ...]:
         """The first is the rule's, and the tuner measures the next few."""
-        names = (
-            name
-            for name, algorithm in self.algorithms.items()
-            if isinstance(kernel.op, algorithm.operator) and algorithm.needs_pass in (None, *passes)
-        )
-        return _choices(self, kernel, tuple(names))
+        names = self._algorithms_for(kernel.op)
+        allowed = (name for name in names if self.algorithms[name].needs_pass in (None, *passes))
+        return _choices(self, kernel, tuple(allowed))
+
+    def refusal(self, op: Operator | PlainOperator) -> str | None:
+        """Why its algorithms for an operator all refuse it, whatever the tensors' sizes."""
+        reasons = [self.algorithm(name).refusal(op) for name in self._algorithms_for(op)]
+        return reasons[0] if reasons and all(reasons) else None
+
+    def _algorithms_for(self, op: Operator | PlainOperator) -> list[str]:
+        return [name for name, kind in self.algorithms.items() if isinstance(op, kind.operator)]
 
     def trial_order(self, options: list[Ranked[Choice]]) -> tuple[Choice, ...]:
         """`options` come fastest first."""
@@ -131,11 +120,11 @@ class Backend(ABC):
             raise ValueError(f"there is no {self.kernel_noun} with the algorithm {name}")
         return _reader(self.algorithm(name)).validate_python(fields)
 
-    def multiplier(self, kernel: Kernel, choice: Choice) -> Multiplier | None:
+    def multiplier(self, kernel: Kernel | PlainKernel, choice: Choice) -> Multiplier | None:
         return self.algorithm(choice.algorithm).multiplier(kernel)
 
     def prepare(
-        self, kernel: Kernel, choice: Choice, data: KernelData
+        self, kernel: Kernel | PlainKernel, choice: Choice, data: KernelData
     ) -> tuple[Signature, Constants]:
         return self.algorithm(choice.algorithm).prepare(kernel, choice, data)
 
@@ -154,7 +143,9 @@ def _function(algorithm: Algorithm, signature: Signature, choice: Choice) -> tir
 
 
 @cache
-def _choices(backend: Backend, kernel: Kernel, names: tuple[str, ...]) -> tuple[Choice, ...]:
+def _choices(
+    backend: Backend, kernel: Kernel | PlainKernel, names: tuple[str, ...]
+) -> tuple[Choice, ...]:
     options: list[Ranked[Choice]] = []
     for algorithm in map(backend.algorithm, names):
         offered = list(algorithm.choices(kernel))

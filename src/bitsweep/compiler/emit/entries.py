@@ -68,7 +68,7 @@ def _fixed_bodies(
     for name, rows in (("prefill", context.backend.prefill_rows or 1), ("decode", 1)):
         body = Body(model, decoder, 1, rows, 1)
         functions[name] = import_onnx(copy_of(model), loops=False, body=body)
-        if reason := next(filter(None, map(context.backend.why_no_cache, body.attentions)), None):
+        if reason := next(filter(None, map(context.backend.refusal, body.attentions)), None):
             log.info("the library has no prefill or decode, because %s", reason)
             context.decoder, context.why_no_generation, functions = None, reason, {}
             break

@@ -1,18 +1,20 @@
 """Scaled dot-product attention, as a call until its kernel is generated."""
 
 from dataclasses import dataclass
+from math import prod
 
 from pydantic import TypeAdapter
 from tvm import relax
 from tvm.ir import Call, Expr
 
 from bitsweep.compiler.ir.calls import described_call, is_described_call
+from bitsweep.compiler.ir.plain import PlainOperator, Shapes
 
 _NAME = "attention"
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(PlainOperator):
     """It takes queries, keys and values as [batch][token][column], where the heads lie side by
     side from each one's entry of `columns`, and gives its result in the same form.
 
@@ -44,7 +46,24 @@ class Attention:
     def label(self) -> str:
         return f"attention_{self.heads}x{self.size}"
 
-    def multiply_adds(self, batch: int, queries: int, keys: int) -> int:
+    @property
+    def subject(self) -> str:
+        return "this attention"
+
+    @property
+    def method(self) -> str:
+        return "attention in tiles"
+
+    @property
+    def reason(self) -> str:
+        reason = "two products around a softmax"
+        return f"{reason}, with rotary embedding" if self.rotates else reason
+
+    def activation_bytes(self, shapes: Shapes) -> int:
+        return 16 * prod(shapes[0][:2]) * self.key_heads * self.size
+
+    def multiply_adds(self, shapes: Shapes) -> int:
+        (batch, queries), keys = shapes[0][:2], shapes[1][1]
         pairs = queries * keys
         if self.is_causal:
             pairs = sum(min(seen, self.window or seen) for seen in range(1, queries + 1))

@@ -54,7 +54,7 @@ _JSON = TypeAdapter(dict[str, Any])
 
 
 @cache
-def _adapter(generic: Any, operator: type) -> TypeAdapter[Any]:
+def adapter_for(generic: Any, operator: type) -> TypeAdapter[Any]:
     return TypeAdapter(generic[operator])
 
 
@@ -82,7 +82,7 @@ class KernelCall:
         if not is_described_call(value, "kernel"):
             return None
         _, *arguments, operator, text = value.args
-        header = _adapter(_Header, OPERATORS[operator.value]).validate_json(text.value)
+        header = adapter_for(_Header, OPERATORS[operator.value]).validate_json(text.value)
         count = 1 + len(header.kernel.operands)
         inputs, rest = arguments[:count], arguments[count:]
         weights = rest.pop(0) if isinstance(header.kernel.op, Conv) else None
@@ -107,7 +107,7 @@ class KernelCall:
         operator: type = type(self.kernel.op)
         arguments = [*self.inputs, *weights, *values, StringImm(operator.__name__)]
         return described_call(
-            "kernel", arguments, _adapter(_Header, operator).dump_json(header), result
+            "kernel", arguments, adapter_for(_Header, operator).dump_json(header), result
         )
 
     def with_source(self, **changes: Any) -> KernelCall:
@@ -136,7 +136,7 @@ class KernelCall:
         )
         plain = Kernel(kernel.op, src, dst, tuple(operands), kernel.is_open)
         # Without defaults, a field that a later release adds leaves stored keys valid.
-        adapter = _adapter(Kernel, kernel.op.__class__)
+        adapter = adapter_for(Kernel, kernel.op.__class__)
         fields = adapter.dump_python(plain, mode="json", exclude_defaults=True)
         text = _JSON.dump_json(fields | {"op": kernel.op.key_fields(fields["op"])}).decode()
         text += " ".join(step.kind for step in self.steps)

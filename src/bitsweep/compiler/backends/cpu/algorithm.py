@@ -11,7 +11,13 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.algorithm import Algorithm, AnyChoice, Constants, Ranked, Signature
+from bitsweep.compiler.backends.algorithm import (
+    AnyChoice,
+    BlockedAlgorithm,
+    Constants,
+    Ranked,
+    Signature,
+)
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
@@ -23,7 +29,7 @@ _FEWEST_OPEN_ROWS = 48
 """Tiles are chosen for at least so many, however few the usual size has."""
 
 
-class CpuAlgorithm(Algorithm[InstructionSet, AnyOperator, AnyChoice]):
+class CpuAlgorithm(BlockedAlgorithm[InstructionSet, AnyOperator, AnyChoice]):
     @abstractmethod
     def emit(self, writer: Writer, kernel: Kernel[AnyOperator], choice: AnyChoice) -> None:
         """Writes the kernel's stages. Each is a `V.tasks` loop, which the runtime divides."""

@@ -3,17 +3,17 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 from tvm.target import Target
 
 from bitsweep.compiler.backends import interface
 from bitsweep.compiler.backends.algorithm import Algorithm, Ranked
-from bitsweep.compiler.backends.cpu import attention, peaks, recurrence, repack
+from bitsweep.compiler.backends.cpu import peaks, repack
 from bitsweep.compiler.backends.cpu.algorithm import as_tiled
 from bitsweep.compiler.backends.cpu.costs import varied
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.ops import (
+    attention,
     batched_matmul,
     bit_serial,
     blockwise,
@@ -25,13 +25,14 @@ from bitsweep.compiler.backends.cpu.ops import (
     normalize,
     pick,
     pooling,
+    positions,
+    recurrence,
     resample,
     winograd,
 )
-from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.kernel import Choice, Kernel
-from bitsweep.compiler.ir.layout import USUAL_BLOCK, Layout
-from bitsweep.compiler.ir.recurrence import Recurrence
+from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.plain import PlainKernel
 from bitsweep.results.decoder import Decoder
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -49,6 +50,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "group-norm": group_norm.GroupNormalization,
     "resample": resample.Resampling,
     "pick": pick.Picking,
+    "attention": attention.TiledAttention,
+    "recurrence": recurrence.StepLoop,
 }
 
 
@@ -67,20 +70,11 @@ class Cpu(interface.Backend):
     def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
         return ".s", tirx.build(function, target).inspect_source("s")
 
-    def attention(
-        self, op: Attention, forms: interface.Forms, decoder: Decoder | None
-    ) -> tirx.PrimFunc:
-        return attention.function(op, forms, decoder, self.machine)
-
     def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
-        return attention.checked_positions(decoder)
+        return positions.checked_positions(decoder)
 
-    def choices(self, kernel: Kernel, passes: Collection[str]) -> tuple[Choice, ...]:
-        return super().choices(as_tiled(kernel), passes)
-
-    def recurrence(self, loop: Recurrence, weights: np.ndarray) -> tuple[tirx.PrimFunc, np.ndarray]:
-        lanes = min(self.machine.lanes, USUAL_BLOCK)
-        return recurrence.function(loop, lanes, self.threads), recurrence.arranged(weights, lanes)
+    def choices(self, kernel: Kernel | PlainKernel, passes: Collection[str]) -> tuple[Choice, ...]:
+        return super().choices(as_tiled(kernel) if isinstance(kernel, Kernel) else kernel, passes)
 
     def arithmetic_trials(self) -> dict[str, interface.PeakTrial]:
         return peaks.arithmetic_trials(self.machine, self.threads)

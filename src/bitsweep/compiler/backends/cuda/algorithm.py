@@ -7,14 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from bitsweep.compiler.backends.algorithm import Algorithm, AnyChoice, Constants, Ranked, Signature
+from bitsweep.compiler.backends.algorithm import (
+    AnyChoice,
+    BlockedAlgorithm,
+    Constants,
+    Ranked,
+    Signature,
+)
 from bitsweep.compiler.backends.cuda.gpu import Gpu
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, aligned_parameters
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel
 
 
-class CudaAlgorithm(Algorithm[Gpu, AnyOperator, AnyChoice]):
+class CudaAlgorithm(BlockedAlgorithm[Gpu, AnyOperator, AnyChoice]):
     @abstractmethod
     def emit(self, writer: CudaWriter, kernel: Kernel[AnyOperator], choice: AnyChoice) -> None:
         """Gives `writer.launch` the call of its template."""

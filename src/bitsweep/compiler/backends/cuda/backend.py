@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 from tvm import tirx
 from tvm.target import Target
 
@@ -18,8 +17,7 @@ from bitsweep.compiler.backends.cuda.ops import (
     weights,
     window,
 )
-from bitsweep.compiler.backends.interface import Backend, Forms, Quantizing
-from bitsweep.compiler.ir.attention import Attention
+from bitsweep.compiler.backends.interface import Backend, Quantizing
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.results.decoder import Decoder
@@ -34,6 +32,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "window": window.Pooling,
     "normalize": normalize.Normalization,
     "group-norm": normalize.GroupNormalization,
+    "attention": attention.CachedAttention,
 }
 _OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
 _HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{each.TEMPLATE}" for each in _OPS))
@@ -60,23 +59,8 @@ class Cuda(Backend):
     def prelude(self) -> str:
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
 
-    def attention(self, op: Attention, forms: Forms, decoder: Decoder | None) -> tirx.PrimFunc:
-        assert decoder
-        return attention.cached_attention(decoder, forms[0][1])
-
     def checked_positions(self, decoder: Decoder, rows: int) -> tirx.PrimFunc:
         return attention.positions(int(rows))
-
-    def why_no_cache(self, op: Attention) -> str | None:
-        is_plain = (
-            op.heads == op.key_heads and op.size == op.value_size and not op.size % self.block
-        )
-        if is_plain and not (op.window or op.softcap) and np.isclose(op.scale, op.size**-0.5):
-            return None
-        return (
-            "CUDA's attention has no grouped queries, window, cap or scale of its own, and needs "
-            f"heads whose size is a multiple of {self.block}"
-        )
 
 
 def gpu_target(arch: str, host: Target) -> Target:

@@ -11,7 +11,6 @@ from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.algorithm import Constants, KernelData, Signature
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
 from bitsweep.compiler.ir.constants import RESHAPES, evaluate
 from bitsweep.compiler.ir.graph import (
@@ -24,10 +23,14 @@ from bitsweep.compiler.ir.graph import (
 )
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.plain import PlainCall
 from bitsweep.compiler.ir.ranges import items_in
-from bitsweep.compiler.ir.recurrence import Recurrence
 from bitsweep.compiler.ir.ties import tied_kernel
-from bitsweep.compiler.passes.generate.emit_attention import attention_call
+from bitsweep.compiler.passes.generate.emit_plain_kernels import (
+    add_plain_kernel,
+    plain_call,
+    plain_data,
+)
 from bitsweep.results.compilation import Implementation, Work
 
 
@@ -97,18 +100,12 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             work = _copying(context, function, "unpack", shape, "a result is needed in plain form")
             result = call_tir("unpack", function, [unpack.source], work, result=plain)
             return relax.op.reshape(graph.emit(result), value.ty.shape) if shape[0] < 0 else result
-        if (attention := Attention.match(value)) and attention[0].layer is None:
-            return attention_call(graph.builder, context, graph, *attention)
+        if unblocked := plain_call(graph, value):
+            return relax.call_tir(
+                *add_plain_kernel(graph.builder, context, graph, unblocked), value.ty
+            )
         if tied := tied_kernel(graph, value):
             return look_up(graph, value.args[1], tied)
-        if found := Recurrence.match(value):
-            loop, (terms, states, weights, bias) = found
-            function, arranged = context.backend.recurrence(loop, evaluate(graph, weights))
-            described, work = _looping(context, loop, function, arranged.nbytes)
-            arguments = [terms, states, relax.const(arranged), bias]
-            result = call_tir(work.operators[0], function, arguments, work)
-            context.implementations.append(replace(described, function=result.args[0].name_hint))
-            return result
         if not (call := KernelCall.match(value)) or not (choice := call.choice):
             return None
         signature, constants = prepare(graph, call, choice)
@@ -131,7 +128,9 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
     return rewriting_pass("EmitKernels", emit)
 
 
-def data_of(graph: Graph, call: KernelCall) -> KernelData:
+def data_of(graph: Graph, call: KernelCall | PlainCall) -> KernelData:
+    if isinstance(call, PlainCall):
+        return plain_data(graph, call)
     weights, scales = (
         None if each is None else evaluate(graph, each) for each in (call.weights, call.scales)
     )
@@ -165,24 +164,6 @@ def _copying(
     context.implementations.append(Implementation(f"{name} {shape}", how, reason))
     moved = argument_bytes(function)
     return Work(how, activation_bytes=moved, kind="layout", operators=(name,), algorithm=how)
-
-
-def _looping(
-    context: Context, loop: Recurrence, function: tirx.PrimFunc, weight_bytes: int
-) -> tuple[Implementation, Work]:
-    name, count = f"{loop.kind.lower()}_{loop.hidden}_{loop.steps}x{loop.rows}", loop.multiply_adds
-    how = f"a loop over {loop.steps} steps; float32 multiply-add for {context.backend.machine.name}"
-    reason = "a recurrent layer in float32"
-    return Implementation(name, how, reason, count, arithmetic="fp32"), Work(
-        how,
-        2 * count,
-        2 * count,
-        activation_bytes=argument_bytes(function) - weight_bytes,
-        weight_bytes=weight_bytes,
-        operators=(name,),
-        algorithm="recurrence",
-        reason=reason,
-    )
 
 
 def describe(

@@ -137,7 +137,7 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
     def for_one_row(
         self, kernel: Kernel[Conv], choice: DirectChoice
     ) -> tuple[CpuAlgorithm, Choice]:
-        packed = gemv.Gemv(gemv.NAME, self.machine, self.threads)
+        packed = gemv.Gemv(gemv.NAME, self.machine, self.threads, self.block)
         if any(packed.choices(kernel)):
             return packed, gemv.GemvChoice(gemv.NAME, choice.blocks)
         return self, DirectChoice(self.name, blocks=choice.blocks)

@@ -5,17 +5,30 @@ them. Each thread keeps its own hidden units, and reads them in the opposite ord
 it then starts with those that its cache still has.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import flat, share, tile_start
+from bitsweep.compiler.backends.algorithm import (
+    Algorithm,
+    Constants,
+    KernelData,
+    Multiplier,
+    Ranked,
+    Signature,
+    signature_of,
+)
 from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
+from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.layout import USUAL_BLOCK
+from bitsweep.compiler.ir.plain import PlainKernel
 from bitsweep.compiler.ir.recurrence import Recurrence
 
 _MOST_ROWS = 3
@@ -25,16 +38,54 @@ _AHEAD = 512
 _LINE = 16
 
 
-def arranged(weights: np.ndarray, lanes: int) -> np.ndarray:
-    """As [vector of hidden units][input][gate][lane]."""
-    gates, _, inputs = weights.shape
-    return weights.reshape(gates, -1, lanes, inputs).transpose(1, 3, 0, 2).ravel()
+@dataclass(frozen=True)
+class StepTiles(Choice):
+    """A register tile has so many `rows`, and the hidden units are cut into `parts` for threads."""
+
+    rows: int
+    parts: int
+
+    def details(self) -> list[str]:
+        return [f"tile {self.rows}x1", f"{self.parts} parts"]
 
 
-@cache
-def function(loop: Recurrence, lanes: int, threads: int) -> tirx.PrimFunc:
+class StepLoop(Algorithm[InstructionSet, PlainKernel[Recurrence], StepTiles]):
+    operator = Recurrence
+    choice_type = StepTiles
+
+    @property
+    def _lanes(self) -> int:
+        return min(self.machine.lanes, USUAL_BLOCK)
+
+    def multiplier(self, kernel: PlainKernel[Recurrence]) -> Multiplier:
+        return floats(self.machine)
+
+    def choices(self, kernel: PlainKernel[Recurrence]) -> Iterator[Ranked[StepTiles]]:
+        """By the weights that each thread reads in a step."""
+        most_parts = min(self.threads, kernel.op.hidden // self._lanes)
+        for rows in range(1, min(kernel.op.rows, _MOST_ROWS) + 1):
+            for parts in {1, most_parts}:
+                yield 1 / (rows * parts), StepTiles(self.name, rows, parts)
+
+    def prepare(
+        self, kernel: PlainKernel[Recurrence], choice: StepTiles, data: KernelData
+    ) -> tuple[Signature[PlainKernel[Recurrence]], Constants]:
+        """The weights are [vector of hidden units][input][gate][lane]."""
+        weights, bias = data.more_weights
+        gates, _, inputs = weights.shape
+        by_vector = weights.reshape(gates, -1, self._lanes, inputs).transpose(1, 3, 0, 2)
+        constants = {"weights": by_vector.ravel(), "bias": bias}
+        return signature_of(kernel, constants), constants
+
+    def function(
+        self, signature: Signature[PlainKernel[Recurrence]], choice: StepTiles
+    ) -> tirx.PrimFunc:
+        return _function(signature.kernel.op, choice, self._lanes)
+
+
+def _function(loop: Recurrence, choice: StepTiles, lanes: int) -> tirx.PrimFunc:
     steps, rows, hidden, gates = loop.steps, loop.rows, loop.hidden, loop.gates
-    state, height, vectors = rows * hidden, min(rows, _MOST_ROWS), hidden // lanes
+    state, height, vectors = rows * hidden, choice.rows, hidden // lanes
     shapes = {"terms": (steps, rows, gates * hidden), "states": (2, rows, hidden)}
     with V.prim_func() as builder:
         given = {name: T.arg(name, T.Buffer(shape, "float32")) for name, shape in shapes.items()}
@@ -79,7 +130,7 @@ def function(loop: Recurrence, lanes: int, threads: int) -> tirx.PrimFunc:
                     for each in cells:
                         V.store(out, next_cell, each)
 
-            parts = min(threads, vectors)
+            parts = choice.parts
             with T.serial(steps) as step, V.tasks(parts, rows * gates * hidden * vectors) as part:
                 first, end = share(vectors, part, parts)
                 with T.serial(end - first) as turn, T.serial(-(-rows // height)) as tile:

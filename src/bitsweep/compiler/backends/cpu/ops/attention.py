@@ -8,7 +8,8 @@ tiled together.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass
+from itertools import chain
 from math import gcd
 
 import numpy as np
@@ -19,54 +20,69 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import flat
+from bitsweep.compiler.backends.algorithm import (
+    Algorithm,
+    Multiplier,
+    Ranked,
+    Signature,
+)
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
 from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
 from bitsweep.compiler.backends.cpu.microkernels.vector import by_lanes
-from bitsweep.compiler.backends.interface import Forms
 from bitsweep.compiler.ir.attention import Attention
-from bitsweep.results.decoder import Decoder
+from bitsweep.compiler.ir.kernel import Choice
+from bitsweep.compiler.ir.plain import PlainKernel
 
 _BLOCK = 16
 _MOST_ROWS = 12
 
 
-def checked_positions(decoder: Decoder) -> tirx.PrimFunc:
-    """Gives the tokens and their positions, or stops before anything is read out of bounds."""
-    batch, rows = tirx.Var("batch", "int64"), tirx.Var("rows", "int64")
-    with V.prim_func() as builder:
-        tokens = T.arg("tokens", T.Buffer((batch, rows), "int64"))
-        first = T.arg("first", T.Buffer((1,), "int64"))
-        checked = T.arg("checked", T.Buffer((batch, rows), "int64"))
-        positions = T.arg("positions", T.Buffer((1, rows), "int64"))
-        with V.body():
-            fits = tirx.all(rows > 0, first[0] >= 0, first[0] <= decoder.positions - rows)
-            V.require(fits, f"the model takes from 1 to {decoder.positions} tokens in all")
-            with T.serial(batch) as text, T.serial(rows) as row:
-                is_known = tirx.all(tokens[text, row] >= 0, tokens[text, row] < decoder.vocabulary)
-                V.require(is_known, f"a token must be below {decoder.vocabulary}")
-                T.buffer_store(checked, tokens[text, row], [text, row])
-                T.buffer_store(positions, first[0] + row, [0, row])
-    return builder.get()
+@dataclass(frozen=True)
+class QueryTiles(Choice):
+    """A tile has at most so many `queries`, counted over all the heads that share keys."""
+
+    queries: int
+
+    def details(self) -> list[str]:
+        return [f"up to {self.queries} queries"]
 
 
-@cache
-def function(
-    op: Attention, forms: Forms, decoder: Decoder | None, isa: InstructionSet
-) -> tirx.PrimFunc:
-    open_sizes = {size: tirx.Var("size", "int64") for each in forms for size in each if size < 0}
-    shapes = [[open_sizes.get(size, size) for size in each] for each in forms]
-    with V.prim_func() as builder:
-        tensors = [T.arg("tensor", T.Buffer(shape, "float32")) for shape in shapes]
-        cached = []
-        if decoder:
-            kinds = ((1, shapes[0][1]), "int64"), ((1,), "int32"), (decoder.cache_shape, "float32")
-            cached = [T.arg("cached", T.Buffer(*each)) for each in kinds]
-        out = T.arg("mixed", T.Buffer((*shapes[0][:2], op.heads * op.value_size), "float32"))
-        with V.body():
-            _Writer(op, isa, tensors, cached, out).write()
-    return builder.get()
+class TiledAttention(Algorithm[InstructionSet, PlainKernel[Attention], QueryTiles]):
+    operator = Attention
+    choice_type = QueryTiles
+
+    def multiplier(self, kernel: PlainKernel[Attention]) -> Multiplier:
+        return floats(self.machine)
+
+    def choices(self, kernel: PlainKernel[Attention]) -> Iterator[Ranked[QueryTiles]]:
+        """The tallest tile that fits the registers reads the keys least often."""
+        op, isa = kernel.op, self.machine
+        most = min((isa.registers - 4) // max(_BLOCK // isa.lanes, 2), _MOST_ROWS)
+        yield 1 / most, QueryTiles(self.name, most)
+        tokens = kernel.forms[0][1]
+        tallest = most if tokens < 0 else min(most, tokens * op.heads // op.key_heads)
+        for queries in range(most // 2, tallest):
+            yield 1 / queries, QueryTiles(self.name, queries)
+
+    def function(
+        self, signature: Signature[PlainKernel[Attention]], choice: QueryTiles
+    ) -> tirx.PrimFunc:
+        """With a cache, the positions, the layer and the cache follow its inputs."""
+        kernel, op = signature.kernel, signature.kernel.op
+        dynamic = {size: tirx.Var("size", "int64") for size in chain(*kernel.forms) if size < 0}
+        shapes = [[dynamic.get(size, size) for size in form] for form in kernel.forms]
+        with V.prim_func() as builder:
+            tensors = [T.arg("tensor", T.Buffer(shape, "float32")) for shape in shapes]
+            cached = []
+            if kernel.state:
+                kinds = ((1, shapes[0][1]), "int64"), ((1,), "int32"), (kernel.state, "float32")
+                cached = [T.arg("cached", T.Buffer(*each)) for each in kinds]
+            out = T.arg("mixed", T.Buffer((*shapes[0][:2], op.heads * op.value_size), "float32"))
+            with V.body():
+                _Writer(op, self.machine, tensors, cached, out).write(choice.queries)
+        return builder.get()
 
 
 def _narrow(size: Expr | int) -> V.Index:
@@ -117,14 +133,13 @@ class _Writer:
             self._values = self._batch * op.key_heads * self._head
             self._cache = V.scratch(2 * self._values, "float32")
 
-    def write(self) -> None:
-        op, isa = self._op, self._isa
+    def write(self, most: int) -> None:
+        op = self._op
         with (
             V.tasks(self._batch * op.key_heads, V.WORTH_THREADS) as head,
             T.serial(self._new) as token,
         ):
             self._remember(head, token)
-        most = min((isa.registers - 4) // max(_BLOCK // isa.lanes, 2), _MOST_ROWS)
         group = op.heads // op.key_heads
         if isinstance(self._queries, int) or group >= most:
             return self._attend(min(most, self._queries * group) if group < most else most)
