@@ -38,7 +38,7 @@ class Work:
     `arguments` are shapes and types, and `calls` counts those that `main` makes. `repeats` of
     them read the same weights as an earlier one, as the steps of a recurrent layer do.
     `operators` are the one that it computes and those fused into it. One that `converts` only
-    takes a tensor between float and integers.
+    takes a tensor between float and integers. One kernel may fuse several `layers`.
     """
 
     implementation: str
@@ -57,6 +57,7 @@ class Work:
     algorithm: str = ""
     reason: str = ""
     converts: bool = False
+    layers: int = 1
 
 
 def _give_functions_their_facts(document: Document) -> None:

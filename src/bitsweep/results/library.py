@@ -24,10 +24,14 @@ _CHUNK_BYTES = 2**20
 
 
 class KernelFacts(Fields):
-    """The layouts that a function writes, and whether it computes or only moves a tensor."""
+    """The layouts that a function writes, and whether it computes or only moves a tensor.
+
+    One that fuses several `layers` shows the check only the last one's result.
+    """
 
     layouts: list[Document]
     computes: bool
+    layers: int = 1
 
 
 class Requirements(Fields):

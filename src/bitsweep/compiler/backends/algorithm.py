@@ -130,6 +130,12 @@ class BlockedAlgorithm(Algorithm[AnyMachine, Kernel[AnyOperator], AnyChoice]):
         """The weights and their groups' scales, as the code reads them."""
         return {"weights": weights.ravel()}
 
+    def arrange_more_weights(
+        self, kernel: Kernel[AnyOperator], choice: AnyChoice, tensors: Sequence[np.ndarray]
+    ) -> Constants:
+        """Those of an operator that is not one convolution, as the code reads them."""
+        return {f"weights{index}": tensor.ravel() for index, tensor in enumerate(tensors)}
+
     def tables(self, kernel: Kernel[AnyOperator]) -> Constants:
         """Any other arrays that the code reads."""
         return {}
@@ -139,6 +145,7 @@ class BlockedAlgorithm(Algorithm[AnyMachine, Kernel[AnyOperator], AnyChoice]):
     ) -> tuple[Signature[Kernel[AnyOperator]], Constants]:
         program, parameters = fold(data.steps, kernel.dst.channels, kernel.block)
         constants = self.epilogue_constants(kernel, program, parameters) | self.tables(kernel)
+        constants |= self.arrange_more_weights(kernel, choice, data.more_weights)
         if data.weights is not None:
             constants |= self.arrange_weights(kernel, choice, data.weights, data.scales)
             multiplier = self.multiplier(kernel)

@@ -134,7 +134,9 @@ def _library_info(
         checks_indices=True,
         kernels={
             name: library.KernelFacts(
-                layouts=list(map(asdict, layouts)), computes=name in context.keys
+                layouts=list(map(asdict, layouts)),
+                computes=name in context.keys,
+                layers=context.work[name].layers,
             )
             for name, layouts in context.layouts.items()
         },

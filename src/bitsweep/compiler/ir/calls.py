@@ -48,6 +48,7 @@ class _Header(Generic[AnyOperator]):
     source_zero: int
     choice: tuple[str, dict[str, Any]] | None
     reasons: tuple[str, ...]
+    more_weights: int
 
 
 _JSON = TypeAdapter(dict[str, Any])
@@ -61,7 +62,8 @@ def adapter_for(generic: Any, operator: type) -> TypeAdapter[Any]:
 @dataclass(frozen=True, eq=False)
 class KernelCall:
     """`inputs` are the sources and then the epilogue's operands. `weights` are OIHW, and so are
-    `scales`, which only weights that are stored in groups have.
+    `scales`, which only weights that are stored in groups have. Those are a `Conv`'s. Any other
+    operator's constant tensors, such as each fused layer's, are `more_weights`.
 
     Inputs and result are plain tensors until `wrap_layouts`, and blocked after it. `channel_axis`
     refers to the plain result. `reasons` tell the log why the kernel is as it is.
@@ -76,6 +78,7 @@ class KernelCall:
     choice: Choice | None = None
     reasons: tuple[str, ...] = ()
     scales: Expr | None = None
+    more_weights: tuple[Expr, ...] = ()
 
     @staticmethod
     def match(value: Expr) -> KernelCall | None:
@@ -85,12 +88,15 @@ class KernelCall:
         header = adapter_for(_Header, OPERATORS[operator.value]).validate_json(text.value)
         count = 1 + len(header.kernel.operands)
         inputs, rest = arguments[:count], arguments[count:]
+        more_weights, rest = tuple(rest[: header.more_weights]), rest[header.more_weights :]
         weights = rest.pop(0) if isinstance(header.kernel.op, Conv) else None
         scales = rest.pop(0) if len(rest) > len(header.kinds) else None
         steps = [Step(k, c.value.numpy()) for k, c in zip(header.kinds, rest, strict=True)]
         choice = CHOICES[header.choice[0]](**header.choice[1]) if header.choice else None
         facts = header.channel_axis, header.source_zero, choice, header.reasons
-        return KernelCall(header.kernel, tuple(inputs), weights, tuple(steps), *facts, scales)
+        return KernelCall(
+            header.kernel, tuple(inputs), weights, tuple(steps), *facts, scales, more_weights
+        )
 
     @staticmethod
     def all_in(graph: Graph) -> list[KernelCall]:
@@ -100,12 +106,24 @@ class KernelCall:
         kinds = tuple(step.kind for step in self.steps)
         choice = (self.choice.record_name(), asdict(self.choice)) if self.choice else None
         header = _Header(
-            self.kernel, kinds, self.channel_axis, self.source_zero, choice, self.reasons
+            self.kernel,
+            kinds,
+            self.channel_axis,
+            self.source_zero,
+            choice,
+            self.reasons,
+            len(self.more_weights),
         )
         weights = [each for each in (self.weights, self.scales) if each is not None]
         values = [relax.const(step.values, "float64") for step in self.steps]
         operator: type = type(self.kernel.op)
-        arguments = [*self.inputs, *weights, *values, StringImm(operator.__name__)]
+        arguments = [
+            *self.inputs,
+            *self.more_weights,
+            *weights,
+            *values,
+            StringImm(operator.__name__),
+        ]
         return described_call(
             "kernel", arguments, adapter_for(_Header, operator).dump_json(header), result
         )

@@ -44,6 +44,11 @@ class Operator(ABC):
         return 1
 
     @property
+    def layers(self) -> int:
+        """The most layers that lie between a source and its result. The check allows no more."""
+        return 1
+
+    @property
     def only_picks(self) -> bool:
         """Whether each value of its result is one of its sources'."""
         return False

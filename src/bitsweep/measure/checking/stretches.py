@@ -2,7 +2,8 @@
 
 The file's nodes run one by one. Wherever a kernel's result lies within the slack of a tensor, the
 nodes after it go on from the kernel's values. So each stretch runs on the library's own inputs,
-and differences of one step cannot grow with depth.
+and differences of one step cannot grow with depth. Only a kernel that states that it fuses several
+layers may lie within the slack that is carried through so many.
 """
 
 from collections import Counter
@@ -19,7 +20,7 @@ from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute, captured
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
 from bitsweep.measure.checking.slack import LAYERS, SUMS, Tensor, as_numbers, evaluate
-from bitsweep.measure.checking.trace import KernelResult, Trace, shares_used
+from bitsweep.measure.checking.trace import KernelResult, Match, Trace, shares_used
 
 _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
@@ -38,6 +39,8 @@ class _Seen:
     result: KernelResult | None = None
     is_scores: bool = False
     """Whether the last layer was a product of two activations, as attention's first is."""
+    fused: Tensor | None = None
+    """The tensor with the slack of all those layers, if one kernel might compute them."""
 
 
 @dataclass
@@ -89,12 +92,15 @@ class Stretches:
                 readers[name] -= 1
                 if not readers[name]:
                     tensors.pop(name, None)
+                    if name:
+                        seen[name].fused = None
         require_same_form(self.outputs, outputs, [tensors[name].values for name in self.outputs])
         for name, got in zip(self.outputs, outputs, strict=True):
             self._check_output(name, got, tensors[name], seen, trace, found)
-        if late := next((n for n, each in seen.items() if each.depth > 1 and each.result), None):
-            # A later kernel hid the difference, as a coarse rounding can.
-            raise self._blame(late, seen, trace, found, "")
+        for name, facts in seen.items():
+            if facts.result and facts.depth > facts.result.layers:
+                # A later kernel hid the difference, as a coarse rounding can.
+                raise self._blame(name, seen, trace, found, "")
         for node, _ in self._nodes:
             if node.op_type in _DECISIONS:
                 self._check_scores(node.input[0], seen, trace, found)
@@ -126,12 +132,18 @@ class Stretches:
             # One kernel may compute all of attention, so the slack goes on to its second product.
             depth, is_scores = 0, False
         results = evaluate(node, inputs, self._runner)
-        for name, tensor in zip(filter(None, node.output), results, strict=True):
-            tensors[name], seen[name] = tensor, _Seen(tensor.values.shape, depth, None, is_scores)
+        fused_results: Sequence[Tensor | None] = [None] * len(results)
+        if 1 < depth <= trace.most_layers:
+            carried = [seen[name].fused or tensors[name] if name else None for name in read]
+            fused_results = evaluate(node, carried, self._runner)
+        outputs = filter(None, node.output)
+        for name, tensor, fused in zip(outputs, results, fused_results, strict=True):
+            tensors[name] = tensor
+            seen[name] = _Seen(tensor.values.shape, depth, None, is_scores, fused)
             if tensor.is_constant:
                 self._keep(name, tensor)
                 seen[name].depth = 0
-            elif matches := list(trace.find(tensor)):
+            elif matches := _matches(trace, tensor, fused, depth):
                 found.update(result.call for result, _, _ in matches)
                 first = min((result for result, _, _ in matches), key=lambda each: each.call)
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
@@ -158,7 +170,7 @@ class Stretches:
         self,
         name: str,
         tensor: Tensor,
-        matches: list[tuple[KernelResult, np.ndarray, float]],
+        matches: list[Match],
         depth: int,
     ) -> Tensor:
         """The library's values. It may hold the tensor twice, rounded differently."""
@@ -203,22 +215,26 @@ class Stretches:
         """Wrong scores often keep their winner, so a layer before a decision must be seen."""
         if seen[name].result or not seen[name].depth:
             return
-        nodes = self._stretch(name, seen)
+        nodes = self._stretch(name, seen, trace, found)
         shapes = [seen[n.output[0]].shape for n in nodes if n.op_type in ("Conv", "Gemm", "MatMul")]
         # Transposed and 3-D convolutions are put together from the results of other layers.
         sizes = {prod(shape) for shape in shapes if len(shape) <= 4}
         if any(e.is_ours and e.size in sizes for e in _suspects(nodes, seen, trace, found)):
             raise self._blame(name, seen, trace, found, "")
 
-    def _stretch(self, name: str, seen: dict[str, _Seen]) -> list[onnx.NodeProto]:
+    def _stretch(
+        self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int]
+    ) -> list[onnx.NodeProto]:
         nodes = [self._nodes[i][0] for i in self._unconfirmed(name, seen)]
-        return list(_first_stretch(_past_sound_scores(nodes, seen)))
+        nodes = _past_sound_scores(nodes, seen)
+        suspects = _suspects(nodes, seen, trace, found) if nodes else []
+        return list(_first_stretch(nodes, max((result.layers for result in suspects), default=1)))
 
     def _blame(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int], effect: str
     ) -> WrongLibraryError:
         """Names the first stretch on the way to a tensor that no kernel's result confirmed."""
-        if not (nodes := self._stretch(name, seen)):
+        if not (nodes := self._stretch(name, seen, trace, found)):
             return WrongLibraryError.because(
                 f"it does not return what its kernels computed.{effect}"
             )
@@ -249,6 +265,13 @@ class Stretches:
         return sorted(nodes)
 
 
+def _matches(trace: Trace, tensor: Tensor, fused: Tensor | None, depth: int) -> list[Match]:
+    matches = list(trace.find(tensor))
+    if matches or not fused:
+        return matches
+    return [match for match in trace.find(fused) if match[0].layers >= depth]
+
+
 def _past_sound_scores(nodes: list[onnx.NodeProto], seen: dict[str, _Seen]) -> list[onnx.NodeProto]:
     """No kernel shows the scores of fused attention, so the layer of its values is blamed first."""
     starts = [i for i, node in enumerate(nodes) if node.op_type in _KERNEL_STARTS][:3]
@@ -258,12 +281,12 @@ def _past_sound_scores(nodes: list[onnx.NodeProto], seen: dict[str, _Seen]) -> l
     return nodes
 
 
-def _first_stretch(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Up to where a second kernel would start."""
+def _first_stretch(nodes: Sequence[onnx.NodeProto], layers: int) -> Iterator[onnx.NodeProto]:
+    """Up to where a second kernel would start, if the first has so many layers."""
     starts = 0
     for node in nodes:
         starts += node.op_type in _KERNEL_STARTS
-        if starts > 1:
+        if starts > layers:
             return
         yield node
 

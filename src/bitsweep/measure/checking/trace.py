@@ -25,11 +25,12 @@ _MOST_PERMUTED_AXES = 5
 
 @dataclass(eq=False)
 class KernelResult:
-    """One tensor that the `call`-th kernel wrote. Ours compute at most one layer each."""
+    """One tensor that the `call`-th kernel wrote. Ours compute at most their `layers`."""
 
     call: int
     kernel: str
     is_ours: bool
+    layers: int
     layout: Layout | None
     stored_shape: tuple[int, ...]
     dtype: np.dtype
@@ -38,6 +39,10 @@ class KernelResult:
     @property
     def size(self) -> int:
         return prod(self.layout.shape if self.layout else self.stored_shape)
+
+
+Match = tuple[KernelResult, np.ndarray, float]
+"""A result, its values in a tensor's shape, and the share of the slack that they use."""
 
 
 class Trace:
@@ -50,6 +55,7 @@ class Trace:
         self._kernels, self._file = kernels, file
         self.results: list[KernelResult] = []
         self.calls = 0
+        self.most_layers = max((facts.layers for facts in kernels.values()), default=1)
         self._alike: dict[tuple[int, bool], list[KernelResult]] = defaultdict(list)
         self._totals: dict[tuple[int, bool], list[float]] = defaultdict(list)
         self._total_arrays: dict[tuple[int, bool], np.ndarray] = {}
@@ -68,15 +74,22 @@ class Trace:
         fitting: list[Layout | None] = [*layouts]
         for layout in fitting or [None]:
             result = KernelResult(
-                self.calls, kernel, described.computes, layout, stored.shape, stored.dtype, offset
+                self.calls,
+                kernel,
+                described.computes,
+                described.layers,
+                layout,
+                stored.shape,
+                stored.dtype,
+                offset,
             )
             key = result.size, is_float(stored.dtype)
             self.results.append(result)
             self._alike[key].append(result)
             self._totals[key].append(_total(_logical(stored, layout)))
 
-    def find(self, tensor: Tensor) -> Iterator[tuple[KernelResult, np.ndarray, float]]:
-        """The results that lie within its slack, in its shape, with the share of that they use."""
+    def find(self, tensor: Tensor) -> Iterator[Match]:
+        """The results that lie within its slack."""
         key = tensor.values.size, is_float(tensor.values.dtype)
         if not tensor.values.size or key not in self._alike:
             return
@@ -96,7 +109,7 @@ class Trace:
 
     def _compared(
         self, result: KernelResult, raised: int, want: np.ndarray, tensor: Tensor
-    ) -> Iterator[tuple[KernelResult, np.ndarray, float]]:
+    ) -> Iterator[Match]:
         stored = np.memmap(self._file, result.dtype, "r", result.offset, prod(result.stored_shape))
         logical = _logical(np.asarray(stored).reshape(result.stored_shape), result.layout)
         positions = np.linspace(0, want.size - 1, _SAMPLES).astype(np.intp)

@@ -134,7 +134,8 @@ def data_of(graph: Graph, call: KernelCall | PlainCall) -> KernelData:
     weights, scales = (
         None if each is None else evaluate(graph, each) for each in (call.weights, call.scales)
     )
-    return KernelData(call.steps, weights, scales, call.source_zero)
+    more_weights = [evaluate(graph, tensor) for tensor in call.more_weights]
+    return KernelData(call.steps, weights, scales, call.source_zero, more_weights)
 
 
 def as_constants(constants: Constants) -> list[Expr]:
@@ -193,6 +194,7 @@ def describe(
         operators=operators,
         algorithm=choice.title,
         reason=described.reason,
+        layers=kernel.op.layers,
     )
 
 
