@@ -64,7 +64,7 @@ def recipes(graph: Graph, tensors: dict[str, np.ndarray], weights: bytes) -> Ite
     for name in tensors:
         yield from located({"tensor": name, "function": None})
     for call in (each for each in KernelCall.all_in(graph) if each.kernel.weight_count):
-        own = data_of(graph, call).weights
+        own = data_of(graph, call).weights[0]
         function, dtype, arguments = Weights(call.kernel).recipe()
         how = {"function": function, "dtype": dtype, "arguments": arguments, "shape": own.shape}
         for name, values in (pair for pair in tensors.items() if pair[1].size == own.size):

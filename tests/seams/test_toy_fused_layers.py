@@ -52,8 +52,8 @@ class TwoStages(CpuAlgorithm):
     def choices(self, kernel):
         yield 1.0, Choice(self.name)
 
-    def arrange_more_weights(self, kernel, choice, tensors):
-        first, second = (tensor[..., 0, 0].T.ravel() for tensor in tensors)
+    def constants(self, kernel, choice, data):
+        first, second = (tensor[..., 0, 0].T.ravel() for tensor in data.weights)
         return {"first": first, "second": second}
 
     def emit(self, writer, kernel, choice):
@@ -98,8 +98,8 @@ def test_it_passes_the_check_kernel_by_kernel(tmp_path, monkeypatch):
 @pytest.mark.parametrize("layer", ["first", "second"])
 def test_one_weight_of_either_layer_that_is_slightly_off_fails(tmp_path, monkeypatch, layer):
     class Faulty(TwoStages):
-        def arrange_more_weights(self, *arguments):
-            constants = super().arrange_more_weights(*arguments)
+        def constants(self, *arguments):
+            constants = super().constants(*arguments)
             constants[layer][5] += 0.01
             return constants
 

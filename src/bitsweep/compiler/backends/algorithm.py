@@ -34,13 +34,12 @@ class Signature(Generic[AnyKernel]):
 
 
 class KernelData(NamedTuple):
-    """A kernel's numbers. `more_weights` are any tensors beside one layer's weights and scales."""
+    """A kernel's numbers. A convolution has one tensor of `weights`, whose groups have `scales`."""
 
-    steps: Sequence[Step] = ()
-    weights: np.ndarray | None = None
+    weights: Sequence[np.ndarray]
     scales: np.ndarray | None = None
+    steps: Sequence[Step] = ()
     source_zero: int = 0
-    more_weights: Sequence[np.ndarray] = ()
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,15 @@ class Algorithm(ABC, Generic[AnyMachine, AnyKernel, AnyChoice]):
     def function(self, signature: Signature[AnyKernel], choice: AnyChoice) -> tirx.PrimFunc:
         """The code. It takes the inputs, the constants and the output."""
 
-    def prepare(
+    def constants(self, kernel: AnyKernel, choice: AnyChoice, data: KernelData) -> Constants:
+        """The weights in the order that its code reads them, and any tables of its own."""
+        return {}
+
+    def arguments(
         self, kernel: AnyKernel, choice: AnyChoice, data: KernelData
-    ) -> tuple[Signature[AnyKernel], Constants]:
-        """All the constant arguments, in their order."""
-        return signature_of(kernel, {}), {}
+    ) -> tuple[Program, Constants]:
+        """The epilogue, and all the constant arguments in their order."""
+        return (), self.constants(kernel, choice, data)
 
     def weight_reader(self, kernel: AnyKernel, choice: AnyChoice) -> WeightReader | None:
         """Reads its constants back, so that an embedding table can share a layer's weights."""
@@ -120,46 +123,17 @@ class BlockedAlgorithm(Algorithm[AnyMachine, Kernel[AnyOperator], AnyChoice]):
     ) -> Constants:
         """The epilogue's parameters, as the code reads them."""
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[AnyOperator],
-        choice: AnyChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
-        """The weights and their groups' scales, as the code reads them."""
-        return {"weights": weights.ravel()}
-
-    def arrange_more_weights(
-        self, kernel: Kernel[AnyOperator], choice: AnyChoice, tensors: Sequence[np.ndarray]
-    ) -> Constants:
-        """Those of an operator that is not one convolution, as the code reads them."""
-        return {f"weights{index}": tensor.ravel() for index, tensor in enumerate(tensors)}
-
-    def tables(self, kernel: Kernel[AnyOperator]) -> Constants:
-        """Any other arrays that the code reads."""
-        return {}
-
-    def prepare(
+    def arguments(
         self, kernel: Kernel[AnyOperator], choice: AnyChoice, data: KernelData
-    ) -> tuple[Signature[Kernel[AnyOperator]], Constants]:
+    ) -> tuple[Program, Constants]:
         program, parameters = fold(data.steps, kernel.dst.channels, kernel.block)
-        constants = self.epilogue_constants(kernel, program, parameters) | self.tables(kernel)
-        constants |= self.arrange_more_weights(kernel, choice, data.more_weights)
-        if data.weights is not None:
-            constants |= self.arrange_weights(kernel, choice, data.weights, data.scales)
-            multiplier = self.multiplier(kernel)
-            if kernel.is_integer and multiplier:
-                source_zero = data.source_zero - multiplier.lowered_by
-                constants["starts"] = _starting_sums(kernel, data.weights, source_zero)
-        return signature_of(kernel, constants, program), constants
-
-
-def signature_of(
-    kernel: AnyKernel, constants: Constants, program: Program = ()
-) -> Signature[AnyKernel]:
-    shapes = tuple((name, array.size, array.dtype.name) for name, array in constants.items())
-    return Signature(kernel, program, shapes)
+        constants = self.epilogue_constants(kernel, program, parameters)
+        constants |= self.constants(kernel, choice, data)
+        multiplier = self.multiplier(kernel)
+        if kernel.is_integer and kernel.weight_count and multiplier:
+            source_zero = data.source_zero - multiplier.lowered_by
+            constants["starts"] = _starting_sums(kernel, data.weights[0], source_zero)
+        return program, constants
 
 
 def _starting_sums(kernel: Kernel, weights: np.ndarray, source_zero: int) -> np.ndarray:

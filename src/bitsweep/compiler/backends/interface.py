@@ -14,7 +14,6 @@ from bitsweep.compiler.backends.algorithm import (
     Algorithm,
     Constants,
     KernelData,
-    Multiplier,
     Ranked,
     Signature,
 )
@@ -90,7 +89,7 @@ class Backend(ABC):
 
     @property
     def patterns(self) -> list[Pattern]:
-        return [pattern for each in self.algorithms.values() for pattern in each.patterns]
+        return [pattern for kind in self.algorithms.values() for pattern in kind.patterns]
 
     def algorithm(self, name: str) -> Algorithm:
         return self.algorithms[name](name, self.machine, self.threads, self.block)
@@ -120,13 +119,12 @@ class Backend(ABC):
             raise ValueError(f"there is no {self.kernel_noun} with the algorithm {name}")
         return _reader(self.algorithm(name)).validate_python(fields)
 
-    def multiplier(self, kernel: Kernel | PlainKernel, choice: Choice) -> Multiplier | None:
-        return self.algorithm(choice.algorithm).multiplier(kernel)
-
     def prepare(
         self, kernel: Kernel | PlainKernel, choice: Choice, data: KernelData
     ) -> tuple[Signature, Constants]:
-        return self.algorithm(choice.algorithm).prepare(kernel, choice, data)
+        program, constants = self.algorithm(choice.algorithm).arguments(kernel, choice, data)
+        shapes = tuple((name, array.size, array.dtype.name) for name, array in constants.items())
+        return Signature(kernel, program, shapes), constants
 
     def function(self, signature: Signature, choice: Choice) -> tirx.PrimFunc:
         return _function(self.algorithm(choice.algorithm), signature, choice)

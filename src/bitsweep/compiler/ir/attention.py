@@ -3,14 +3,9 @@
 from dataclasses import dataclass
 from math import prod
 
-from pydantic import TypeAdapter
-from tvm import relax
 from tvm.ir import Call, Expr
 
-from bitsweep.compiler.ir.calls import described_call, is_described_call
-from bitsweep.compiler.ir.plain import PlainOperator, Shapes
-
-_NAME = "attention"
+from bitsweep.compiler.ir.plain import Description, PlainOperator, Shapes
 
 
 @dataclass(frozen=True)
@@ -42,22 +37,11 @@ class Attention(PlainOperator):
     layer: int | None = None
     is_arranged: bool = True
 
-    @property
-    def label(self) -> str:
-        return f"attention_{self.heads}x{self.size}"
-
-    @property
-    def subject(self) -> str:
-        return "this attention"
-
-    @property
-    def method(self) -> str:
-        return "attention in tiles"
-
-    @property
-    def reason(self) -> str:
-        reason = "two products around a softmax"
-        return f"{reason}, with rotary embedding" if self.rotates else reason
+    def description(self) -> Description:
+        label, reason = f"attention_{self.heads}x{self.size}", "two products around a softmax"
+        if self.rotates:
+            reason += ", with rotary embedding"
+        return Description(label, "this attention", "attention in tiles", reason)
 
     def activation_bytes(self, shapes: Shapes) -> int:
         return 16 * prod(shapes[0][:2]) * self.key_heads * self.size
@@ -72,15 +56,4 @@ class Attention(PlainOperator):
     def call(self, *tensors: Expr) -> Call:
         sizes = tensors[0].ty.shape.values
         shape = sizes[0], sizes[1 if self.is_arranged else 2], self.heads * self.value_size
-        result = relax.TensorType(shape, "float32")
-        return described_call(_NAME, list(tensors), _JSON.dump_json(self), result)
-
-    @staticmethod
-    def match(value: Expr) -> "tuple[Attention, list[Expr]] | None":
-        if not is_described_call(value, _NAME):
-            return None
-        _, *tensors, header = value.args
-        return _JSON.validate_json(header.value), tensors
-
-
-_JSON = TypeAdapter(Attention)
+        return self._call(tensors, shape)

@@ -51,12 +51,10 @@ class _Header(Generic[AnyOperator]):
     more_weights: int
 
 
-_JSON = TypeAdapter(dict[str, Any])
-
-
 @cache
-def adapter_for(generic: Any, operator: type) -> TypeAdapter[Any]:
-    return TypeAdapter(generic[operator])
+def adapter_for(record: Any, operator: Any = None) -> TypeAdapter[Any]:
+    """For a dataclass, or for a generic one of this operator."""
+    return TypeAdapter(record[operator] if operator else record)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +154,11 @@ class KernelCall:
         # Without defaults, a field that a later release adds leaves stored keys valid.
         adapter = adapter_for(Kernel, kernel.op.__class__)
         fields = adapter.dump_python(plain, mode="json", exclude_defaults=True)
-        text = _JSON.dump_json(fields | {"op": kernel.op.key_fields(fields["op"])}).decode()
+        text = (
+            adapter_for(dict)
+            .dump_json(fields | {"op": kernel.op.key_fields(fields["op"])})
+            .decode()
+        )
         text += " ".join(step.kind for step in self.steps)
         return f"{kernel.label}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 

@@ -6,44 +6,45 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from tvm import relax
-from tvm.ir import Expr
+from tvm.ir import Call, Expr
 
-from bitsweep.compiler.ir.calls import adapter_for
+from bitsweep.compiler.ir.calls import adapter_for, described_call, is_described_call
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.ranges import form_of
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
+class Description(NamedTuple):
+    """Its kernel's name, what an error calls it, and the log's how and why."""
+
+    label: str
+    subject: str
+    method: str
+    reason: str
+
+
 class PlainOperator(ABC):
     """A subclass is a frozen dataclass. Its calls take float32 sources, and then its weights."""
 
-    @property
-    @abstractmethod
-    def label(self) -> str:
-        """Its kernel's name."""
+    weight_tensors: ClassVar[int] = 0
 
-    @property
-    @abstractmethod
-    def subject(self) -> str:
-        """What an error calls it."""
+    @classmethod
+    def match(cls, value: Expr) -> tuple[Self, list[Expr]] | None:
+        if not is_described_call(value, cls.__name__.lower()):
+            return None
+        _, *tensors, header = value.args
+        return adapter_for(cls).validate_json(header.value), tensors
 
-    @property
-    @abstractmethod
-    def method(self) -> str:
-        """How it is computed, for the log."""
+    def _call(self, tensors: Sequence[Expr], shape: Sequence[Expr | int]) -> Call:
+        header, result = adapter_for(type(self)).dump_json(self), relax.TensorType(shape, "float32")
+        return described_call(type(self).__name__.lower(), list(tensors), header, result)
 
-    @property
     @abstractmethod
-    def reason(self) -> str:
-        """Why it has a kernel, for the log."""
-
-    @property
-    def weight_tensors(self) -> int:
-        return 0
+    def description(self) -> Description: ...
 
     @abstractmethod
     def multiply_adds(self, shapes: Shapes) -> int:
@@ -69,7 +70,8 @@ class PlainKernel(Generic[AnyPlainOperator]):
 
     @property
     def label(self) -> str:
-        return f"{self.op.label}_cached" if self.state else self.op.label
+        label = self.op.description().label
+        return f"{label}_cached" if self.state else label
 
     @property
     def multiply_adds(self) -> int:

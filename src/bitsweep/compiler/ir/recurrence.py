@@ -4,15 +4,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from pydantic import TypeAdapter
-from tvm import relax
 from tvm.ir import Call, Expr
 
-from bitsweep.compiler.ir.calls import described_call, is_described_call
-from bitsweep.compiler.ir.plain import PlainOperator, Shapes
+from bitsweep.compiler.ir.plain import Description, PlainOperator, Shapes
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_NAME = "recurrence"
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,8 @@ class Recurrence(PlainOperator):
     hidden: int
     backwards: bool
 
+    weight_tensors = 2
+
     @property
     def gates(self) -> int:
         return GATES[self.kind]
@@ -43,25 +41,13 @@ class Recurrence(PlainOperator):
     def last_cell(self) -> int:
         return self.steps + 1 + self.steps % 2
 
-    @property
-    def label(self) -> str:
-        return f"{self.kind.lower()}_{self.hidden}_{self.steps}x{self.rows}"
-
-    @property
-    def subject(self) -> str:
-        return f"the steps of an {self.kind}"
-
-    @property
-    def method(self) -> str:
-        return f"a loop over {self.steps} steps"
-
-    @property
-    def reason(self) -> str:
-        return "a recurrent layer in float32"
-
-    @property
-    def weight_tensors(self) -> int:
-        return 2
+    def description(self) -> Description:
+        return Description(
+            label=f"{self.kind.lower()}_{self.hidden}_{self.steps}x{self.rows}",
+            subject=f"the steps of an {self.kind}",
+            method=f"a loop over {self.steps} steps",
+            reason="a recurrent layer in float32",
+        )
 
     def activation_bytes(self, shapes: Shapes) -> int:
         return 4 * sum(map(prod, (*shapes, self.result_shape)))
@@ -70,15 +56,4 @@ class Recurrence(PlainOperator):
         return self.steps * self.rows * self.gates * self.hidden**2
 
     def call(self, terms: Expr, states: Expr, weights: Expr, bias: Expr) -> Call:
-        result = relax.TensorType(self.result_shape, "float32")
-        return described_call(_NAME, [terms, states, weights, bias], _JSON.dump_json(self), result)
-
-    @staticmethod
-    def match(value: Expr) -> "tuple[Recurrence, list[Expr]] | None":
-        if not is_described_call(value, _NAME):
-            return None
-        _, *arguments, header = value.args
-        return _JSON.validate_json(header.value), arguments
-
-
-_JSON = TypeAdapter(Recurrence)
+        return self._call([terms, states, weights, bias], self.result_shape)

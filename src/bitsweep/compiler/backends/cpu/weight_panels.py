@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.algorithm import Constants, KernelData
 from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.packing import Packing
@@ -30,12 +30,11 @@ def panel_packing(kernel: Kernel, blocks: int, math: Microkernel) -> Packing | N
     )
 
 
-def panel_weights(
-    kernel: Kernel, blocks: int, math: Microkernel, weights: np.ndarray, scales: np.ndarray | None
-) -> Constants:
+def panel_weights(kernel: Kernel, blocks: int, math: Microkernel, data: KernelData) -> Constants:
+    (weights,) = data.weights
     ordered = weight_rows(kernel, weights, blocks * kernel.block, math.depth).ravel()
     if packing := panel_packing(kernel, blocks, math):
-        return packing.encode(ordered, weights, scales)
+        return packing.encode(ordered, weights, data.scales)
     if math.kind == "bf16":
         ordered = ordered.astype(FORMATS["bfloat16"].weights).view(np.uint16)
     return {"weights": ordered}

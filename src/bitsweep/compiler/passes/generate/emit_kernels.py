@@ -131,11 +131,10 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
 def data_of(graph: Graph, call: KernelCall | PlainCall) -> KernelData:
     if isinstance(call, PlainCall):
         return plain_data(graph, call)
-    weights, scales = (
-        None if each is None else evaluate(graph, each) for each in (call.weights, call.scales)
-    )
-    more_weights = [evaluate(graph, tensor) for tensor in call.more_weights]
-    return KernelData(call.steps, weights, scales, call.source_zero, more_weights)
+    tensors = call.more_weights if call.weights is None else (call.weights,)
+    weights = [evaluate(graph, tensor) for tensor in tensors]
+    scales = None if call.scales is None else evaluate(graph, call.scales)
+    return KernelData(weights, scales, call.steps, call.source_zero)
 
 
 def as_constants(constants: Constants) -> list[Expr]:
@@ -172,7 +171,8 @@ def describe(
 ) -> tuple[Implementation, Work]:
     kernel, backend = call.kernel, context.backend
     operators = (name, *(step.kind for step in call.steps))
-    math = backend.multiplier(kernel, choice)
+    algorithm = backend.algorithm(choice.algorithm)
+    math = algorithm.multiplier(kernel)
     arithmetic = math.name if math else "integer" if kernel.is_integer else "float32"
     was_measured = "use_tuned_kernels" in context.passes and key in context.tuned
     described = Implementation(
@@ -186,7 +186,7 @@ def describe(
     return described, Work(
         described.implementation,
         2 * kernel.multiply_adds,
-        2 * backend.algorithm(choice.algorithm).multiply_adds(kernel, choice),
+        2 * algorithm.multiply_adds(kernel, choice),
         math.peak if math else "fp32",
         kernel.activation_bytes,
         product=kernel.op.matrix_product(kernel),
@@ -202,4 +202,5 @@ def _narrow_weights(kernel: Kernel) -> str:
     if not isinstance(kernel.op, Conv) or not (storage := kernel.op.weights.storage):
         return ""
     kind = f"{storage.bits}-bit integers" if storage.format == "integer" else storage.format
-    return f"; weights stored as {kind}" + f" in groups of {storage.group}" * bool(storage.group)
+    groups = f" in groups of {storage.group}" if storage.group else ""
+    return f"; weights stored as {kind}{groups}"

@@ -23,7 +23,7 @@ def plain_call(graph: Graph, value: Expr) -> PlainCall | None:
 
 
 def plain_data(graph: Graph, call: PlainCall) -> KernelData:
-    return KernelData(more_weights=[evaluate(graph, tensor) for tensor in call.weights])
+    return KernelData([evaluate(graph, tensor) for tensor in call.weights])
 
 
 def add_plain_kernel(
@@ -34,9 +34,10 @@ def add_plain_kernel(
     signature, constants = backend.prepare(kernel, choice, plain_data(graph, call))
     function = backend.function(signature, choice).without_attr("global_symbol")
     added = builder.add_func(function, f"{kernel.label}_")
-    multiplier, count = backend.multiplier(kernel, choice), kernel.multiply_adds
+    multiplier, count = backend.algorithm(choice.algorithm).multiplier(kernel), kernel.multiply_adds
     assert multiplier
-    method = ", ".join([kernel.op.method, *choice.details()])
+    described = kernel.op.description()
+    method = ", ".join([described.method, *choice.details()])
     how = f"{method}; {multiplier.name} for {backend.machine.name}"
     context.work[added.name_hint] = Work(
         how,
@@ -47,11 +48,11 @@ def add_plain_kernel(
         weight_bytes=sum(array.nbytes for array in constants.values()),
         operators=(kernel.label,),
         algorithm=choice.title,
-        reason=kernel.op.reason,
+        reason=described.reason,
     )
     context.implementations.append(
         Implementation(
-            kernel.label, how, kernel.op.reason, count, False, multiplier.kind, added.name_hint
+            kernel.label, how, described.reason, count, False, multiplier.kind, added.name_hint
         )
     )
     context.keys.setdefault(added.name_hint, []).append(call.key)
@@ -64,5 +65,5 @@ def _choice(context: Context, call: PlainCall) -> Choice:
     choices = context.backend.choices(call.kernel, context.passes)
     if not choices:
         noun = context.backend.kernel_noun
-        raise BitsweepError(f"There is no {noun} for {call.kernel.op.subject}.")
+        raise BitsweepError(f"There is no {noun} for {call.kernel.op.description().subject}.")
     return choices[0]

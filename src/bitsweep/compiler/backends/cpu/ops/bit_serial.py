@@ -15,7 +15,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
-from bitsweep.compiler.backends.algorithm import Constants, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import population_counts
@@ -71,14 +71,9 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
                     spread = time * costs.imbalance(chunks * panels, self.threads)
                     yield spread * costs.UNLIKELY_GAIN**rank, choice
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: PixelTiles,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
+    def constants(self, kernel: Kernel[Conv], choice: PixelTiles, data: KernelData) -> Constants:
         """The weights are [panel][plane][ky][kx][word][output]."""
+        (weights,) = data.weights
         storage, (outputs, inputs) = kernel.conv.weights.stored, weights.shape[:2]
         lowest = own_offsets(weights).ravel() if storage.offset is None else storage.offset
         offsets = np.broadcast_to(lowest, outputs).astype(np.int32)

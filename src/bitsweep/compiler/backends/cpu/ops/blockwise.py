@@ -19,7 +19,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share
-from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.block_rounding import RoundedBlocks, rounded_blocks
@@ -64,13 +64,8 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
             ):
                 yield 1, PixelTiles(self.name, pixels, blocks, chunks, wraps=True)
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: PixelTiles,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
+    def constants(self, kernel: Kernel[Conv], choice: PixelTiles, data: KernelData) -> Constants:
+        (weights,), scales = data.weights, data.scales
         assert scales is not None
         storage, depth, outputs = (
             kernel.conv.weights.stored,

@@ -11,7 +11,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, offset, tile_start
-from bitsweep.compiler.backends.algorithm import Constants, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in, rounded_source
@@ -100,14 +100,11 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
                 time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
                 yield time, DepthwiseChoice(self.name, pixels, chunks)
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: DepthwiseChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
+    def constants(
+        self, kernel: Kernel[Conv], choice: DepthwiseChoice, data: KernelData
     ) -> Constants:
         """The weights are [block][tap][lane]."""
+        (weights,) = data.weights
         taps = np.pad(
             weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0))
         )

@@ -11,7 +11,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, corner_of, offset, share
-from bitsweep.compiler.backends.algorithm import Constants, Ranked, WeightReader
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked, WeightReader
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm, as_tiled
 from bitsweep.compiler.backends.cpu.dequantize import rounded_source, unpacked
@@ -115,14 +115,8 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
             if not kernel.is_integer and inputs > 4 * kernel.block and dst.pixels > 1:
                 yield costs.LIKELY_GAIN * time, replace(choice, fetches_source=True)
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: DirectChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
-        return panel_weights(kernel, choice.blocks, self.multiplier(kernel), weights, scales)
+    def constants(self, kernel: Kernel[Conv], choice: DirectChoice, data: KernelData) -> Constants:
+        return panel_weights(kernel, choice.blocks, self.multiplier(kernel), data)
 
     def weight_reader(self, kernel: Kernel[Conv], choice: DirectChoice) -> WeightReader:
         """Of float32 weights."""

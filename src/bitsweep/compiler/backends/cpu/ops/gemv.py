@@ -7,14 +7,13 @@ step * sum(x * code) + offset * sum(x). So the inner loop multiplies only the co
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel
-from bitsweep.compiler.backends.algorithm import Constants, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
@@ -63,14 +62,8 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
         if is_dense and is_packed and dst.pixels == 1 and not dst.has_halo:
             yield from ((1, GemvChoice(self.name, n)) for n in (4, 3, 2, 1) if dst.blocks % n == 0)
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: GemvChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
-        return panel_weights(kernel, choice.blocks, self.multiplier(kernel), weights, scales)
+    def constants(self, kernel: Kernel[Conv], choice: GemvChoice, data: KernelData) -> Constants:
+        return panel_weights(kernel, choice.blocks, self.multiplier(kernel), data)
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: GemvChoice) -> None:
         storage, inputs, lanes = kernel.conv.weights.stored, kernel.src.channels, kernel.block

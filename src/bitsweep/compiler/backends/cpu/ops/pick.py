@@ -16,7 +16,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.algorithm import Constants, KernelData
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.patterns import Pattern, as_image
@@ -179,7 +179,7 @@ class Picking(RowAlgorithm[Pick]):
     operator = Pick
     patterns = (_PATTERN,)
 
-    def tables(self, kernel: Kernel[Pick]) -> Constants:
+    def constants(self, kernel: Kernel[Pick], choice: RowChunks, data: KernelData) -> Constants:
         return {"shuffles": _shuffles(kernel)[1].ravel()}
 
     def emit(self, writer: Writer, kernel: Kernel[Pick], choice: RowChunks) -> None:

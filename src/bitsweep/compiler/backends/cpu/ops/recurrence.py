@@ -21,7 +21,6 @@ from bitsweep.compiler.backends.algorithm import (
     Multiplier,
     Ranked,
     Signature,
-    signature_of,
 )
 from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
@@ -67,15 +66,14 @@ class StepLoop(Algorithm[InstructionSet, PlainKernel[Recurrence], StepTiles]):
             for parts in {1, most_parts}:
                 yield 1 / (rows * parts), StepTiles(self.name, rows, parts)
 
-    def prepare(
+    def constants(
         self, kernel: PlainKernel[Recurrence], choice: StepTiles, data: KernelData
-    ) -> tuple[Signature[PlainKernel[Recurrence]], Constants]:
+    ) -> Constants:
         """The weights are [vector of hidden units][input][gate][lane]."""
-        weights, bias = data.more_weights
+        weights, bias = data.weights
         gates, _, inputs = weights.shape
         by_vector = weights.reshape(gates, -1, self._lanes, inputs).transpose(1, 3, 0, 2)
-        constants = {"weights": by_vector.ravel(), "bias": bias}
-        return signature_of(kernel, constants), constants
+        return {"weights": by_vector.ravel(), "bias": bias}
 
     def function(
         self, signature: Signature[PlainKernel[Recurrence]], choice: StepTiles

@@ -17,7 +17,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
-from bitsweep.compiler.backends.algorithm import Constants
+from bitsweep.compiler.backends.algorithm import Constants, KernelData
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.planes import has_squares
 from bitsweep.compiler.backends.cpu.writer import Writer
@@ -154,7 +154,7 @@ class Resampling(RowAlgorithm[Resample]):
     operator = Resample
     patterns = (_PATTERN,)
 
-    def tables(self, kernel: Kernel[Resample]) -> Constants:
+    def constants(self, kernel: Kernel[Resample], choice: RowChunks, data: KernelData) -> Constants:
         tables: dict[str, np.ndarray] = {}
         for name, taps in zip(_AXES, kernel.op.taps, strict=True):
             tables[name] = np.array(taps.positions, np.int32).T.ravel()

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from bitsweep.compiler.backends.algorithm import Constants, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
@@ -140,14 +140,11 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
                         time += costs.SHARED_BYTE * chunks * transformed
                         yield costs.overlapped(time, 4 * transformed * reads), choice
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: WinogradChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
+    def constants(
+        self, kernel: Kernel[Conv], choice: WinogradChoice, data: KernelData
     ) -> Constants:
         """[panel][point][input][output] if transformed, else [panel][step][vector][tap][lane]."""
+        (weights,) = data.weights
         math, width = self.multiplier(kernel), choice.blocks * kernel.block
         outputs, inputs = weights.shape[:2]
         padding = (0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)

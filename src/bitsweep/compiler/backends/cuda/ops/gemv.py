@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bitsweep.compiler.backends.algorithm import Constants, Multiplier, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Multiplier, Ranked
 from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm, Warps
 from bitsweep.compiler.backends.cuda.ops.weights import Weights, arranged_weights, scalar_arithmetic
 from bitsweep.compiler.backends.cuda.writer import CudaWriter
@@ -38,10 +38,8 @@ class Gemv(CudaAlgorithm[Conv, Warps]):
             for warps in sorted(_WARPS, key=lambda warps: abs(np.log(4 * warps / units))):
                 yield 0, Warps(self.name, warps)
 
-    def arrange_weights(
-        self, kernel: Kernel[Conv], choice: Warps, weights: np.ndarray, scales: np.ndarray | None
-    ) -> Constants:
-        return arranged_weights(kernel, weights, scales)
+    def constants(self, kernel: Kernel[Conv], choice: Warps, data: KernelData) -> Constants:
+        return arranged_weights(kernel, data)
 
     def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: Warps) -> None:
         blocks, threads = kernel.dst.blocks * kernel.block // _CHANNELS, 32 * choice.warps

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-import numpy as np
 from tvm.ir import Call
 
-from bitsweep.compiler.backends.algorithm import Constants, Multiplier, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Multiplier, Ranked
 from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm
 from bitsweep.compiler.backends.cuda.gpu import Gpu
 from bitsweep.compiler.backends.cuda.ops.weights import (
@@ -199,14 +198,8 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
             if (tiling := _Tiling(kernel, choice, self.machine)).is_possible:
                 yield tiling.clocks, choice
 
-    def arrange_weights(
-        self,
-        kernel: Kernel[Conv],
-        choice: GemmChoice,
-        weights: np.ndarray,
-        scales: np.ndarray | None,
-    ) -> Constants:
-        return arranged_weights(kernel, weights, scales)
+    def constants(self, kernel: Kernel[Conv], choice: GemmChoice, data: KernelData) -> Constants:
+        return arranged_weights(kernel, data)
 
     def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: GemmChoice) -> None:
         tiling, stored = _Tiling(kernel, choice, self.machine), Weights(kernel)

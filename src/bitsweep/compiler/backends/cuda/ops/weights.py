@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.backends.algorithm import Constants, Multiplier
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Multiplier
 from bitsweep.compiler.backends.cuda.ops import arrange
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, c_type, source_as_read
 from bitsweep.compiler.ir.kernel import Kernel
@@ -107,13 +107,13 @@ def require_known_types(kernel: Kernel) -> None:
             )
 
 
-def arranged_weights(kernel: Kernel, weights: np.ndarray, scales: np.ndarray | None) -> Constants:
+def arranged_weights(kernel: Kernel, data: KernelData) -> Constants:
     """They do not depend on the tiles, so every choice can read the same copy."""
     require_known_types(kernel)
     function, dtype, arguments = Weights(kernel).recipe()
-    if scales is not None:
-        arguments["scales"] = scales.astype(kernel.conv.weights.stored.scales)
-    arranged: Constants = getattr(arrange, function)(weights.astype(dtype), **arguments)
+    if data.scales is not None:
+        arguments["scales"] = data.scales.astype(kernel.conv.weights.stored.scales)
+    arranged: Constants = getattr(arrange, function)(data.weights[0].astype(dtype), **arguments)
     # TVM's constants have no bfloat16.
     return arranged | {"weights": arranged["weights"].view(np.uint8)}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitsweep.compiler.backends.algorithm import Constants, Multiplier, Ranked
+from bitsweep.compiler.backends.algorithm import Constants, KernelData, Multiplier, Ranked
 from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm, FixedAlgorithm
 from bitsweep.compiler.backends.cuda.ops.weights import require_known_types
 from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, listed
@@ -58,9 +58,8 @@ class Depthwise(CudaAlgorithm[Conv, Strip]):
                 )
                 yield threads * (pixels + 1), Strip(self.name, pixels)
 
-    def arrange_weights(
-        self, kernel: Kernel[Conv], choice: Strip, weights: np.ndarray, scales: np.ndarray | None
-    ) -> Constants:
+    def constants(self, kernel: Kernel[Conv], choice: Strip, data: KernelData) -> Constants:
+        (weights,) = data.weights
         require_known_types(kernel)
         by_tap = weights.reshape(len(weights), -1).T
         padded = np.pad(by_tap, ((0, 0), (0, -len(weights) % kernel.block)))
