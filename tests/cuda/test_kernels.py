@@ -103,7 +103,7 @@ def test_floats_under_any_tiling(half, arch, arithmetic):
 def test_narrow_weights_under_float_inputs(tmp_path, weights):
     model, x = quantized(residual_network(classes=20), tmp_path, Precision(weights=weights))
     compiled = Emulated(model, choose=any_tiling(np.random.default_rng(0)))
-    assert compiled.count("weights stored as") == 6 and compiled.count("one-row") == 1
+    assert compiled.count("weights stored as") == 6 and compiled.count("GEMV") == 1
     assert relative_error([compiled(x)], reference(model, x)) < 1e-3
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitsweep.measure.checking.outputs import WrongLibraryError
-from bitsweep.measure.checking.stretches import Stretches
+from bitsweep.measure.checking.segments import Segments
 from bitsweep.measure.checking.trace import Trace
 from bitsweep.results.library import KernelFacts
 from helpers.graphs import Builder
@@ -31,7 +31,7 @@ def check(kernel, hidden, decides=False):
     with tempfile.TemporaryFile() as file:
         trace = Trace(KERNELS, file)
         trace.add(kernel, result)
-        Stretches(model, 1).check([SOURCE], trace, outputs)
+        Segments(model, 1).check([SOURCE], trace, outputs)
 
 
 @pytest.mark.parametrize("decides", [False, True])

@@ -24,25 +24,28 @@ _GPU_FIELDS = {
     "one-row": {"chunks": "warps"},
     "normalize": {"chunks": "warps"},
 }
+_RENAMED = {"one-row": "GEMV", "product": "batched matmul", "window": "pooling"}
 
 
-def _name_gpu_fields(choices: Iterable[StoredChoice | str]) -> None:
+def _to_format_2(choices: Iterable[StoredChoice | str]) -> None:
     """In format 1 every algorithm had the same fields, which meant other things on a GPU.
 
     A choice does not name its backend, so it gets both names. Each algorithm reads only its own.
     """
     for choice in choices:
         if isinstance(choice, dict):
-            names = _GPU_FIELDS.get(str(choice["algorithm"]), {})
+            algorithm = str(choice["algorithm"])
+            choice["algorithm"] = _RENAMED.get(algorithm, algorithm)
+            names = _GPU_FIELDS.get(algorithm, {})
             choice.update({new: choice[old] for old, new in names.items() if old in choice})
 
 
 def _trial_by_algorithm(trial: Document) -> None:
-    _name_gpu_fields([trial["choice"], trial["rule"]])
+    _to_format_2([trial["choice"], trial["rule"]])
 
 
 def _choices_by_algorithm(document: Document) -> None:
-    _name_gpu_fields(document["choices"].values())
+    _to_format_2(document["choices"].values())
     for trial in document["records"]:
         _trial_by_algorithm(trial)
 

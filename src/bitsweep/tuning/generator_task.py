@@ -110,7 +110,7 @@ def _distance(first: Choice, second: Choice) -> int:
 
 def _random_inputs(kernel: Kernel, rng: np.random.Generator) -> list[np.ndarray]:
     """Algorithms for a narrow source agree only on values that it can hold."""
-    source, *operands = (_random_tensor(each, rng) for each in (kernel.src, *kernel.operands))
+    source, *operands = (_random_tensor(layout, rng) for layout in (kernel.src, *kernel.operands))
     if isinstance(conv := kernel.op, Conv):
         if conv.source.bits:
             source = source % 2**conv.source.bits + conv.source.lowest

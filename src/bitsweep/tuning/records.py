@@ -86,7 +86,7 @@ class RecordStore:
         """Also use the records in these files or folders, and return notes for the user."""
         notes: list[str] = []
         # This folder's verdicts were measured here, so they count as the newest.
-        own, self.verdicts = self.verdicts, []
+        measured_here, self.verdicts = self.verdicts, []
         for path in paths:
             differences = {
                 file: self._differences(_conditions_of(file)) for file in record_files(path)
@@ -101,7 +101,7 @@ class RecordStore:
                 notes.append(f"the tuning records in {path} are unused: {', '.join(keys)} differ")
             elif any("code" in differences[file] for file in usable):
                 notes.append(f"tuning records in {path} were measured with other kernel code")
-        self.verdicts += own
+        self.verdicts += measured_here
         return notes
 
     def append(self, record: TuningRecord) -> None:
@@ -162,5 +162,9 @@ def closest_verdict(
     verdicts: Sequence[Verdict], model: str, passes: str, choices: str
 ) -> Verdict | None:
     """The model's newest: on these choices if there is one, and then under these passes."""
-    own = [each for each in reversed(verdicts) if each.model == model]
-    return max(own, key=lambda each: (each.choices == choices, each.passes == passes), default=None)
+    of_model = [verdict for verdict in reversed(verdicts) if verdict.model == model]
+    return max(
+        of_model,
+        key=lambda verdict: (verdict.choices == choices, verdict.passes == passes),
+        default=None,
+    )

@@ -112,7 +112,7 @@ class KernelCall:
             self.reasons,
             len(self.more_weights),
         )
-        weights = [each for each in (self.weights, self.scales) if each is not None]
+        weights = [tensor for tensor in (self.weights, self.scales) if tensor is not None]
         values = [relax.const(step.values, "float64") for step in self.steps]
         operator: type = type(self.kernel.op)
         arguments = [

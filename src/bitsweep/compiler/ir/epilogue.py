@@ -37,7 +37,8 @@ class Step:
 
 def followed_by(steps: Sequence[Step], step: Step) -> tuple[Step, ...]:
     """Append a step, merging neighbouring affine ones, and a rounding that is done already."""
-    if step.kind in QUANTIZED_TYPES and [each.kind for each in steps[-2:]] == [step.kind, "affine"]:
+    last_kinds = [earlier.kind for earlier in steps[-2:]]
+    if step.kind in QUANTIZED_TYPES and last_kinds == [step.kind, "affine"]:
         scale, zero = step.values
         undone = (steps[-1].values == [scale, -zero * scale]).all()
         if undone and (steps[-2].values == step.values).all():

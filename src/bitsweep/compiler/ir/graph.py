@@ -159,8 +159,8 @@ def rewriting_pass(name: str, rule: Rule) -> tvm.transform.Pass:
     """A pass that applies a rule to every call in order, then drops what is unused."""
 
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        for own in entries_of(module):
-            module = Graph(module, own).rewritten(rule)
+        for entry in entries_of(module):
+            module = Graph(module, entry).rewritten(rule)
         module = relax.transform.CanonicalizeBindings()(module)
         return relax.transform.DeadCodeElimination()(module)
 

@@ -218,7 +218,7 @@ class Kernel(Generic[AnyOperator]):
     @property
     def has_open_rows(self) -> bool:
         layouts = self.src, self.dst, *self.operands
-        are_rows = all(each.block_stride == self.block for each in layouts)
+        are_rows = all(layout.block_stride == self.block for layout in layouts)
         return self.is_open and are_rows and self.op.takes_rows(self)
 
     @property

@@ -69,8 +69,8 @@ class Layout:
         if self.planar:
             return self.pixels * self.channels
         spare = _OVERREAD if self.block <= NARROW_CHANNELS else 0
-        own = self.batch * self.blocks * self.block_stride
-        return own + spare + (own // 2 if self.mirror else 0)
+        elements = self.batch * self.blocks * self.block_stride
+        return elements + spare + (elements // 2 if self.mirror else 0)
 
     @property
     def image_count(self) -> int:

@@ -35,7 +35,7 @@ def slices_of(graph: Graph, call: Call, shape_of: _ShapeOf = shape_of) -> tuple[
     slices, shape = [slice(None)] * call.ty.ndim, shape_of(call.args[0]) or ()
     for axis, *bounds in zip(*fields, strict=True):
         slices[int(axis)] = slice(*map(int, bounds))
-    sizes = tuple(len(range(size)[each]) for size, each in zip(shape, slices, strict=True))
+    sizes = tuple(len(range(size)[part]) for size, part in zip(shape, slices, strict=True))
     return tuple(slices) if sizes == shape_of(call) else None
 
 
@@ -67,7 +67,7 @@ def is_image(graph: Graph, tensor: Expr) -> bool:
                 return kernel.channel_axis == 1
         elif op_name(value) == "permute_dims":
             return False
-        alike = (each for each in value.args if shape_of(each) == shape)
-        if (tensor := next((each for each in alike if not is_constant(graph, each)), None)) is None:
+        alike = (term for term in value.args if shape_of(term) == shape)
+        if (tensor := next((term for term in alike if not is_constant(graph, term)), None)) is None:
             return False
     return False

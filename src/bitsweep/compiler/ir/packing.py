@@ -50,7 +50,7 @@ def integer_storage(weights: np.ndarray, needs_zero: bool, group: int = 0) -> St
     step = 1 if needs_zero or not (weights & 1).all() else 2
     highest = np.maximum(_by_group(weights, group).max(axis=2), 0).astype(np.int32)
     own_span = int((highest - own_offsets(weights, group)).max())
-    for bits in (each.bits for each in packed_integers()):
+    for bits in (packed.bits for packed in packed_integers()):
         if (high - low) // step < 2**bits:
             # Where the usual signed range will do, layers of one shape share a kernel.
             is_signed = step == 1 and -(2 ** (bits - 1)) <= low and high < 2 ** (bits - 1)
@@ -117,9 +117,9 @@ class Packing:
         if storage.offset is None:
             table = self._table(own_offsets(weights, storage.group), len(values))
             constants["offsets"] = table.ravel()
-            each = table[:, self.table_row(np.arange(self.rows))]
-            each = each.reshape(len(values), self.rows, -1, self.lanes)
-            codes = values - each.repeat(self.repeats, axis=2)
+            by_row = table[:, self.table_row(np.arange(self.rows))]
+            by_row = by_row.reshape(len(values), self.rows, -1, self.lanes)
+            codes = values - by_row.repeat(self.repeats, axis=2)
         else:
             codes = (values.astype(np.int16) - storage.offset) // storage.step
         if scales is not None:

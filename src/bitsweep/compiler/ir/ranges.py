@@ -17,7 +17,7 @@ _ATTRIBUTES = {"low": "tir_var_lower_bound", "high": "tir_var_upper_bound", "usu
 
 def with_ranges(function: relax.Function, ranges: Mapping[str, SizeRange]) -> relax.Function:
     for field, attribute in _ATTRIBUTES.items() if ranges else ():
-        limits = {name: getattr(each, field) for name, each in ranges.items()}
+        limits = {name: getattr(bounds, field) for name, bounds in ranges.items()}
         function = function.with_attr(attribute, limits)
     return function
 
@@ -41,25 +41,25 @@ def product(sizes: Sequence[Expr | int]) -> Expr:
     return Analyzer().simplify(reduce(mul, sizes, tirx.const(1, "int64")))
 
 
-def items_in(value: Expr, each: int) -> Expr:
+def items_in(value: Expr, run_length: int) -> Expr:
     """How many runs of so many elements a tensor has."""
-    return Analyzer().simplify(product(value.ty.shape.values) // each)
+    return Analyzer().simplify(product(value.ty.shape.values) // run_length)
 
 
 class Ranges:
     def __init__(self, variables: Sequence[Var], ranges: Mapping[str, SizeRange]) -> None:
         self.variables = {var: ranges[var.name] for var in variables if var.name in ranges}
         self.analyzer = Analyzer()
-        for var, own in self.variables.items():
+        for var, bounds in self.variables.items():
             # A range of one size would make the variable a number.
-            ends = (tirx.const(each, "int64") for each in (own.low, max(own.high, own.low + 1) + 1))
-            self.analyzer.bind(var, Range(*ends))
+            ends = bounds.low, max(bounds.high, bounds.low + 1) + 1
+            self.analyzer.bind(var, Range(*(tirx.const(end, "int64") for end in ends)))
 
     @staticmethod
     def of(function: relax.Function) -> "Ranges":
         limits = {field: function.attrs.get(name, {}) for field, name in _ATTRIBUTES.items()}
         ranges = {
-            str(name): SizeRange(**{field: int(each[name]) for field, each in limits.items()})
+            str(name): SizeRange(**{field: int(by_name[name]) for field, by_name in limits.items()})
             for name in limits["usual"]
         }
         return Ranges(variables_of(function.params), ranges)
@@ -68,8 +68,8 @@ class Ranges:
         """With each variable at its `usual` size, or its `high`. None if it depends on the data."""
 
         def number(var: Var) -> Expr:
-            own = self.variables.get(var)
-            return tirx.const(getattr(own, which), "int64") if own else var
+            bounds = self.variables.get(var)
+            return tirx.const(getattr(bounds, which), "int64") if bounds else var
 
         if not isinstance(size, tirx.IntImm):
             size = Analyzer().simplify(structural_map(size, (Var, number)))
@@ -83,5 +83,5 @@ class Ranges:
 
 
 def variables_of(tensors: Sequence[Expr]) -> list[Var]:
-    sizes = (size for each in tensors for size in symbolic_sizes(each) or ())
+    sizes = (size for tensor in tensors for size in symbolic_sizes(tensor) or ())
     return list({size: None for size in sizes if isinstance(size, Var)})

@@ -8,7 +8,7 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
-from bitsweep.measure.checking.stretches import Stretches
+from bitsweep.measure.checking.segments import Segments
 from bitsweep.measure.checking.trace import Trace
 from bitsweep.measure.generation import generation_of, last_logits
 from bitsweep.models.size_search import Sizes, SizeSearch, SizeSpace
@@ -38,7 +38,7 @@ class LibraryCheck:
     ) -> None:
         self._library, self._info, self._model = library, info, model
         self._probed, self._threads = probed, threads
-        self._stretches = Stretches(model, threads) if info and not probed.rpc else None
+        self._segments = Segments(model, threads) if info and not probed.rpc else None
         self._error, self._notes = 0.0, list[str]()
 
     def check(self, batches: Batches, is_large: bool = False) -> Batches:
@@ -66,9 +66,9 @@ class LibraryCheck:
 
     def report(self, result: Verification, got: Batches) -> None:
         """`got` are the outputs on the data."""
-        if self._stretches:
-            found = self._stretches.findings
-            silent = [f"output {x!r}" for x in self._stretches.outputs if x not in found.heard]
+        if self._segments:
+            found = self._segments.findings
+            silent = [f"output {x!r}" for x in self._segments.outputs if x not in found.nonzero]
             silent += [f"tensor {name!r}" for name in found.silent_layers]
             result.method, result.error = "kernels", max(self._error, found.error)
             result.kernel_results, result.confirmed_results = found.calls, found.confirmed
@@ -99,14 +99,14 @@ class LibraryCheck:
             raise WrongLibraryError.because(f"it does not run ({cause}).") from error
 
     def _check_main(self, whole: WholeOutputs, batches: Batches, is_large: bool) -> Batches:
-        if is_large or not self._stretches:
+        if is_large or not self._segments:
             try:
                 whole.check_all(got := list(map(self._library.run, batches)))
                 self._error = max(self._error, whole.error)
                 return got
             except WrongLibraryError:
                 # A near tie can move the outputs. The kernels' results tell that from a fault.
-                if not self._stretches:
+                if not self._segments:
                     raise
         got = list(map(self._check_kernels, batches))
         if self._probed.cuda and not self._probed.emulates_gpu:
@@ -114,13 +114,13 @@ class LibraryCheck:
         return got
 
     def _check_kernels(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        assert self._info and self._stretches
+        assert self._info and self._segments
         with tempfile.TemporaryFile() as file:
             trace, watched = Trace(self._info.kernels or {}, file), self._info.watched
             outputs = watch_kernels(self._library, watched, arrays, trace.add)
             if watched != "main":
                 outputs = self._library.run(arrays)
-            self._stretches.check(arrays, trace, outputs)
+            self._segments.check(arrays, trace, outputs)
         return outputs
 
     def _require_same_as_graph(self, batches: Batches, watched: Batches) -> None:

@@ -64,22 +64,22 @@ class WholeOutputs:
     @cached_property
     def _nudged(self) -> list[Batches]:
         frequencies = _FREQUENCIES if roundings(self._model) else ()
-        return [self._run(dithered(self._model, _NUDGE, each)) for each in frequencies]
+        return [self._run(dithered(self._model, _NUDGE, frequency)) for frequency in frequencies]
 
     def _run(self, model: onnx.ModelProto) -> Batches:
         if is_large_in_floats(model):
             # A rewritten model is only freed with its cycles.
             gc.collect()
-            return [run_by_nodes(model, each, self._threads) for each in self._batches]
+            return [run_by_nodes(model, batch, self._threads) for batch in self._batches]
         runner = OnnxRuntime(with_exact_norms(model), self._threads, optimize=False)
         return list(map(runner.run, self._batches))
 
     def check_all(self, got: Batches) -> None:
-        names = [each.name for each in self._model.graph.output]
+        names = [output.name for output in self._model.graph.output]
         for ours, theirs in zip(got, self.expected, strict=True):
             require_same_form(names, ours, theirs)
         for index, name in enumerate(names):
-            self.check(f"its output {name!r}", [each[index] for each in got], index)
+            self.check(f"its output {name!r}", [outputs[index] for outputs in got], index)
 
     def check(
         self,
@@ -89,9 +89,9 @@ class WholeOutputs:
         part: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
         """`got` has, for each batch, what should be that `part` of the output at `index`."""
-        want = [part(each[index]) for each in self.expected]
+        want = [part(outputs[index]) for outputs in self.expected]
         if not (problem := next(filter(None, map(mismatch, got, want)), None)):
-            floats = [i for i, each in enumerate(want) if each.dtype.kind == "f"]
+            floats = [i for i, array in enumerate(want) if array.dtype.kind == "f"]
             share = relative_error([got[i] for i in floats], [want[i] for i in floats])
             self.error = max(self.error, min(1, share / FLOAT_TOLERANCE))
             return
@@ -106,7 +106,7 @@ class WholeOutputs:
 
     def _allowed(self, index: int, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         want, *others = (
-            [part(each[index]) for each in run] for run in (self.expected, *self._nudged)
+            [part(outputs[index]) for outputs in run] for run in (self.expected, *self._nudged)
         )
         spreads = [np.zeros(2), *(_distances(other, want) for other in others)]
         return np.asarray(_NUDGED_RATIO * np.max(spreads, axis=0) + FLOAT_TOLERANCE)
@@ -114,7 +114,7 @@ class WholeOutputs:
 
 def _distances(got: list[np.ndarray], want: list[np.ndarray]) -> np.ndarray:
     """The relative L2 error, and the mean of each value's own, in which small values count too."""
-    if [each.shape for each in got] != [each.shape for each in want]:
+    if [array.shape for array in got] != [array.shape for array in want]:
         return np.full(2, np.inf)
     ours, theirs = (np.concatenate(side, axis=None) for side in (got, want))
     if theirs.dtype.kind != "f":

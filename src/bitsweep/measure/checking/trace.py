@@ -15,7 +15,7 @@ import numpy as np
 
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.graph.node_runner import is_float
-from bitsweep.measure.checking.slack import ROUNDING, Tensor, as_numbers
+from bitsweep.measure.checking.tolerance import ROUNDING, Tensor, as_numbers
 from bitsweep.results.library import KernelFacts
 
 _UNKNOWN = KernelFacts(layouts=[], computes=False)
@@ -42,7 +42,7 @@ class KernelResult:
 
 
 Match = tuple[KernelResult, np.ndarray, float]
-"""A result, its values in a tensor's shape, and the share of the slack that they use."""
+"""A result, its values in a tensor's shape, and the share of the tolerance that they use."""
 
 
 class Trace:
@@ -64,13 +64,15 @@ class Trace:
         described, offset = self._kernels.get(kernel, _UNKNOWN), self._file.tell()
         self._file.write(stored.tobytes())
         self.calls += 1
-        layouts = [Layout(**{**each, "halo": tuple(each["halo"])}) for each in described.layouts]
+        layouts = [
+            Layout(**{**fields, "halo": tuple(fields["halo"])}) for fields in described.layouts
+        ]
         if stored.ndim == 2:
             # An open batch has a row for each image.
-            each_one = (x for x in layouts if x.image_count == stored.shape[1])
-            layouts = [replace(each, batch=len(stored)) for each in each_one]
+            per_image = (x for x in layouts if x.image_count == stored.shape[1])
+            layouts = [replace(layout, batch=len(stored)) for layout in per_image]
         else:
-            layouts = [each for each in layouts if each.count == stored.size]
+            layouts = [layout for layout in layouts if layout.count == stored.size]
         fitting: list[Layout | None] = [*layouts]
         for layout in fitting or [None]:
             result = KernelResult(
@@ -89,7 +91,7 @@ class Trace:
             self._totals[key].append(_total(_logical(stored, layout)))
 
     def find(self, tensor: Tensor) -> Iterator[Match]:
-        """The results that lie within its slack."""
+        """The results that lie within its tolerance."""
         key = tensor.values.size, is_float(tensor.values.dtype)
         if not tensor.values.size or key not in self._alike:
             return
@@ -97,7 +99,7 @@ class Trace:
             self._file.flush()
             self._total_arrays[key] = np.array(self._totals[key])
         want = as_numbers(tensor.values)
-        reach = 0.0 if tensor.slack is None else float(tensor.slack.sum(dtype=np.float64))
+        reach = 0.0 if tensor.tolerance is None else float(tensor.tolerance.sum(dtype=np.float64))
         for raised in _raises(tensor.values.dtype):
             # The sum of the sizes tells most results apart, in any order of their elements.
             total = _total(want + raised if raised else want)
@@ -113,8 +115,8 @@ class Trace:
         stored = np.memmap(self._file, result.dtype, "r", result.offset, prod(result.stored_shape))
         logical = _logical(np.asarray(stored).reshape(result.stored_shape), result.layout)
         positions = np.linspace(0, want.size - 1, _SAMPLES).astype(np.intp)
-        slack = None if tensor.slack is None else tensor.slack.flat[positions]
-        few = Tensor(tensor.values.flat[positions], slack)
+        tolerance = None if tensor.tolerance is None else tensor.tolerance.flat[positions]
+        few = Tensor(tensor.values.flat[positions], tolerance)
         for order in _orders(logical, want.shape):
             if share_used(as_numbers(order.flat[positions]) - raised, few) <= 1:
                 got = as_numbers(np.array(order, order="C")).reshape(want.shape) - raised
@@ -124,13 +126,13 @@ class Trace:
 
 
 def share_used(got: np.ndarray, tensor: Tensor) -> float:
-    """The largest difference, as a share of the slack there. NaN and infinity must be the same."""
+    """The largest difference, as a share of the tolerance there. NaN and infinity must match."""
     return float(shares_used(got, tensor).max(initial=0))
 
 
 def shares_used(got: np.ndarray, tensor: Tensor) -> np.ndarray:
     ours, theirs = as_numbers(got), as_numbers(tensor.values)
-    allowed = np.float32(0) if tensor.slack is None else tensor.slack
+    allowed = np.float32(0) if tensor.tolerance is None else tensor.tolerance
     with np.errstate(all="ignore"):
         if is_float(tensor.values.dtype):
             allowed = allowed + ROUNDING * np.abs(theirs)
@@ -159,8 +161,8 @@ def _logical(stored: np.ndarray, layout: Layout | None) -> np.ndarray:
     if layout.planar:
         return stored.reshape(layout.shape)
     sizes = layout.batch, layout.blocks, layout.rows, layout.pitch, layout.block
-    own = stored[:, : prod(sizes[1:])] if stored.ndim == 2 else stored.ravel()[: prod(sizes)]
-    blocked, (top, left) = own.reshape(sizes), layout.halo[:2]
+    elements = stored[:, : prod(sizes[1:])] if stored.ndim == 2 else stored.ravel()[: prod(sizes)]
+    blocked, (top, left) = elements.reshape(sizes), layout.halo[:2]
     inside = blocked[:, :, top : top + layout.height, left : left + layout.width]
     planes = np.moveaxis(inside, -1, 2).reshape(layout.batch, -1, layout.height, layout.width)
     return planes[:, : layout.channels]
@@ -172,4 +174,4 @@ def _orders(array: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     array, wanted = array.squeeze(), tuple(size for size in shape if size != 1)
     if array.ndim <= _MOST_PERMUTED_AXES and sorted(array.shape) == sorted(wanted):
         _, *others = permutations(range(array.ndim))
-        yield from (each for each in map(array.transpose, others) if each.shape == wanted)
+        yield from (turned for turned in map(array.transpose, others) if turned.shape == wanted)

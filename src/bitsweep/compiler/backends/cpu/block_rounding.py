@@ -30,8 +30,8 @@ class RoundedBlocks:
 
 def _reduced(vectors: list[Expr], combine: Callable[..., Expr]) -> Expr:
     total = V.Register(vectors[0])
-    for each in vectors[1:]:
-        total.set(combine(total.get(), each))
+    for vector in vectors[1:]:
+        total.set(combine(total.get(), vector))
     return V.held(V.across_lanes(total, combine))
 
 
@@ -54,10 +54,10 @@ def rounded_blocks(
         largest = _reduced(list(map(tirx.abs, x)), tirx.Max)
         scale = largest / V.like(largest, LARGEST_STEP)
         scale = V.held(tirx.Max(scale, V.like(scale, SMALLEST_BLOCK_SCALE)))
-        steps = [V.held(V.round_to_int32(each / scale, isa.rounds)) for each in x]
+        steps = [V.held(V.round_to_int32(vector / scale, isa.rounds)) for vector in x]
         V.store(result.steps, at * ACTIVATION_BLOCK, V.cast("int8", V.join(steps)))
         # A maximum drops NaN, so a sum carries it into the scale.
-        scale += _reduced([each * V.like(each, 0) for each in x], add)
+        scale += _reduced([vector * V.like(vector, 0) for vector in x], add)
         V.store(result.scales, at, tirx.Shuffle([V.held(scale)], [0]))
         V.store(result.sums, at, tirx.Shuffle([_reduced(steps, add)], [0]) * factor)
     return result

@@ -65,23 +65,23 @@ def varied(options: list[Ranked[Choice]]) -> tuple[Choice, ...]:
     return tuple(dict.fromkeys([*families.values(), *(choice for _, choice in spread)]))
 
 
-def step_time(kernel: Kernel, microkernel: Microkernel, pixels: int, blocks: int) -> float:
-    return microkernel.step_time(pixels, blocks * kernel.block // microkernel.lanes)
+def step_time(kernel: Kernel, ukernel: Microkernel, pixels: int, blocks: int) -> float:
+    return ukernel.step_time(pixels, blocks * kernel.block // ukernel.lanes)
 
 
 def register_tiles(
-    kernel: Kernel, isa: InstructionSet, microkernel: Microkernel
+    kernel: Kernel, isa: InstructionSet, ukernel: Microkernel
 ) -> Iterator[tuple[int, int]]:
     """Every (pixels, blocks) that the microkernel has a tile for."""
     for blocks in (n for n in range(1, MOST_BLOCKS + 1) if kernel.dst.blocks % n == 0):
-        vectors = blocks * kernel.block // microkernel.lanes
-        for pixels in microkernel.tile_rows(vectors, isa.registers):
+        vectors = blocks * kernel.block // ukernel.lanes
+        for pixels in ukernel.tile_rows(vectors, isa.registers):
             yield pixels, blocks
 
 
-def work(kernel: Kernel, math: Microkernel) -> int:
+def work(kernel: Kernel, ukernel: Microkernel) -> int:
     """What threads would share. With few pixels, that is the reading of the weights."""
-    return max(kernel.multiply_adds // math.lanes, kernel.weight_bytes // 3)
+    return max(kernel.multiply_adds // ukernel.lanes, kernel.weight_bytes // 3)
 
 
 def imbalance(tasks: int, threads: int) -> float:
@@ -110,12 +110,12 @@ def row_chunks(dst: Layout, threads: int) -> list[int]:
     return list(dict.fromkeys(min(count, rows) for count in counts))
 
 
-def walks(kernel: Kernel, microkernel: Microkernel, pixels: int) -> Iterator[bool]:
+def walks(kernel: Kernel, ukernel: Microkernel, pixels: int) -> Iterator[bool]:
     """Whether tiles of this many pixels may stay within rows (False), or run across them."""
     dst = kernel.dst
     if pixels <= dst.width:
         yield False
-    can_gather = microkernel.gathers_rows and pixels <= ADDRESS_REGISTERS
+    can_gather = ukernel.gathers_rows and pixels <= ADDRESS_REGISTERS
     is_addressable = can_gather or (is_linear(kernel) and not kernel.is_open)
     if pixels <= dst.pixels and dst.width % pixels and is_addressable:
         yield True

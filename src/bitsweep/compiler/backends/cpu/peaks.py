@@ -39,41 +39,42 @@ def arithmetic_trials(isa: InstructionSet, threads: int) -> dict[str, PeakTrial]
         types[codes.own_peak] = (codes, "int8", "int8")
     if isa.bfloat_dot:
         types["bf16"] = (bfloat_dot(isa), "uint16", "uint16")
-    return {kind: _multiplying(*each, isa, threads) for kind, each in types.items()}
+    return {kind: _multiplying(*operands, isa, threads) for kind, operands in types.items()}
 
 
 def _multiplying(
-    math: VectorMicrokernel, x_type: str, w_type: str, isa: InstructionSet, threads: int
+    ukernel: VectorMicrokernel, x_type: str, w_type: str, isa: InstructionSet, threads: int
 ) -> PeakTrial:
     """A register tile whose operands stay in the first cache."""
-    pixels, vectors = (isa.registers - 3 - math.scratch) // 2, 2
-    pixels, width = min(pixels, 12), vectors * math.lanes
-    lanes = math.lanes * 4 // np.dtype(math.accumulator).itemsize
+    pixels, vectors = (isa.registers - 3 - ukernel.scratch) // 2, 2
+    pixels, width = min(pixels, 12), vectors * ukernel.lanes
+    lanes = ukernel.lanes * 4 // np.dtype(ukernel.accumulator).itemsize
     arrays = [
-        np.ones(pixels * _STEPS * math.depth, x_type),
-        np.ones(width * _STEPS * math.depth, w_type),
-        np.zeros(threads * _SLOT, math.accumulator),
+        np.ones(pixels * _STEPS * ukernel.depth, x_type),
+        np.ones(width * _STEPS * ukernel.depth, w_type),
+        np.zeros(threads * _SLOT, ukernel.accumulator),
     ]
 
     def operands(step: V.Index) -> Offsets:
-        return [(step * pixels + p) * math.depth for p in range(pixels)], step * width * math.depth
+        rows = [(step * pixels + p) * ukernel.depth for p in range(pixels)]
+        return rows, step * width * ukernel.depth
 
     with V.prim_func() as builder:
         x, w, out = (V.argument("array", array.size, array.dtype.name) for array in arrays)
         # Given as an argument, the count keeps LLVM from unrolling and spilling.
         steps = T.arg("steps", tirx.Var("steps", "int32"))
         with V.body(), T.parallel(threads) as thread, T.serial(_REPEATS):
-            math.declare()
+            ukernel.declare()
             offsets = [
                 [thread * _SLOT + (p * vectors + v) * lanes for v in range(vectors)]
                 for p in range(pixels)
             ]
             tile = [[V.Register(V.load(out, at, lanes)) for at in row] for row in offsets]
-            math.accumulate(tile, x, w, [Run(steps, operands)])
+            ukernel.accumulate(tile, x, w, [Run(steps, operands)])
             for row, registers in zip(offsets, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     V.store(out, at, register.get())
-    depth = 8 * arrays[0].itemsize if math.kind == "bit-serial" else math.depth
+    depth = 8 * arrays[0].itemsize if ukernel.kind == "bit-serial" else ukernel.depth
     return PeakTrial(
         builder.get(), [*arrays, _STEPS], 2 * threads * _REPEATS * _STEPS * pixels * width * depth
     )

@@ -46,9 +46,9 @@ def _tensors(
         ("blocked", T.Buffer((*open_sizes, layout.count), layout.dtype)),
     ]
     order = slice(None, None, 1 if is_packing else -1)
-    declared = [T.arg(*each) for each in types[order]][order]
+    declared = [T.arg(*argument) for argument in types[order]][order]
     with V.body():
-        plain, blocked = (flat(each, each.shape, each.dtype) for each in declared)
+        plain, blocked = (flat(buffer, buffer.shape, buffer.dtype) for buffer in declared)
         if not open_sizes:
             yield plain, blocked
             return
@@ -127,7 +127,7 @@ def _pack_squares(
     with squares(layout) as (lane, x):
         pixel, first = Pixel(row.image, row.y, x), block * layout.block + lane
         channels = (tirx.min(first + i, layout.channels - 1) for i in range(SQUARE))
-        square = transposed([read(plain_offset(layout, each, pixel)) for each in channels])
+        square = transposed([read(plain_offset(layout, channel, pixel)) for channel in channels])
         for i, value in enumerate(square):
             V.store(out, offset(layout, block, pixel) + i * layout.block + lane, value)
 

@@ -51,8 +51,8 @@ def row_chunks(kernel: Kernel, choice: PixelTiles, rows: V.Index | None) -> tupl
     usual = tile_count(kernel.dst, choice.pixels, choice.wraps)
     if rows is None:
         return usual, choice.chunks
-    tiles, each = (rows + choice.pixels - 1) // choice.pixels, -(-usual // choice.chunks)
-    return tiles, V.at_least_one((tiles + each - 1) // each)
+    tiles, per_chunk = (rows + choice.pixels - 1) // choice.pixels, -(-usual // choice.chunks)
+    return tiles, V.at_least_one((tiles + per_chunk - 1) // per_chunk)
 
 
 def tile_pixels(

@@ -14,27 +14,27 @@ def window_row_size(kernel: Kernel, width: int, depth: int) -> int:
     return -(-kernel.conv.window.size[1] * kernel.src.block // depth) * depth * width
 
 
-def panel_packing(kernel: Kernel, blocks: int, math: Microkernel) -> Packing | None:
+def panel_packing(kernel: Kernel, blocks: int, ukernel: Microkernel) -> Packing | None:
     """None if the weights are multiplied as they are stored."""
     conv, width = kernel.conv, blocks * kernel.block
-    if not conv.weights.storage or math.kind == "bf16":
+    if not conv.weights.storage or ukernel.kind == "bf16":
         return None
     size = (
         Panels(kernel, width).span
         * conv.window.size[0]
-        * window_row_size(kernel, width, math.depth)
+        * window_row_size(kernel, width, ukernel.depth)
     )
-    rows, lanes = size // (width * math.depth), kernel.block * math.depth
+    rows, lanes = size // (width * ukernel.depth), kernel.block * ukernel.depth
     return Packing(
-        conv.weights.storage, rows, blocks, lanes, math.depth, kernel.block, conv.window.taps
+        conv.weights.storage, rows, blocks, lanes, ukernel.depth, kernel.block, conv.window.taps
     )
 
 
-def panel_weights(kernel: Kernel, blocks: int, math: Microkernel, data: KernelData) -> Constants:
+def panel_weights(kernel: Kernel, blocks: int, ukernel: Microkernel, data: KernelData) -> Constants:
     (weights,) = data.weights
-    ordered = weight_rows(kernel, weights, blocks * kernel.block, math.depth).ravel()
-    if packing := panel_packing(kernel, blocks, math):
+    ordered = weight_rows(kernel, weights, blocks * kernel.block, ukernel.depth).ravel()
+    if packing := panel_packing(kernel, blocks, ukernel):
         return packing.encode(ordered, weights, data.scales)
-    if math.kind == "bf16":
+    if ukernel.kind == "bf16":
         ordered = ordered.astype(FORMATS["bfloat16"].weights).view(np.uint16)
     return {"weights": ordered}

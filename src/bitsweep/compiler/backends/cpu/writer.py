@@ -30,8 +30,8 @@ from bitsweep.compiler.ir.epilogue import Activation, Parameter
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
-_CURVED_TOGETHER = 2
-"""Pixels. A curve is a long chain of dependent instructions, so two are interleaved.
+_ACTIVATED_TOGETHER = 2
+"""Pixels. An activation is a long chain of dependent instructions, so two are interleaved.
 
 LLVM breaks a vector of three blocks into scalars.
 """
@@ -64,8 +64,8 @@ class Writer:
         self._rounds = rounds
         kernel = self._kernel = signature.kernel
         self._program = signature.program
-        has_curve = any(operation.kind in get_args(Activation) for operation in self._program)
-        self._group = _CURVED_TOGETHER if has_curve else 1
+        has_activation = any(operation.kind in get_args(Activation) for operation in self._program)
+        self._group = _ACTIVATED_TOGETHER if has_activation else 1
         rows = tirx.Var("rows", "int64") if kernel.is_open else None
         self.rows: Expr | None = None if rows is None else tirx.Cast("int32", rows)
 
@@ -75,8 +75,8 @@ class Writer:
             return T.arg(name, T.Buffer((rows, layout.image_count), layout.dtype))
 
         self._declared = [tensor("source", kernel.src)]
-        self._declared += [tensor("operand", each) for each in kernel.operands]
-        self.constants = {each[0]: V.argument(*each) for each in signature.constants}
+        self._declared += [tensor("operand", layout) for layout in kernel.operands]
+        self.constants = {constant[0]: V.argument(*constant) for constant in signature.constants}
         self._declared.append(tensor("out", kernel.dst))
 
     @contextmanager
@@ -84,7 +84,9 @@ class Writer:
         """Inside it, every tensor is flat."""
         with V.body():
             if self.rows is not None:
-                self._declared = [flat(each, each.shape, each.dtype) for each in self._declared]
+                self._declared = [
+                    flat(buffer, buffer.shape, buffer.dtype) for buffer in self._declared
+                ]
             self._use(self._kernel, self._declared)
             yield
 
@@ -166,7 +168,7 @@ class Writer:
 
         def write_fixed(values: list[Expr], pixels: Sequence[Pixel]) -> None:
             for value, pixel in zip(values, pixels, strict=True):
-                operands = (_operand(*each, block, pixel) for each in self._operands)
+                operands = (_operand(*operand, block, pixel) for operand in self._operands)
                 whole = requantized(value, loaded, operands, dst.dtype)
                 V.store(self._out, offset(dst, block, pixel), whole)
 
@@ -205,10 +207,10 @@ class Writer:
         return tirx.Broadcast(buffer[parameter.offset], self._kernel.block)
 
 
-def _through(curve: str, values: list[Expr], rough: bool) -> list[Expr]:
+def _through(activation: str, values: list[Expr], rough: bool) -> list[Expr]:
     block, together = V.lanes_of(values[0]), V.held(V.join(values))
     lanes = block * len(values)
-    result = V.held(getattr(ActivationFunctions(lanes, rough), curve)(together))
+    result = V.held(getattr(ActivationFunctions(lanes, rough), activation)(together))
     return [tirx.Shuffle([result], list(range(at, at + block))) for at in range(0, lanes, block)]
 
 

@@ -23,19 +23,19 @@ from bitsweep.compiler.ir.layout import Layout
 from bitsweep.results.decoder import Decoder
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    "one-row": gemv.Gemv,
+    "GEMV": gemv.Gemv,
     "gemm": implicit_gemm.ImplicitGemm,
     "mma": implicit_gemm.ImplicitGemm,
     "wgmma": implicit_gemm.ImplicitGemm,
     "depthwise": window.Depthwise,
-    "product": batched_matmul.TiledMatmul,
-    "window": window.Pooling,
+    "batched matmul": batched_matmul.TiledMatmul,
+    "pooling": window.Pooling,
     "normalize": normalize.Normalization,
     "group-norm": normalize.GroupNormalization,
     "attention": attention.CachedAttention,
 }
 _OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
-_HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{each.TEMPLATE}" for each in _OPS))
+_HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{module.TEMPLATE}" for module in _OPS))
 """Each may use those before it."""
 
 

@@ -45,7 +45,9 @@ def c_type(dtype: str) -> str:
 
 def listed(*values: object) -> str:
     """As the arguments of a template."""
-    return ", ".join(str(each).lower() if isinstance(each, bool) else str(each) for each in values)
+    return ", ".join(
+        str(value).lower() if isinstance(value, bool) else str(value) for value in values
+    )
 
 
 def c_layout(layout: Layout) -> str:
@@ -78,14 +80,15 @@ def carrier(arguments: Sequence[Argument], kernel: CudaKernel) -> tirx.PrimFunc:
 
 def _parameters(program: Program) -> list[Parameter]:
     """Those for each channel come first, where their quads are aligned."""
-    every = (each for operation in program for each in operation.parameters)
-    return sorted(every, key=lambda each: not each.per_channel)
+    every = (parameter for operation in program for parameter in operation.parameters)
+    return sorted(every, key=lambda parameter: not parameter.per_channel)
 
 
 def aligned_parameters(kernel: Kernel, program: Program, numbers: np.ndarray) -> np.ndarray:
     width = kernel.dst.blocks * kernel.block
     parts = (
-        numbers[each.offset :][: width if each.per_channel else 1] for each in _parameters(program)
+        numbers[parameter.offset :][: width if parameter.per_channel else 1]
+        for parameter in _parameters(program)
     )
     return np.concatenate([*parts, np.zeros(1, np.float32)])
 
@@ -99,14 +102,18 @@ class CudaWriter:
         self.constants = {name: dtype for name, _, dtype in signature.constants}
         self._arguments: list[Argument] = [
             ("source", [kernel.src.count], kernel.src.dtype),
-            *((f"operand{i}", [each.count], each.dtype) for i, each in enumerate(kernel.operands)),
+            *(
+                (f"operand{i}", [layout.count], layout.dtype)
+                for i, layout in enumerate(kernel.operands)
+            ),
             *((name, [count], dtype) for name, count, dtype in signature.constants),
             ("out", [kernel.dst.count], kernel.dst.dtype),
         ]
         self._offsets: dict[Parameter, int] = {}
         width, offset = kernel.dst.blocks * kernel.block, 0
-        for each in _parameters(self._program):
-            self._offsets[each], offset = offset, offset + (width if each.per_channel else 1)
+        for parameter in _parameters(self._program):
+            self._offsets[parameter] = offset
+            offset += width if parameter.per_channel else 1
         self.function: tirx.PrimFunc
 
     def launch(self, kernel: CudaKernel, members: Sequence[str] = ()) -> None:
@@ -137,30 +144,30 @@ class CudaWriter:
         return list(enumerate(self.kernel.operands))[self.kernel.op.sources - 1 :]
 
     def _fetch(self) -> Iterator[str]:
-        fields = (f"bs::Stored<{c_type(each.dtype)}> quad{i}; " for i, each in self._operands)
+        fields = (f"bs::Stored<{c_type(layout.dtype)}> quad{i}; " for i, layout in self._operands)
         yield f"struct Operands {{ {''.join(fields)}}};"
         quads = [
-            f"{c_layout(each)}::quad(operand{i}, channel, "
-            f"{'{at.image, 0, 0}' if each.height == each.width == 1 else 'at'})"
-            for i, each in self._operands
+            f"{c_layout(layout)}::quad(operand{i}, channel, "
+            f"{'{at.image, 0, 0}' if layout.height == layout.width == 1 else 'at'})"
+            for i, layout in self._operands
         ]
         yield "BITSWEEP_INLINE Operands fetch(bs::Channel channel, bs::Pixel at) const {"
-        yield f"  return {{{', '.join(f'*{each}' for each in quads)}}};"
+        yield f"  return {{{', '.join(f'*{quad}' for quad in quads)}}};"
         yield "}"
         yield "BITSWEEP_INLINE void prefetch_operands(bs::Channel channel, bs::Pixel at) const {"
-        yield from (f"  bs::prefetch({each});" for each in quads)
+        yield from (f"  bs::prefetch({quad});" for quad in quads)
         yield "}"
         yield "BITSWEEP_INLINE void prefetch_parameters(int channel) const {"
-        for each, offset in self._offsets.items():
-            yield f"  bs::prefetch(parameters + {offset}{' + channel' * each.per_channel});"
+        for parameter, offset in self._offsets.items():
+            yield f"  bs::prefetch(parameters + {offset}{' + channel' * parameter.per_channel});"
         yield "}"
 
     def _finish(self) -> Iterator[str]:
         yield "BITSWEEP_INLINE bs::Quad finish(bs::Quad v, int channel, Operands operands) const {"
-        for each, offset in self._offsets.items():
+        for parameter, offset in self._offsets.items():
             yield f"  const bs::Quad p{offset} = " + (
                 f"bs::constants(parameters + {offset} + channel);"
-                if each.per_channel
+                if parameter.per_channel
                 else f"bs::all(__ldg(parameters + {offset}));"
             )
         for i, layout in self._operands:
@@ -169,7 +176,7 @@ class CudaWriter:
         yield "    float x = v.at[i];"
         operands = iter(self._operands)
         for operation in self._program:
-            values = [f"p{self._offsets[each]}.at[i]" for each in operation.parameters]
+            values = [f"p{self._offsets[parameter]}.at[i]" for parameter in operation.parameters]
             if operation.kind in ("add", "multiply"):
                 values.insert(0, f"t{next(operands)[0]}.at[i]")
             yield f"    x = {_spelled(operation, values)};"

@@ -70,7 +70,7 @@ def _build(graph: Graph, call: Call, block: int) -> KernelCall:
 PATTERN = Pattern(
     ("matmul",),
     _build,
-    lambda _, call: NO_MATRIX if min(each.ty.ndim for each in call.args) < 2 else None,
+    lambda _, call: NO_MATRIX if min(matrix.ty.ndim for matrix in call.args) < 2 else None,
     when=lambda graph, call: not is_constant(graph, call.args[1]),
     sources=lambda _, call: list(call.args),
 )

@@ -40,8 +40,10 @@ def _norm(graph: Graph, call: Call) -> tuple[Call, Expr] | None:
 def _build(graph: Graph, call: Call, block: int) -> KernelCall:
     norm, source = _norm(graph, call) or (call, call)
     layout = as_image(call, block)
-    gain, shift = (evaluate(graph, each) for each in norm.args[1:])
-    step = Step.of("affine", *(each.repeat(layout.channels // each.size) for each in (gain, shift)))
+    gain, shift = (evaluate(graph, constant) for constant in norm.args[1:])
+    step = Step.of(
+        "affine", *(values.repeat(layout.channels // values.size) for values in (gain, shift))
+    )
     op = GroupNorm(int(norm.attrs.num_groups), float(norm.attrs.epsilon))
     return KernelCall(Kernel(op, layout, layout), (source,), None, (step,))
 

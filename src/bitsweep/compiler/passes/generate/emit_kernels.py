@@ -54,7 +54,9 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
         signature, constants = prepared[call.weights] = prepare(graph, call, choice)
 
         def rows(tokens: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
-            named = {each[0]: x for each, x in zip(signature.constants, tensors, strict=True)}
+            named = {
+                constant[0]: x for constant, x in zip(signature.constants, tensors, strict=True)
+            }
 
             def element(*at: Expr) -> Expr:
                 row = tirx.Cast("int64", tokens[at[:-1]])
@@ -145,9 +147,9 @@ def _plain(tensor: Expr, layout: Layout) -> tuple[tuple[int, ...], Layout, relax
     """The shape and layout that a backend's pack or unpack is for, and the type that it takes."""
     if (shape := shape_of(tensor)) is not None:
         return shape, layout, tensor.ty
-    each = prod(layout.shape[1:])
-    rows = relax.TensorType([items_in(tensor, each), each], dtype_of(tensor))
-    return (-1, each), replace(layout, batch=1), rows
+    per_image = prod(layout.shape[1:])
+    rows = relax.TensorType([items_in(tensor, per_image), per_image], dtype_of(tensor))
+    return (-1, per_image), replace(layout, batch=1), rows
 
 
 def _already_in_place(value: Call) -> Expr | None:
@@ -172,22 +174,22 @@ def describe(
     kernel, backend = call.kernel, context.backend
     operators = (name, *(step.kind for step in call.steps))
     algorithm = backend.algorithm(choice.algorithm)
-    math = algorithm.multiplier(kernel)
-    arithmetic = math.name if math else "integer" if kernel.is_integer else "float32"
+    multiplier = algorithm.multiplier(kernel)
+    arithmetic = multiplier.name if multiplier else "integer" if kernel.is_integer else "float32"
     was_measured = "use_tuned_kernels" in context.passes and key in context.tuned
     described = Implementation(
         f"{' + '.join(operators)} ({kernel.src.dtype} to {kernel.dst.dtype})",
         f"{choice}; {arithmetic} for {backend.machine.name}{_narrow_weights(kernel)}",
         "; ".join(["chosen by " + ("measurement" if was_measured else "rule"), *call.reasons]),
         kernel.multiply_adds,
-        kernel.is_integer or bool(math and math.kind.startswith("int")),
-        math.kind if math else "",
+        kernel.is_integer or bool(multiplier and multiplier.kind.startswith("int")),
+        multiplier.kind if multiplier else "",
     )
     return described, Work(
         described.implementation,
         2 * kernel.multiply_adds,
         2 * algorithm.multiply_adds(kernel, choice),
-        math.peak if math else "fp32",
+        multiplier.peak if multiplier else "fp32",
         kernel.activation_bytes,
         product=kernel.op.matrix_product(kernel),
         tensors=kernel.tensors(),

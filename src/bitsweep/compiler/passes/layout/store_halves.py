@@ -63,7 +63,7 @@ def _changes(graph: Graph) -> dict[Expr, _Change]:
 
     def wanted(var: Var, reader: Var) -> Half | None:
         call = KernelCall.match(graph.value(reader))
-        if not call or any(each.same_as(var) for each in call.inputs[1:]):
+        if not call or any(operand.same_as(var) for operand in call.inputs[1:]):
             return None
         op, (half, keeps_floats) = call.kernel.op, changes.get(reader, (None, True))
         # The largest of some rounded values is the largest value, rounded.

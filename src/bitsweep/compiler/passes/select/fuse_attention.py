@@ -45,8 +45,8 @@ def _cancelled(graph: Graph, call: Call) -> Expr | None:
     parted = graph.value(inner.args[0])
     if op_name(parted) != "reshape" or not Attention.match(graph.value(result := parted.args[0])):
         return None
-    for each in roundings:
-        result = graph.emit(Call(each.op, [result, *each.args[1:]], each.attrs))
+    for rounding in roundings:
+        result = graph.emit(Call(rounding.op, [result, *rounding.args[1:]], rounding.attrs))
     return relax.op.reshape(result, call.ty.shape)
 
 
@@ -91,31 +91,31 @@ def _recognized(graph: Graph, call: Call) -> Expr | None:
     scores, scale = _unscaled(graph, scores)
     if (first := _only(graph, scores, "matmul")) is None:
         return None
-    (query, a), (key, b) = (_unscaled(graph, each) for each in first.args)
+    (query, a), (key, b) = (_unscaled(graph, factor) for factor in first.args)
     tensors = [query, key, call.args[1]]
-    shapes = [graph.ranges.shape(each, "high") or () for each in (*tensors, *masks, call)]
-    forms = [form_of(each) or () for each in tensors]
-    is_alike = len({(len(each), each[:-2]) for each in forms}) == 1 and all(shapes[:3])
+    shapes = [graph.ranges.shape(tensor, "high") or () for tensor in (*tensors, *masks, call)]
+    forms = [form_of(tensor) or () for tensor in tensors]
+    is_alike = len({(len(form), form[:-2]) for form in forms}) == 1 and all(shapes[:3])
     if not is_alike or len(forms[0]) != call.ty.ndim or min(forms[0][-1], forms[2][-1]) < 1:
         return None
-    if any(not 0 < prod(each) <= _MOST_ELEMENTS for each in shapes) or not shapes[-1]:
+    if any(not 0 < prod(shape) <= _MOST_ELEMENTS for shape in shapes) or not shapes[-1]:
         return None
-    if any(is_constant(graph, each) for each in tensors) or (len(forms[0]), forms[0][1] < 0) == (
-        4,
-        1,
-    ):
+    has_dynamic_heads = len(forms[0]) == 4 and forms[0][1] < 0
+    if has_dynamic_heads or any(is_constant(graph, tensor) for tensor in tensors):
         return None
     # With three axes, the first counts the heads, unless it is open.
     axis = None if call.ty.ndim == 4 else int(forms[0][0] < 0)
     if axis is not None:
-        tensors = [graph.emit(relax.op.expand_dims(each, axis)) for each in tensors]
+        tensors = [graph.emit(relax.op.expand_dims(tensor, axis)) for tensor in tensors]
     tensors[1] = graph.emit(relax.op.permute_dims(tensors[1], [0, 1, 3, 2]))
     batch, heads, tokens, size = tensors[0].ty.shape.values
-    own = Attention(int(heads), int(heads), int(size), forms[2][-1], scale * a * b, is_safe=is_safe)
+    attention = Attention(
+        int(heads), int(heads), int(size), forms[2][-1], scale * a * b, is_safe=is_safe
+    )
     if masks:
         tensors.append(_mask(graph, masks, call.ty.ndim, axis, tensors[1].ty.shape.values[2]))
-    fused = graph.emit(_arranged(graph, replace(own, has_mask=bool(masks)), tensors, True))
-    parted = graph.emit(relax.op.reshape(fused, [batch, tokens, heads, own.value_size]))
+    fused = graph.emit(_arranged(graph, replace(attention, has_mask=bool(masks)), tensors, True))
+    parted = graph.emit(relax.op.reshape(fused, [batch, tokens, heads, attention.value_size]))
     result = relax.op.permute_dims(parted, _SWAP_HEADS_AND_TOKENS)
     return result if axis is None else relax.op.squeeze(graph.emit(result), axis)
 
@@ -132,26 +132,26 @@ def _mask(graph: Graph, masks: list[Expr], rank: int, axis: int | None, keys: Ex
     return graph.emit(relax.op.broadcast_to(total, [*sizes[:3], keys])) if is_repeated else total
 
 
-def _arranged(graph: Graph, own: Attention, tensors: list[Expr], in_place: bool) -> Expr:
+def _arranged(graph: Graph, attention: Attention, tensors: list[Expr], in_place: bool) -> Expr:
     """Unless it reads `in_place`, the kernel takes all three as the columns of one tensor."""
     query, key, value, *others = tensors
-    turned = [_unrotated(graph, each) for each in (query, key)]
+    turned = [_unrotated(graph, tensor) for tensor in (query, key)]
     if in_place and turned[0] and turned[1]:
         (query, *angles), (key, *theirs) = turned[0], turned[1]
         if all(a.same_as(b) for a, b in zip(angles, theirs, strict=True)):
             others += (graph.emit(relax.op.reshape(x, x.ty.shape.values[-2:])) for x in angles)
-            own = replace(own, rotates=True)
+            attention = replace(attention, rotates=True)
         else:
             query, key = tensors[:2]
     sources, (a, b, c) = zip(*(_as_rows(graph, x) for x in (query, key, value)), strict=True)
     if not in_place:
-        width = own.heads * own.size
+        width = attention.heads * attention.size
         parts = [
-            graph.emit(relax.op.strided_slice(each, [2], [first], [first + width]))
-            for each, first in zip(sources, (a, b, c), strict=True)
+            graph.emit(relax.op.strided_slice(source, [2], [first], [first + width]))
+            for source, first in zip(sources, (a, b, c), strict=True)
         ]
         sources, (a, b, c) = (graph.emit(relax.op.concat(parts, 2)),), (0, width, 2 * width)
-    return replace(own, columns=(a, b, c), is_arranged=True).call(*sources, *others)
+    return replace(attention, columns=(a, b, c), is_arranged=True).call(*sources, *others)
 
 
 def _unrotated(graph: Graph, tensor: Expr) -> tuple[Expr, Expr, Expr] | None:
@@ -161,7 +161,7 @@ def _unrotated(graph: Graph, tensor: Expr) -> tuple[Expr, Expr, Expr] | None:
         value = graph.value(expr)
         return list(value.args) if op_name(value) == operator else []
 
-    terms = [parts(each, "multiply") for each in parts(tensor, "add")]
+    terms = [parts(term, "multiply") for term in parts(tensor, "add")]
     if not terms or not all(terms) or not (joined := parts(terms[1][0], "concat")):
         return None
     (x, cos), (turned, sin), (*_, tokens, size) = *terms, form_of(tensor) or ()

@@ -76,8 +76,8 @@ def _extended(call: KernelCall, step: Step) -> KernelCall:
 
 def _changes_nothing(call: KernelCall, step: Step) -> bool:
     """Whether the step quantizes integers that were only picked, just as they were quantized."""
-    kernel, kinds = call.kernel, [each.kind for each in call.steps]
-    is_same_type = {each.dtype for each in kernel.sources} == {QUANTIZED_TYPES.get(step.kind)}
+    kernel, kinds = call.kernel, [earlier.kind for earlier in call.steps]
+    is_same_type = {source.dtype for source in kernel.sources} == {QUANTIZED_TYPES.get(step.kind)}
     if not (kernel.op.only_picks and is_same_type) or kinds != ["affine"]:
         return False
     scale, zero = step.values
@@ -89,8 +89,8 @@ def _fuse(graph: Graph, var: Var, call: Call) -> Expr | None:
         fused = _binary(graph, call)
     elif op_name(call) == "permute_dims":
         fused = _permuted(graph, call)
-    elif own := KernelCall.match(call):
-        fused = _merged(graph, own)
+    elif kernel_call := KernelCall.match(call):
+        fused = _merged(graph, kernel_call)
     else:
         step = _unary_step(graph, var, call)
         host = step and _host(graph, call.args[0])
@@ -98,14 +98,18 @@ def _fuse(graph: Graph, var: Var, call: Call) -> Expr | None:
     return fused.build(call.ty) if fused else None
 
 
-def _merged(graph: Graph, own: KernelCall) -> KernelCall | None:
+def _merged(graph: Graph, activation: KernelCall) -> KernelCall | None:
     """An activation's kernel of its own is needless after another kernel."""
-    if own.kernel.op != ELEMENTWISE or not own.steps or not (host := _host(graph, own.inputs[0])):
+    if (
+        activation.kernel.op != ELEMENTWISE
+        or not activation.steps
+        or not (host := _host(graph, activation.inputs[0]))
+    ):
         return None
-    varies = any(step.values.shape[1] > 1 for step in own.steps)
-    if varies and own.channel_axis != host.call.channel_axis:
+    varies = any(step.values.shape[1] > 1 for step in activation.steps)
+    if varies and activation.channel_axis != host.call.channel_axis:
         return None
-    return reduce(_extended, own.steps, host.call)
+    return reduce(_extended, activation.steps, host.call)
 
 
 def _permuted(graph: Graph, call: Call) -> KernelCall | None:
@@ -140,7 +144,9 @@ def _binary(graph: Graph, call: Call) -> KernelCall | None:
     orders = [tuple(call.args)]
     if name in ("add", "multiply"):
         orders.append(orders[0][::-1])
-    hosts = [(_host(graph, own), other) for own, other in orders if form_of(own) == shape]
+    hosts = [
+        (_host(graph, operand), other) for operand, other in orders if form_of(operand) == shape
+    ]
     options = sorted(((h, o) for h, o in hosts if h), key=lambda option: option[0].cost)
     if not options:
         return None

@@ -45,7 +45,7 @@ def _lower(graph: Graph, _var: Var, value: Call) -> Expr | None:
         inputs=(source,),
         weights=relax.const(weights.astype(np.int8 if are_bytes else np.int16, order="C")),
         scales=relax.const(scales, "float32"),
-        reasons=tuple(each for each in call.reasons if not each.startswith("float because")),
+        reasons=tuple(reason for reason in call.reasons if not reason.startswith("float because")),
     ).build(value.ty)
 
 
@@ -74,16 +74,17 @@ def _unrounded(graph: Graph, rounded: Expr) -> Expr | None:
     floored = through(quotient[1], "maximum")
     divided = through(floored[0], "divide") if floored else []
     sizes = through(divided[0], "max") if divided else []
-    own = through(sizes[0], "abs") if sizes else []
-    if not own or not (source := behind(own[0])).same_as(behind(quotient[0])):
+    signed = through(sizes[0], "abs") if sizes else []
+    if not signed or not (source := behind(signed[0])).same_as(behind(quotient[0])):
         return None
-    numbers = [scalar(graph, each) for each in (*clipped[1:], divided[1], floored[1])]
+    numbers = [scalar(graph, number) for number in (*clipped[1:], divided[1], floored[1])]
     axes = graph.value(behind(divided[0])).attrs.axis or ()
     is_usual = (
         numbers == [-128, 127, LARGEST_STEP, SMALLEST_BLOCK_SCALE]
         and dtype_of(through(product[0], "astype")[0]) == "int8"
         and [int(axis) % sizes[0].ty.ndim for axis in axes] == [sizes[0].ty.ndim - 1]
-        and {(form_of(each) or (0,))[-1] for each in (sizes[0], quotient[0])} == {ACTIVATION_BLOCK}
+        and {(form_of(tensor) or (0,))[-1] for tensor in (sizes[0], quotient[0])}
+        == {ACTIVATION_BLOCK}
     )
     if not is_usual or dtype_of(source) != "float32":
         return None

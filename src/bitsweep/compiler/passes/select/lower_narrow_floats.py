@@ -50,11 +50,11 @@ def _with_narrow_weights(
     if group is None or (group and not can_group):
         return f"their scales do not cover whole blocks of {kernel.block} integer inputs"
     if not is_integer:
-        own = FORMATS[weights.dtype.name]
+        declared = FORMATS[weights.dtype.name]
         # TVM imports no narrower float, so those come as float16, and are told by their values.
-        is_widened = own.name == "float16" and not kernel.conv.source.rounding
-        narrower = (each for each in FORMATS.values() if is_widened and each.is_scaled)
-        found = next((each for each in narrower if holds(each.weights, weights)), own)
+        is_widened = declared.name == "float16" and not kernel.conv.source.rounding
+        narrower = (row for row in FORMATS.values() if is_widened and row.is_scaled)
+        found = next((row for row in narrower if holds(row.weights, weights)), declared)
         storage = Storage(found.name, found.bits)
         weights = weights.astype(np.float32)
     elif packed := integer_storage(weights, kernel.pads_weights, group):

@@ -21,7 +21,9 @@ def recognize_norms() -> tvm.transform.Pass:
 def _recognize(graph: Graph, _var: Var, call: Call) -> Expr | None:
     if op_name(call) not in ("divide", "multiply") or not (shape := form_of(call)):
         return None
-    orders = [tuple(call.args)] + [tuple(call.args)[::-1]] * (op_name(call) == "multiply")
+    orders = [tuple(call.args)]
+    if op_name(call) == "multiply":
+        orders.append(orders[0][::-1])
     for centred, factor in orders if dtype_of(call) == "float32" else ():
         root = factor if op_name(call) == "divide" else _inverted(graph, factor)
         if root is None or is_constant(graph, centred) or form_of(centred) != shape:
@@ -53,7 +55,8 @@ def _mean(graph: Graph, expr: Expr) -> tuple[Expr, int] | None:
         return None
     rank = mean.ty.ndim
     axes = axes_of(mean.attrs.axis, rank)
-    return (mean.args[0], axes[0]) if axes in ([rank - 1], [1] * (rank == 4)) and axes else None
+    is_over_channels = axes == [rank - 1] or (rank == 4 and axes == [1])
+    return (mean.args[0], axes[0]) if is_over_channels else None
 
 
 def _mean_square(graph: Graph, root: Expr, source: Expr) -> tuple[int, float] | None:
@@ -71,14 +74,14 @@ def _is_square(graph: Graph, expr: Expr, source: Expr) -> bool:
     if power := _arguments(graph, expr, "power"):
         return scalar(graph, power[1]) == 2 and _is_same(graph, power[0], source)
     factors = _arguments(graph, expr, "multiply")
-    return bool(factors) and all(_is_same(graph, each, source) for each in factors)
+    return bool(factors) and all(_is_same(graph, factor, source) for factor in factors)
 
 
 def _is_same(graph: Graph, first: Expr, second: Expr) -> bool:
     """Models often subtract the mean once for each use."""
     if graph.value(first).same_as(graph.value(second)):
         return True
-    ours, theirs = (_arguments(graph, each, "subtract") for each in (first, second))
+    ours, theirs = (_arguments(graph, difference, "subtract") for difference in (first, second))
     return bool(ours and theirs) and all(a.same_as(b) for a, b in zip(ours, theirs, strict=True))
 
 

@@ -51,11 +51,11 @@ def _over_frames(graph: Graph, call: Call) -> Expr:
 
     def unfolded(tensor: te.Tensor, fill: float) -> te.Tensor:
         def element(
-            image: Expr, frame: Expr, group: Expr, tap: Expr, own: Expr, y: Expr, x: Expr
+            image: Expr, frame: Expr, group: Expr, tap: Expr, channel: Expr, y: Expr, x: Expr
         ) -> Expr:
             z = frame * strides[0] + tap * dilation[0] - pads[0]
             inside = tirx.all(z >= 0, z < depth)
-            value = tensor[image, group * inputs + own, z, y, x]
+            value = tensor[image, group * inputs + channel, z, y, x]
             return tirx.if_then_else(inside, value, tirx.const(fill, tensor.dtype))
 
         return te.compute((batch, frames, groups, taps, inputs, height, width), element, "frames")
@@ -83,8 +83,8 @@ def _before_dequantizing(graph: Graph, source: Expr, move: Callable[[Expr, float
     if not conversion(graph, source, "dequantize"):
         return move(source, 0.0)
     integers, *parameters = graph.value(source).args
-    scale, zero = (evaluate(graph, each).ravel()[0] for each in parameters)
-    constants = (relax.const(np.asarray(each)) for each in (scale, zero))
+    scale, zero = (evaluate(graph, parameter).ravel()[0] for parameter in parameters)
+    constants = (relax.const(np.asarray(number)) for number in (scale, zero))
     return graph.emit(relax.op.dequantize(move(integers, int(zero)), *constants, axis=0))
 
 

@@ -36,10 +36,10 @@ def select_kernels(backend: Backend) -> tvm.transform.Pass:
 
 def pattern_for(graph: Graph, call: Call, backend: Backend) -> Pattern | str:
     """The pattern that takes this call, or why none does."""
-    own = (each for each in backend.patterns if op_name(call) in each.operators)
-    if not (
-        pattern := next((each for each in (*own, _ACTIVATION) if each.when(graph, call)), None)
-    ):
+    candidates = [option for option in backend.patterns if op_name(call) in option.operators]
+    fitting = (option for option in (*candidates, _ACTIVATION) if option.when(graph, call))
+    pattern = next(fitting, None)
+    if not pattern:
         return f"bitsweep has no {backend.kernel_noun} for this operator"
     sources = pattern.sources(graph, call)
     shapes = [graph.ranges.shape(value, "high") or (0,) for value in (*sources, call)]

@@ -57,27 +57,29 @@ def byte_pairs(isa: InstructionSet) -> VectorMicrokernel:
         pairs = _intrinsic(f"int16x{2 * isa.lanes}", isa.byte_pairs, x, w)
         return _plus(f"int32x{isa.lanes}", isa.word_pairs)(acc, pairs, V.like(pairs, 1))
 
-    math = by_lanes("int8 pair products", isa.lanes, "int32", step, 4, "uint8", kind="int8")
-    return replace(math, scratch=2, cost=3.0, pipeline=4)
+    ukernel = by_lanes("int8 pair products", isa.lanes, "int32", step, 4, "uint8", kind="int8")
+    return replace(ukernel, scratch=2, cost=3.0, pipeline=4)
 
 
 def widened_bytes(isa: InstructionSet) -> VectorMicrokernel:
     step = _plus(f"int32x{isa.lanes}", isa.word_pairs)
-    math = by_lanes("int8 widened to int16 pair products", isa.lanes, "int32", step, 2, "uint8")
-    return replace(_widening(math, "int16"), scratch=1, cost=2.2, pipeline=4)
+    ukernel = by_lanes("int8 widened to int16 pair products", isa.lanes, "int32", step, 2, "uint8")
+    return replace(_widening(ukernel, "int16"), scratch=1, cost=2.2, pipeline=4)
 
 
-def _widening(math: VectorMicrokernel, dtype: str) -> VectorMicrokernel:
+def _widening(ukernel: VectorMicrokernel, dtype: str) -> VectorMicrokernel:
     """Both operands are widened as they are loaded."""
-    x, w = math.activation, math.weight
+    x, w = ukernel.activation, ukernel.weight
     return replace(
-        math, activation=lambda *at: V.cast(dtype, x(*at)), weight=lambda *at: V.cast(dtype, w(*at))
+        ukernel,
+        activation=lambda *at: V.cast(dtype, x(*at)),
+        weight=lambda *at: V.cast(dtype, w(*at)),
     )
 
 
 def portable_integers(isa: InstructionSet) -> VectorMicrokernel:
-    math = by_lanes("int32 multiply-add", isa.lanes, "int32", lambda acc, x, w: acc + x * w)
-    return replace(_widening(math, "int32"), scratch=1, cost=2.0, pipeline=4, kind="int32")
+    ukernel = by_lanes("int32 multiply-add", isa.lanes, "int32", lambda acc, x, w: acc + x * w)
+    return replace(_widening(ukernel, "int32"), scratch=1, cost=2.0, pipeline=4, kind="int32")
 
 
 def long_integers(isa: InstructionSet, each_lane: bool = False) -> VectorMicrokernel:
@@ -87,9 +89,11 @@ def long_integers(isa: InstructionSet, each_lane: bool = False) -> VectorMicroke
         values = V.load(x, at, lanes) if each_lane else tirx.Broadcast(x[at], lanes)
         return V.cast("int32", values) - V.splat(WORD_MIDDLE, "int32", lanes)
 
-    math = replace(portable_integers(isa), name="int32 products in int64 sums", scratch=2, spread=2)
-    math = replace(math, multiply_add=lambda acc, x, w: acc + V.cast("int64", x * w))
-    return replace(math, accumulator="int64", activation=activation)
+    ukernel = replace(
+        portable_integers(isa), name="int32 products in int64 sums", scratch=2, spread=2
+    )
+    ukernel = replace(ukernel, multiply_add=lambda acc, x, w: acc + V.cast("int64", x * w))
+    return replace(ukernel, accumulator="int64", activation=activation)
 
 
 def long_words(isa: InstructionSet) -> VectorMicrokernel:
@@ -118,15 +122,19 @@ def long_words(isa: InstructionSet) -> VectorMicrokernel:
     def activation(x: Buffer, at: V.Index) -> Expr:
         return pairs.activation(x, at) ^ V.splat(-WORD_MIDDLE, "int16", 2 * lanes)
 
-    math = replace(pairs, activation=activation, multiply_add=multiply_add, total=total, spread=2)
-    return replace(math, name="int16 pair products in 48-bit sums", scratch=2, cost=3.0, pipeline=3)
+    ukernel = replace(
+        pairs, activation=activation, multiply_add=multiply_add, total=total, spread=2
+    )
+    return replace(
+        ukernel, name="int16 pair products in 48-bit sums", scratch=2, cost=3.0, pipeline=3
+    )
 
 
 def bfloat_dot(isa: InstructionSet) -> VectorMicrokernel:
     step = partial(bfloat.dot, lanes=isa.lanes)
-    math = by_lanes("bfloat16 dot product", isa.lanes, "float32", step, 2, "uint16")
+    ukernel = by_lanes("bfloat16 dot product", isa.lanes, "float32", step, 2, "uint16")
     declare = partial(bfloat.define_dot, str(isa.bfloat_dot), isa.lanes)
-    return replace(math, pipeline=12, kind="bf16", declare=declare)
+    return replace(ukernel, pipeline=12, kind="bf16", declare=declare)
 
 
 def population_counts(isa: InstructionSet) -> VectorMicrokernel:
@@ -141,9 +149,9 @@ def population_counts(isa: InstructionSet) -> VectorMicrokernel:
         ones = tirx.popcount(tirx.reinterpret(f"uint32x{lanes}", x & w))
         return acc + tirx.reinterpret(f"int32x{lanes}", ones)
 
-    math = by_lanes("population count", lanes, "int32", multiply_add, kind="bit-serial")
+    ukernel = by_lanes("population count", lanes, "int32", multiply_add, kind="bit-serial")
     cost = 1.7 if isa.counts_bits else 4.0 if isa.widening else 9.0
-    return replace(math, scratch=3, cost=cost, pipeline=4)
+    return replace(ukernel, scratch=3, cost=cost, pipeline=4)
 
 
 def lane_arithmetic(conv: Conv, isa: InstructionSet) -> VectorMicrokernel:
@@ -166,9 +174,9 @@ def lane_arithmetic(conv: Conv, isa: InstructionSet) -> VectorMicrokernel:
         x, w = (tirx.reinterpret(f"int16x{2 * lanes}", value) for value in (x, w))
         return acc + _intrinsic(f"int32x{lanes}", isa.word_pairs, x, w)
 
-    math = replace(portable_integers(isa), activation=widened)
+    ukernel = replace(portable_integers(isa), activation=widened)
     if conv.weights.dtype == "int8" and isa.byte_dot:
-        return replace(math, name="int8 products", multiply_add=by_bytes, scratch=0, kind="int8")
+        return replace(ukernel, name="int8 products", multiply_add=by_bytes, scratch=0, kind="int8")
     if isa.word_pairs:
-        return replace(math, name="int16 products", multiply_add=by_words, kind="int16")
-    return math
+        return replace(ukernel, name="int16 products", multiply_add=by_words, kind="int16")
+    return ukernel

@@ -20,12 +20,12 @@ _intrinsic = tirx.call_llvm_pure_intrin
 def byte_arithmetic(isa: InstructionSet) -> VectorMicrokernel:
     if isa.byte_matrix:
         return _matrices(isa.byte_matrix)
-    math = signed_arithmetic(isa)
+    ukernel = signed_arithmetic(isa)
 
     def signed(x: Buffer, at: V.Index) -> Expr:
-        return math.activation(x, at) ^ V.splat(-_MIDDLE, "int8", 4 * math.depth)
+        return ukernel.activation(x, at) ^ V.splat(-_MIDDLE, "int8", 4 * ukernel.depth)
 
-    return replace(math, activation=signed, lowered_by=_MIDDLE)
+    return replace(ukernel, activation=signed, lowered_by=_MIDDLE)
 
 
 def signed_arithmetic(isa: InstructionSet) -> VectorMicrokernel:
@@ -39,8 +39,8 @@ def signed_arithmetic(isa: InstructionSet) -> VectorMicrokernel:
         return acc + _intrinsic("int32x4", add_pairs, _intrinsic("int16x8", multiply, x, w))
 
     name, depth = ("int8 dot product", 4) if isa.signed_dot else ("int8 widening products", 2)
-    math = by_lanes(name, 4, "int32", multiply_add, depth, "int8", kind="int8")
-    return replace(math, scratch=4 // depth, cost=4 / depth)
+    ukernel = by_lanes(name, 4, "int32", multiply_add, depth, "int8", kind="int8")
+    return replace(ukernel, scratch=4 // depth, cost=4 / depth)
 
 
 def _matrices(instruction: str) -> VectorMicrokernel:
@@ -77,15 +77,16 @@ class _ByteMatrix(VectorMicrokernel):
             at = w_offset + vector * self.lanes * self.depth
             weights = [V.held(self.weight(w, at + half * 2 * self.depth)) for half in (0, 1)]
             for index, pair in enumerate(pairs):
-                own = [row[vector] for row in tile[2 * index : 2 * index + 2]]
-                if len(own) == 2:
-                    for register, half in zip(own, weights, strict=True):
+                registers = [row[vector] for row in tile[2 * index : 2 * index + 2]]
+                if len(registers) == 2:
+                    for register, half in zip(registers, weights, strict=True):
                         self.add_product(register, pair, half)
                 else:
                     low, high = (
-                        self.multiply_add(V.splat(0, "int32", 4), pair, each) for each in weights
+                        self.multiply_add(V.splat(0, "int32", 4), pair, columns)
+                        for columns in weights
                     )
-                    own[0].set(own[0].get() + _halves(low, high, 0))
+                    registers[0].set(registers[0].get() + _halves(low, high, 0))
 
     def interleave(self, tile: Tile) -> None:
         for upper, lower in zip(tile[::2], tile[1::2], strict=False):

@@ -46,9 +46,13 @@ def code_arithmetic(bits: int, isa: InstructionSet) -> VectorMicrokernel:
     if isa.byte_dot:
         return by_lanes("int8 dot product", lanes, "int32", dot, 4, "int8", kind="int8")
     if isa.byte_pairs and bits == 4:
-        math = by_lanes("int4 pair products", lanes, "int16", small_pairs, 4, "int8", kind="int8")
-        return replace(math, total=widened, scratch=2, own_peak="int4")
+        ukernel = by_lanes(
+            "int4 pair products", lanes, "int16", small_pairs, 4, "int8", kind="int8"
+        )
+        return replace(ukernel, total=widened, scratch=2, own_peak="int4")
     if isa.byte_pairs:
-        math = by_lanes("int8 pair products", lanes, "int32", signed_pairs, 4, "int8", kind="int8")
-        return replace(math, scratch=5)
+        ukernel = by_lanes(
+            "int8 pair products", lanes, "int32", signed_pairs, 4, "int8", kind="int8"
+        )
+        return replace(ukernel, scratch=5)
     return neon.signed_arithmetic(isa) if isa.widening else portable_integers(isa)

@@ -78,7 +78,7 @@ class TiledAttention(Algorithm[InstructionSet, PlainKernel[Attention], QueryTile
             cached = []
             if kernel.state:
                 kinds = ((1, shapes[0][1]), "int64"), ((1,), "int32"), (kernel.state, "float32")
-                cached = [T.arg("cached", T.Buffer(*each)) for each in kinds]
+                cached = [T.arg("cached", T.Buffer(*kind)) for kind in kinds]
             out = T.arg("mixed", T.Buffer((*shapes[0][:2], op.heads * op.value_size), "float32"))
             with V.body():
                 _Writer(op, self.machine, tensors, cached, out).write(choice.queries)
@@ -114,7 +114,7 @@ class _Writer:
         out: Buffer,
     ) -> None:
         self._op, self._isa, self._out = op, isa, _flat(out)
-        self._shapes = [list(map(_narrow, each.shape)) for each in tensors]
+        self._shapes = [list(map(_narrow, tensor.shape)) for tensor in tensors]
         self._tensors = list(map(_flat, tensors))
         (self._batch, self._queries, _), self._new = self._shapes[0], self._shapes[1][1]
         self._first: V.Index = 0
@@ -168,19 +168,21 @@ class _Writer:
                 yield at, low
                 return
             high = V.held(V.load(tensor, start + count + at, lanes))
-            for own, x, other in ((at, low, V.like(high, -1) * high), (at + count, high, low)):
-                cos, sin = (V.load(each, token * size + own, lanes) for each in self._tensors[-2:])
-                yield own, V.held(x * cos + other * sin)
+            for channel, x, other in ((at, low, V.like(high, -1) * high), (at + count, high, low)):
+                cos, sin = (
+                    V.load(table, token * size + channel, lanes) for table in self._tensors[-2:]
+                )
+                yield channel, V.held(x * cos + other * sin)
 
     def _remember(self, head: V.Index, token: V.Index) -> None:
         op, position = self._op, T.Bind(self._first + token)
-        image, own, keys = head // op.key_heads, head % op.key_heads, self._keys(head)
+        image, key_head, keys = head // op.key_heads, head % op.key_heads, self._keys(head)
         column = T.Bind(keys + position // _BLOCK * op.size * _BLOCK + position % _BLOCK)
-        for channel, value in self._vectors(1, image, token, own):
+        for channel, value in self._vectors(1, image, token, key_head):
             for lane in range(lanes := V.lanes_of(value)):
                 scalar = tirx.Shuffle([value], [lane]) if lanes > 1 else value
                 V.store(self._cache, column + (channel + lane) * _BLOCK, scalar)
-        for channel, value in self._vectors(2, image, token, own):
+        for channel, value in self._vectors(2, image, token, key_head):
             V.store(self._cache, keys + self._values + position * op.value_size + channel, value)
 
     def _keys(self, head: V.Index) -> V.Index:
@@ -225,37 +227,37 @@ class _Writer:
                 V.store(gains, row, self._softmax(shares, low, image, *query(row)))
             pairs = (query(row) for row in range(count))
             starts = [
-                ((image * self._queries + token) * op.heads + own) * op.value_size
-                for token, own in pairs
+                ((image * self._queries + token) * op.heads + query_head) * op.value_size
+                for token, query_head in pairs
             ]
             self._mix(scores, gains, keys + self._values + low * op.value_size, width, starts)
 
     def _score(
         self, scores: Buffer, queries: Buffer, keys: V.Index, blocks: V.Index, count: int
     ) -> None:
-        math, size = floats(self._isa), self._op.size
+        ukernel, size = floats(self._isa), self._op.size
         with T.serial(blocks) as block:
 
             def offsets(channel: V.Index) -> Offsets:
                 rows = [row * size + channel for row in range(count)]
                 return rows, keys + (block * size + channel) * _BLOCK
 
-            zeros = math.zeros(count, _BLOCK // math.lanes)
-            tile = math.multiply(zeros, queries, self._cache, [Run(size, offsets)])
+            zeros = ukernel.zeros(count, _BLOCK // ukernel.lanes)
+            tile = ukernel.multiply(zeros, queries, self._cache, [Run(size, offsets)])
             for row, vector in np.ndindex(count, len(tile[0])):
-                at = (block * count + row) * _BLOCK + vector * math.lanes
+                at = (block * count + row) * _BLOCK + vector * ukernel.lanes
                 V.store(scores, at, tile[row][vector].get())
 
     def _softmax(
         self, row: "_Row", low: V.Index, image: V.Index, token: V.Index, head: V.Index
     ) -> Expr:
         """Leaves the numerators in the row, and returns what they must be multiplied by."""
-        op, curves = self._op, ActivationFunctions(_BLOCK)
+        op, functions = self._op, ActivationFunctions(_BLOCK)
         nothing = V.splat(-np.inf, "float32", _BLOCK)
-        first, end = (T.Bind(T.int32(0) + each - low) for each in self._seen(token))
+        first, end = (T.Bind(T.int32(0) + bound - low) for bound in self._seen(token))
         if op.softcap:
             with row.blocks() as block:
-                tamed = curves.tanh(V.held(row[block] * V.like(nothing, 1 / op.softcap)))
+                tamed = functions.tanh(V.held(row[block] * V.like(nothing, 1 / op.softcap)))
                 row[block] = tamed * V.like(nothing, op.softcap)
         if op.has_mask:
             self._add_mask(row, (image, head, token))
@@ -269,7 +271,7 @@ class _Writer:
         if op.is_safe:
             highest = V.held(tirx.Max(highest, V.like(nothing, float(np.finfo(np.float32).min))))
         with row.blocks() as block:
-            share = V.held(curves.exp2((row[block] - highest) * V.like(nothing, LOG2_E)))
+            share = V.held(functions.exp2((row[block] - highest) * V.like(nothing, LOG2_E)))
             row[block] = share
             total.set(total.get() + share)
         whole = V.held(tirx.Shuffle([V.across_lanes(total, tirx.Add)], [0]))
@@ -292,7 +294,7 @@ class _Writer:
     ) -> None:
         size, count = self._op.value_size, len(starts)
         lanes = gcd(size, self._isa.lanes)
-        math = by_lanes("", lanes, "float32", lambda total, x, w: total + x * w)
+        ukernel = by_lanes("", lanes, "float32", lambda total, x, w: total + x * w)
         fitting = range(1, (self._isa.registers - 2) // (count + 1) + 1)
         vectors = max(n for n in fitting if size // lanes % n == 0)
 
@@ -307,7 +309,9 @@ class _Writer:
 
         with T.serial(size // (vectors * lanes)) as panel:
             column = panel * vectors * lanes
-            tile = math.multiply(math.zeros(count, vectors), shares, self._cache, runs(column))
+            tile = ukernel.multiply(
+                ukernel.zeros(count, vectors), shares, self._cache, runs(column)
+            )
             for row, vector in np.ndindex(count, vectors):
                 gain = tirx.Broadcast(gains[row], lanes) if lanes > 1 else gains[row]
                 at = starts[row] + column + vector * lanes

@@ -29,18 +29,18 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
         return floats(self.machine)
 
     def choices(self, kernel: Kernel[BatchedMatmul]) -> Iterator[Ranked[Tiles]]:
-        math, (*batch, rows) = floats(self.machine), kernel.op.shape
-        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
+        ukernel, (*batch, rows) = floats(self.machine), kernel.op.shape
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, ukernel):
             tiles, panels = -(-rows // pixels), kernel.dst.blocks // blocks
             for chunks in {1, min(self.threads, tiles)} if pixels <= rows else ():
-                multiplying = tiles * costs.step_time(kernel, math, pixels, blocks)
+                multiplying = tiles * costs.step_time(kernel, ukernel, pixels, blocks)
                 time = panels * (multiplying + chunks * blocks * kernel.block)
                 time *= costs.imbalance(prod(batch) * chunks * panels, self.threads)
                 yield time, Tiles(self.name, pixels, blocks, chunks)
 
     def emit(self, writer: Writer, kernel: Kernel[BatchedMatmul], choice: Tiles) -> None:
         """A task copies a panel of one right matrix together, then multiplies rows by it."""
-        op, dst, math = kernel.op, kernel.dst, floats(self.machine)
+        op, dst, ukernel = kernel.op, kernel.dst, floats(self.machine)
         *batch, rows = op.shape
         left, right = writer.sources
         panels, width, chunks = (
@@ -48,7 +48,7 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
             choice.blocks * kernel.block,
             choice.chunks,
         )
-        with V.tasks(prod(batch) * chunks * panels, kernel.multiply_adds // math.lanes) as task:
+        with V.tasks(prod(batch) * chunks * panels, kernel.multiply_adds // ukernel.lanes) as task:
             matrix, chunk, panel = task // (chunks * panels), task // panels % chunks, task % panels
             position = [matrix // prod(batch[axis + 1 :]) % size for axis, size in enumerate(batch)]
 
@@ -68,7 +68,7 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
                     columns = (
                         tirx.min(column + lane, dst.channels - 1) for lane in range(kernel.block)
                     )
-                    value = V.join([right[row + each * across] for each in columns])
+                    value = V.join([right[row + index * across] for index in columns])
                 V.store(packed, k * width + block * kernel.block, value)
 
             down, across = op.left.strides[-2:]
@@ -79,8 +79,8 @@ class PackedMatmul(CpuAlgorithm[BatchedMatmul, Tiles]):
                 def offsets(k: V.Index) -> Offsets:
                     return [left_start + row * down + k * across for row in tile_rows], k * width
 
-                zeros = math.zeros(choice.pixels, width // math.lanes)
-                tile = math.multiply(zeros, left, packed, [Run(op.inner, offsets)])
+                zeros = ukernel.zeros(choice.pixels, width // ukernel.lanes)
+                tile = ukernel.multiply(zeros, left, packed, [Run(op.inner, offsets)])
                 pixels = [Pixel(out_start + row * op.row_strides[-1], 0, 0, 0) for row in tile_rows]
                 writer.write_tile(tile, pixels, first_block)
             with T.serial(choice.blocks) as block:

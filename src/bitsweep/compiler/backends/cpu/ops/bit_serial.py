@@ -55,15 +55,15 @@ class BitSerial(CpuAlgorithm[Conv, PixelTiles]):
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
         if not kernel.conv.source.bits:
             return
-        math, src, dst, conv = self.multiplier(kernel), kernel.src, kernel.dst, kernel.conv
+        ukernel, src, dst, conv = self.multiplier(kernel), kernel.src, kernel.dst, kernel.conv
         steps = _words(src) * conv.window.taps * conv.source.bits * conv.weights.bits
         splitting = costs.SPLIT_WORD * src.pixels * _words(src) * conv.source.bits
-        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
-            for wraps in costs.walks(kernel, math, pixels):
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, ukernel):
+            for wraps in costs.walks(kernel, ukernel, pixels):
                 tiles, panels = tile_count(dst, pixels, wraps), dst.blocks // blocks
-                each = steps * costs.step_time(kernel, math, pixels, blocks) + costs.TILE
-                each += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
-                time = costs.overlapped(tiles * panels * each + splitting, kernel.weight_bytes)
+                tile_time = steps * costs.step_time(kernel, ukernel, pixels, blocks) + costs.TILE
+                tile_time += pixels * (wraps * costs.WRAPPED_PIXEL + conv.window.taps)
+                time = costs.overlapped(tiles * panels * tile_time + splitting, kernel.weight_bytes)
                 for rank, chunks in enumerate(
                     {min(n, tiles): 0 for n in (self.threads * dst.batch, 1)}
                 ):
@@ -128,7 +128,7 @@ def _split_into_planes(writer: Writer, kernel: Kernel) -> tuple[Buffer, Buffer]:
     return planes, sums
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: VectorMicrokernel) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, ukernel: VectorMicrokernel) -> None:
     src, dst, conv, window = kernel.src, kernel.dst, kernel.conv, kernel.conv.window
     storage, words = conv.weights.stored, _words(src)
     (height, taps), (down, right) = window.size, window.dilation
@@ -154,29 +154,31 @@ def _emit(writer: Writer, kernel: Kernel, choice: PixelTiles, math: VectorMicrok
         total = V.Register(T.int32(0))
         with T.serial(height) as ky, T.serial(taps) as kx:
             total.set(total.get() + sums[corner + ky * down * src.pitch + kx * right])
-        return tirx.Broadcast(total.get(), math.lanes)
+        return tirx.Broadcast(total.get(), ukernel.lanes)
 
     def compute(panel: V.Index, pixels: list[Pixel]) -> None:
         corners = [offset(_positions(src), 0, corner_of(window, pixel)) for pixel in pixels]
-        lanes = range(0, width, math.lanes)
-        tile = [[V.Register(V.splat(0, "int32", math.lanes)) for _ in lanes] for _ in pixels]
+        lanes = range(0, width, ukernel.lanes)
+        tile = [[V.Register(V.splat(0, "int32", ukernel.lanes)) for _ in lanes] for _ in pixels]
         # Horner's rule: the pairs of planes of highest weight first, doubling in between.
         for power in reversed(range(conv.source.bits + storage.bits - 1)):
             for plane in range(storage.bits):
                 if 0 <= power - plane < conv.source.bits:
                     first = (panel * storage.bits + plane) * weight_plane
-                    math.accumulate(
+                    ukernel.accumulate(
                         tile, planes, weights, window_runs(corners, power - plane, first)
                     )
             for register in (register for row in tile for register in row):
                 register.set(
-                    register.get() * V.splat(2 if power else storage.step, "int32", math.lanes)
+                    register.get() * V.splat(2 if power else storage.step, "int32", ukernel.lanes)
                 )
         for row, corner in zip(tile, corners, strict=True):
-            inputs = window_sum(corner) if storage.offset != 0 else V.splat(0, "int32", math.lanes)
+            inputs = (
+                window_sum(corner) if storage.offset != 0 else V.splat(0, "int32", ukernel.lanes)
+            )
             for register, lane in zip(row, lanes, strict=True):
                 offsets, starts = (
-                    V.load(writer.constants[name], panel * width + lane, math.lanes)
+                    V.load(writer.constants[name], panel * width + lane, ukernel.lanes)
                     for name in ("offsets", "starts")
                 )
                 register.set(register.get() + offsets * inputs + starts)

@@ -50,15 +50,15 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
         if not kernel.op.source.rounds_blocks:
             return
-        math, rows = self.multiplier(kernel), kernel.dst.batch
+        ukernel, rows = self.multiplier(kernel), kernel.dst.batch
         chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * self.machine.lanes))
         # Where there are registers enough, the float totals stay in them too.
-        each = 2 if self.machine.registers > 16 else 1
+        copies = 2 if self.machine.registers > 16 else 1
         for vectors in (2, 1, 4):
-            blocks = max(vectors * math.lanes // kernel.block, 1)
-            vectors = blocks * kernel.block // math.lanes
-            most = (self.machine.registers - vectors - 1 - math.scratch) // (each * vectors)
-            most = max(min(most - most % math.together, _MOST_ROWS, rows), 1)
+            blocks = max(vectors * ukernel.lanes // kernel.block, 1)
+            vectors = blocks * kernel.block // ukernel.lanes
+            most = (self.machine.registers - vectors - 1 - ukernel.scratch) // (copies * vectors)
+            most = max(min(most - most % ukernel.together, _MOST_ROWS, rows), 1)
             for pixels in (
                 range(most, max(most - 3, 0), -1) if kernel.dst.blocks % blocks == 0 else ()
             ):
@@ -144,7 +144,7 @@ class _Emitter:
     kernel: Kernel
     choice: PixelTiles
     isa: InstructionSet
-    math: VectorMicrokernel
+    ukernel: VectorMicrokernel
 
     @property
     def _offset(self) -> int | None:
@@ -155,11 +155,11 @@ class _Emitter:
 
     @property
     def _vectors(self) -> int:
-        return self.kernel.block // self.math.lanes
+        return self.kernel.block // self.ukernel.lanes
 
     @property
     def _step_bytes(self) -> int:
-        return self.kernel.block * self.math.depth
+        return self.kernel.block * self.ukernel.depth
 
     def emit(self) -> None:
         writer, kernel, choice, bits = (
@@ -176,7 +176,7 @@ class _Emitter:
             kernel.src.channels * kernel.block * bits // 8,
         )
         rows = kernel.dst.batch if writer.rows is None else writer.rows
-        with V.tasks(chunks * panels, costs.work(kernel, self.math)) as task:
+        with V.tasks(chunks * panels, costs.work(kernel, self.ukernel)) as task:
             first_block = T.Bind(task % panels * choice.blocks)
             panel = _Panel(writer.constants["weights"], first_block * size, bits, size)
             if bits == 4 and choice.pixels > 1:
@@ -197,7 +197,7 @@ class _Emitter:
         return _Panel(codes, 0, 8, 2 * stored.size)
 
     def _zeros(self, dtype: str) -> Tile:
-        zero = V.splat(0, dtype, self.math.lanes * 4 // np.dtype(dtype).itemsize)
+        zero = V.splat(0, dtype, self.ukernel.lanes * 4 // np.dtype(dtype).itemsize)
         vectors = range(self.choice.blocks * self._vectors)
         return [[V.Register(zero) for _ in vectors] for _ in range(self.choice.pixels)]
 
@@ -205,7 +205,8 @@ class _Emitter:
         self, source: RoundedBlocks, tile: V.Index, panel: _Panel, first_block: V.Index
     ) -> Tile:
         inputs, group = self.kernel.src.channels, self.kernel.conv.weights.stored.group
-        totals, blocks, lanes = self._zeros("float32"), inputs // ACTIVATION_BLOCK, self.math.lanes
+        totals, lanes = self._zeros("float32"), self.ukernel.lanes
+        blocks, groups = inputs // ACTIVATION_BLOCK, inputs // group
 
         def table(name: str, entry: V.Index, dtype: str) -> Expr:
             return V.held(V.cast(dtype, V.load(self.writer.constants[name], entry, lanes)))
@@ -215,15 +216,15 @@ class _Emitter:
             sums = self._sums(source.steps, first * ACTIVATION_BLOCK, panel, block)
             for vector in range(len(totals[0])):
                 which, part = divmod(vector, self._vectors)
-                own = (first_block + which) * (inputs // group) + block * ACTIVATION_BLOCK // group
-                entry = own * self.kernel.block + part * lanes
+                table_row = (first_block + which) * groups + block * ACTIVATION_BLOCK // group
+                entry = table_row * self.kernel.block + part * lanes
                 if self.choice.pixels == 1 and not part:
                     V.prefetch(self.writer.constants["scales"], entry + _BYTES_AHEAD // 8)
                 gain = table("scales", entry, "float32")
                 offsets = table("offsets", entry, "int32") if self._offset is None else None
-                for row, total in enumerate(each[vector] for each in totals):
+                for row, total in enumerate(row_totals[vector] for row_totals in totals):
                     whole = sums[row][vector].get()
-                    whole = self.math.total(whole) if self.math.total else whole
+                    whole = self.ukernel.total(whole) if self.ukernel.total else whole
                     if self._offset != 0:
                         rest = tirx.Broadcast(source.sums[first + row], lanes)
                         whole += rest if offsets is None else rest * offsets
@@ -235,29 +236,29 @@ class _Emitter:
 
     def _sums(self, steps: Buffer, first: V.Index, panel: _Panel, block: V.Index) -> Tile:
         """Of one block's products."""
-        math, tile, halves = self.math, self._zeros(self.math.accumulator), 8 // panel.bits
-        count = ACTIVATION_BLOCK // (halves * math.depth)
+        ukernel, tile, halves = self.ukernel, self._zeros(self.ukernel.accumulator), 8 // panel.bits
+        count = ACTIVATION_BLOCK // (halves * ukernel.depth)
         start = panel.start + block * count * self._step_bytes
 
         def step(index: V.Index, half: int) -> None:
             def weight(codes: Buffer, at: int) -> Expr:
                 which, within = divmod(at, self._step_bytes)
-                own = math.weight(
+                loaded = ukernel.weight(
                     codes, start + index * self._step_bytes + which * panel.size + within
                 )
-                return _nibble(own, half) if halves > 1 else own
+                return _nibble(loaded, half) if halves > 1 else loaded
 
-            column = first + (index * halves + half) * math.depth
+            column = first + (index * halves + half) * ukernel.depth
             positions = [column + row * ACTIVATION_BLOCK for row in range(len(tile))]
-            replace(math, weight=weight).step(tile, steps, positions, panel.codes, 0)
+            replace(ukernel, weight=weight).step(tile, steps, positions, panel.codes, 0)
 
         lines = range(0, count * self._step_bytes, _CACHE_LINE) if len(tile) == 1 else ()
         for which, line in product(range(self.choice.blocks), lines):
             V.prefetch(panel.codes, start + which * panel.size + line + _BYTES_AHEAD)
         # Unrolled, the steps' loads are all moved to the front, and a larger tile spills.
-        together = count if len(tile) == 1 and math.depth > 1 else _STEPS_TOGETHER
+        together = count if len(tile) == 1 and ukernel.depth > 1 else _STEPS_TOGETHER
         with T.serial(self.writer.hidden(count // together) if together < count else 1) as run:
             for index, half in np.ndindex(together, halves):
                 step(run * together + index, half)
-        math.interleave(tile)
+        ukernel.interleave(tile)
         return tile

@@ -90,14 +90,14 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DepthwiseChoice]]:
         if not kernel.is_depthwise:
             return
-        math, taps = self.multiplier(kernel), held_taps(kernel)
-        free = (self.machine.registers - taps - 1 - math.scratch) // math.spread
+        ukernel, taps = self.multiplier(kernel), held_taps(kernel)
+        free = (self.machine.registers - taps - 1 - ukernel.scratch) // ukernel.spread
         most = min(free, kernel.dst.width, costs.MOST_PIXELS + 2)
         for pixels in range(1, most + 1):
             loads = costs.DEPTHWISE_LOAD * (pixels + 2 * taps)
-            each = taps * max(pixels, math.pipeline - 2) + loads + costs.DEPTHWISE_RUN
+            run_time = taps * max(pixels, ukernel.pipeline - 2) + loads + costs.DEPTHWISE_RUN
             for rank, chunks in enumerate(costs.row_chunks(kernel.dst, self.threads)):
-                time = -(-kernel.dst.width // pixels) * each * costs.UNLIKELY_GAIN**rank
+                time = -(-kernel.dst.width // pixels) * run_time * costs.UNLIKELY_GAIN**rank
                 yield time, DepthwiseChoice(self.name, pixels, chunks)
 
     def constants(
@@ -119,7 +119,7 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: DepthwiseChoice) -> None:
         src, dst, window = kernel.src, kernel.dst, kernel.conv.window
-        math, count, taps = self.multiplier(kernel), choice.pixels, held_taps(kernel)
+        ukernel, count, taps = self.multiplier(kernel), choice.pixels, held_taps(kernel)
         (height, width), (down, right) = window.size, window.dilation
         source = rounded_source(writer, kernel, choice.chunks)
         uses = defaultdict(list)
@@ -127,32 +127,32 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
             uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
 
         def accumulate(block: V.Index, corner: V.Index, lane: V.Index) -> list[V.Register]:
-            initial = V.splat(0, "float32", math.lanes)
+            initial = V.splat(0, "float32", ukernel.lanes)
             if kernel.is_integer:
                 initial = V.load(
-                    writer.constants["starts"], block * kernel.block + lane, math.lanes
+                    writer.constants["starts"], block * kernel.block + lane, ukernel.lanes
                 )
             sums = [V.Register(initial) for _ in range(count)]
             with T.serial(height) as ky, T.serial(width // taps) as run:
                 first = (first_row + ky * width + run * taps) * kernel.block + lane
                 weights = [
-                    V.held(math.weight(stored, first + i * kernel.block)) for i in range(taps)
+                    V.held(ukernel.weight(stored, first + i * kernel.block)) for i in range(taps)
                 ]
                 start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
                 for column in sorted(uses):
-                    value = V.held(math.activation(source, start + column * kernel.block))
+                    value = V.held(ukernel.activation(source, start + column * kernel.block))
                     for pixel, tap in uses[column]:
-                        math.add_product(sums[pixel], value, weights[tap])
+                        ukernel.add_product(sums[pixel], value, weights[tap])
             return sums
 
-        with writer.row_tasks(choice.chunks, kernel.multiply_adds // math.lanes) as task:
+        with writer.row_tasks(choice.chunks, kernel.multiply_adds // ukernel.lanes) as task:
             stored, first_row = _own_weights(writer, kernel, task.block)
-            row = T.alloc_buffer((dst.width * kernel.block,), math.accumulator)
+            row = T.alloc_buffer((dst.width * kernel.block,), ukernel.accumulator)
             with task.rows() as (image, y):
                 top = y * window.stride[0] - window.padding[0]
-                tiles, parts = -(-dst.width // count), kernel.block // math.lanes
+                tiles, parts = -(-dst.width // count), kernel.block // ukernel.lanes
                 with T.serial(tiles) as tile, T.serial(parts) as part:
-                    x, lane = tile_start(tile, count, dst.width), part * math.lanes
+                    x, lane = tile_start(tile, count, dst.width), part * ukernel.lanes
                     left = x * window.stride[1] - window.padding[1]
                     corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
                     for pixel, total in enumerate(accumulate(task.block, corner, lane)):

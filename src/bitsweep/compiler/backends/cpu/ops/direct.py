@@ -74,14 +74,14 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DirectChoice]]:
         if kernel.is_only_bit_serial or kernel.is_depthwise or kernel.conv.source.rounds_blocks:
             return
-        math = self.multiplier(kernel)
-        for pixels, blocks in costs.register_tiles(kernel, self.machine, math):
-            for wraps in costs.walks(kernel, math, pixels):
+        ukernel = self.multiplier(kernel)
+        for pixels, blocks in costs.register_tiles(kernel, self.machine, ukernel):
+            for wraps in costs.walks(kernel, ukernel, pixels):
                 tiling = DirectChoice(self.name, pixels, blocks, wraps=wraps)
-                yield from self._divisions(kernel, math, tiling)
+                yield from self._divisions(kernel, ukernel, tiling)
 
     def _divisions(
-        self, kernel: Kernel[Conv], math: Microkernel, tiling: DirectChoice
+        self, kernel: Kernel[Conv], ukernel: Microkernel, tiling: DirectChoice
     ) -> Iterator[Ranked[DirectChoice]]:
         """The ways to share one size of tile among the threads."""
         src, dst, conv, threads = kernel.src, kernel.dst, kernel.op, self.threads
@@ -90,12 +90,14 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
         cache_bytes = costs.CACHE_BYTES_PER_LANE * self.machine.lanes
         cached = max(-(-source_bytes // cache_bytes), 1)
         unpacking = 0.0
-        if conv.weights.storage and math.kind != "bf16":
-            unpacking = costs.UNPACKED_VECTOR * kernel.weight_count / (math.lanes * math.depth)
+        if conv.weights.storage and ukernel.kind != "bf16":
+            unpacking = (
+                costs.UNPACKED_VECTOR * kernel.weight_count / (ukernel.lanes * ukernel.depth)
+            )
         tiles, panels = tile_count(dst, pixels, tiling.wraps), dst.blocks // blocks
         inputs = min(src.channels, max(src.channels // conv.groups, blocks * kernel.block))
-        steps = inputs * conv.window.taps / math.depth
-        multiplying = steps * costs.step_time(kernel, math, pixels, blocks)
+        steps = inputs * conv.window.taps / ukernel.depth
+        multiplying = steps * costs.step_time(kernel, ukernel, pixels, blocks)
         tile_time = multiplying + tiling.wraps * costs.WRAPPED_PIXEL * pixels + costs.TILE
         by_rows = costs.round_up(cached, threads)
         keeps_weights = panels > 1 and weight_bytes < cache_bytes and not kernel.is_open
@@ -140,12 +142,12 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
         _emit(writer, kernel, choice, self.multiplier(kernel))
 
 
-def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkernel) -> None:
+def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, ukernel: Microkernel) -> None:
     src, dst, window = kernel.src, kernel.dst, kernel.conv.window
     stored, width = writer.constants["weights"], choice.blocks * kernel.block
-    panels, packing = Panels(kernel, width), panel_packing(kernel, choice.blocks, math)
+    panels, packing = Panels(kernel, width), panel_packing(kernel, choice.blocks, ukernel)
     span, (height, taps) = panels.span, window.size
-    row_size = window_row_size(kernel, width, math.depth)
+    row_size = window_row_size(kernel, width, ukernel.depth)
     panel_size = packing.size if packing else span * height * row_size
     stored_size = packing.stored_bytes if packing else panel_size
     tiles, chunks = row_chunks(kernel, choice, writer.rows)
@@ -154,8 +156,8 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
     line = _CACHE_LINE // np.dtype(str(stored.dtype)).itemsize
     row_lines = -(-stored_size // (span * height * line))
     lines_ahead = -(-row_lines // max(usual_tiles // choice.chunks, 1))
-    math.declare()
-    source = rounded_source(writer, kernel, choice.chunks, as_bits=math.kind == "bf16")
+    ukernel.declare()
+    source = rounded_source(writer, kernel, choice.chunks, as_bits=ukernel.kind == "bf16")
 
     def window_runs(
         corners: list[V.Index], start: V.Index, ahead: V.Index, blocks: range, channels: int
@@ -163,8 +165,8 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
         # Without gaps, the inputs under a kernel row are one run.
         gapless = channels == src.block and (window.dilation[1] == 1 or taps == 1)
         runs, run = (1, taps * channels) if gapless else (taps, channels)
-        steps: V.Index = -(-run // math.depth)
-        if math.spills_unrolled(is_scattered):
+        steps: V.Index = -(-run // ukernel.depth)
+        if ukernel.spills_unrolled(is_scattered):
             steps = writer.hidden(steps)
         with T.serial(blocks.start, blocks.stop) as block, T.serial(height) as ky:
             row = block * height + ky
@@ -179,8 +181,8 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
             with T.serial(runs) as kx:
 
                 def offsets(step: V.Index) -> Offsets:
-                    right = kx * window.dilation[1] * src.block + step * math.depth
-                    at = start + row * row_size + (kx * src.block + step * math.depth) * width
+                    right = kx * window.dilation[1] * src.block + step * ukernel.depth
+                    at = start + row * row_size + (kx * src.block + step * ukernel.depth) * width
                     return [corner + down + right for corner in corners], at
 
                 yield Run(steps, offsets)
@@ -196,10 +198,10 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
         fetched = turn * span * height * lines_ahead * line
         ahead = T.Bind((panel + 1) % panels.count * stored_size + tirx.min(fetched, stored_size))
         starts = [
-            V.load(writer.constants["starts"], panel * width + lane, math.lanes)
+            V.load(writer.constants["starts"], panel * width + lane, ukernel.lanes)
             if kernel.is_integer
-            else V.splat(0, "float32", math.lanes)
-            for lane in range(0, width, math.lanes)
+            else V.splat(0, "float32", ukernel.lanes)
+            for lane in range(0, width, ukernel.lanes)
         ]
         whole = span - bool(tail)
         parts = (range(whole), src.block), (range(whole, span), tail)
@@ -209,13 +211,13 @@ def _emit(writer: Writer, kernel: Kernel, choice: DirectChoice, math: Microkerne
             if blocks
             for run in window_runs(corners, start, ahead, blocks, channels)
         )
-        tile = math.multiply([starts] * len(pixels), source, weights, runs)
+        tile = ukernel.multiply([starts] * len(pixels), source, weights, runs)
         writer.write_tile(tile, pixels, panel * choice.blocks)
 
     per_part = panels.count // choice.parts
     inside = per_part if choice.panels_inside else 1
     groups = per_part // inside
-    with V.tasks(choice.parts * chunks * groups, costs.work(kernel, math)) as task:
+    with V.tasks(choice.parts * chunks * groups, costs.work(kernel, ukernel)) as task:
         chunk = T.Bind(task // groups % chunks)
         first_panel = T.Bind(task // (groups * chunks) * per_part + task % groups)
         first_tile, last_tile = share(tiles, chunk, chunks)

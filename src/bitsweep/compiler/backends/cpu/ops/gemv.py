@@ -24,7 +24,7 @@ from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Window
 from bitsweep.compiler.ir.packing import BUNDLE
 
-NAME = "one-row"
+NAME = "GEMV"
 _CHAINS = 2
 _CACHE_LINE = 64
 _BYTES_AHEAD = 2048
@@ -89,7 +89,7 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
                 start = T.Bind(((panel * groups + group) * bundles + bundle) * size)
                 for line in range(0, size, _CACHE_LINE):
                     V.prefetch(weights, start + line + _BYTES_AHEAD)
-                for column, own in enumerate(chains):
+                for column, partials in enumerate(chains):
                     codes = codes_in(
                         weights, start + column * storage.bits * lanes, storage.bits, lanes, "int32"
                     )
@@ -97,10 +97,12 @@ class Gemv(CpuAlgorithm[Conv, GemvChoice]):
                         x = tirx.Broadcast(
                             writer.source[group * span + bundle * BUNDLE + row], lanes
                         )
-                        own[row % _CHAINS].set(
-                            own[row % _CHAINS].get() + x * V.cast("float32", code)
-                        )
-            return [sum((chain.get() for chain in own[1:]), own[0].get()) for own in chains]
+                        chain = partials[row % _CHAINS]
+                        chain.set(chain.get() + x * V.cast("float32", code))
+            return [
+                sum((chain.get() for chain in partials[1:]), partials[0].get())
+                for partials in chains
+            ]
 
         with V.tasks(panels, kernel.weight_count // lanes) as panel:
             totals = [V.Register(V.splat(0, "float32", lanes)) for _ in range(columns)]

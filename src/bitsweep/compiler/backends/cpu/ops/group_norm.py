@@ -41,8 +41,8 @@ def _moments(writer: Writer, src: Layout, chunks: int) -> Buffer:
             whole = V.held(mean * V.like(mean, src.width) + rest)
             total.set(total.get() + whole)
             squares.set(squares.get() + spread + mean * (whole + rest))
-        for index, each in enumerate((total, squares)):
-            V.store(moments, (2 * part + index) * channels + block * lanes, each.get())
+        for index, moment in enumerate((total, squares)):
+            V.store(moments, (2 * part + index) * channels + block * lanes, moment.get())
     return moments
 
 
@@ -57,9 +57,9 @@ def _statistics(moments: Buffer, kernel: Kernel[GroupNorm], chunks: int) -> Buff
     with T.serial(src.batch) as image, T.serial(op.groups) as group:
         sums = [V.Register(tirx.const(0, "float64")) for _ in range(2)]
         with T.serial(chunks) as chunk, T.serial(size) as channel:
-            for index, each in enumerate(sums):
+            for index, moment in enumerate(sums):
                 start = (2 * (image * chunks + chunk) + index) * channels
-                each.set(each.get() + moments[start + group * size + channel])
+                moment.set(moment.get() + moments[start + group * size + channel])
         mean = V.held(sums[0].get() / count)
         variance = V.held(tirx.abs(sums[1].get() / count - mean * mean))
         gain = V.held(V.like(mean, 1) / tirx.sqrt(variance + V.like(mean, op.epsilon)))

@@ -82,8 +82,8 @@ class Normalization(RowAlgorithm[Normalize]):
         src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
         pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
         with V.tasks(chunks, src.count) as chunk:
-            own = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
-            with T.serial(*own) as index:
+            bounds = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
+            with T.serial(*bounds) as index:
                 pixel = nth_pixel(index, src.batch, src.height, src.width)
 
                 def read(block: V.Index) -> Expr:

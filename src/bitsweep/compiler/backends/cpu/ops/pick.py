@@ -43,7 +43,7 @@ class Pick(Operator):
     channels: tuple[int, ...]
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
-        dst, given = kernel.dst, sum(each.channels for each in kernel.sources)
+        dst, given = kernel.dst, sum(source.channels for source in kernel.sources)
         return f"pick_{dst.channels}of{given}", f"{dst.height}x{dst.width}"
 
     @property
@@ -58,9 +58,9 @@ class Pick(Operator):
         return kernel.dst.pixels * kernel.dst.channels * np.dtype(kernel.src.dtype).itemsize
 
     def origins(self, kernel: Kernel) -> Sequence[int] | None:
-        owners = _owners([each.channels for each in kernel.sources])[list(self.channels)]
+        owners = _owners([source.channels for source in kernel.sources])[list(self.channels)]
         first, *others = owners.reshape(-1, kernel.dst.channels).tolist()
-        return first if all(each == first for each in others) else None
+        return first if all(phase == first for phase in others) else None
 
 
 def _owners(widths: Sequence[int]) -> np.ndarray:
@@ -78,7 +78,7 @@ class _Shuffle(NamedTuple):
 def _shuffles(kernel: Kernel[Pick]) -> tuple[list[_Shuffle], np.ndarray]:
     """The different ones, and for each phase and block: which it is, then the blocks to load."""
     size, dst = kernel.block, kernel.dst
-    places = [(n, c) for n, each in enumerate(kernel.sources) for c in range(each.channels)]
+    places = [(n, c) for n, source in enumerate(kernel.sources) for c in range(source.channels)]
     channels = np.reshape(kernel.op.channels, (-1, dst.channels))
     found: dict[_Shuffle, int] = {}
     rows = []
@@ -142,7 +142,7 @@ def _pick(graph: Graph, call: Call, block: int = USUAL_BLOCK) -> KernelCall | No
     if len(shape_of(call) or ()) != 4 or not is_move(graph, call):
         return None
     tensor, moves, roundings = _traced(graph, call)
-    if not is_image(graph, tensor) or all(op_name(each) in RESHAPES for each in moves):
+    if not is_image(graph, tensor) or all(op_name(move) in RESHAPES for move in moves):
         return None
     if (channels := _channels(graph, sizes_of(tensor), moves)) is None:
         return None
@@ -153,7 +153,7 @@ def _pick(graph: Graph, call: Call, block: int = USUAL_BLOCK) -> KernelCall | No
             channels = np.array(inner.kernel.op.channels)[channels]
     for step in roundings:
         steps = followed_by(steps, step)
-    owners = _owners([sizes_of(each)[1] for each in parts])
+    owners = _owners([sizes_of(part)[1] for part in parts])
     used = np.unique(owners[channels])
     channels = (np.cumsum(np.isin(owners, used)) - 1)[channels]
     parts = tuple(parts[index] for index in used)
@@ -185,7 +185,7 @@ class Picking(RowAlgorithm[Pick]):
     def emit(self, writer: Writer, kernel: Kernel[Pick], choice: RowChunks) -> None:
         src, dst, lanes, table = kernel.src, kernel.dst, kernel.block, writer.constants["shuffles"]
         down, across = dst.height // src.height, dst.width // src.width
-        dtype = src.dtype if len({each.dtype for each in kernel.sources}) == 1 else "float32"
+        dtype = src.dtype if len({source.dtype for source in kernel.sources}) == 1 else "float32"
 
         def load(source: int, block: V.Index, pixel: Pixel) -> Expr:
             value = load_block(writer.sources[source], kernel.sources[source], block, pixel)
@@ -204,7 +204,8 @@ class Picking(RowAlgorithm[Pick]):
                             with T.serial(writer.hidden(src.width)) as x:
                                 pixel = Pixel(image, y // down, x)
                                 loaded = [
-                                    load(*each, pixel) for each in zip(sources, blocks, strict=True)
+                                    load(*place, pixel)
+                                    for place in zip(sources, blocks, strict=True)
                                 ]
                                 V.store(
                                     row, (x * across + phase) * lanes, tirx.Shuffle(loaded, order)

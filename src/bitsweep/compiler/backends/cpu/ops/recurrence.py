@@ -109,10 +109,10 @@ def _function(loop: Recurrence, choice: StepTiles, lanes: int) -> tirx.PrimFunc:
                         V.prefetch(weights, start + ahead)
                     for gate in range(gates):
                         weight = V.held(V.load(weights, start + gate * lanes, lanes))
-                        for row, own in enumerate(sums):
+                        for row, gate_sums in enumerate(sums):
                             source = tirx.Broadcast(out[last + row * hidden + unit], lanes)
-                            own[gate].set(own[gate].get() + source * weight)
-                for row, own in enumerate(sums):
+                            gate_sums[gate].set(gate_sums[gate].get() + source * weight)
+                for row, gate_sums in enumerate(sums):
                     place = (first_row + row) * hidden + vector * lanes
                     term = (time * rows + first_row + row) * gates * hidden + vector * lanes
                     cell, next_cell = ((steps + 1 + (step + i) % 2) * state + place for i in (0, 1))
@@ -120,13 +120,13 @@ def _function(loop: Recurrence, choice: StepTiles, lanes: int) -> tirx.PrimFunc:
                     value, *cells = _next_state(
                         loop,
                         [V.load(terms, term + gate * hidden, lanes) for gate in range(gates)],
-                        [each.get() for each in own],
+                        [total.get() for total in gate_sums],
                         V.load(out, kept, lanes),
                         V.load(bias, vector * lanes, lanes),
                     )
                     V.store(out, time * state + place, value)
-                    for each in cells:
-                        V.store(out, next_cell, each)
+                    for new_cell in cells:
+                        V.store(out, next_cell, new_cell)
 
             parts = choice.parts
             with T.serial(steps) as step, V.tasks(parts, rows * gates * hidden * vectors) as part:

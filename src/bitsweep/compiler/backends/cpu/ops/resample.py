@@ -43,7 +43,7 @@ class Taps:
     @classmethod
     def of(cls, positions: np.ndarray, weights: np.ndarray | float = 1.0) -> Self:
         both = np.atleast_2d(positions), np.broadcast_to(weights, np.atleast_2d(positions).shape)
-        return cls(*(tuple(map(tuple, each.tolist())) for each in both))
+        return cls(*(tuple(map(tuple, array.tolist())) for array in both))
 
     @property
     def only_picks(self) -> bool:
@@ -62,13 +62,13 @@ class Resample(Operator):
 
     @property
     def only_picks(self) -> bool:
-        return all(each.only_picks for each in self.taps)
+        return all(taps.only_picks for taps in self.taps)
 
     def writes_planes(self, kernel: Kernel) -> bool:
         return kernel.dst.dtype == "float32" and has_squares(kernel.dst)
 
     def origins(self, kernel: Kernel) -> Sequence[int] | None:
-        sums = np.concatenate([np.sum(each.weights, axis=0) for each in self.taps])
+        sums = np.concatenate([np.sum(taps.weights, axis=0) for taps in self.taps])
         return [0] * kernel.dst.channels if abs(sums - 1).max() < _ROUNDING else None
 
 
@@ -122,7 +122,7 @@ def _weighted(graph: Graph, call: Call) -> _Blend | None:
 
 
 def _summed(graph: Graph, call: Call) -> _Blend | None:
-    one, other = (_Blend.behind(graph, each) for each in call.args)
+    one, other = (_Blend.behind(graph, term) for term in call.args)
     if not (one and other and one.source.same_as(other.source)):
         return None
     axis = int(one.taps[0] == other.taps[0])

@@ -79,11 +79,11 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
 
     def _with_patch(self, kernel: Kernel[Conv], patch: int) -> Iterator[Ranked[WinogradChoice]]:
         isa, threads = self.machine, self.threads
-        math, total = self.multiplier(kernel), patch_count(kernel, patch)
+        ukernel, total = self.multiplier(kernel), patch_count(kernel, patch)
         inputs, outputs = kernel.src.blocks * kernel.block, kernel.dst.blocks * kernel.block
-        points, itemsize = (patch + 2) ** 2, 4 // math.depth
-        operand_lanes = math.lanes * math.depth
-        for pixels, blocks in costs.register_tiles(kernel, isa, math):
+        points, itemsize = (patch + 2) ** 2, 4 // ukernel.depth
+        operand_lanes = ukernel.lanes * ukernel.depth
+        for pixels, blocks in costs.register_tiles(kernel, isa, ukernel):
             if pixels > total:
                 continue
             panels = kernel.dst.blocks // blocks
@@ -95,20 +95,22 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
                 slots = costs.round_up(patches, pixels)
                 if patches > max(sizes) or (chunks - 1) * patches >= total:
                     continue
-                steps = chunks * slots // pixels * panels * points * inputs / math.depth
+                steps = chunks * slots // pixels * panels * points * inputs / ukernel.depth
                 input_bytes = points * slots * inputs * itemsize
-                multiply = steps * costs.step_time(kernel, math, pixels, blocks)
+                multiply = steps * costs.step_time(kernel, ukernel, pixels, blocks)
                 spilled = max(input_bytes - 2 * costs.CACHE_BYTES_PER_LANE * isa.lanes, 0)
                 multiply += costs.SPILLED_BYTE * chunks * panels * spilled
-                finish = chunks * patches * points * outputs / math.lanes * costs.OUTPUT_TRANSFORM
+                finish = (
+                    chunks * patches * points * outputs / ukernel.lanes * costs.OUTPUT_TRANSFORM
+                )
                 for parts in splits:
-                    vectors = points * inputs / min(operand_lanes, 2 * math.lanes)
+                    vectors = points * inputs / min(operand_lanes, 2 * ukernel.lanes)
                     prepare = chunks * parts * slots * vectors * costs.INPUT_TRANSFORM
                     time = (multiply + finish + prepare) * costs.imbalance(chunks * parts, threads)
                     choice = WinogradChoice(self.name, pixels, blocks, chunks, patch, parts)
                     transformed = points * inputs * outputs
                     # Between two runs of late weights, the sums are stored and loaded again.
-                    run = late_blocks(kernel, choice, math) * kernel.block / math.depth
+                    run = late_blocks(kernel, choice, ukernel) * kernel.block / ukernel.depth
                     transforming = chunks * transformed / operand_lanes * costs.WEIGHT_TRANSFORM
                     late = transforming + (costs.LATE_WEIGHTS + 2 / run) * multiply
                     raw_bytes = kernel.weight_bytes
@@ -129,7 +131,7 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
                             * outputs
                             / operand_lanes
                         )
-                        fused = rows * (pixels * (patch + 2) * math.cost + costs.ROW_TRANSFORM)
+                        fused = rows * (pixels * (patch + 2) * ukernel.cost + costs.ROW_TRANSFORM)
                         fused = (fused + finish + prepare) * costs.imbalance(
                             chunks * parts, threads
                         )
@@ -145,21 +147,21 @@ class Winograd(CpuAlgorithm[Conv, WinogradChoice]):
     ) -> Constants:
         """[panel][point][input][output] if transformed, else [panel][step][vector][tap][lane]."""
         (weights,) = data.weights
-        math, width = self.multiplier(kernel), choice.blocks * kernel.block
+        ukernel, width = self.multiplier(kernel), choice.blocks * kernel.block
         outputs, inputs = weights.shape[:2]
         padding = (0, -outputs % kernel.block), (0, -inputs % kernel.block), (0, 0)
         taps = np.pad(weights.reshape(outputs, inputs, 9), padding)
         if choice.late_weights:
             shape = (
                 -1,
-                width // math.lanes,
-                math.lanes,
-                taps.shape[1] // math.depth,
-                math.depth,
+                width // ukernel.lanes,
+                ukernel.lanes,
+                taps.shape[1] // ukernel.depth,
+                ukernel.depth,
                 9,
             )
             ordered = taps.reshape(shape).transpose(0, 3, 1, 5, 2, 4).ravel()
-            packing = late_packing(kernel, choice, math)
+            packing = late_packing(kernel, choice, ukernel)
             stored = packing.encode(ordered, weights, None) if packing else {"weights": ordered}
             if self.in_bytes:
                 stored["raised"] = _raised(taps, kernel.block)

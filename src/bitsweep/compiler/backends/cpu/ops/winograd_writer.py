@@ -59,23 +59,31 @@ def patch_count(kernel: Kernel, m: int) -> int:
     return kernel.dst.batch * -(-kernel.dst.height // m) * -(-kernel.dst.width // m)
 
 
-def late_blocks(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel) -> int:
+def late_blocks(kernel: Kernel, choice: WinogradChoice, ukernel: VectorMicrokernel) -> int:
     """How many input blocks of weights are transformed at a time, so that they stay cached."""
     block_bytes = (
-        (choice.patch + 2) ** 2 * kernel.block * choice.blocks * kernel.block * 4 // math.depth
+        (choice.patch + 2) ** 2 * kernel.block * choice.blocks * kernel.block * 4 // ukernel.depth
     )
-    limit = max(_LATE_WEIGHT_BYTES_PER_LANE * math.lanes // block_bytes, 1)
+    limit = max(_LATE_WEIGHT_BYTES_PER_LANE * ukernel.lanes // block_bytes, 1)
     return max(n for n in range(1, limit + 1) if kernel.src.blocks % n == 0)
 
 
-def late_packing(kernel: Kernel, choice: WinogradChoice, math: VectorMicrokernel) -> Packing | None:
+def late_packing(
+    kernel: Kernel, choice: WinogradChoice, ukernel: VectorMicrokernel
+) -> Packing | None:
     if not kernel.conv.weights.storage:
         return None
-    steps = kernel.src.blocks * kernel.block // math.depth
-    vectors = choice.blocks * kernel.block // math.lanes
-    lanes = math.lanes * math.depth
+    steps = kernel.src.blocks * kernel.block // ukernel.depth
+    vectors = choice.blocks * kernel.block // ukernel.lanes
+    lanes = ukernel.lanes * ukernel.depth
     return Packing(
-        kernel.conv.weights.storage, steps, 9 * vectors, lanes, math.depth, kernel.block, repeats=9
+        kernel.conv.weights.storage,
+        steps,
+        9 * vectors,
+        lanes,
+        ukernel.depth,
+        kernel.block,
+        repeats=9,
     )
 
 
@@ -86,7 +94,7 @@ class WinogradWriter:
     writer: Writer
     kernel: Kernel
     choice: WinogradChoice
-    math: VectorMicrokernel
+    ukernel: VectorMicrokernel
     in_bytes: bool
 
     def __post_init__(self) -> None:
@@ -102,18 +110,18 @@ class WinogradWriter:
         self.input_type = "uint8" if self.in_bytes else self.operand
         # A spare cache line per point keeps the points of a patch in different cache sets.
         self.input_pitch = (
-            self.kernel.src.blocks * self.slots + max(self.math.depth, 2)
+            self.kernel.src.blocks * self.slots + max(self.ukernel.depth, 2)
         ) * self.block
         self.sum_pitch = self.slots * self.width + self.block
 
     def emit(self) -> None:
         choice, points = self.choice, self.side**2
         panels = self.kernel.dst.blocks // choice.blocks // choice.parts
-        work = self.kernel.multiply_adds // self.math.lanes
+        work = self.kernel.multiply_adds // self.ukernel.lanes
         with V.tasks(choice.chunks * choice.parts, work) as task:
             chunk, part = T.Bind(task // choice.parts), T.Bind(task % choice.parts)
             inputs = T.alloc_buffer((points * self.input_pitch,), self.input_type)
-            sums = T.alloc_buffer((points * self.sum_pitch,), self.math.accumulator)
+            sums = T.alloc_buffer((points * self.sum_pitch,), self.ukernel.accumulator)
             self.transform_inputs(inputs, chunk)
             with T.serial(part * panels, (part + 1) * panels) as panel:
                 if choice.in_registers:
@@ -135,7 +143,7 @@ class WinogradWriter:
 
     def halves(self, emit_one: Callable[[V.Index, int], None]) -> None:
         """Transform one native vector at a time, which halves the register pressure on AVX2."""
-        lanes = min(self.block, self.math.lanes * self.math.depth)
+        lanes = min(self.block, self.ukernel.lanes * self.ukernel.depth)
         with T.serial(self.block // lanes) as part:
             emit_one(part * lanes, lanes)
 
@@ -181,8 +189,8 @@ class WinogradWriter:
         `each_block` is called with a running count of the blocks multiplied so far.
         """
         inputs, weights, sums = buffers
-        math, pixels, (first, count) = self.math, self.choice.pixels, blocks
-        steps = self.block // math.depth
+        ukernel, pixels, (first, count) = self.ukernel, self.choice.pixels, blocks
+        steps = self.block // ukernel.depth
 
         def runs(point: V.Index, index: V.Index) -> Iterator[Run]:
             with T.serial(count) as block:
@@ -190,20 +198,21 @@ class WinogradWriter:
 
                 def offsets(step: V.Index) -> Offsets:
                     slot = (first + block) * self.slots + index * pixels
-                    x = point * self.input_pitch + slot * self.block + step * math.depth
-                    w = weight_offset(point) + (block * self.block + step * math.depth) * self.width
+                    depth = step * ukernel.depth
+                    x = point * self.input_pitch + slot * self.block + depth
+                    w = weight_offset(point) + (block * self.block + depth) * self.width
                     return [x + p * self.block for p in range(pixels)], w
 
                 yield Run(steps, offsets)
 
         with T.serial(self.side**2) as point, T.serial(self.tiles) as index:
             start = point * self.sum_pitch + index * pixels * self.width
-            columns = range(0, self.width, math.lanes)
+            columns = range(0, self.width, ukernel.lanes)
             positions = [[start + p * self.width + at for at in columns] for p in range(pixels)]
-            starts = math.zeros(pixels, len(columns))
+            starts = ukernel.zeros(pixels, len(columns))
             if resume:
-                starts = [[V.load(sums, at, math.lanes) for at in row] for row in positions]
-            tile = math.multiply(starts, inputs, weights, runs(point, index))
+                starts = [[V.load(sums, at, ukernel.lanes) for at in row] for row in positions]
+            tile = ukernel.multiply(starts, inputs, weights, runs(point, index))
             for row, registers in zip(positions, tile, strict=True):
                 for at, register in zip(row, registers, strict=True):
                     V.store(sums, at, register.get())
@@ -222,7 +231,7 @@ class WinogradWriter:
 
     def late_weights(self, panel: V.Index) -> tuple[Buffer, V.Index, int]:
         """A panel's taps, where they start, and how many elements store them."""
-        if packing := late_packing(self.kernel, self.choice, self.math):
+        if packing := late_packing(self.kernel, self.choice, self.ukernel):
             taps = unpacked(self.writer, packing, self.kernel.conv.weights.dtype, panel)
             return taps, 0, packing.stored_bytes
         size = self.kernel.src.blocks * self.block * self.width * 9
@@ -237,15 +246,15 @@ class WinogradWriter:
         self.multiply(buffers, (0, blocks), lambda point: start + point * slab, fetch, False)
 
     def multiply_late(self, inputs: Buffer, sums: Buffer, panel: V.Index) -> None:
-        math, total, points = self.math, self.kernel.src.blocks, self.side**2
-        blocks = late_blocks(self.kernel, self.choice, math)
-        slab, lanes = blocks * self.block * self.width, math.lanes * math.depth
-        pitch = slab + max(math.depth, 2) * self.block
+        ukernel, total, points = self.ukernel, self.kernel.src.blocks, self.side**2
+        blocks = late_blocks(self.kernel, self.choice, ukernel)
+        slab, lanes = blocks * self.block * self.width, ukernel.lanes * ukernel.depth
+        pitch = slab + max(ukernel.depth, 2) * self.block
         weights = T.alloc_buffer((points * pitch,), self.operand)
         taps, first, stored = self.late_weights(panel)
         stored_slab = stored // (total // blocks)
         with T.serial(points * self.sum_pitch // self.block) as i:
-            V.store(sums, i * self.block, V.splat(0, math.accumulator, self.block))
+            V.store(sums, i * self.block, V.splat(0, ukernel.accumulator, self.block))
         with T.serial(total // blocks) as part:
             start = T.Bind(first + part * slab * 9)
             with T.serial(slab // lanes) as vector:
@@ -268,9 +277,9 @@ class WinogradWriter:
 
         The panel is read once for each row of points, whose sums make up the register tile.
         """
-        math, pixels, side = self.math, self.choice.pixels, self.side
-        blocks, steps = self.kernel.src.blocks, self.block // math.depth
-        lanes, vectors = math.lanes * math.depth, self.width // math.lanes
+        ukernel, pixels, side = self.ukernel, self.choice.pixels, self.side
+        blocks, steps = self.kernel.src.blocks, self.block // ukernel.depth
+        lanes, vectors = ukernel.lanes * ukernel.depth, self.width // ukernel.lanes
         weights, start, stored = self.late_weights(panel)
         passes = self.tiles * vectors * side
         fetch = self.prefetcher((panel + 1) * stored, stored, passes * blocks * steps)
@@ -283,29 +292,29 @@ class WinogradWriter:
 
         with T.serial(self.tiles) as index, T.serial(vectors) as vector:
             for row in range(side):
-                zero = V.splat(0, math.accumulator, math.lanes)
+                zero = V.splat(0, ukernel.accumulator, ukernel.lanes)
                 tile = [[V.Register(zero) for _ in range(pixels)] for _ in range(side)]
                 with T.serial(blocks) as block, T.serial(self.writer.hidden(steps)) as step:
                     fetch(
                         (((index * vectors + vector) * side + row) * blocks + block) * steps + step
                     )
                     first = start + ((block * steps + step) * vectors + vector) * 9 * lanes
-                    x = (block * self.slots + index * pixels) * self.block + step * math.depth
+                    x = (block * self.slots + index * pixels) * self.block + step * ukernel.depth
                     for column, weight in enumerate(map(V.held, row_of_weights(first, row))):
                         for p, total in enumerate(tile[column]):
                             at = (row * side + column) * self.input_pitch + x + p * self.block
-                            math.add_product(total, math.activation(inputs, at), weight)
+                            ukernel.add_product(total, ukernel.activation(inputs, at), weight)
                 for column, p in np.ndindex(side, pixels):
                     at = (row * side + column) * self.sum_pitch + (index * pixels + p) * self.width
-                    V.store(sums, at + vector * math.lanes, tile[column][p].get())
+                    V.store(sums, at + vector * ukernel.lanes, tile[column][p].get())
 
     def transform_outputs(
         self, sums: Buffer, chunk: V.Index, panel: V.Index, block: V.Index
     ) -> None:
-        dst, m, lanes = self.kernel.dst, self.choice.patch, self.math.lanes
+        dst, m, lanes = self.kernel.dst, self.choice.patch, self.ukernel.lanes
         channel_block = T.Bind(panel * self.choice.blocks + block)
         write = self.writer.writer(channel_block)
-        patch = T.alloc_buffer((m * m * self.block,), self.math.accumulator)
+        patch = T.alloc_buffer((m * m * self.block,), self.ukernel.accumulator)
         with T.serial(self.patches) as slot:
             with T.serial(self.block // lanes) as half:
                 start = slot * self.width + block * self.block + half * lanes
@@ -321,8 +330,8 @@ class WinogradWriter:
             with T.serial(height) as i, T.serial(width) as j:
                 multiple = V.load(patch, (i * m + j) * self.block, self.block)
                 if self.in_bytes:
-                    own = ((channel_block * m + i) * m + j) * self.block
-                    multiple -= V.load(self.writer.constants["raised"], own, self.block)
+                    entry = ((channel_block * m + i) * m + j) * self.block
+                    multiple -= V.load(self.writer.constants["raised"], entry, self.block)
                     multiple = V.reinterpret("uint32", multiple)
                 write(self.true_sum(multiple, channel_block), Pixel(at.image, at.y + i, at.x + j))
 

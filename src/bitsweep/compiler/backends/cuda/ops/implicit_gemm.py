@@ -191,7 +191,7 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
         name = self.name
         if kernel.op.groups > 1 or _algorithm_for(kernel, self.machine) != name:
             return
-        slots = sorted({min(each, Weights(kernel).stages) for each in _SLOTS})
+        slots = sorted({min(count, Weights(kernel).stages) for count in _SLOTS})
         sizes = product(_WARP_TILES[name], _WARPS.get(name, _WARPS["gemm"]), slots)
         for fragments, warps, stages in sizes:
             choice = GemmChoice(name, *fragments, *warps, stages)

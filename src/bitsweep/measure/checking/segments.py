@@ -1,9 +1,9 @@
-"""The check of a library whose kernels can be watched, in stretches of a few ONNX nodes.
+"""The check of a library whose kernels can be watched, in segments of a few ONNX nodes.
 
-The file's nodes run one by one. Wherever a kernel's result lies within the slack of a tensor, the
-nodes after it go on from the kernel's values. So each stretch runs on the library's own inputs,
+The file's nodes run one by one. Wherever a kernel's result lies within the tolerance of a tensor,
+the nodes after it go on from the kernel's values. So each segment runs on the library's own inputs,
 and differences of one step cannot grow with depth. Only a kernel that states that it fuses several
-layers may lie within the slack that is carried through so many.
+layers may lie within the tolerance that is carried through so many.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ from bitsweep.graph.external import array_in
 from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute, captured
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
-from bitsweep.measure.checking.slack import LAYERS, SUMS, Tensor, as_numbers, evaluate
+from bitsweep.measure.checking.tolerance import LAYERS, SUMS, Tensor, as_numbers, evaluate
 from bitsweep.measure.checking.trace import KernelResult, Match, Trace, shares_used
 
 _SAME_TENSOR = 1e-3
@@ -40,28 +40,29 @@ class _Seen:
     is_scores: bool = False
     """Whether the last layer was a product of two activations, as attention's first is."""
     fused: Tensor | None = None
-    """The tensor with the slack of all those layers, if one kernel might compute them."""
+    """The tensor with the tolerance of all those layers, if one kernel might compute them."""
 
 
 @dataclass
 class Findings:
-    """Over all the inputs so far. `error` is the largest share of its slack that a float used.
+    """Over all the inputs so far. `error` is the largest share of its tolerance that a float used.
 
-    `ranges` holds the lowest and highest value of each layer's result.
+    `ranges` holds the lowest and highest value of each layer's result, and `nonzero` names the
+    outputs that were not all zeros.
     """
 
     error: float = 0.0
     calls: int = 0
     confirmed: int = 0
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    heard: set[str] = field(default_factory=set)
+    nonzero: set[str] = field(default_factory=set)
 
     @property
     def silent_layers(self) -> list[str]:
         return [name for name, (low, high) in self.ranges.items() if low == high]
 
 
-class Stretches:
+class Segments:
     def __init__(self, model: onnx.ModelProto, threads: int) -> None:
         if any(node.op_type == _SPELLED_OUT for node in model.graph.node):
             # Its rounding is only seen as one among the nodes of its definition.
@@ -70,10 +71,10 @@ class Stretches:
             )
         graph, self._runner = model.graph, NodeRunner(model, threads)
         self._constants = {
-            each.name: Tensor(array_in(each), is_constant=True) for each in graph.initializer
+            stored.name: Tensor(array_in(stored), is_constant=True) for stored in graph.initializer
         }
-        self._inputs = [each.name for each in graph.input if each.name not in self._constants]
-        self.outputs = [each.name for each in graph.output]
+        self._inputs = [value.name for value in graph.input if value.name not in self._constants]
+        self.outputs = [value.name for value in graph.output]
         self._nodes = [(node, [*node.input, *captured(node)]) for node in graph.node]
         self._makers = {name: i for i, node in enumerate(graph.node) for name in node.output}
         self._computed, self._room = set[str](), _KEPT_BYTES
@@ -82,7 +83,7 @@ class Stretches:
     def check(self, inputs: list[np.ndarray], trace: Trace, outputs: list[np.ndarray]) -> None:
         """Raises WrongLibraryError, or adds to the findings."""
         tensors = {**self._constants, **dict(zip(self._inputs, map(Tensor, inputs), strict=True))}
-        seen = {name: _Seen(each.values.shape) for name, each in tensors.items()}
+        seen = {name: _Seen(tensor.values.shape) for name, tensor in tensors.items()}
         found: set[int] = set()
         readers = Counter([*self.outputs, *(name for _, read in self._nodes for name in read)])
         for node, read in self._nodes:
@@ -121,15 +122,15 @@ class Stretches:
         depth = max(depths, default=0)
         if node.op_type in LAYERS:
             if depth:
-                # Through layer after layer, slack would grow until anything lay within it.
-                inputs = [each and replace(each, slack=None) for each in inputs]
+                # Through layer after layer, tolerance would grow until anything lay within it.
+                inputs = [tensor and replace(tensor, tolerance=None) for tensor in inputs]
             # The importer moves Gemm's factor into the kernel before it.
             depth = depth + 1 if attribute(node, "alpha", 1) == 1 else 1
         is_scores = any(seen[name].is_scores for name in read if name)
         if node.op_type in LAYERS:
             is_scores = node.op_type == "MatMul" and not any(x and x.is_constant for x in inputs)
         elif node.op_type == "Softmax" and is_scores and depth == 1:
-            # One kernel may compute all of attention, so the slack goes on to its second product.
+            # One kernel may compute all of attention, so the tolerance reaches its second product.
             depth, is_scores = 0, False
         results = evaluate(node, inputs, self._runner)
         fused_results: Sequence[Tensor | None] = [None] * len(results)
@@ -145,7 +146,7 @@ class Stretches:
                 seen[name].depth = 0
             elif matches := _matches(trace, tensor, fused, depth):
                 found.update(result.call for result, _, _ in matches)
-                first = min((result for result, _, _ in matches), key=lambda each: each.call)
+                first = min((result for result, _, _ in matches), key=lambda result: result.call)
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
                 tensors[name] = self._adopt(name, tensor, matches, depth)
                 if node.op_type == "DequantizeLinear":
@@ -155,10 +156,10 @@ class Stretches:
         self, adopted: Tensor, node: onnx.NodeProto, inputs: list[Tensor | None]
     ) -> Tensor:
         """Another kernel may read the same integers, and round differently as it scales them."""
-        exact = [tensor and replace(tensor, slack=None) for tensor in inputs]
-        rounding = evaluate(node, exact, self._runner)[0].slack
-        slacks = [slack for slack in (adopted.slack, rounding) if slack is not None]
-        return replace(adopted, slack=np.fmax.reduce(slacks)) if slacks else adopted
+        exact = [tensor and replace(tensor, tolerance=None) for tensor in inputs]
+        rounding = evaluate(node, exact, self._runner)[0].tolerance
+        tolerances = [part for part in (adopted.tolerance, rounding) if part is not None]
+        return replace(adopted, tolerance=np.fmax.reduce(tolerances)) if tolerances else adopted
 
     def _keep(self, name: str, constant: Tensor) -> None:
         """A large model's dequantized weights are computed again for each input."""
@@ -181,15 +182,15 @@ class Stretches:
                 # The result could be that of a neighbouring tensor, which is nearly the same.
                 want = as_numbers(tensor.values)
                 spreads.append(np.minimum(2 * np.abs(want - values), _SAME_TENSOR * np.abs(want)))
-                # A half on the edge between two steps uses all its slack, as an integer does.
+                # A half on the edge between two steps uses all its tolerance, as an integer does.
                 is_rounded = tensor.values.itemsize <= 2
                 self.findings.error = max(self.findings.error, 0 if is_rounded else share)
         if depth:
             low, high = self.findings.ranges.get(name, (np.inf, -np.inf))
             self.findings.ranges[name] = min(low, values.min()), max(high, values.max())
-        slack = np.fmax.reduce([np.zeros_like(values), *spreads]) if spreads else None
-        slack = None if slack is None or not slack.any() else np.asarray(slack)
-        return replace(tensor, values=np.asarray(values, tensor.values.dtype), slack=slack)
+        tolerance = np.fmax.reduce([np.zeros_like(values), *spreads]) if spreads else None
+        tolerance = None if tolerance is None or not tolerance.any() else np.asarray(tolerance)
+        return replace(tensor, values=np.asarray(values, tensor.values.dtype), tolerance=tolerance)
 
     def _check_output(
         self,
@@ -207,7 +208,7 @@ class Stretches:
             fault = f" Output {name!r} differs in {wrong} of {got.size} values, such as {worst}."
             raise self._blame(name, seen, trace, found, fault)
         if got.size and (not is_float(got.dtype) or got.any()):
-            self.findings.heard.add(name)
+            self.findings.nonzero.add(name)
 
     def _check_scores(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int]
@@ -215,37 +216,38 @@ class Stretches:
         """Wrong scores often keep their winner, so a layer before a decision must be seen."""
         if seen[name].result or not seen[name].depth:
             return
-        nodes = self._stretch(name, seen, trace, found)
+        nodes = self._segment(name, seen, trace, found)
         shapes = [seen[n.output[0]].shape for n in nodes if n.op_type in ("Conv", "Gemm", "MatMul")]
         # Transposed and 3-D convolutions are put together from the results of other layers.
         sizes = {prod(shape) for shape in shapes if len(shape) <= 4}
         if any(e.is_ours and e.size in sizes for e in _suspects(nodes, seen, trace, found)):
             raise self._blame(name, seen, trace, found, "")
 
-    def _stretch(
+    def _segment(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int]
     ) -> list[onnx.NodeProto]:
         nodes = [self._nodes[i][0] for i in self._unconfirmed(name, seen)]
         nodes = _past_sound_scores(nodes, seen)
         suspects = _suspects(nodes, seen, trace, found) if nodes else []
-        return list(_first_stretch(nodes, max((result.layers for result in suspects), default=1)))
+        return list(_first_segment(nodes, max((result.layers for result in suspects), default=1)))
 
     def _blame(
         self, name: str, seen: dict[str, _Seen], trace: Trace, found: set[int], effect: str
     ) -> WrongLibraryError:
-        """Names the first stretch on the way to a tensor that no kernel's result confirmed."""
-        if not (nodes := self._stretch(name, seen, trace, found)):
+        """Names the first segment on the way to a tensor that no kernel's result confirmed."""
+        if not (nodes := self._segment(name, seen, trace, found)):
             return WrongLibraryError.because(
                 f"it does not return what its kernels computed.{effect}"
             )
         sizes = {prod(seen[output].shape) for node in nodes for output in node.output if output}
         later = _suspects(nodes, seen, trace, found)
-        fitting = [each for each in later if each.size in sizes] or later
-        kernel = next((each for each in fitting if each.is_ours), fitting[0] if fitting else None)
+        fitting = [result for result in later if result.size in sizes] or later
+        ours = [result for result in fitting if result.is_ours]
+        kernel = next(iter(ours or fitting), None)
         names = [f"{node.op_type} {node.name or node.output[0]!r}" for node in nodes]
-        listed = ", ".join(names[:_MOST_NAMED] + ["..."] * (len(names) > _MOST_NAMED))
-        own = kernel and f"its kernel {kernel.kernel} (call {kernel.call}) does not give"
-        who = own or "no kernel gives"
+        listed = ", ".join(names if len(names) <= _MOST_NAMED else [*names[:_MOST_NAMED], "..."])
+        culprit = kernel and f"its kernel {kernel.kernel} (call {kernel.call}) does not give"
+        who = culprit or "no kernel gives"
         return WrongLibraryError.because(
             f"{who} what the ONNX nodes {listed} give on its inputs.{effect}"
         )
@@ -260,7 +262,7 @@ class Stretches:
             if index is not None and index not in nodes:
                 nodes.add(index)
                 waiting += [
-                    each for each in self._nodes[index][1] if each and not seen[each].result
+                    source for source in self._nodes[index][1] if source and not seen[source].result
                 ]
         return sorted(nodes)
 
@@ -281,7 +283,7 @@ def _past_sound_scores(nodes: list[onnx.NodeProto], seen: dict[str, _Seen]) -> l
     return nodes
 
 
-def _first_stretch(nodes: Sequence[onnx.NodeProto], layers: int) -> Iterator[onnx.NodeProto]:
+def _first_segment(nodes: Sequence[onnx.NodeProto], layers: int) -> Iterator[onnx.NodeProto]:
     """Up to where a second kernel would start, if the first has so many layers."""
     starts = 0
     for node in nodes:
@@ -294,7 +296,7 @@ def _first_stretch(nodes: Sequence[onnx.NodeProto], layers: int) -> Iterator[onn
 def _suspects(
     nodes: Sequence[onnx.NodeProto], seen: dict[str, _Seen], trace: Trace, found: set[int]
 ) -> list[KernelResult]:
-    """The unexplained results that came after a stretch's inputs."""
-    sources = (seen[each].result for each in nodes[0].input if each)
-    start = max((each.call for each in sources if each), default=0)
-    return [each for each in trace.results if each.call > start and each.call not in found]
+    """The unexplained results that came after a segment's inputs."""
+    sources = (seen[source].result for source in nodes[0].input if source)
+    start = max((result.call for result in sources if result), default=0)
+    return [result for result in trace.results if result.call > start and result.call not in found]

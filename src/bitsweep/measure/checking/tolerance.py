@@ -1,6 +1,6 @@
 """How far each element of a node's result may lie from ONNX Runtime's in a right library.
 
-The slack follows each element through the nodes. So a score beside a box keeps its own small
+The tolerance follows each element through the nodes. So a score beside a box keeps its own small
 tolerance, and a rounded value may differ only where it lay on the edge between two steps.
 """
 
@@ -23,7 +23,7 @@ _SUM = 1e-5
 """Of the sum of a layer's products' sizes. Winograd needs the most."""
 _WINOGRAD_SPREAD = 0.25
 """Its transforms carry the error of a large value to the pixels around it."""
-_CURVE, _CURVE_NEAR_ZERO = 2e-4, 2e-6
+_ACTIVATION, _ACTIVATION_NEAR_ZERO = 2e-4, 2e-6
 _MIXING = 1e-4
 _DENORMAL = 1e-30
 
@@ -56,19 +56,19 @@ _QDQ = {"QuantizeLinear", "DequantizeLinear"}
 _TO_WHOLE = {"Ceil", "Floor", "Round"}
 _KEEP_WHOLE = {"Add", "Clip", "Identity", "Max", "Min", "Sub"}
 
-Slack = np.ndarray | None
+Tolerance = np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Without `slack`, a right library holds just these values.
+    """Without `tolerance`, a right library holds just these values.
 
     Floats that were rounded to whole numbers, `is_whole`, carry no error of arithmetic. The least
     one would let a cast to integers cut a whole step off each.
     """
 
     values: np.ndarray
-    slack: Slack = None
+    tolerance: Tolerance = None
     is_constant: bool = False
     is_whole: bool = False
 
@@ -82,19 +82,19 @@ def as_numbers(array: np.ndarray) -> np.ndarray:
 def evaluate(
     node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
 ) -> list[Tensor]:
-    """A node's results, each with its slack."""
+    """A node's results, each with its tolerance."""
     step = _Step(node, inputs, runner)
-    if all(each is None or each.is_constant for each in inputs):
+    if all(tensor is None or tensor.is_constant for tensor in inputs):
         return [Tensor(result, is_constant=True) for result in step.results]
     with np.errstate(all="ignore"):
-        slacks = _rule_for(node.op_type)(step)
+        tolerances = _rule_for(node.op_type)(step)
     return [
         Tensor(
             result,
-            None if slack is None or not slack.any() else np.asarray(slack),
+            None if tolerance is None or not tolerance.any() else np.asarray(tolerance),
             is_whole=step.gives_whole,
         )
-        for result, slack in zip(step.results, slacks, strict=True)
+        for result, tolerance in zip(step.results, tolerances, strict=True)
     ]
 
 
@@ -103,8 +103,8 @@ class _Step:
         self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
     ) -> None:
         self.node, self.runner = node, runner
-        self.arrays = [None if each is None else each.values for each in inputs]
-        self.given = {index: each for index, each in enumerate(inputs) if each is not None}
+        self.arrays = [None if tensor is None else tensor.values for tensor in inputs]
+        self.given = {index: tensor for index, tensor in enumerate(inputs) if tensor is not None}
         self.results = self.run({})
 
     @property
@@ -124,13 +124,17 @@ class _Step:
         return self.runner(self.node, arrays)
 
     def margins(self, share: float) -> dict[int, np.ndarray]:
-        """By input: its slack, and for floats a share of its values more."""
+        """By input: its tolerance, and for floats a share of its values more."""
         margins = {}
-        for index, each in self.given.items():
-            if share and is_float(each.values.dtype) and not (each.is_constant or each.is_whole):
-                margins[index] = _plus(_sizes(each.values, share), each.slack)
-            elif each.slack is not None:
-                margins[index] = each.slack
+        for index, tensor in self.given.items():
+            if (
+                share
+                and is_float(tensor.values.dtype)
+                and not (tensor.is_constant or tensor.is_whole)
+            ):
+                margins[index] = _plus(_sizes(tensor.values, share), tensor.tolerance)
+            elif tensor.tolerance is not None:
+                margins[index] = tensor.tolerance
         return margins
 
     def change(self, margins: dict[int, np.ndarray]) -> list[np.ndarray]:
@@ -145,7 +149,7 @@ class _Step:
         ]
 
     @property
-    def exact(self) -> list[Slack]:
+    def exact(self) -> list[Tolerance]:
         return [None] * len(self.results)
 
 
@@ -159,8 +163,8 @@ def _sizes(array: np.ndarray, share: float = 1.0) -> np.ndarray:
     return _finite(sizes)
 
 
-def _plus(array: np.ndarray, slack: Slack) -> np.ndarray:
-    return array if slack is None else array + slack
+def _plus(array: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    return array if tolerance is None else array + tolerance
 
 
 def _distance(moved: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -183,11 +187,11 @@ def _rms(array: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(array, dtype=np.float64)))) if array.size else 0.0
 
 
-def _total(slacks: Iterable[np.ndarray]) -> Slack:
-    return reduce(np.add, listed) if (listed := list(slacks)) else None
+def _total(tolerances: Iterable[np.ndarray]) -> Tolerance:
+    return reduce(np.add, listed) if (listed := list(tolerances)) else None
 
 
-def _picking(step: _Step) -> Sequence[Slack]:
+def _picking(step: _Step) -> Sequence[Tolerance]:
     """These compute nothing, and no result falls as an input rises. Indices count as exact."""
     margins = {
         index: margin
@@ -199,23 +203,25 @@ def _picking(step: _Step) -> Sequence[Slack]:
     return step.change(margins) if margins else step.exact
 
 
-def _elementwise(step: _Step) -> Sequence[Slack]:
+def _elementwise(step: _Step) -> Sequence[Tolerance]:
     operator, result = step.node.op_type, step.results[0]
     margins = step.margins(ROUNDING)
     # A computed zero point may be one off, but what is added here is subtracted again later.
-    zero_slack = margins.pop(2, None) if operator in _QDQ else None
+    zero_tolerance = margins.pop(2, None) if operator in _QDQ else None
     parts = [step.change({index: margin})[0] for index, margin in margins.items()]
-    if operator == "QuantizeLinear" and zero_slack is not None:
+    if operator == "QuantizeLinear" and zero_tolerance is not None:
         bounds = ml_dtypes.iinfo(result.dtype)
-        parts.append(as_numbers(np.isin(result, (bounds.min, bounds.max))) * zero_slack.max())
+        parts.append(as_numbers(np.isin(result, (bounds.min, bounds.max))) * zero_tolerance.max())
     if operator == "Mul" and len(margins) == 2:
         # Where both factors are zero, neither moves the product alone.
         parts.append(margins[0] * margins[1])
     if is_float(result.dtype) and not step.gives_whole:
-        parts.append(_sizes(result, _CURVE if operator in _ACTIVATIONS | _POWERS else ROUNDING))
+        parts.append(
+            _sizes(result, _ACTIVATION if operator in _ACTIVATIONS | _POWERS else ROUNDING)
+        )
         if operator in _ACTIVATIONS | _POWERS:
             parts.append(
-                np.array(_CURVE_NEAR_ZERO if operator in _ACTIVATIONS else _DENORMAL, "f4")
+                np.array(_ACTIVATION_NEAR_ZERO if operator in _ACTIVATIONS else _DENORMAL, "f4")
             )
     if operator == "DequantizeLinear" and not is_float((stored := step.given[0].values).dtype):
         # Kernels subtract the zero point after they scale, which rounds at that size.
@@ -224,72 +230,74 @@ def _elementwise(step: _Step) -> Sequence[Slack]:
     return [_total(parts)]
 
 
-def _sum(step: _Step) -> Sequence[Slack]:
+def _sum(step: _Step) -> Sequence[Tolerance]:
     terms = step.given[0].values.size / max(step.results[0].size, 1)
     margins = step.margins(ROUNDING * max(1, terms**0.5 / 8))
     return step.change({0: margins[0]}) if 0 in margins else step.exact
 
 
-def _layer(step: _Step) -> Sequence[Slack]:
+def _layer(step: _Step) -> Sequence[Tolerance]:
     node, result, given = copy(step.node), step.results[0], step.given
     if node.op_type == "MatMulInteger":
         return [_integer_product(step)]
-    for each in node.attribute:
-        if each.type == onnx.AttributeProto.FLOAT:
-            each.f = abs(each.f)
+    for setting in node.attribute:
+        if setting.type == onnx.AttributeProto.FLOAT:
+            setting.f = abs(setting.f)
     share = _SUM if is_float(result.dtype) else 0
     factors = range(len(given) if node.op_type == "Einsum" else 2)
 
     def operand(index: int, uncertain: int) -> np.ndarray | None:
         if index not in given:
             return None
-        values, slack = given[index].values, given[index].slack
+        values, tolerance = given[index].values, given[index].tolerance
         if index in factors and index != uncertain:
             return np.asarray(np.abs(values))
-        return np.asarray(_plus(_sizes(values, share), slack), values.dtype)
+        return np.asarray(_plus(_sizes(values, share), tolerance), values.dtype)
 
     parts = [
         as_numbers(step.runner(node, [operand(i, uncertain) for i in range(len(step.arrays))])[0])
         for uncertain in factors
-        if uncertain == 0 or given[uncertain].slack is not None
+        if uncertain == 0 or given[uncertain].tolerance is not None
     ]
-    slack = _finite(reduce(np.add, parts))
-    if node.op_type.startswith("Conv") and max(given[1].values.shape[2:]) > 1 and slack.size:
-        slack += _WINOGRAD_SPREAD * slack.max(tuple(range(2, slack.ndim)), keepdims=True)
-    return [slack]
+    tolerance = _finite(reduce(np.add, parts))
+    if node.op_type.startswith("Conv") and max(given[1].values.shape[2:]) > 1 and tolerance.size:
+        tolerance += _WINOGRAD_SPREAD * tolerance.max(
+            tuple(range(2, tolerance.ndim)), keepdims=True
+        )
+    return [tolerance]
 
 
-def _integer_product(step: _Step) -> Slack:
+def _integer_product(step: _Step) -> Tolerance:
     def centred(index: int) -> np.ndarray:
         zero = step.given.get(index + 2)
         most = np.abs(as_numbers(step.given[index].values) - (zero.values.min() if zero else 0))
         return np.asarray(most + (np.ptp(as_numbers(zero.values)) if zero else 0))
 
-    left, right = (step.given[index].slack for index in (0, 1))
+    left, right = (step.given[index].tolerance for index in (0, 1))
     parts = [] if left is None else [left @ centred(1)]
     return _total(parts if right is None else [*parts, centred(0) @ right])
 
 
-def _softmax(step: _Step) -> Sequence[Slack]:
+def _softmax(step: _Step) -> Sequence[Tolerance]:
     shares, axis = as_numbers(step.results[0]), attribute(step.node, "axis", -1)
     margin = np.minimum(step.margins(ROUNDING)[0], 1)
     others = (shares * margin).sum(axis, keepdims=True)
-    return [_finite(shares * (np.expm1(margin + others) + _CURVE)) + np.float32(_DENORMAL)]
+    return [_finite(shares * (np.expm1(margin + others) + _ACTIVATION)) + np.float32(_DENORMAL)]
 
 
-def _winner(step: _Step) -> Sequence[Slack]:
+def _winner(step: _Step) -> Sequence[Tolerance]:
     """Any index may win whose value is within reach of the best."""
     scores, winner, axis = step.given[0], step.results[0], attribute(step.node, "axis", 0)
-    if scores.slack is None:
+    if scores.tolerance is None:
         return step.exact
     values = as_numbers(scores.values) * (1 if step.node.op_type == "ArgMax" else -1)
-    can_win = values + scores.slack >= (values - scores.slack).max(axis, keepdims=True)
+    can_win = values + scores.tolerance >= (values - scores.tolerance).max(axis, keepdims=True)
     positions = np.indices(values.shape, sparse=True)[axis]
     chosen = winner if winner.ndim == values.ndim else np.expand_dims(winner, axis)
     return [as_numbers((abs(positions - chosen) * can_win).max(axis).reshape(winner.shape))]
 
 
-def _resizing(step: _Step) -> Sequence[Slack]:
+def _resizing(step: _Step) -> Sequence[Tolerance]:
     """The weights of its neighbours come from rounded coordinates, whatever their values."""
     if not is_float((result := step.results[0]).dtype):
         return _picking(step)
@@ -297,7 +305,7 @@ def _resizing(step: _Step) -> Sequence[Slack]:
     return [_plus(sizes + np.float32(_rms(sizes)), _picking(step)[0])]
 
 
-def _mixing(step: _Step) -> Sequence[Slack]:
+def _mixing(step: _Step) -> Sequence[Tolerance]:
     """Norms and the like would cancel a shift of all their inputs, so these move at random."""
     floats = [is_float(result.dtype) for result in step.results]
     rng = np.random.default_rng(0)
@@ -308,19 +316,19 @@ def _mixing(step: _Step) -> Sequence[Slack]:
     }
     if not any(floats):
         return step.exact
-    slacks: list[Slack] = []
+    tolerances: list[Tolerance] = []
     for result, change, is_real in zip(step.results, step.change(margins), floats, strict=True):
-        own = 4 * change + _sizes(result, _MIXING) if is_real else None
-        slacks.append(None if own is None else own + np.float32(_rms(own)))
-    return slacks
+        spread = 4 * change + _sizes(result, _MIXING) if is_real else None
+        tolerances.append(None if spread is None else spread + np.float32(_rms(spread)))
+    return tolerances
 
 
-def _top(step: _Step) -> Sequence[Slack]:
-    slack = step.given[0].slack
-    return [None if slack is None else np.full(step.results[0].shape, slack.max()), None]
+def _top(step: _Step) -> Sequence[Tolerance]:
+    tolerance = step.given[0].tolerance
+    return [None if tolerance is None else np.full(step.results[0].shape, tolerance.max()), None]
 
 
-def _rule_for(operator: str) -> Callable[[_Step], Sequence[Slack]]:
+def _rule_for(operator: str) -> Callable[[_Step], Sequence[Tolerance]]:
     groups = (_PICKING, _picking), (_ELEMENTWISE, _elementwise), (SUMS, _sum), (LAYERS, _layer)
     singles = dict.fromkeys(("ArgMax", "ArgMin"), _winner)
     singles |= {"Resize": _resizing, "Softmax": _softmax, "TopK": _top}
