@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import TypeAdapter
 from tvm import tirx
+from tvm.ir.transform import Pass
 from tvm.target import Target
 
 from bitsweep.compiler.backends.algorithm import (
@@ -57,6 +58,13 @@ class Backend(ABC):
     stores_halves: ClassVar[bool] = False
     fuses_attention: ClassVar[bool] = True
     prefill_rows: ClassVar[int | None] = None
+    has_dynamic_shapes: ClassVar[bool] = True
+    has_serial_loops: ClassVar[bool] = True
+    """Whether a kernel may be one serial loop, as TopK, a cumulative sum and a recurrence are."""
+    kernels_can_fail: ClassVar[bool] = True
+    """If not, a guard stops the run itself."""
+    kernels_are_tir: ClassVar[bool] = True
+    """If not, they are source, which TVM can neither fold nor search."""
 
     @abstractmethod
     def pack(
@@ -74,6 +82,10 @@ class Backend(ABC):
     @abstractmethod
     def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
         """From the tokens and the first one's position to the tokens and all their positions."""
+
+    def required_schedule(self) -> Pass | None:
+        """What TVM's functions must go through to run here at all."""
+        return None
 
     def prelude(self) -> str:
         """What must stand before its kernels, if they are source."""

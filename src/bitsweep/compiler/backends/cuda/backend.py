@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from tvm import tirx
+from tvm.ir.transform import Pass
+from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu
 from tvm.target import Target
 
 from bitsweep.compiler.backends.algorithm import Algorithm
@@ -43,6 +45,7 @@ class Cuda(Backend):
     machine: Gpu
     algorithms, kernel_noun, packs_integers = ALGORITHMS, "CUDA kernel", False
     stores_halves, fuses_attention, prefill_rows = True, False, 128
+    has_dynamic_shapes = has_serial_loops = kernels_can_fail = kernels_are_tir = False
 
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
@@ -55,6 +58,10 @@ class Cuda(Backend):
     def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
         kernel = CudaKernel.of(function)
         return ".cu", kernel.source("kernel") if kernel else ""
+
+    def required_schedule(self) -> Pass:
+        rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
+        return ApplyDefaultSchedule(*rules)
 
     def prelude(self) -> str:
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
