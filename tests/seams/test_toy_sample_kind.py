@@ -13,9 +13,9 @@ from bitsweep.data.kinds.kind import SampleKind, existing_paths
 from bitsweep.data.samples import Samples
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.artifact import Artifact
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.inputs import InputList
-from bitsweep.runtimes.runner import Artifact
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.resolve import resolve_sweep
 from helpers.data import export, inputs_for
