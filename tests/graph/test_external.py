@@ -9,6 +9,7 @@ from bitsweep.graph.node_runner import run_by_nodes
 from bitsweep.models.settings import Model
 from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.support.errors import BitsweepError
+from bitsweep.support.numerics import relative_error
 from helpers.data import export_model, inputs_for
 from helpers.decoders import save_decoder
 from helpers.faults import transformer
@@ -32,15 +33,17 @@ def test_a_decoder_goes_from_torch_to_a_checked_library(tmp_path):
         "model.onnx",
         "model.onnx.data",
     ]
-    row = Row(files, tmp_path)
-    inputs_for(files[1], "calibration", count=8, pooled=True)
-    row.source = tmp_path / "narrow/model.onnx"
+    inputs = inputs_for(files[1], "calibration", count=8, pooled=True)
     given = files[0], files[1].with_name("calibration.json")
-    quantize_file(*given, bundled("w4g32a8"), 1, row.source, tmp_path / "layers.csv")
-    assert external.on_disk(external.load_model(row.source))
-    assert row.compile().verify()["status"] == "ok"
-    with pytest.raises(BitsweepError, match="only be quantized a layer at a time"):
-        quantize_file(*given, bundled("int8"), 1, row.source, tmp_path / "layers.csv")
+    row = Row(files, tmp_path)
+    for name in ("w4g32a8", "int8", "fp16"):
+        row.source = tmp_path / name / "model.onnx"
+        quantize_file(*given, bundled(name), 1, row.source, tmp_path / "layers.csv")
+        assert external.on_disk(external.load_model(row.source))
+        if name != "fp16":
+            assert row.compile().verify()["status"] == "ok"
+    halves, floats = (reference(onnx.load(x), *inputs.sample(0)) for x in (row.source, row.float))
+    assert 0 < relative_error(halves, floats) < 0.01
 
 
 def test_a_users_file_keeps_its_weights_on_disk(tmp_path):

@@ -3,7 +3,6 @@
 import onnx
 import yaml
 
-from bitsweep.quantize.layerwise import quantize_layerwise
 from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.config.config_files import bundle_root
@@ -19,10 +18,6 @@ INT8 = bundled("int8")
 
 
 def quantize(path, inputs, precision=INT8):
-    if precision.rounds_blocks:
-        return quantize_layerwise(
-            onnx.load(path), inputs, precision, 1, path.with_name("layers.csv")
-        )
     plan = Plan(onnx.load(path), inputs, precision, 1)
     return plan.quantized(plan.widths())
 

@@ -240,7 +240,7 @@ def _is_convolutional(model: onnx.ModelProto, inputs: Inputs, threads: int) -> b
     model = unroll(model)
     layers = find_layers(model.graph)
     values = next(observe(model, (layer.name for layer in layers), inputs, threads, "inputs"))
-    work = {layer: values[layer.name].size * layer.rows[0].size for layer in layers}
+    work = {layer: values[layer.name].size * layer.columns for layer in layers}
     convolving = sum(count for layer, count in work.items() if layer.node.op_type == "Conv")
     return 2 * convolving > sum(work.values())
 

@@ -24,13 +24,20 @@ _PAGE = 2**16
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
     if not uses_external_data(tensor):
-        return int(tensor.ByteSize())
+        # ByteSize copies the tensor, which is slow for a model's weights.
+        return 4 * prod(tensor.dims) if tensor.data_type == tensor.FLOAT else int(tensor.ByteSize())
     itemsize = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     return int(ExternalDataInfo(tensor).length or prod(tensor.dims) * itemsize)
 
 
 def is_large(model: onnx.ModelProto) -> bool:
     return sum(map(stored_bytes, model.graph.initializer)) > MOST_INLINE_BYTES
+
+
+def is_serializable(model: onnx.ModelProto) -> bool:
+    """Whether the tensors that it holds in memory fit one ONNX file."""
+    held = (tensor for tensor in model.graph.initializer if not uses_external_data(tensor))
+    return sum(map(stored_bytes, held)) <= MOST_INLINE_BYTES
 
 
 def is_large_in_floats(model: onnx.ModelProto) -> bool:
@@ -41,8 +48,8 @@ def require_small(model: onnx.ModelProto) -> onnx.ModelProto:
     """For a quantizer that needs all of it in memory, several times."""
     if is_large(model):
         raise BitsweepError(
-            "The weights pass 2 GB, so they can only be quantized a layer at a time. Use a "
-            "precision whose activations need no calibration, such as w4g32a8, w8g32a8 or w4g32."
+            "The weights pass 2 GB, which ONNX Runtime's quantizer cannot take. Leave that "
+            "baseline out, with baselines=[]."
         )
     return model
 

@@ -80,7 +80,7 @@ class _Product:
     """A layer that mixes channels pays for even activations with uneven weights."""
 
     def __init__(self, layer: Layer, variance: np.ndarray, bits: int) -> None:
-        _, self._taps, inputs = layer.rows.shape
+        self._taps, inputs = layer.taps, layer.inputs
         rows = layer.rows.reshape(layer.groups, -1, self._taps, inputs)
         self._variance = variance.reshape(layer.groups, inputs)
         self._energy = np.square(rows).sum(axis=2)

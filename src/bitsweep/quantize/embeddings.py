@@ -1,12 +1,13 @@
 """Large embedding tables, rounded like weights. They can be most of a language model's size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from bitsweep.graph.reading import attribute
+from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.graph.rewriting import Match, Replacement, rewrite
+from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.placement import KEEP_VALUES
 from bitsweep.quantize.qdq import dequantized
 from bitsweep.quantize.settings import Weights
@@ -27,6 +28,18 @@ def lookups(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     }
     gathers = (node for node in graph.node if node.op_type == "Gather")
     return [node for node in gathers if node.input[0] in tables and not attribute(node, "axis", 0)]
+
+
+def tied_tables(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[str, str]:
+    """By the output of a lookup: the layer whose weights are the same table."""
+    index, tied = GraphIndex(graph), {}
+    for node in lookups(graph):
+        table = node.input[0]
+        for layer in layers:
+            is_alike = index.constants[table].dims == [layer.outputs, layer.columns]
+            if is_alike and np.array_equal(index.array(table), layer.rows[:, 0]):
+                tied[node.output[0]] = layer.name
+    return tied
 
 
 def tables_behind(graph: onnx.GraphProto) -> dict[str, set[str]]:

@@ -1,7 +1,7 @@
 """layers.csv: the width and the noise of every layer and of every other rounded tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import log10, prod
 from pathlib import Path
 
@@ -40,8 +40,8 @@ def write_layer_table(
         if not isinstance(source, Layer):
             return [source.operators, 0, None, bits or _FLOAT_BITS]
         width = widths[source.name]
-        bits = bits or plan.half_bits(width) or _FLOAT_BITS
-        return [source.node.op_type, source.rows.size, width.weights or _FLOAT_BITS, bits]
+        bits = bits or plan.dynamic_bits(source, width) or _FLOAT_BITS
+        return [source.node.op_type, source.size, width.weights or _FLOAT_BITS, bits]
 
     rows, total = [], sum(noise.at_output for noise in noises.values())
     sources = {**{layer.name: layer for layer in plan.layers}, **noise_sources(plan)}
@@ -55,18 +55,13 @@ def write_layer_table(
                 *widths_of(source, how.bits if how else None),
                 *map(_decibels, (noise.own, noise.at_output)),
                 100 * noise.at_output / total if total else None,
-                *(noise.inputs, labels[key], noise.traced_with),
+                *(noise.inputs or None, labels[key], noise.traced_with),
                 how and " ".join(sharing[plan.placement.ranges[tensor]]),
                 how and (1 if how.gain is None else how.gain.size),
                 _decibels((spared or {}).get(key, 0)),
             ]
         )
     write_table(path, _COLUMNS, rows)
-
-
-def write_rows(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
-    """The columns that they lack stay empty."""
-    write_table(path, _COLUMNS, ([row.get(name) for name in _COLUMNS] for row in rows))
 
 
 def _decibels(ratio: float) -> float | None:

@@ -22,14 +22,21 @@ _FLOAT_SHARE = 0.1
 def pinned_widths(plan: Plan) -> dict[str, Width]:
     """From the precision's `layers`. Later patterns win."""
     sources = noise_sources(plan) if plan.precision.layers else {}
-    names = {key: (sources[key].name, label) for key, label in known_as(plan, sources).items()}
+    labels = known_as(plan, sources)
+    names = {key: _names(source, labels[key]) for key, source in sources.items()}
     pinned: dict[str, Width] = {}
     for pattern, own in plan.precision.layers.items():
         keys = [key for key in sources if any(fnmatchcase(name, pattern) for name in names[key])]
         if not keys:
-            raise no_match(pattern, [label for _, label in names.values()])
+            raise _no_match(pattern, list(labels.values()))
         pinned |= {key: _width(sources[key], own, pattern) for key in keys}
     return pinned
+
+
+def _names(source: NoiseSource, label: str) -> list[str]:
+    if isinstance(source, Lookup):
+        return [source.name, label, source.table]
+    return [source.name, label]
 
 
 def _width(source: NoiseSource, own: Precision, pattern: str) -> Width:
@@ -38,7 +45,7 @@ def _width(source: NoiseSource, own: Precision, pattern: str) -> Width:
     return Width(own.weights.bits, own.activations.bits if own.activations else None, pattern)
 
 
-def no_match(pattern: str, names: list[str]) -> BitsweepError:
+def _no_match(pattern: str, names: list[str]) -> BitsweepError:
     nearest = ", ".join(map(repr, get_close_matches(pattern, names, cutoff=0)))
     return BitsweepError(
         f"layers: {pattern!r} matches no layer of this model. A pattern is a shell wildcard for a "

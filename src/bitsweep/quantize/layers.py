@@ -1,11 +1,14 @@
 """Convolutions and matrix products with constant weights, seen alike as matrices."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 
 import numpy as np
 import onnx
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.support.errors import BitsweepError
 
@@ -14,13 +17,14 @@ NO_LAYERS = (
     "Sweep it with precisions=[fp32]."
 )
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_FEW_INPUTS = 4
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
 _WRAPPERS = re.compile(r"^(module\.)?(network\.)?")
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """`rows` are the weights as [output][tap][input]. `name` is that of the node's output.
+    """`name` is that of the node's output.
 
     `nodes` end with the Add that holds a MatMul's bias, if there is one.
     """
@@ -28,9 +32,43 @@ class Layer:
     nodes: tuple[onnx.NodeProto, ...]
     name: str
     source: str
-    shape: tuple[int, ...]
-    rows: np.ndarray
+    weights: onnx.TensorProto
     bias: np.ndarray | None
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The weights as [output][tap][input]. They are read anew, as they may lie on disk."""
+        return self.rows_at(slice(None))
+
+    def rows_at(self, outputs: slice | np.ndarray) -> np.ndarray:
+        weights = np.moveaxis(array_in(self.weights), self.output_axis, 0)[outputs]
+        return np.ascontiguousarray(np.moveaxis(weights, 1, -1)).reshape(-1, self.taps, self.inputs)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weights in the file."""
+        return tuple(self.weights.dims)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[self.output_axis]
+
+    @property
+    def taps(self) -> int:
+        return prod(self.shape[2:])
+
+    @property
+    def inputs(self) -> int:
+        """Of one group."""
+        return self.shape[1 - self.output_axis]
+
+    @property
+    def columns(self) -> int:
+        return self.taps * self.inputs
 
     @property
     def node(self) -> onnx.NodeProto:
@@ -44,7 +82,7 @@ class Layer:
     def known_as(self) -> str:
         return layer_title(self.node)
 
-    @property
+    @cached_property
     def output_axis(self) -> int:
         return _output_axis(self.node)
 
@@ -59,13 +97,23 @@ class Layer:
             return None
         return 1 if self.node.op_type == "Conv" else -1
 
-    def with_gain(self, gain: np.ndarray | None) -> "Layer":
-        """With the rows for a source that was divided by it."""
-        if gain is None:
-            return self
-        grouped = self.rows.reshape(self.groups, -1, self.rows.shape[2])
-        rows = grouped * gain.reshape(self.groups, 1, -1)
-        return replace(self, rows=rows.reshape(self.rows.shape))
+    def gain_by_weight(self, gain: np.ndarray) -> np.ndarray:
+        """Its source's gain as [output][1][input]."""
+        return gain.reshape(self.groups, 1, -1).repeat(self.outputs // self.groups, axis=0)
+
+    def rows_with_gain(self, gain: np.ndarray | None) -> np.ndarray:
+        """For a source that was divided by it."""
+        return self.rows if gain is None else self.rows * self.gain_by_weight(gain)
+
+    @property
+    def has_few_inputs(self) -> bool:
+        """First and depthwise layers do. They are cheap and sensitive."""
+        return self.inputs <= _FEW_INPUTS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one product of a wide matrix with its patches."""
+        return self.groups == 1 and self.has_patches and not self.has_few_inputs
 
     @property
     def has_patches(self) -> bool:
@@ -85,15 +133,14 @@ class Layer:
             windows = self._windows(source)
         else:
             matrix = source.T if attribute(self.node, "transA", 0) else source
-            windows = matrix.reshape(-1, self.rows.shape[2])
+            windows = matrix.reshape(-1, self.inputs)
         positions = windows.shape[: windows.ndim + 1 - len(self.shape)]
         count = int(np.prod(positions))
         if most is not None and count > most:
             drawn = np.sort(np.random.default_rng(seed).choice(count, most, replace=False))
             windows = windows[np.unravel_index(drawn, positions)]
-        _, taps, inputs = self.rows.shape
-        grouped = windows.reshape(-1, taps, self.groups, inputs).transpose(2, 0, 1, 3)
-        return grouped.reshape(self.groups, -1, taps * inputs)
+        grouped = windows.reshape(-1, self.taps, self.groups, self.inputs).transpose(2, 0, 1, 3)
+        return grouped.reshape(self.groups, -1, self.columns)
 
     def _windows(self, source: np.ndarray) -> np.ndarray:
         """A view: [image][output position...][tap...][channel]."""
@@ -131,7 +178,7 @@ def _output_axis(node: onnx.NodeProto) -> int:
 
 def find_layers(graph: onnx.GraphProto) -> list[Layer]:
     index = GraphIndex(graph)
-    return [layer_at(index, node) for node in layer_nodes(graph)]
+    return [_layer_at(index, node) for node in layer_nodes(graph)]
 
 
 def layer_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -149,14 +196,14 @@ def layer_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return list(filter(qualifies, graph.node))
 
 
-def layer_at(index: GraphIndex, node: onnx.NodeProto) -> Layer:
-    weights = index.array(node.input[1])
-    arranged = np.moveaxis(np.moveaxis(weights, _output_axis(node), 0), 1, -1)
-    rows = np.ascontiguousarray(arranged).reshape(len(arranged), -1, arranged.shape[-1])
-    nodes, bias = _with_bias(index, node, len(rows))
-    if not np.isfinite(rows).all() or (bias is not None and not np.isfinite(bias).all()):
+def _layer_at(index: GraphIndex, node: onnx.NodeProto) -> Layer:
+    weights = index.constants[node.input[1]]
+    nodes, bias = _with_bias(index, node, weights.dims[_output_axis(node)])
+    if not np.isfinite(array_in(weights)).all() or (
+        bias is not None and not np.isfinite(bias).all()
+    ):
         raise BitsweepError(f"The weights of {node.name or node.output[0]!r} hold NaN or infinity.")
-    return Layer(nodes, node.output[0], node.input[0], weights.shape, rows, bias)
+    return Layer(nodes, node.output[0], node.input[0], weights, bias)
 
 
 def _with_bias(

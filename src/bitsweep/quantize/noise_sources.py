@@ -53,7 +53,8 @@ def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
     """In the order of the graph. The keys are those that set each one's width."""
     graph, ranges = plan.model.graph, plan.placement.ranges
     layers = {layer.name: layer for layer in plan.layers}
-    looked_up = {node.output[0] for node in lookups(graph)} if plan.table_bits else set()
+    has_tables = plan.table_bits or plan.precision.is_sequential
+    looked_up = {node.output[0] for node in lookups(graph)} if has_tables else set()
     readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
     for node in graph.node:
         for name in dict.fromkeys(node.input[node.output[0] in layers :]):

@@ -3,20 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.formats import format_of
-from bitsweep.graph.external import require_small
+from bitsweep.formats import ACTIVATION_BLOCK, format_of
+from bitsweep.graph.external import array_in, is_large, is_serializable, move_to_disk
 from bitsweep.graph.rewrites.recurrent import unroll
-from bitsweep.quantize.calibration import calibrate
+from bitsweep.quantize.calibration import Calibration, calibrate
 from bitsweep.quantize.channel_scales import ChannelScales, choose_channel_scales
-from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table
+from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table, tied_tables
 from bitsweep.quantize.layers import NO_LAYERS, Layer, find_layers
 from bitsweep.quantize.methods.nearest import Nearest
+from bitsweep.quantize.methods.sequential import round_in_order
 from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.placement import Placement, first_and_last, place_tensors
 from bitsweep.quantize.qdq import LARGEST_BIAS, QuantizedLayer, insert_qdq
@@ -25,11 +27,9 @@ from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.quantize.transforms.shortcuts import with_own_shortcuts
 from bitsweep.quantize.transforms.smoothquant import smooth
-from bitsweep.quantize.weights import QuantizedWeights, quantize_rows
+from bitsweep.quantize.weights import QuantizedWeights, quantize_rows, row_slices
 from bitsweep.support.errors import BitsweepError
 
-_FEW_CHANNELS = 4
-"""First and depthwise layers are cheap and sensitive, so they are spared the pair limit."""
 _BYTE = 8
 
 
@@ -63,47 +63,76 @@ class Rounded:
     activations: dict[str, Quantization]
     tables: dict[str, QuantizedWeights]
 
+    def applied_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        model = insert_qdq(model, self.layers, self.activations)
+        return quantize_embeddings(model, self.tables) if self.tables else model
+
 
 class Plan:
-    """`model` is the float one, after any transforms."""
+    """`model` is the float one, after any transforms.
+
+    What does not fit in memory or in one ONNX file goes to `folder`, which a large model needs.
+    """
 
     def __init__(
-        self, model: onnx.ModelProto, inputs: Inputs, precision: Precision, threads: int
+        self,
+        model: onnx.ModelProto,
+        inputs: Inputs,
+        precision: Precision,
+        threads: int,
+        folder: Path | None = None,
     ) -> None:
         if precision.weights is None:
             raise ValueError("a float precision has nothing to quantize")
-        model = unroll(require_small(model))
-        if precision.equalize:
-            model = equalize(model)
-        if precision.smoothing is not None:
-            model = smooth(model, precision.smoothing, inputs, threads)
-        if precision.activations and precision.activations.wide_shortcuts:
-            model = with_own_shortcuts(model)
-        self.model, self.precision, self._weights = model, precision, precision.weights
+        self.precision, self._weights, self.folder = precision, precision.weights, folder
+        self._inputs, self._threads = inputs, threads
+        self.model = model = self._transformed(model)
+        self.is_large = is_large(model)
         self.layers = find_layers(model.graph)
         if not self.layers:
             raise BitsweepError(NO_LAYERS)
-        used = [precision, *precision.layers.values()]
         self.placement = Placement()
-        if any(each.has_integer_activations for each in used):
+        if any(used.has_integer_activations for used in precision.used):
             self.placement = place_tensors(model.graph, self.layers)
         self._range_of = self.placement.ranges
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._tied = tied_tables(model.graph, self.layers) if precision.is_sequential else {}
         self._scales = self._channel_scales(inputs, threads)
         self._gains = self._scales.gains
-        counted = {*self._range_of.values()}
-        if any(each.activations for each in used) and not counted:
-            counted = self._multiplied
-        covariance = any(METHODS[p.weights.rounding].needs_covariance for p in used if p.weights)
-        self._calibration = calibrate(
-            model, counted, self.layers, covariance, inputs, threads, self._gains
-        )
+        self._calibration = self._calibrated()
         self._edges = first_and_last(model.graph, {x.name: x.source for x in self.layers})
         self.quantized_layer = cache(self._quantized_layer)
         self.quantization = cache(self._quantization)
         self.quantized_table = cache(self._quantized_table)
         self._method = lru_cache(1)(self._method_for)
+
+    def _transformed(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        precision, model = self.precision, unroll(model)
+        if precision.equalize:
+            model = self._serializable(equalize(model), "equalized")
+        if precision.smoothing is not None:
+            model = smooth(model, precision.smoothing, self._inputs, self._threads)
+        if precision.activations and precision.activations.wide_shortcuts:
+            model = with_own_shortcuts(model)
+        return self._serializable(model, "transformed")
+
+    def _serializable(self, model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+        """So that ONNX Runtime can be given it, until the next model takes that name."""
+        if self.folder and not is_serializable(model):
+            move_to_disk(model, (self.folder / f"{name}.data").resolve())
+        return model
+
+    def _calibrated(self) -> Calibration:
+        used, tensors = self.precision.used, {*self._range_of.values()}
+        if not tensors and any(x.activations and not x.rounds_blocks for x in used):
+            tensors = self._multiplied
+        covariance = any(METHODS[x.weights.rounding].needs_covariance for x in used if x.weights)
+        has_biases = any(layer.bias is not None for layer in self.layers)
+        is_needed = (tensors or covariance or has_biases) and not self.precision.is_sequential
+        layers = self.layers if is_needed else []
+        how = self._inputs, self._threads, self._gains, self.folder
+        return calibrate(self.model, tensors, layers, covariance, *how)
 
     def _channel_scales(self, inputs: Inputs, threads: int) -> ChannelScales:
         how, mixed = self.precision.activations, self.precision.mixed
@@ -126,16 +155,39 @@ class Plan:
         return self.written(self.rounded(widths))
 
     def rounded(self, widths: Widths) -> Rounded:
-        tables = {
-            node.output[0]: self.quantized_table(node.input[0], width)
-            for node in lookups(self.model.graph)
-            if (width := self.table_width(node.output[0], widths)).weights
-        }
-        return Rounded(self._narrow(self.layers, widths), self.activations(widths), tables)
+        if self.precision.is_sequential:
+            layers = self._rounded_in_order(widths)
+        else:
+            layers = self._narrow(self.layers, widths)
+        tables = {}
+        for node in lookups(self.model.graph):
+            name = node.output[0]
+            if not (width := self.table_width(name, widths)).weights:
+                continue
+            # A tied table is rounded as its layer is, so that it is stored once.
+            tied = layers.get(self._tied.get(name, ""))
+            tables[name] = tied.weights if tied else self.quantized_table(node.input[0], width)
+        return Rounded(layers, self.activations(widths), tables)
 
     def written(self, rounded: Rounded) -> onnx.ModelProto:
-        model = insert_qdq(self.model, rounded.layers, rounded.activations)
-        return quantize_embeddings(model, rounded.tables) if rounded.tables else model
+        return self._serializable(rounded.applied_to(self.model), "quantized")
+
+    def _rounded_in_order(self, widths: Widths) -> dict[str, QuantizedLayer]:
+        narrow = [layer for layer in self.layers if widths[layer.name].weights]
+        settings = {layer.name: self.settings(layer, widths[layer.name]) for layer in narrow}
+        how = self._tied.values(), self._inputs, self._threads, self.folder
+        weights, ranks = round_in_order(self.model, self.layers, settings, *how)
+        layers = {}
+        for layer in narrow:
+            name, width = layer.name, widths[layer.name]
+            rank = ranks[name] if self._rounds_blocks(layer, width) else 0
+            half = self._half(layer, width)
+            layers[name] = QuantizedLayer(layer, weights[name], None, half, block_rank=rank)
+        return layers
+
+    def _rounds_blocks(self, layer: Layer, width: Width) -> bool:
+        fits = layer.channel_axis == -1 and layer.inputs % ACTIVATION_BLOCK == 0
+        return bool(width.activations) and self._precision_of(width).rounds_blocks and fits
 
     def _narrow(self, layers: Sequence[Layer], widths: Widths) -> dict[str, QuantizedLayer]:
         narrow = (each for each in layers if widths[each.name].weights)
@@ -147,7 +199,10 @@ class Plan:
         return self._weights.bits if self.precision.embeddings else None
 
     def table_width(self, lookup: str, widths: Widths) -> Width:
-        return widths.get(tensor_key(lookup), Width(self.table_bits, None))
+        width = widths.get(tensor_key(lookup), Width(self.table_bits, None))
+        if width.weights and lookup in self._tied:
+            return replace(width, weights=widths[self._tied[lookup]].weights or width.weights)
+        return width
 
     def _precision_of(self, width: Width) -> Precision:
         return self.precision if width.pattern is None else self.precision.layers[width.pattern]
@@ -155,8 +210,10 @@ class Plan:
     def _integer_bits(self, width: Width) -> int | None:
         return width.activations if self._precision_of(width).has_integer_activations else None
 
-    def half_bits(self, width: Width) -> int | None:
-        """Of a layer's source, if it is cast to a narrower float."""
+    def dynamic_bits(self, layer: Layer, width: Width) -> int | None:
+        """Of its source, if the layer itself rounds that: in blocks, or to a narrower float."""
+        if self._precision_of(width).rounds_blocks:
+            return _BYTE if self._rounds_blocks(layer, width) else None
         return None if self._integer_bits(width) else width.activations
 
     def activations(self, widths: Widths) -> dict[str, Quantization]:
@@ -182,9 +239,9 @@ class Plan:
     def weight_bytes(self, layer: Layer, width: Width) -> float:
         """As a library stores them."""
         if not width.weights:
-            return layer.rows.nbytes
+            return layer.size * np.dtype(np.float32).itemsize
         stored = format_of(self._weights_of(width).format, width.weights).stored_bits
-        return layer.rows.size * stored / _BYTE
+        return layer.size * stored / _BYTE
 
     def _weights_of(self, width: Width) -> Weights:
         return self._precision_of(width).weights or self._weights
@@ -200,17 +257,17 @@ class Plan:
         return replace(found, gain=gain, is_borrowed=shared != tensor and gain is not None)
 
     def _quantized_table(self, name: str, width: Width) -> QuantizedWeights:
-        table = onnx.numpy_helper.to_array(self._constants[name])
+        table = array_in(self._constants[name])
         return quantized_table(table, self._weights_of(width))
 
     def settings(self, layer: Layer, width: Width) -> Weights:
-        how, inputs = self._weights_of(width), layer.rows.shape[2]
-        can_group = layer.groups == 1 and layer.has_patches and width.weights == how.bits
-        is_paired = inputs > _FEW_CHANNELS and bool(self._integer_bits(width))
+        how = self._weights_of(width)
+        can_group = layer.is_plain and (width.weights == how.bits or self.precision.is_sequential)
+        is_paired = not layer.has_few_inputs and bool(self._integer_bits(width))
         changes = {
             "bits": width.weights,
             "pair_limit": how.pair_limit and is_paired,
-            "group_size": how.group_size if can_group and inputs > _FEW_CHANNELS else None,
+            "group_size": how.group_size if can_group else None,
         }
         changes["signed_scales"] = how.signed_scales and bool(changes["group_size"])
         return how.model_copy(update=changes)
@@ -219,17 +276,20 @@ class Plan:
         if not layer.has_patches:
             return Nearest()
         is_corrected = how.bias_correction and layer.bias is not None
-        return METHODS[how.rounding](self._calibration.moments[layer.name], is_corrected)
+        return METHODS[how.rounding](self._calibration.moments.get(layer.name), is_corrected)
 
     def rounded_rows(
         self, layer: Layer, width: Width, rows: np.ndarray, method: Nearest
     ) -> QuantizedWeights:
         how, source = self.settings(layer, width), self.source_quantization(layer, width)
-        smallest_scale: np.ndarray | float = 0.0
+        smallest_scale = np.zeros(layer.outputs)
         if source and source.bits == _BYTE and how.bits <= _BYTE and layer.bias is not None:
             # A channel with next to no weights needs a coarser scale, or its bias would overflow.
             smallest_scale = abs(layer.bias) / (float(source.scale) * LARGEST_BIAS)
-        return quantize_rows(rows, smallest_scale, how, method)
+        parts = row_slices(layer, how) if self.is_large else [slice(None)]
+        return QuantizedWeights.joined(
+            [quantize_rows(rows[part], smallest_scale[part], how, method) for part in parts]
+        )
 
     def mean_patch(self, layer: Layer) -> np.ndarray:
         """[group][tap and input], of its source once that is divided by its gain."""
@@ -237,10 +297,10 @@ class Plan:
 
     def _quantized_layer(self, layer: Layer, width: Width) -> QuantizedLayer:
         how, gain = self._weights_of(width), self._gains.get(layer.source)
-        bias, exact = layer.bias, layer.with_gain(gain).rows
+        bias, exact = layer.bias, layer.rows_with_gain(gain)
         rows = self.rounded_rows(layer, width, exact, self._method(layer, how))
         if bias is not None and how.bias_correction and layer.has_patches:
-            error = (rows.real() - exact).reshape(layer.groups, -1, layer.rows[0].size)
+            error = (rows.real() - exact).reshape(layer.groups, -1, layer.columns)
             bias = bias - (error @ self.mean_patch(layer)[..., None]).ravel()
         return QuantizedLayer(layer, rows, bias, self._half(layer, width), gain)
 

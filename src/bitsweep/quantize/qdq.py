@@ -108,7 +108,7 @@ def _round_trip(op: Match, name: str, value: Value, how: Quantization, is_moved:
 
 
 def _in_blocks(op: Match, value: Value, how: QuantizedLayer) -> Value:
-    name, blocks = value.name, how.layer.rows.shape[2] // ACTIVATION_BLOCK
+    name, blocks = value.name, how.layer.inputs // ACTIVATION_BLOCK
     parted = op("Reshape", value, [*[0] * (how.block_rank - 1), blocks, ACTIVATION_BLOCK])
     largest = op("ReduceMax", op("Abs", parted), [-1], keepdims=0)
     step = op("Div", largest, np.float32(LARGEST_STEP))

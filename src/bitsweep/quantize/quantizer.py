@@ -1,14 +1,16 @@
 """The quantize step."""
 
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.external import is_large, load_model, save_model
-from bitsweep.graph.rewrites.recurrent import unroll
+from bitsweep.graph.external import load_model, save_model
 from bitsweep.quantize.layer_table import write_layer_table
 from bitsweep.quantize.layer_widths import pinned_widths, too_noisy
-from bitsweep.quantize.layerwise import quantize_layerwise
+from bitsweep.quantize.local_noise import measure_local_noise
 from bitsweep.quantize.plan import FLOAT, Plan, Rounded
 from bitsweep.quantize.reconstruction.checkpoints import remove_checkpoints
 from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
@@ -26,29 +28,52 @@ def quantize_file(
     table_path: Path,
 ) -> None:
     started = time.monotonic()
-    inputs, model = Inputs.read(calibration_path), load_model(float_path)
-    if precision.rounds_blocks or (is_large(model) and precision.is_layerwise):
-        return save_model(
-            quantize_layerwise(unroll(model), inputs, precision, threads, table_path), out_path
-        )
+    inputs = Inputs.read(calibration_path)
     if precision.reconstructs:
         held_out, fitting, inputs = split(inputs)
-    plan = Plan(model, inputs, precision, threads)
-    pinned = pinned_widths(plan)
-    widths = plan.widths() | pinned
-    (noises,) = measure_noise(plan, [widths], inputs, threads)
-    if spared := too_noisy(plan, noises, pinned):
-        widths |= dict.fromkeys(spared, FLOAT)
-        (noises,) = measure_noise(plan, [widths], inputs, threads)
-    write_layer_table(plan, widths, noises, table_path, spared)
-    rounded = plan.rounded(widths)
-    if precision.reconstructs:
-        rounded = reconstruct(plan, widths, (held_out, fitting), threads, started, out_path)
-    save_quantized(plan, rounded, out_path)
+    with scratch_folder(out_path) as folder:
+        plan = Plan(load_model(float_path), inputs, precision, threads, folder)
+        pinned = pinned_widths(plan)
+        widths = plan.widths() | pinned
+        spared: dict[str, float] = {}
+        if _traces_noise(plan):
+            (noises,) = measure_noise(plan, [widths], inputs, threads)
+            if spared := too_noisy(plan, noises, pinned):
+                widths |= dict.fromkeys(spared, FLOAT)
+                (noises,) = measure_noise(plan, [widths], inputs, threads)
+            rounded = plan.rounded(widths)
+        else:
+            rounded = plan.rounded(widths)
+            noises = measure_local_noise(plan, rounded, inputs, threads)
+        write_layer_table(plan, widths, noises, table_path, spared)
+        if precision.reconstructs:
+            rounded = reconstruct(plan, widths, (held_out, fitting), threads, started, out_path)
+        save_quantized(plan, rounded, out_path)
+
+
+def _traces_noise(plan: Plan) -> bool:
+    """Tracing runs the whole model many times, so a large one is traced only for a decision.
+
+    Layers that make up for each other's errors cannot be traced alone.
+    """
+    if plan.precision.float_below_db is not None:
+        return True
+    return not (plan.is_large or plan.precision.is_sequential)
+
+
+@contextmanager
+def scratch_folder(out_path: Path) -> Iterator[Path]:
+    """Its name is fixed, so that the next run removes what a killed one left."""
+    folder = out_path.with_name(f".{out_path.name}.scratch")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def save_quantized(plan: Plan, rounded: Rounded, path: Path) -> None:
     for name, how in rounded.activations.items():
         log.info("%s: %d bits, scale %.6g, zero point %d", name, how.bits, how.scale, how.zero)
-    save_model(plan.written(rounded), path)
+    save_model(rounded.applied_to(plan.model), path)
     remove_checkpoints(path)

@@ -9,6 +9,8 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
+from bitsweep.graph.reading import GraphIndex
+from bitsweep.quantize.activations.walk import cut, starts_by_size, steps_of
 from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.noise_sources import (
@@ -54,8 +56,8 @@ def measure_noise(
     sources, entries = list(by_key.values()), [value.name for value in plan.model.graph.input]
     roundings = [_Rounding(plan, sources, widths, threads) for widths in options]
     model, noise_inputs = with_noise_inputs(plan, sources, used_outputs(inputs.model))
-    disturbed = OnnxRuntime(model.SerializeToString(), threads)
-    stretches = _stretches(len(sources))
+    disturbed = OnnxRuntime(model, threads, spins=not plan.is_large)
+    stretches = _stretches(len(sources), plan.is_large)
     needed = [*entries, *(name for rounding in roundings for name in rounding.needed)]
     own, signal = np.zeros((len(options), len(sources))), np.zeros(len(sources))
     at_output: Any = 0.0
@@ -98,14 +100,15 @@ def measure_noise(
     ]
 
 
-def _stretches(sources: int) -> list[slice]:
+def _stretches(sources: int, is_large: bool) -> list[slice]:
     """Neighbours that are traced in one run. A run for each would cost the square of the depth."""
-    count = min(sources, max(_MOST_STRETCHES**2 // sources, _FEWEST_STRETCHES))
+    affordable = 0 if is_large else _MOST_STRETCHES**2 // sources
+    count = min(sources, max(affordable, _FEWEST_STRETCHES))
     return [slice(i * sources // count, (i + 1) * sources // count) for i in range(count)]
 
 
 def _multiply_adds(source: NoiseSource, values: _Values) -> int:
-    return values[source.output].size * source.rows[0].size if isinstance(source, Layer) else 0
+    return values[source.output].size * source.columns if isinstance(source, Layer) else 0
 
 
 def _affordable_inputs(work: int, layers: int, stretches: int) -> float:
@@ -132,19 +135,34 @@ class _Rounding:
     ) -> None:
         self._plan, self._sources, self._widths = plan, sources, widths
         self._stored = stored = plan.activations(widths)
-        self._layers = [a for a in plan.layers if widths[a.name].weights or a.source in stored]
-        self._operands: list[str] = []
-        if self._layers:
-            model, self._operands = plan.alone(self._layers, widths, stored)
-            file = model.SerializeToString()
-            self._runner = OnnxRuntime(file, threads, optimize=False, spins=False)
+        self._threads = threads
+        rounding = {x for x in plan.layers if widths[x.name].weights or x.source in stored}
+        steps = steps_of(plan.model.graph.node, rounding)
+        blocks = cut(steps, starts_by_size(plan.model, steps), ())
+        self._groups = [tuple(block.layers) for block in blocks if block.layers]
+        # Only one block's weights are open at a time.
+        self._opened: dict[Sequence[Layer], tuple[OnnxRuntime, list[str]]] = {}
+        if self._groups:
+            self._open(self._groups[0])
+        constants = GraphIndex(plan.model.graph).constants
+        operands = (x for layer in rounding for x in layer.node.input if x and x not in constants)
         ids = (source.ids for source in sources if isinstance(source, Lookup))
-        self.needed = [*self._operands, *ids, *(source.output for source in sources)]
+        self.needed = [*operands, *ids, *(source.output for source in sources)]
+
+    def _open(self, layers: Sequence[Layer]) -> tuple[OnnxRuntime, list[str]]:
+        if layers not in self._opened:
+            self._opened.clear()
+            model, operands = self._plan.alone(layers, self._widths, self._stored)
+            runner = OnnxRuntime(model, self._threads, optimize=False, spins=False)
+            self._opened[layers] = runner, operands
+        return self._opened[layers]
 
     def errors(self, values: _Values) -> Iterator[np.ndarray]:
-        operands = [values[name] for name in self._operands]
-        results = self._runner.run(operands) if self._layers else []
-        products: dict[NoiseSource, np.ndarray] = dict(zip(self._layers, results, strict=True))
+        products: dict[NoiseSource, np.ndarray] = {}
+        for layers in self._groups:
+            runner, operands = self._open(layers)
+            results = runner.run([values[name] for name in operands])
+            products.update(zip(layers, results, strict=True))
         for source in self._sources:
             exact, rounded = values[source.output], products.get(source)
             if isinstance(source, Stored) and (how := self._stored.get(source.name)):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.formats import NumberFormat, format_of
-from bitsweep.quantize.methods.table import METHODS, RECONSTRUCTED
+from bitsweep.quantize.methods.table import METHODS, QRONOS, RECONSTRUCTED
 from bitsweep.results.gguf import GgufFormat
 from bitsweep.support.settings import (
     Count,
@@ -149,6 +149,15 @@ class Precision(Settings):
                 )
             if own.reconstructs and not self.reconstructs:
                 raise ValueError(f"layers: {pattern!r} cannot be reconstructed without the others")
+            if own.weights and own.weights.rounding == QRONOS and not self.is_sequential:
+                raise ValueError(f"layers: {pattern!r} cannot have {QRONOS} without the others")
+        if self.weights.rounding == QRONOS and (
+            self.float_below_db is not None or any(x.has_integer_activations for x in self.used)
+        ):
+            raise ValueError(
+                f"{QRONOS} goes with no float_below_db, and no integer activations without a "
+                f"group_size; use gptq or {RECONSTRUCTED}"
+            )
         if self.reconstructs and self.rounds_blocks:
             raise ValueError("activations with a group_size cannot be reconstructed; use gptq")
         if self.reconstruction.seconds != Reconstruction().seconds and not self.reconstructs:
@@ -160,7 +169,7 @@ class Precision(Settings):
                 "or a group_size of their own"
             )
         if self.rounds_blocks and not (
-            self.weights.group_size and self.weights.group_size % 32 == 0 and self.is_layerwise
+            self.weights.group_size and self.weights.group_size % 32 == 0 and self._suits_blocks
         ):
             raise ValueError(
                 "activations with a group_size need weights with a multiple of it, and go with "
@@ -200,12 +209,24 @@ class Precision(Settings):
         return bool(self.activations and self.activations.group_size)
 
     @property
-    def is_layerwise(self) -> bool:
-        """Whether it can be applied a layer at a time."""
-        needs_whole = self.equalize or self.smoothing is not None or self.float_below_db is not None
-        needs_whole = needs_whole or self.reconstructs
-        used = (self, *self.layers.values())
-        return not needs_whole and all(x.rounds_blocks or not x.activations for x in used)
+    def _suits_blocks(self) -> bool:
+        is_transformed = self.equalize or self.smoothing is not None
+        if is_transformed or self.float_below_db is not None:
+            return False
+        return all(precision.rounds_blocks or not precision.activations for precision in self.used)
+
+    @property
+    def used(self) -> list[Precision]:
+        """This precision, and those of its `layers`."""
+        return [self, *self.layers.values()]
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether each layer is rounded for the inputs that the rounded layers before it give.
+
+        That makes Qronos of GPTQ. No bias is corrected, and a tied table is rounded with its layer.
+        """
+        return self.rounds_blocks or bool(self.weights and self.weights.rounding == QRONOS)
 
     @property
     def gguf_format(self) -> GgufFormat:

@@ -11,10 +11,13 @@ import numpy as np
 
 from bitsweep.formats import NumberFormat
 from bitsweep.quantize.grid import place_grid
+from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.nearest import Grid, Nearest
 from bitsweep.quantize.pair_limit import scale_for_pairs
 from bitsweep.quantize.settings import Weights
 from bitsweep.support.errors import BitsweepError
+
+_WEIGHTS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +41,9 @@ class QuantizedWeights:
         )
 
     def only(self, outputs: np.ndarray) -> QuantizedWeights:
-        """Of rows that each have a scale of their own."""
-        scale, zero = (None if each is None else each[outputs] for each in (self.scale, self.zero))
+        scale, zero = (
+            x if x is None or len(x) == 1 else x[outputs] for x in (self.scale, self.zero)
+        )
         return QuantizedWeights(self.values[outputs], scale, zero, self.group_size)
 
     @staticmethod
@@ -53,6 +57,14 @@ class QuantizedWeights:
         return (self.values.astype(np.float32) - self.spread(self.zero, 0)) * self.spread(
             self.scale, 1
         )
+
+
+def row_slices(layer: Layer, how: Weights) -> list[slice]:
+    """Outputs that can be rounded apart. Rounding takes many times the memory of its weights."""
+    if not how.per_channel or layer.groups > 1:
+        return [slice(None)]
+    step = max(_WEIGHTS_AT_ONCE // layer.columns, 1)
+    return [slice(first, first + step) for first in range(0, layer.outputs, step)]
 
 
 def quantize_rows(

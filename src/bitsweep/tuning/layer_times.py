@@ -37,7 +37,7 @@ def time_layers(
         name for each in plan.layers for name in each.node.input if name and name not in constants
     }
     values = next(observe(plan.model, names, inputs, context.threads, "inputs"))
-    model_bytes = sum(layer.rows.size for layer in plan.layers)
+    model_bytes = sum(layer.size for layer in plan.layers)
     times: list[dict[str, float]] = [{} for _ in options]
     known: dict[tuple[str, ...], list[float]] = {}
     progress = Progress(len(plan.layers), "layers timed")

@@ -17,6 +17,25 @@ def ridge_solution(covariance: np.ndarray, cross: np.ndarray, samples: int) -> n
     return np.asarray(scipy.linalg.cho_solve(factor, cross.T, check_finite=False).T)
 
 
+class InputDrift:
+    """Of a quantized model's `patches`, where the float model has those plus `drift`.
+
+    Both are [position][column]. One correction serves every layer that multiplies them.
+    """
+
+    def __init__(self, patches: np.ndarray, drift: np.ndarray) -> None:
+        self.samples = len(patches)
+        self._products = patches.T @ patches / self.samples
+        self._cross = drift.T @ patches / self.samples
+
+    def covariance(self, centred: bool) -> np.ndarray:
+        return np.asarray(self._products[None])
+
+    def correction(self) -> np.ndarray:
+        """Weights w become w + w times this."""
+        return ridge_solution(self._products, self._cross, self.samples)
+
+
 class Drift:
     """Running sums of the patches that a quantized model multiplies, and of what that costs.
 

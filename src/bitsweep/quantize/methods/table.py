@@ -3,10 +3,11 @@
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.nearest import Nearest
 
-RECONSTRUCTED = "reconstructed"
+QRONOS, RECONSTRUCTED = "qronos", "reconstructed"
 METHODS: dict[str, type[Nearest]] = {
     "nearest": Nearest,
     "gptq": Gptq,
+    QRONOS: Gptq,
     RECONSTRUCTED: Gptq,
 }
-"""Reconstruction starts from GPTQ."""
+"""Qronos corrects the weights and then rounds them by GPTQ. Reconstruction starts from GPTQ."""

@@ -49,7 +49,7 @@ def judge_for(model: onnx.ModelProto, inputs: Inputs, mixed: Mixed, threads: int
 
 
 def _runner(model: onnx.ModelProto, threads: int) -> OnnxRuntime:
-    return OnnxRuntime(model.SerializeToString(), threads, optimize=False, spins=False)
+    return OnnxRuntime(model, threads, optimize=False, spins=False)
 
 
 class _Estimating(Judge):

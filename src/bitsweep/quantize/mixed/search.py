@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
+import onnx
+
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model
 from bitsweep.quantize.layer_table import write_layer_table
@@ -13,7 +15,7 @@ from bitsweep.quantize.layer_widths import pinned_widths
 from bitsweep.quantize.mixed.judge import Judge, judge_for
 from bitsweep.quantize.noise_sources import owners_of_noise
 from bitsweep.quantize.plan import FLOAT, Plan, Width, Widths
-from bitsweep.quantize.quantizer import save_quantized
+from bitsweep.quantize.quantizer import save_quantized, scratch_folder
 from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.sensitivity import Noise, measure_noise
 from bitsweep.quantize.settings import Mixed, Precision
@@ -53,11 +55,27 @@ def quantize_mixed(
     table_path: Path,
     result_path: Path,
 ) -> None:
+    probed, inputs = ProbedTarget.read(target_path), Inputs.read(calibration_path)
+    with scratch_folder(out_path) as folder:
+        files = out_path, table_path, folder
+        search = _quantize(load_model(float_path), inputs, probed, precision, time_layers, *files)
+    search.write(result_path)
+
+
+def _quantize(
+    model: onnx.ModelProto,
+    inputs: Inputs,
+    probed: ProbedTarget,
+    precision: Precision,
+    time_layers: LayerTimer,
+    out_path: Path,
+    table_path: Path,
+    folder: Path,
+) -> MixedSearch:
     if (mixed := precision.mixed) is None:
         raise ValueError("the precision is not mixed")
-    probed, inputs = ProbedTarget.read(target_path), Inputs.read(calibration_path)
     _require_searchable(mixed, inputs, probed)
-    model, threads = load_model(float_path), probed.threads
+    threads = probed.threads
     # Rounding fits the inputs that it has seen, and the widths those that chose them.
     held_out = inputs.only(lambda index: index % _SHARES == 0)
     fitting = choosing = seen = inputs.only(lambda index: index % _SHARES > 0)
@@ -65,7 +83,7 @@ def quantize_mixed(
         fitting = seen.only(lambda index: index % 2 == 0)
         choosing = seen.only(lambda index: index % 2 == 1)
     judge = judge_for(model, held_out, mixed, threads)
-    plan = Plan(model, fitting, precision, threads)
+    plan = Plan(model, fitting, precision, threads, folder)
     pinned, pairs = pinned_widths(plan), sorted(mixed.widths, reverse=True)
     wanted = [FLOAT] * mixed.allow_float + [Width(*bits) for bits in pairs]
     options = [plan.widths(each) | pinned for each in wanted]
@@ -87,7 +105,7 @@ def quantize_mixed(
     paths = [cheapening_picks(costs, noises, first) for first in dict.fromkeys([narrow, 0])]
     first, tried = _search(paths, lambda p: judge.loss(plan.quantized(widths(p)), choosing), judge)
     if fitting is not seen:
-        plan = Plan(model, seen, precision, threads)
+        plan = Plan(model, seen, precision, threads, folder)
     judged: dict[Pick, float] = {}
     for pick in _retreats(first, paths, noises):
         judged[pick] = judge.loss(plan.quantized(widths(pick)), held_out)
@@ -103,7 +121,7 @@ def quantize_mixed(
         if (loss := judge.loss(plan.written(fitted), held_out)) < judged[pick]:
             rounded, judged[pick] = fitted, loss
     save_quantized(plan, rounded, out_path)
-    MixedSearch(
+    return MixedSearch(
         settings=precision.model_copy(update={"mixed": judge.settings}).model_dump(),
         metric=judge.metric.name,
         limit_met=judged[pick] <= judge.bound,
@@ -116,7 +134,7 @@ def quantize_mixed(
         sensitivities=noises,
         chosen=pick,
         tried=[TriedWidths(pick=each, expected_drop=drop) for each, drop in tried.items()],
-    ).write(result_path)
+    )
 
 
 def _require_searchable(mixed: Mixed, inputs: Inputs, probed: ProbedTarget) -> None:

@@ -1,9 +1,6 @@
 """Cuts a graph into the blocks that are fitted one after another."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from math import prod
 
 import numpy as np
 import onnx
@@ -11,8 +8,9 @@ import torch
 
 from bitsweep.graph.node_runner import NodeRunner, last_readers
 from bitsweep.graph.reading import GraphIndex, label, operands
+from bitsweep.quantize.activations.walk import Block, Step, cut, nodes_leading_to
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.reconstruction.operators import Form, Seen, form_of
+from bitsweep.quantize.reconstruction.operators import Seen, form_of
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
 
@@ -22,45 +20,11 @@ _MOST_POOLING = 16
 """After more than this, too few values would be left to fit a block's weights by."""
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Without a `form`, ONNX Runtime runs it, and no gradient passes."""
-
-    node: onnx.NodeProto
-    form: Form | None = None
-    layer: Layer | None = None
-
-    @cached_property
-    def reads(self) -> list[str]:
-        return operands(self.node)
-
-    @cached_property
-    def writes(self) -> list[str]:
-        return list(filter(None, self.node.output))
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """`outputs` are read by later blocks, or end the network."""
-
-    steps: Sequence[Step]
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-
-    @property
-    def layers(self) -> list[Layer]:
-        return [step.layer for step in self.steps if step.layer]
-
-    def before(self, layer: Layer) -> "Block":
-        """What gives one of its layers its source."""
-        count = [step.layer for step in self.steps].index(layer)
-        return Block(self.steps[:count], self.inputs, [layer.source])
-
-
 class Network:
     """A graph as far as its last layers, whose outputs are its `ends`.
 
     `sample` is one batch of inputs. What follows from its shapes alone is among the `constants`.
+    ONNX Runtime runs a step that has no torch form, and no gradient passes through it.
     """
 
     def __init__(
@@ -78,12 +42,10 @@ class Network:
         steps = list(self._traced(model.graph, layers, sample))
         read = {name for step in steps for name in step.reads}
         self.ends = [layer.output for layer in layers if layer.output not in read]
-        self.blocks = [
-            self._block(steps, start, stop) for start, stop in _spans(steps, self.sizes, self.ends)
-        ]
+        self.blocks = cut(steps, _starts(steps, self.sizes, self.ends), self.constants, self.ends)
 
     def multiply_adds(self, layer: Layer) -> int:
-        return self.sizes[layer.name] * prod(layer.rows.shape[1:])
+        return self.sizes[layer.name] * layer.columns
 
     def batch_within(self, blocks: Sequence[Block], values: int) -> int:
         """How many samples fill all their tensors with so many values."""
@@ -105,7 +67,7 @@ class Network:
                 self.constants |= results
                 continue
             seen = Seen(node, given, list(results.values()), self.runner, self.device)
-            step = Step(node, form_of(seen, not any(varies[1:])), by_name.get(node.output[0]))
+            step = Step(node, by_name.get(node.output[0]), form_of(seen, not any(varies[1:])))
             if step.layer and not step.form:
                 raise BitsweepError(f"{label(node)} cannot be reconstructed. Use `rounding: gptq`.")
             if not step.form:
@@ -114,23 +76,10 @@ class Network:
             values = {name: each for name, each in (values | results).items() if name not in done}
             yield step
 
-    def _block(self, steps: Sequence[Step], start: int, stop: int) -> Block:
-        own = steps[start:stop]
-        written = [name for step in own for name in step.writes]
-        read = dict.fromkeys(name for step in own for name in step.reads)
-        later = {*self.ends, *(name for step in steps[stop:] for name in step.reads)}
-        inputs = [name for name in read if name not in written and name not in self.constants]
-        return Block(own, inputs, [name for name in written if name in later])
-
 
 def _in_order(graph: onnx.GraphProto, layers: Sequence[Layer]) -> list[onnx.NodeProto]:
     """The nodes that lead to a layer. Those that follow none, such as a mask's, come first."""
-    needed, nodes = {layer.output for layer in layers}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(operands(node))
-            nodes.append(node)
-    nodes.reverse()
+    nodes = nodes_leading_to(graph, (layer.output for layer in layers))
     following = {layer.name for layer in layers}
     for node in nodes:
         if following.intersection(operands(node)):
@@ -138,9 +87,7 @@ def _in_order(graph: onnx.GraphProto, layers: Sequence[Layer]) -> list[onnx.Node
     return sorted(nodes, key=lambda node: node.output[0] in following)
 
 
-def _spans(
-    steps: Sequence[Step], sizes: dict[str, int], ends: Sequence[str]
-) -> Iterator[tuple[int, int]]:
+def _starts(steps: Sequence[Step], sizes: dict[str, int], ends: Sequence[str]) -> Iterator[int]:
     """A block ends where the fewest tensors cross, so a residual branch stays with its shortcut."""
     live: set[str] = set()
     crossing = []
@@ -149,9 +96,8 @@ def _spans(
         crossing.append((len(live), sum(map(sizes.__getitem__, live))))
     start = 0
     while start < len(steps):
-        stop = _end(steps, start, crossing, sizes) if steps[start].form else start + 1
-        yield start, stop
-        start = stop
+        yield start
+        start = _end(steps, start, crossing, sizes) if steps[start].form else start + 1
 
 
 def _end(

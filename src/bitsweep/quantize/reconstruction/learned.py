@@ -60,14 +60,13 @@ class LearnedLayer:
         # The scales of groups must stay what float16 holds.
         self.has_scales = weights.scale is not None and not weights.group_size
         self.change = tensor(np.zeros(np.asarray(weights.scale).shape if self.has_scales else ()))
-        self.shift, self.spread = tensor(np.zeros(len(layer.rows))), tensor(1)
+        self.shift, self.spread = tensor(np.zeros(layer.outputs)), tensor(1)
         scale = weights.spread(weights.scale, 1) if weights.group_size else weights.scale
         zero = weights.spread(weights.zero, 0) if weights.group_size else weights.zero
         self.codes = tensor((weights.values.astype(np.float32) - grid.low) / grid.step)
         self._origin = tensor((grid.low - (0 if zero is None else zero)) / grid.step)
         self._scale = tensor(grid.step * (1 if scale is None else scale))
-        ones = replace(layer, rows=np.ones((len(layer.rows), 1, layer.rows.shape[2])))
-        self._gain = None if start.gain is None else tensor(ones.with_gain(start.gain).rows)
+        self._gain = None if start.gain is None else tensor(layer.gain_by_weight(start.gain))
         self._mean = None if mean is None else tensor(mean[..., None])
         self._bias = (
             None if start.bias is None else tensor(start.bias) + self._at_mean(self._rows())
@@ -78,7 +77,7 @@ class LearnedLayer:
 
         From the middles, all that share a gradient's sign would change in the same step.
         """
-        exact = self.codes.new_tensor(self._start.layer.with_gain(self._start.gain).rows)
+        exact = self.codes.new_tensor(self._start.layer.rows_with_gain(self._start.gain))
         towards = (exact / self._scale - self._origin - self.codes).clamp(-1, 1)
         scattered = 2 * torch.rand_like(exact) - 1
         self.codes += _TOWARDS * towards + (_CELL - _TOWARDS) * scattered

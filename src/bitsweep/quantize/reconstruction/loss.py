@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from bitsweep.quantize.reconstruction.blocks import Block, Network
+from bitsweep.quantize.activations.walk import Block
+from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.simulation import Simulation, Values
 
 _FLOOR = 0.1

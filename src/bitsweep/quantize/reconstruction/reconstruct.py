@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.external import array_in, on_disk
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
 from bitsweep.quantize.noise_sources import expose_scores
@@ -80,6 +81,8 @@ def reconstruct(
 
 def _key(plan: Plan, widths: Widths, inputs: tuple[Inputs, Inputs]) -> str:
     digest = hashlib.sha256(plan.model.SerializeToString(deterministic=True))
+    for tensor in on_disk(plan.model):
+        digest.update(array_in(tensor).data)
     for part in (plan.precision, *inputs):
         digest.update(part.model_dump_json().encode())
     digest.update(ascii(widths).encode())
@@ -93,7 +96,7 @@ def _judge(
 
     def opened(model: onnx.ModelProto) -> OnnxRuntime:
         expose_scores((model := copy_of(model)).graph, used_outputs(inputs.model))
-        return OnnxRuntime(model.SerializeToString(), threads, optimize=False, spins=False)
+        return OnnxRuntime(model, threads, optimize=False, spins=False)
 
     exact = opened(floats)
 

@@ -16,8 +16,8 @@ _MOST_PATCHES = 2048
 class Regression:
     def __init__(self, layer: Layer, start: Rounded) -> None:
         self._start, self._own = start, start.layers[layer.name]
-        self._layer = layer.with_gain(self._own.gain)
-        self._rows = self._layer.rows.reshape(layer.groups, -1, layer.rows[0].size)
+        self._layer = layer
+        self._rows = layer.rows_with_gain(self._own.gain).reshape(layer.groups, -1, layer.columns)
         self.drift = Drift(self._rows)
 
     def add(self, floats: np.ndarray, quantized: np.ndarray) -> None:
@@ -34,7 +34,7 @@ class Regression:
     def result(self, plan: Plan, width: Width) -> Rounded:
         layer, drift = self._layer, self.drift
         is_centred = layer.bias is not None
-        aim = (self._rows + drift.correction(is_centred)).reshape(layer.rows.shape)
+        aim = (self._rows + drift.correction(is_centred)).reshape(-1, layer.taps, layer.inputs)
         weights, bias = plan.rounded_rows(layer, width, aim, Gptq(drift, is_centred)), layer.bias
         if bias is not None:
             bias = bias + drift.mean_error(weights.real().reshape(self._rows.shape)).ravel()

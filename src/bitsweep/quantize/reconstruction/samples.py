@@ -2,20 +2,21 @@
 
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.reconstruction.blocks import Block, Network
+from bitsweep.quantize.activations.walk import Block
+from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.simulation import Simulation
-from bitsweep.quantize.reconstruction.store import BYTES_PER_VALUE, Store
+from bitsweep.quantize.reconstruction.store import BYTES_PER_VALUE, SampleStore
 from bitsweep.quantize.reconstruction.views import Views
 
-Side = Literal["float", "quantized"]
+_MODELS = 2
 _MOST_BYTES, _MOST_VIEWS = 8e9, 8
 _FEWEST = 64
 """On fewer, a fit can be worse than its start on other inputs."""
@@ -33,8 +34,7 @@ class Samples:
     def __init__(
         self, network: Network, held_out: Inputs, fitting: Inputs, folder: Path, seconds: float
     ) -> None:
-        self._network, self._folder = network, folder
-        self._stores: dict[Side, dict[str, Store]] = {"float": {}, "quantized": {}}
+        self._network, self.folder = network, folder
         self.passing = list(self._timed_blocks(held_out))
         room = min(_MOST_BYTES, shutil.disk_usage(folder).free / 2) / self._bytes_of_one()
         most = int(max(min(seconds / (2 * sum(self.passing)), room), _FEWEST))
@@ -56,35 +56,35 @@ class Samples:
 
     def _bytes_of_one(self) -> int:
         network, live, most = self._network, set(self._network.inputs), 0
-        for index, block in enumerate(network.blocks):
-            live |= {*block.outputs}
-            most = max(most, sum(map(network.sizes.__getitem__, live)))
-            live &= self._read_after(index)
-        return len(self._stores) * BYTES_PER_VALUE * most
-
-    def _read_after(self, index: int) -> set[str]:
-        return {name for block in self._network.blocks[index + 1 :] for name in block.inputs}
-
-    def read(self, side: Side, names: Sequence[str], indices: Sequence[int]) -> dict[str, Tensor]:
-        stores, device = self._stores[side], self._network.device
-        values = {name: stores[name].read(indices, device) for name in names if name in stores}
-        return values if len(values) == len(names) else values | self.views.read(indices, device)
+        for block in network.blocks:
+            most = max(most, sum(map(network.sizes.__getitem__, {*live, *block.outputs})))
+            live = set(block.live)
+        return _MODELS * BYTES_PER_VALUE * most
 
     def batches(self, blocks: Sequence[Block], first: int, stop: int) -> list[range]:
         size = self._network.batch_within(blocks, _PASSED_VALUES)
         return [range(start, min(start + size, stop)) for start in range(first, stop, size)]
 
-    @torch.no_grad()
-    def pass_through(self, block: Block, simulation: Simulation, side: Side) -> None:
-        stores = {name: Store(self._folder, name) for name in block.outputs}
-        for indices in self.batches([block], 0, self.count):
-            results = simulation.run(block, self.read(side, block.inputs, indices))
-            for name, value in results.items():
-                stores[name].append(value)
-        self._stores[side] |= stores
 
-    def forget_before(self, index: int) -> None:
-        """What no block after this one reads."""
-        for stores in self._stores.values():
-            for name in stores.keys() - self._read_after(index):
-                del stores[name]
+class SampleStream:
+    """The samples on their way through one model, which `simulation` gives for each block."""
+
+    def __init__(
+        self, samples: Samples, simulation: Callable[[Block], Simulation], device: torch.device
+    ) -> None:
+        self._samples, self._simulation, self._device = samples, simulation, device
+        self.store = SampleStore(samples.folder)
+
+    def read(self, names: Sequence[str], indices: Sequence[int]) -> dict[str, Tensor]:
+        stored = [name for name in names if name in self.store]
+        values = {name: self.store.samples(name, indices, self._device) for name in stored}
+        if len(stored) < len(names):
+            values |= self._samples.views.read(indices, self._device)
+        return values
+
+    def run(self, block: Block) -> Iterator[dict[str, np.ndarray]]:
+        simulation = self._simulation(block)
+        for indices in self._samples.batches([block], 0, self._samples.count):
+            with torch.no_grad():
+                results = simulation.run(block, self.read(block.inputs, indices))
+            yield from self.store.encoded(results)

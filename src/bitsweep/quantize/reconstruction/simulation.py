@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitsweep.quantize.activations.walk import Block, Step
 from bitsweep.quantize.plan import Plan, Rounded, Widths
-from bitsweep.quantize.reconstruction.blocks import Block, Network, Step
+from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.learned import LearnedLayer, LearnedStep
 from bitsweep.quantize.reconstruction.operators import results_of
 from bitsweep.targets.hardware import cpu_flags

@@ -2,21 +2,22 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.quantize.activations.walk import Block, walk
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.plan import Plan, Rounded, Widths
-from bitsweep.quantize.reconstruction.blocks import Block, Network
+from bitsweep.quantize.reconstruction.blocks import Network
 from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
 from bitsweep.quantize.reconstruction.descent import descend
 from bitsweep.quantize.reconstruction.loss import Loss, channel_importance
 from bitsweep.quantize.reconstruction.regression import Regression
-from bitsweep.quantize.reconstruction.samples import Samples, Side
+from bitsweep.quantize.reconstruction.samples import Samples, SampleStream
 from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation, Values
 from bitsweep.support.steplog import Progress, log, terminal
 
@@ -62,26 +63,38 @@ class Stages:
         return self._deadline - time.monotonic()
 
     def run(self, state: Rounded) -> Rounded:
-        blocks, checkpoints, samples = self._network.blocks, self._checkpoints, self._samples
+        blocks, checkpoints, device = self._network.blocks, self._checkpoints, self._network.device
         if done := sum(map(checkpoints.has, range(len(blocks)))):
             terminal.info("%d blocks were already reconstructed", done)
+        if done == len(blocks):
+            for index in range(done):
+                state = checkpoints.load(index, state)
+            return state
+
+        def settle(block: Block) -> Simulation:
+            simulation = self._simulation(state, block)
+            self._settled.update(simulation.steps)
+            return simulation
+
+        self._float_stream = SampleStream(self._samples, lambda _: self._floats, device)
+        self._quantized_stream = SampleStream(self._samples, settle, device)
+        streams = self._float_stream, self._quantized_stream
+        for index, _ in enumerate(walk(self._blocks_in_time(done), *streams)):
+            if index < done:
+                state = checkpoints.load(index, state)
+                continue
+            before, state = state, self._fit_block(index, state)
+            checkpoints.save(index, before, state, time.monotonic() - self._started)
+            self._progress.update(index + 1)
+        return state
+
+    def _blocks_in_time(self, done: int) -> Iterator[Block]:
+        blocks = self._network.blocks
         for index, block in enumerate(blocks):
             if index >= done and self._left() <= 0:
                 terminal.warning("no time is left after %d of %d blocks", index, len(blocks))
-                break
-            if done < len(blocks):
-                samples.pass_through(block, self._floats, "float")
-            if index < done:
-                state = checkpoints.load(index, state)
-            else:
-                before, state = state, self._fit_block(index, state)
-                checkpoints.save(index, before, state, time.monotonic() - self._started)
-                self._progress.update(index + 1)
-            if max(done, index + 1) < len(blocks):
-                samples.pass_through(block, own := self._simulation(state, block), "quantized")
-                samples.forget_before(index)
-                self._settled.update(own.steps)
-        return state
+                return
+            yield block
 
     def _simulation(self, state: Rounded, block: Block) -> QuantizedSimulation:
         network, settled = self._network, self._settled
@@ -89,7 +102,7 @@ class Stages:
 
     def _effort(self, layers: Sequence[Layer]) -> float:
         """Many weights need many steps, and many positions make each of those slow."""
-        return sum(math.sqrt(x.rows.size * self._network.multiply_adds(x)) for x in layers)
+        return sum(math.sqrt(x.size * self._network.multiply_adds(x)) for x in layers)
 
     def _fit_block(self, index: int, state: Rounded) -> Rounded:
         (block, *later), samples = self._network.blocks[index:], self._samples
@@ -109,15 +122,16 @@ class Stages:
     @torch.no_grad()
     def _regressed(self, block: Block, layer: Layer, state: Rounded, deadline: float) -> Rounded:
         regression, before, samples = Regression(layer, state), block.before(layer), self._samples
-        quantized, columns = self._simulation(state, before), layer.rows[0].size
+        quantized, columns = self._simulation(state, before), layer.columns
 
-        def source(model: Simulation, side: Side, indices: range) -> np.ndarray:
-            given = samples.read(side, block.inputs, indices)
+        def source(model: Simulation, stream: SampleStream, indices: range) -> np.ndarray:
+            given = stream.read(block.inputs, indices)
             return np.asarray(model.run(before, given)[layer.source].cpu())
 
         for indices in samples.batches([block], samples.held_out, samples.count):
             regression.add(
-                source(self._floats, "float", indices), source(quantized, "quantized", indices)
+                source(self._floats, self._float_stream, indices),
+                source(quantized, self._quantized_stream, indices),
             )
             wanted = max(_PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             if regression.drift.samples >= (wanted if time.monotonic() < deadline else 2 * columns):
@@ -129,8 +143,8 @@ class Stages:
         network, samples, block = self._network, self._samples, self._network.blocks[index]
 
         def pair(indices: Sequence[int]) -> tuple[Values, Values]:
-            given = samples.read("quantized", block.inputs, indices)
-            return given, samples.read("float", block.outputs, indices)
+            given = self._quantized_stream.read(block.inputs, indices)
+            return given, self._float_stream.read(block.outputs, indices)
 
         judging = samples.batches([block], 0, min(samples.held_out, _MOST_JUDGING))
         example, aims = pair(judging[0])
@@ -148,7 +162,7 @@ class Stages:
         simulation = self._simulation(candidates[int(np.argmin(losses))], block)
         simulation.measure_spreads(block, example)
         layers = block.layers
-        reuse = sum(map(network.multiply_adds, layers)) / sum(x.rows.size for x in layers)
+        reuse = sum(map(network.multiply_adds, layers)) / sum(x.size for x in layers)
         batch = min(
             max(round(_POSITIONS / reuse), 2), network.batch_within([block], _LEARNED_VALUES)
         )

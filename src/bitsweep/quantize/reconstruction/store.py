@@ -1,12 +1,13 @@
-"""A tensor's values for every sample, on disk, so that memory does not grow with their number."""
+"""Samples of torch tensors in an activation store, all on disk and with floats in bfloat16."""
 
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bitsweep.quantize.activations.store import ActivationStore
 from bitsweep.support.errors import BitsweepError
 
 BYTES_PER_VALUE = 2
@@ -14,36 +15,32 @@ _IMAGES = 5
 """The rank of samples of images. torch convolves fastest with their channels last."""
 
 
-class Store:
-    """Its file has no name, so a killed run leaves none behind. Floats are kept in bfloat16."""
+class SampleStore(ActivationStore):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, budget=0)
+        self._types: dict[str, tuple[torch.dtype, torch.Size]] = {}
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._file, self._name = tempfile.TemporaryFile(dir=folder), name  # noqa: SIM115
-        self._one: Tensor | None = None
+    def encoded(self, values: Mapping[str, Tensor]) -> Iterator[dict[str, np.ndarray]]:
+        """What to append for each sample. The tensors have a first axis of samples."""
+        arrays = [self._encoded(name, samples) for name, samples in values.items()]
+        for sample in zip(*arrays, strict=True):
+            yield dict(zip(values, map(np.asarray, sample), strict=True))
 
-    def __del__(self) -> None:
-        self._file.close()
-
-    def append(self, samples: Tensor) -> None:
-        self._dtype = samples.dtype
-        samples = samples.movedim(2, -1) if samples.ndim == _IMAGES else samples
-        samples = samples.to("cpu", torch.bfloat16 if samples.is_floating_point() else None)
-        if self._one is None:
-            self._one = samples[0].clone()
-        if samples.shape[1:] != self._one.shape:
+    def _encoded(self, name: str, samples: Tensor) -> np.ndarray:
+        _, shape = self._types.setdefault(name, (samples.dtype, samples.shape[1:]))
+        if samples.shape[1:] != shape:
             raise BitsweepError(
-                f"The shape of {self._name!r} depends on the input's values, so the layers after "
+                f"The shape of {name!r} depends on the input's values, so the layers after "
                 "it cannot be reconstructed. Use `rounding: gptq`."
             )
-        self._file.seek(0, 2)
-        self._file.write(samples.contiguous().flatten().view(torch.uint8).numpy())
+        samples = samples.movedim(2, -1) if samples.ndim == _IMAGES else samples
+        if samples.is_floating_point():
+            samples = samples.to(torch.bfloat16).view(torch.int16)
+        return samples.cpu().contiguous().numpy()
 
-    def read(self, indices: Iterable[int], device: torch.device) -> Tensor:
-        if self._one is None:
-            raise IndexError(f"{self._name} has no samples")
-        samples = self._one.new_empty((len(indices := list(indices)), *self._one.shape))
-        for index, sample in zip(indices, samples, strict=True):
-            self._file.seek(index * self._one.nbytes)
-            self._file.readinto(sample.view(-1).view(torch.uint8).numpy())
-        samples = samples.to(device, self._dtype)
+    def samples(self, name: str, indices: Sequence[int], device: torch.device) -> Tensor:
+        samples, (dtype, _) = torch.from_numpy(self.stacked(name, indices)), self._types[name]
+        if dtype.is_floating_point:
+            samples = samples.view(torch.bfloat16)
+        samples = samples.to(device, dtype)
         return samples.movedim(-1, 2) if samples.ndim == _IMAGES else samples

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.reconstruction.store import Store
+from bitsweep.quantize.reconstruction.store import SampleStore
 
 _LARGEST_SHIFT = 1 / 8
 _MIXED_SHARE = 0.5
@@ -20,7 +20,7 @@ class Views:
     def __init__(
         self, held_out: Inputs, fitting: Inputs, names: Sequence[str], folder: Path, most: int
     ) -> None:
-        self._stores = {name: Store(folder, name) for name in names}
+        self._names, self._store = names, SampleStore(folder)
         self.are_varied, self.plain = bool(fitting.preprocessing), 0
         self._add(held_out)
         self.held_out = self.plain
@@ -28,24 +28,26 @@ class Views:
 
     def _add(self, inputs: Inputs) -> None:
         for arrays, _ in inputs.at_usual_sizes().batches():
-            for store, array in zip(self._stores.values(), arrays, strict=True):
-                store.append(torch.tensor(array)[None])
+            tensors = (torch.tensor(array)[None] for array in arrays)
+            self._store.append(*self._store.encoded(dict(zip(self._names, tensors, strict=True))))
             self.plain += 1
 
     def read(self, indices: Sequence[int], device: torch.device) -> dict[str, Tensor]:
+        store = self._store
         if max(indices) < self.plain:
-            return {name: store.read(indices, device) for name, store in self._stores.items()}
-        ((name, store),) = self._stores.items()
+            return {name: store.samples(name, indices, device) for name in self._names}
+        (name,) = self._names
         parts = [
-            self._varied(store, i, device) if i >= self.plain else store.read([i], device)
+            self._varied(name, i, device) if i >= self.plain else store.samples(name, [i], device)
             for i in indices
         ]
         return {name: torch.cat(parts)}
 
-    def _varied(self, store: Store, seed: int, device: torch.device) -> Tensor:
+    def _varied(self, name: str, seed: int, device: torch.device) -> Tensor:
         """Shifted, perhaps mirrored, and perhaps with a part of another pasted in."""
         rng = np.random.default_rng(seed)
-        image, other = store.read(rng.integers(self.held_out, self.plain, 2), device)
+        drawn = rng.integers(self.held_out, self.plain, 2).tolist()
+        image, other = self._store.samples(name, drawn, device)
         # The channels are the shortest axis of a sample, in either layout.
         rows, columns = (2, 3) if image.shape[1] <= image.shape[3] else (1, 2)
         if rng.random() < _MIXED_SHARE:

@@ -27,7 +27,7 @@ def equalize(model: onnx.ModelProto) -> onnx.ModelProto:
     rows = {
         layer.name: layer.rows.copy() for first, _, second in pairs for layer in (first, second)
     }
-    gains = {first.name: np.ones(len(first.rows), np.float32) for first, _, _ in pairs}
+    gains = {first.name: np.ones(first.outputs, np.float32) for first, _, _ in pairs}
     for _ in range(_SWEEPS):
         for first, _, second in pairs:
             reading = _by_input(rows[second.name], second.groups)

@@ -1,4 +1,4 @@
-"""Weights that are quantized a layer at a time, for activations that are rounded in blocks."""
+"""Layers that are rounded in order: by Qronos, and for activations that are rounded in blocks."""
 
 import csv
 from itertools import pairwise
@@ -8,6 +8,8 @@ import onnx
 import pytest
 from pydantic import ValidationError
 
+from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
@@ -15,6 +17,7 @@ from helpers.graphs import Builder, reference
 from helpers.precisions import bundled, quantize
 
 WIDTHS = (64, 96, 40, 64, 32)
+QRONOS = {"bits": 4, "rounding": "qronos"}
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +49,41 @@ def test_each_method_lowers_the_error_on_inputs_that_it_did_not_see(files):
     assert error_of(files, bundled("w8g32a8")) < 0.02
 
 
+def test_qronos_makes_up_for_the_layers_before(files):
+    gptq, qronos = (
+        error_of(files, Precision(weights={"bits": 3, "rounding": rounding}))
+        for rounding in ("gptq", "qronos")
+    )
+    assert qronos < 0.9 * gptq
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"weights": QRONOS, "activations": {"bits": 8}},
+        {"weights": QRONOS, "float_below_db": 20},
+        {"weights": QRONOS, "layers": {"*": bundled("int8")}},
+        {"weights": {"bits": 4}, "layers": {"*": {"weights": QRONOS}}},
+    ],
+)
+def test_what_cannot_go_with_qronos_is_refused(keys):
+    with pytest.raises(ValidationError, match="qronos"):
+        Precision(**keys)
+
+
 def test_layers_keep_their_own_precision_and_the_table_says_what_ran(files):
-    error_of(files, bundled("w4g32a8", layers={"matmul0": {}, "matmul6": bundled("w8g32a8")}))
-    with files[0].with_name("layers.csv").open() as table:
+    precision = bundled("w4g32a8", layers={"matmul0": {}, "matmul6": bundled("w8g32a8")})
+    inputs, out, table_path = map(files[0].with_name, ("calibration.json", "q.onnx", "layers.csv"))
+    quantize_file(files[0], inputs, precision, 1, out, table_path)
+    onnx.checker.check_model(out, full_check=True)
+    with table_path.open() as table:
         rows = [(row["weight_bits"], row["activation_bits"]) for row in csv.DictReader(table)]
     # The third layer's 40 inputs are no whole blocks.
     assert rows == [("32", "32"), ("4", "8"), ("4", "32"), ("8", "8")]
     with pytest.raises(BitsweepError, match="'nothing' matches no layer"):
-        error_of(files, bundled("w4g32a8", layers={"nothing": {}}))
+        quantize_file(
+            files[0], inputs, bundled("w4g32a8", layers={"nothing": {}}), 1, out, table_path
+        )
 
 
 @pytest.mark.parametrize(

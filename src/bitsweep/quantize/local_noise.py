@@ -1,0 +1,55 @@
+"""The noise that each layer makes at its own outputs, which costs one run of the float model."""
+
+import numpy as np
+
+from bitsweep.data.inputs import Inputs
+from bitsweep.quantize.activations.node_stream import NodeStream, layer_blocks
+from bitsweep.quantize.activations.walk import walk
+from bitsweep.quantize.noise_sources import noise_sources
+from bitsweep.quantize.plan import Plan, Rounded
+from bitsweep.quantize.qdq import QuantizedLayer
+from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.sensitivity import Noise
+
+_MOST_OUTPUTS, _MOST_PATCHES = 256, 256
+
+
+def measure_local_noise(
+    plan: Plan, rounded: Rounded, inputs: Inputs, threads: int
+) -> dict[str, Noise]:
+    """By the keys of `noise_sources`. Only plain layers are measured, and nothing is traced."""
+    noises = dict.fromkeys(noise_sources(plan), Noise(0, 0, 0))
+    arrays, count = next(inputs.batches())
+    floats = NodeStream(plan.model, [arrays], threads, plan.folder, {})
+    for block in walk(layer_blocks(plan.model.graph, plan.layers), floats):
+        for layer in block.layers:
+            if layer.is_plain and layer.name in rounded.layers:
+                source = floats.store.read(layer.source, 0)
+                stored = rounded.activations.get(layer.source)
+                ratio = _noise_ratio(rounded.layers[layer.name], source, stored)
+                noises[layer.name] = Noise(ratio, 0, count)
+    return noises
+
+
+def _noise_ratio(
+    quantized: QuantizedLayer, source: np.ndarray, stored: Quantization | None
+) -> float:
+    """Of a sample of its outputs. Activations that are rounded in blocks count as exact."""
+    layer, narrow = quantized.layer, source
+    if stored:
+        narrow = stored.rounded(narrow)
+    if quantized.half:
+        narrow = narrow.astype(quantized.half).astype(np.float32)
+    if quantized.gain is not None:
+        narrow = narrow / quantized.gain
+    outputs = np.unique(np.linspace(0, layer.outputs - 1, _MOST_OUTPUTS).astype(int))
+
+    def product(rows: np.ndarray, values: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        sums = layer.patches(values, _MOST_PATCHES)[0] @ rows.reshape(len(rows), -1).T
+        return np.asarray(sums if bias is None else sums + bias[outputs])
+
+    bias = layer.bias if quantized.bias is None else quantized.bias
+    exact = product(layer.rows_at(outputs), source, layer.bias)
+    error = product(quantized.weights.only(outputs).real(), narrow, bias) - exact
+    signal, noise = (np.square(x, dtype=np.float64).sum() for x in (exact, error))
+    return float(noise / signal) if signal else 0
