@@ -21,7 +21,7 @@ from bitsweep.data.settings import Split
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.verify import verify
 from bitsweep.models.settings import Model
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.measurements import Verification

@@ -18,8 +18,8 @@ from common import export_checked
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.models.settings import Layer, Model
-from bitsweep.quantize.plan import Plan, Width
 from bitsweep.quantize.settings import Activations, Precision, Weights
+from bitsweep.quantize.state import Plan, Width
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.targets.cpu_features import resolve

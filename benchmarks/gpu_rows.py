@@ -23,8 +23,8 @@ from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
 from bitsweep.models.settings import Model
-from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.settings import Precision
+from bitsweep.quantize.state import Plan
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.config_files import bundle_root

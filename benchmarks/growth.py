@@ -27,7 +27,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bitsweep.data.settings import Split
 from bitsweep.models.settings import Model
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.config_files import bundle_root

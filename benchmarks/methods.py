@@ -20,7 +20,7 @@ from bitsweep.compiler.emit.vm import build
 from bitsweep.compiler.frontend.importer import import_onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.normal_form import with_batch
-from bitsweep.quantize.plan import Plan
+from bitsweep.quantize.state import Plan
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
 from bitsweep.sweep.config.resolve import resolve_sweep

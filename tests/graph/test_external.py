@@ -7,7 +7,7 @@ import pytest
 from bitsweep.graph import external
 from bitsweep.graph.node_runner import run_by_nodes
 from bitsweep.models.settings import Model
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.data import export_model, inputs_for

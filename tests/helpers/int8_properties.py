@@ -1,6 +1,6 @@
 """What must hold for any graph in int8."""
 
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
 from helpers.graphs import reference

@@ -6,7 +6,7 @@ import yaml
 
 from bitsweep.data.settings import Split
 from bitsweep.models.settings import Model
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.config.config_files import bundle_root
 from bitsweep.tasks.preprocess import preprocess

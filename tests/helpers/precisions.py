@@ -3,8 +3,8 @@
 import onnx
 import yaml
 
-from bitsweep.quantize.plan import Plan
 from bitsweep.quantize.settings import Precision
+from bitsweep.quantize.state import Plan
 from bitsweep.sweep.config.config_files import bundle_root
 from helpers.data import export, inputs_for
 

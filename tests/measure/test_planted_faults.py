@@ -8,7 +8,7 @@ import pytest
 from onnxruntime import quantization
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.plan import Plan, Width
+from bitsweep.quantize.state import Plan, Width
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.config_files import bundle_root
 from helpers.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bitsweep.quantize.placement import first_and_last
+from bitsweep.quantize.activations.placement import first_and_last
 from helpers.graphs import Builder
 from helpers.int8_properties import require_same_without_rounding, require_verified
 

@@ -9,11 +9,10 @@ import onnx
 import pytest
 
 from bitsweep.graph import external
-from bitsweep.quantize import calibration
-from bitsweep.quantize.activations import store
+from bitsweep.quantize.activations import calibration, store
 from bitsweep.quantize.activations.store import ActivationStore
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.mixed.search import quantize_mixed
-from bitsweep.quantize.quantizer import quantize_file
 from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import resolve

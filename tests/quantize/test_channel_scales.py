@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitsweep.quantize.output_parts import OutputParts
+from bitsweep.quantize.sensitivity.output_parts import OutputParts
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled
 from helpers.graphs import Builder, reference

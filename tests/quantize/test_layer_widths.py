@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled

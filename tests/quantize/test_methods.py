@@ -5,14 +5,14 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.quantize.calibration import Moments
+from bitsweep.quantize.activations.calibration import Moments
+from bitsweep.quantize.activations.clipping import Histogram, Quantization
 from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.nearest import Grid
-from bitsweep.quantize.ranges import Histogram, Quantization
+from bitsweep.quantize.methods.weights import quantize_rows
 from bitsweep.quantize.settings import Activations, Weights
 from bitsweep.quantize.transforms.equalize import equalize
-from bitsweep.quantize.weights import quantize_rows
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled
 from helpers.graphs import Builder, exact_convolution, reference

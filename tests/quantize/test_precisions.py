@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from bitsweep.graph.onnx_runtime import OnnxRuntime
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled
 from helpers.data import export, inputs_for

@@ -5,11 +5,11 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from bitsweep.quantize.calibration import calibrate
-from bitsweep.quantize.plan import Plan
-from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.activations.calibration import calibrate
+from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.methods.weights import quantize_rows
 from bitsweep.quantize.settings import Activations, Weights
-from bitsweep.quantize.weights import quantize_rows
+from bitsweep.quantize.state import Plan
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers import precisions

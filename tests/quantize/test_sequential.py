@@ -8,7 +8,7 @@ import onnx
 import pytest
 from pydantic import ValidationError
 
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitsweep.data.settings import Split
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.results.task import StatedTask
 from bitsweep.tasks.preprocess import preprocess
 from helpers.data import export

@@ -15,7 +15,7 @@ rule quantize:
         runtime_threads=SWEEP.threads,
     params:
         precision=precision_settings,
-        code=code_key("quantize.quantizer"),
+        code=code_key("quantize.driver"),
     script:
         "../scripts/quantize.py"
 

@@ -1,4 +1,4 @@
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.workflow.job import job, runtime_threads
 

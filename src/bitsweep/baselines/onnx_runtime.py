@@ -25,9 +25,9 @@ from bitsweep.graph.external import load_model, require_small
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
 from bitsweep.graph.rewrites.recurrent import unroll
-from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.activations.calibration import observe
 from bitsweep.quantize.layers import find_layers
-from bitsweep.quantize.noise_sources import expose_scores
+from bitsweep.quantize.sensitivity.noise_sources import expose_scores
 from bitsweep.quantize.settings import Precision
 from bitsweep.results.quantization import BaselineTrials, Trial
 from bitsweep.support.errors import BitsweepError

@@ -11,7 +11,7 @@ from bitsweep.graph.external import load_model
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.examples import MOST_EXAMPLES, examples_of
-from bitsweep.quantize.noise_sources import expose_scores
+from bitsweep.quantize.sensitivity.noise_sources import expose_scores
 from bitsweep.results.accuracy import Accuracy, Reference
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.runner import Runner

@@ -7,11 +7,11 @@ import onnx
 
 from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.graph.rewriting import Match, Replacement, rewrite
+from bitsweep.quantize.activations.placement import KEEP_VALUES
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.placement import KEEP_VALUES
-from bitsweep.quantize.qdq import dequantized
+from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_rows
+from bitsweep.quantize.qdq.insert import dequantized
 from bitsweep.quantize.settings import Weights
-from bitsweep.quantize.weights import QuantizedWeights, quantize_rows
 
 _FEWEST_ROWS = 2048
 """Smaller tables, such as those of positions, cost little and are sensitive."""

@@ -16,9 +16,9 @@ from bitsweep.compiler.pipeline import plan_kernels
 from bitsweep.compiler.settings import OPTIONAL_PASSES
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex
-from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.activations.calibration import observe
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.plan import Plan, Width, Widths
+from bitsweep.quantize.state import Plan, Width, Widths
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
 from bitsweep.support.steplog import Progress

@@ -9,8 +9,8 @@ from onnx import numpy_helper
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.graph.onnx_file import declared_shape
-from bitsweep.quantize.plan import Plan
-from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.state import Plan
 from bitsweep.results.model import ModelInfo, TensorInfo
 from helpers.compiling import CPUS, Compiled, Machine
 from helpers.graphs import Builder, exact_convolution, reference

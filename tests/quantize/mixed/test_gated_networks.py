@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.mixed.search import quantize_mixed
-from bitsweep.quantize.plan import Plan, Width
-from bitsweep.quantize.quantizer import quantize_file
+from bitsweep.quantize.state import Plan, Width
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import resolve
 from bitsweep.tuning.layer_times import time_layers

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.methods.qronos import Drift
+from bitsweep.quantize.methods.reconstruction import stages
+from bitsweep.quantize.methods.reconstruction.checkpoints import Checkpoints
 from bitsweep.quantize.mixed.search import quantize_mixed
-from bitsweep.quantize.quantizer import quantize_file
-from bitsweep.quantize.reconstruction import stages
-from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
 from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from bitsweep.quantize.layers import find_layers
-from bitsweep.quantize.plan import Plan
-from bitsweep.quantize.reconstruction.blocks import Network
-from bitsweep.quantize.reconstruction.descent import descend
-from bitsweep.quantize.reconstruction.loss import Loss, channel_importance
-from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation
+from bitsweep.quantize.methods.reconstruction.blocks import Network
+from bitsweep.quantize.methods.reconstruction.descent import descend
+from bitsweep.quantize.methods.reconstruction.loss import Loss, channel_importance
+from bitsweep.quantize.methods.reconstruction.simulation import QuantizedSimulation, Simulation
+from bitsweep.quantize.state import Plan
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, attention, reference, residual_network, text_network

@@ -71,7 +71,7 @@ def test_data_files_and_libraries_count_only_where_they_are_used():
     assert {"report/page.html", "matplotlib"} <= names_under("report.page")
     assert "data/images/wnids.txt" in names_under("tasks.preprocess")
     assert not any(name.startswith("report") for name in names_under("tuning.tune"))
-    assert not {"tvm", "compiler/pipeline.py"} & names_under("quantize.quantizer")
+    assert not {"tvm", "compiler/pipeline.py"} & names_under("quantize.driver")
 
 
 def test_another_tvm_changes_only_the_keys_of_steps_that_use_it(monkeypatch):

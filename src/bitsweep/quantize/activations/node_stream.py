@@ -11,7 +11,7 @@ from bitsweep.graph.reading import GraphIndex
 from bitsweep.quantize.activations.store import ActivationStore
 from bitsweep.quantize.activations.walk import Block, Step, cut, nodes_leading_to, steps_of
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.weights import QuantizedWeights
+from bitsweep.quantize.methods.weights import QuantizedWeights
 
 
 def layer_blocks(graph: onnx.GraphProto, layers: Sequence[Layer]) -> list[Block]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bitsweep.quantize.methods.nearest import Grid, Nearest, Statistics
-from bitsweep.quantize.pair_limit import LARGEST_PAIR
+from bitsweep.quantize.methods.pair_limit import LARGEST_PAIR
 
 _DAMPING = 0.01
 _DAMPING_PER_COLUMN = 0.1

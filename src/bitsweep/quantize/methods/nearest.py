@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from bitsweep.quantize.pair_limit import round_pairs
+from bitsweep.quantize.methods.pair_limit import round_pairs
 
 
 @dataclass(frozen=True)

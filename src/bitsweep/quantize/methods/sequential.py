@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.quantize.activations.calibration import not_finite
 from bitsweep.quantize.activations.node_stream import NodeStream, layer_blocks
 from bitsweep.quantize.activations.walk import walk
-from bitsweep.quantize.calibration import not_finite
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.qronos import InputDrift
 from bitsweep.quantize.methods.table import METHODS
+from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_rows, row_slices
 from bitsweep.quantize.settings import Weights
-from bitsweep.quantize.weights import QuantizedWeights, quantize_rows, row_slices
 from bitsweep.support.steplog import Progress
 
 _BATCH = 8

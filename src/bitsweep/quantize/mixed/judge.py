@@ -8,7 +8,7 @@ import onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
-from bitsweep.quantize.noise_sources import expose_scores
+from bitsweep.quantize.sensitivity.noise_sources import expose_scores
 from bitsweep.quantize.settings import Mixed
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.tasks.metric import HitRate, Metric, UserMetric

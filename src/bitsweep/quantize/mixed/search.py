@@ -10,15 +10,15 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model
-from bitsweep.quantize.layer_table import write_layer_table
-from bitsweep.quantize.layer_widths import pinned_widths
+from bitsweep.quantize.driver import save_quantized, scratch_folder
+from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.mixed.judge import Judge, judge_for
-from bitsweep.quantize.noise_sources import owners_of_noise
-from bitsweep.quantize.plan import FLOAT, Plan, Width, Widths
-from bitsweep.quantize.quantizer import save_quantized, scratch_folder
-from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
-from bitsweep.quantize.sensitivity import Noise, measure_noise
+from bitsweep.quantize.pinning import pinned_widths
+from bitsweep.quantize.sensitivity.layer_table import write_layer_table
+from bitsweep.quantize.sensitivity.noise_sources import owners_of_noise
+from bitsweep.quantize.sensitivity.tracing import Noise, measure_noise
 from bitsweep.quantize.settings import Mixed, Precision
+from bitsweep.quantize.state import FLOAT, Plan, Width, Widths
 from bitsweep.results.quantization import MixedSearch, TriedWidths
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError

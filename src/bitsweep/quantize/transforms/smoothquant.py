@@ -7,7 +7,7 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex, attribute
-from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.activations.calibration import observe
 from bitsweep.quantize.layers import Layer, find_layers
 from bitsweep.quantize.transforms.gains import NewConstants, channel_gains, with_constants
 from bitsweep.support.steplog import log

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bitsweep.quantize.activations.walk import Block
-from bitsweep.quantize.reconstruction.blocks import Network
-from bitsweep.quantize.reconstruction.simulation import Simulation, Values
+from bitsweep.quantize.methods.reconstruction.blocks import Network
+from bitsweep.quantize.methods.reconstruction.simulation import Simulation, Values
 
 _FLOOR = 0.1
 """Of the mean: a channel that a few samples left idle may still matter."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitsweep.quantize.plan import Rounded
+from bitsweep.quantize.state import Rounded
 from bitsweep.support.files import atomically
 
 _FOLDER = "reconstruction"

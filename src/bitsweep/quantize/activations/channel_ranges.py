@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.calibration import observe
+from bitsweep.quantize.activations.calibration import observe
 
 
 @dataclass(frozen=True, eq=False)

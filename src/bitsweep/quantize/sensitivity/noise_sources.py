@@ -14,7 +14,7 @@ from bitsweep.graph.reading import FreshNames, attribute, copy_of, origin
 from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
 from bitsweep.quantize.embeddings import lookups
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.plan import Plan, tensor_key
+from bitsweep.quantize.state import Plan, tensor_key
 
 _PICKING = ("ArgMax", "ArgMin", "TopK")
 _KEEP_THE_WINNER = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")

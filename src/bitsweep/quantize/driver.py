@@ -8,14 +8,15 @@ from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model, save_model
-from bitsweep.quantize.layer_table import write_layer_table
-from bitsweep.quantize.layer_widths import pinned_widths, too_noisy
-from bitsweep.quantize.local_noise import measure_local_noise
-from bitsweep.quantize.plan import FLOAT, Plan, Rounded
-from bitsweep.quantize.reconstruction.checkpoints import remove_checkpoints
-from bitsweep.quantize.reconstruction.reconstruct import reconstruct, split
-from bitsweep.quantize.sensitivity import measure_noise
+from bitsweep.quantize.methods.reconstruction.checkpoints import remove_checkpoints
+from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
+from bitsweep.quantize.pinning import pinned_widths
+from bitsweep.quantize.sensitivity.layer_table import write_layer_table
+from bitsweep.quantize.sensitivity.local_noise import measure_local_noise
+from bitsweep.quantize.sensitivity.sparing import too_noisy
+from bitsweep.quantize.sensitivity.tracing import measure_noise
 from bitsweep.quantize.settings import Precision
+from bitsweep.quantize.state import FLOAT, Plan, Rounded
 from bitsweep.support.steplog import log
 
 

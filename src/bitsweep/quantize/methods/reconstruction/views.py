@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.reconstruction.store import SampleStore
+from bitsweep.quantize.methods.reconstruction.store import SampleStore
 
 _LARGEST_SHIFT = 1 / 8
 _MIXED_SHARE = 0.5

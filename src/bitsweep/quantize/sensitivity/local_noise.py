@@ -3,13 +3,13 @@
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.quantize.activations.clipping import Quantization
 from bitsweep.quantize.activations.node_stream import NodeStream, layer_blocks
 from bitsweep.quantize.activations.walk import walk
-from bitsweep.quantize.noise_sources import noise_sources
-from bitsweep.quantize.plan import Plan, Rounded
-from bitsweep.quantize.qdq import QuantizedLayer
-from bitsweep.quantize.ranges import Quantization
-from bitsweep.quantize.sensitivity import Noise
+from bitsweep.quantize.qdq.insert import QuantizedLayer
+from bitsweep.quantize.sensitivity.noise_sources import noise_sources
+from bitsweep.quantize.sensitivity.tracing import Noise
+from bitsweep.quantize.state import Plan, Rounded
 
 _MOST_OUTPUTS, _MOST_PATCHES = 256, 256
 

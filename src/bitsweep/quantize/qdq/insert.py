@@ -11,11 +11,11 @@ from onnx_ir import Value
 
 from bitsweep.formats import ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE, format_of
 from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
+from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.activations.placement import KEEP_VALUES
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.placement import KEEP_VALUES
-from bitsweep.quantize.ranges import Quantization
-from bitsweep.quantize.scaled_readers import multiplied, on_scaled
-from bitsweep.quantize.weights import QuantizedWeights
+from bitsweep.quantize.methods.weights import QuantizedWeights
+from bitsweep.quantize.qdq.scaled_readers import multiplied, on_scaled
 
 LARGEST_BIAS = 2**30
 """Half of int32, which leaves the other half for the sum."""

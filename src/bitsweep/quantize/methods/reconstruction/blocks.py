@@ -10,7 +10,7 @@ from bitsweep.graph.node_runner import NodeRunner, last_readers
 from bitsweep.graph.reading import GraphIndex, label, operands
 from bitsweep.quantize.activations.walk import Block, Step, cut, nodes_leading_to
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.reconstruction.operators import Seen, form_of
+from bitsweep.quantize.methods.reconstruction.operators import Seen, form_of
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
 

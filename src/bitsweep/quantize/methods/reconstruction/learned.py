@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bitsweep.quantize.activations.clipping import Quantization
 from bitsweep.quantize.methods.nearest import Grid
-from bitsweep.quantize.qdq import QuantizedLayer
-from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.qdq.insert import QuantizedLayer
 from bitsweep.quantize.settings import Weights
 
 _MOST_LEARNED_BITS = 7

@@ -7,7 +7,7 @@ import numpy as np
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.qronos import Drift
-from bitsweep.quantize.plan import Plan, Rounded, Width
+from bitsweep.quantize.state import Plan, Rounded, Width
 
 _MOST_PATCHES = 2048
 """Of one batch."""

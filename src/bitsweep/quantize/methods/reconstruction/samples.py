@@ -11,10 +11,10 @@ from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.activations.walk import Block
-from bitsweep.quantize.reconstruction.blocks import Network
-from bitsweep.quantize.reconstruction.simulation import Simulation
-from bitsweep.quantize.reconstruction.store import BYTES_PER_VALUE, SampleStore
-from bitsweep.quantize.reconstruction.views import Views
+from bitsweep.quantize.methods.reconstruction.blocks import Network
+from bitsweep.quantize.methods.reconstruction.simulation import Simulation
+from bitsweep.quantize.methods.reconstruction.store import BYTES_PER_VALUE, SampleStore
+from bitsweep.quantize.methods.reconstruction.views import Views
 
 _MODELS = 2
 _MOST_BYTES, _MOST_VIEWS = 8e9, 8

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation
+from bitsweep.quantize.methods.reconstruction.simulation import QuantizedSimulation
 
 _CODE_RATE, _SCALE_RATE, _BIAS_RATE, _STEP_RATE = 0.3, 0.05, 0.1, 0.3
 """Adam's, each over the root of the number of steps."""

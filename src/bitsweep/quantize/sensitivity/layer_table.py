@@ -7,9 +7,9 @@ from pathlib import Path
 
 from bitsweep.graph.reading import GraphIndex
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.noise_sources import Lookup, NoiseSource, known_as, noise_sources
-from bitsweep.quantize.plan import Plan, Widths
-from bitsweep.quantize.sensitivity import Noise
+from bitsweep.quantize.sensitivity.noise_sources import Lookup, NoiseSource, known_as, noise_sources
+from bitsweep.quantize.sensitivity.tracing import Noise
+from bitsweep.quantize.state import Plan, Widths
 from bitsweep.support.tables import write_table
 
 _FLOAT_BITS = 32

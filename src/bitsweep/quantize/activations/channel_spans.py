@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from bitsweep.quantize.channel_ranges import ChannelRanges
+from bitsweep.quantize.activations.channel_ranges import ChannelRanges
 from bitsweep.quantize.layers import Layer
 
 _MARGINS = (1, 1.25, 1.6, 2, 3)

@@ -12,10 +12,10 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import array_in, on_disk
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
-from bitsweep.quantize.noise_sources import expose_scores
-from bitsweep.quantize.output_parts import OutputParts
-from bitsweep.quantize.plan import Plan, Rounded, Widths
-from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
+from bitsweep.quantize.methods.reconstruction.checkpoints import Checkpoints
+from bitsweep.quantize.sensitivity.noise_sources import expose_scores
+from bitsweep.quantize.sensitivity.output_parts import OutputParts
+from bitsweep.quantize.state import Plan, Rounded, Widths
 from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
@@ -54,7 +54,7 @@ def reconstruct(
     out_path: Path,
 ) -> Rounded:
     """`inputs` are the held-out and the fitting ones. The budget counts from when it `started`."""
-    from bitsweep.quantize.reconstruction.stages import Stages
+    from bitsweep.quantize.methods.reconstruction.stages import Stages
 
     settings, start = plan.precision.reconstruction, plan.rounded(widths)
     checkpoints = Checkpoints(out_path, _key(plan, widths, inputs))

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 from bitsweep.formats import NumberFormat
-from bitsweep.quantize.grid import place_grid
 from bitsweep.quantize.layers import Layer
+from bitsweep.quantize.methods.grid import place_grid
 from bitsweep.quantize.methods.nearest import Grid, Nearest
-from bitsweep.quantize.pair_limit import scale_for_pairs
+from bitsweep.quantize.methods.pair_limit import scale_for_pairs
 from bitsweep.quantize.settings import Weights
 from bitsweep.support.errors import BitsweepError
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bitsweep.quantize.activations.clipping import Histogram, choose_range
 from bitsweep.quantize.methods.nearest import Grid
-from bitsweep.quantize.ranges import Histogram, choose_range
 from bitsweep.quantize.settings import Weights
 
 _SMALLEST_SCALE = 1e-12

@@ -13,21 +13,21 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.formats import ACTIVATION_BLOCK, format_of
 from bitsweep.graph.external import array_in, is_large, is_serializable, move_to_disk
 from bitsweep.graph.rewrites.recurrent import unroll
-from bitsweep.quantize.calibration import Calibration, calibrate
-from bitsweep.quantize.channel_scales import ChannelScales, choose_channel_scales
+from bitsweep.quantize.activations.calibration import Calibration, calibrate
+from bitsweep.quantize.activations.channel_scales import ChannelScales, choose_channel_scales
+from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.activations.placement import Placement, first_and_last, place_tensors
 from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table, tied_tables
 from bitsweep.quantize.layers import NO_LAYERS, Layer, find_layers
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.sequential import round_in_order
 from bitsweep.quantize.methods.table import METHODS
-from bitsweep.quantize.placement import Placement, first_and_last, place_tensors
-from bitsweep.quantize.qdq import LARGEST_BIAS, QuantizedLayer, insert_qdq
-from bitsweep.quantize.ranges import Quantization
+from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_rows, row_slices
+from bitsweep.quantize.qdq.insert import LARGEST_BIAS, QuantizedLayer, insert_qdq
 from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.quantize.transforms.shortcuts import with_own_shortcuts
 from bitsweep.quantize.transforms.smoothquant import smooth
-from bitsweep.quantize.weights import QuantizedWeights, quantize_rows, row_slices
 from bitsweep.support.errors import BitsweepError
 
 _BYTE = 8

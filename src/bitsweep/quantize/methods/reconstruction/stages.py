@@ -11,14 +11,18 @@ from torch import Tensor
 from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.activations.walk import Block, walk
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.plan import Plan, Rounded, Widths
-from bitsweep.quantize.reconstruction.blocks import Network
-from bitsweep.quantize.reconstruction.checkpoints import Checkpoints
-from bitsweep.quantize.reconstruction.descent import descend
-from bitsweep.quantize.reconstruction.loss import Loss, channel_importance
-from bitsweep.quantize.reconstruction.regression import Regression
-from bitsweep.quantize.reconstruction.samples import Samples, SampleStream
-from bitsweep.quantize.reconstruction.simulation import QuantizedSimulation, Simulation, Values
+from bitsweep.quantize.methods.reconstruction.blocks import Network
+from bitsweep.quantize.methods.reconstruction.checkpoints import Checkpoints
+from bitsweep.quantize.methods.reconstruction.descent import descend
+from bitsweep.quantize.methods.reconstruction.loss import Loss, channel_importance
+from bitsweep.quantize.methods.reconstruction.regression import Regression
+from bitsweep.quantize.methods.reconstruction.samples import Samples, SampleStream
+from bitsweep.quantize.methods.reconstruction.simulation import (
+    QuantizedSimulation,
+    Simulation,
+    Values,
+)
+from bitsweep.quantize.state import Plan, Rounded, Widths
 from bitsweep.support.steplog import Progress, log, terminal
 
 _PASSING_SHARE, _REGRESSION_SHARE = 0.25, 0.3

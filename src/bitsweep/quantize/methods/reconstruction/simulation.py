@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from bitsweep.quantize.activations.walk import Block, Step
-from bitsweep.quantize.plan import Plan, Rounded, Widths
-from bitsweep.quantize.reconstruction.blocks import Network
-from bitsweep.quantize.reconstruction.learned import LearnedLayer, LearnedStep
-from bitsweep.quantize.reconstruction.operators import results_of
+from bitsweep.quantize.methods.reconstruction.blocks import Network
+from bitsweep.quantize.methods.reconstruction.learned import LearnedLayer, LearnedStep
+from bitsweep.quantize.methods.reconstruction.operators import results_of
+from bitsweep.quantize.state import Plan, Rounded, Widths
 from bitsweep.targets.hardware import cpu_flags
 
 Values = Mapping[str, Tensor]

@@ -11,11 +11,11 @@ import onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import GraphIndex, copy_of
+from bitsweep.quantize.activations.clipping import Histogram
 from bitsweep.quantize.activations.store import ActivationStore
 from bitsweep.quantize.activations.walk import Block, cut, starts_by_size, steps_of, walk
 from bitsweep.quantize.embeddings import tables_behind
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.ranges import Histogram
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import Progress
 

@@ -13,12 +13,12 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex, attribute
-from bitsweep.quantize.channel_ranges import ChannelRanges, measure_channels
-from bitsweep.quantize.channel_spans import choose_spans
+from bitsweep.quantize.activations.channel_ranges import ChannelRanges, measure_channels
+from bitsweep.quantize.activations.channel_spans import choose_spans
+from bitsweep.quantize.activations.clipping import Range
+from bitsweep.quantize.activations.placement import Placement
 from bitsweep.quantize.embeddings import tables_behind
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.placement import Placement
-from bitsweep.quantize.ranges import Range
 from bitsweep.support.steplog import log
 
 _IMAGE_CHANNELS = 4

@@ -10,18 +10,18 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import GraphIndex
+from bitsweep.quantize.activations.calibration import observe
 from bitsweep.quantize.activations.walk import cut, starts_by_size, steps_of
-from bitsweep.quantize.calibration import observe
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.noise_sources import (
+from bitsweep.quantize.sensitivity.noise_sources import (
     Lookup,
     NoiseSource,
     Stored,
     noise_sources,
     with_noise_inputs,
 )
-from bitsweep.quantize.output_parts import OutputParts, energy
-from bitsweep.quantize.plan import Plan, Widths
+from bitsweep.quantize.sensitivity.output_parts import OutputParts, energy
+from bitsweep.quantize.state import Plan, Widths
 from bitsweep.tasks.padding import padding_zeroed, real_positions
 from bitsweep.tasks.table import used_outputs
 

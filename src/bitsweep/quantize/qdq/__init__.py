@@ -1,0 +1,1 @@
+"""Writes a quantized model as a standard ONNX graph."""

@@ -1,0 +1,1 @@
+"""How much noise each rounding makes, and the table that shows it."""
