@@ -18,8 +18,9 @@ from common import export_checked
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.models.settings import Layer, Model
+from bitsweep.quantize.bit_config import BitConfig
 from bitsweep.quantize.settings import Activations, Precision, Weights
-from bitsweep.quantize.state import Plan, Width
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.targets.cpu_features import resolve
@@ -27,7 +28,14 @@ from bitsweep.targets.hardware import physical_cores
 from bitsweep.tuning.layer_times import time_layers
 
 _LAYER = Layer(input=(256, 14, 14), outputs=256, kernel=(3, 3), padding=(1, 1), activation="relu")
-_WIDTHS = [Width(8, 8), Width(4, 8), Width(4, 4), Width(2, 2), Width(1, 2), Width(1, 1)]
+_WIDTHS = [
+    BitConfig(8, 8),
+    BitConfig(4, 8),
+    BitConfig(4, 4),
+    BitConfig(2, 2),
+    BitConfig(1, 2),
+    BitConfig(1, 1),
+]
 
 
 def main(scratch: Path) -> None:
@@ -36,8 +44,8 @@ def main(scratch: Path) -> None:
     inputs = Inputs(model=Export.read(info).model, samples=SeededSamples(items=(0, 1)))
     precision = Precision(weights=Weights(bits=8), activations=Activations(bits=8))
     probed = ProbedTarget(llvm=resolve("host"), threads=physical_cores())
-    plan = Plan(onnx.load(path), inputs, precision, probed.threads)
-    times = time_layers(plan, list(map(plan.widths, _WIDTHS)), inputs, probed)
+    state = QuantizerState(onnx.load(path), inputs, precision, probed.threads)
+    times = time_layers(state, list(map(state.configs, _WIDTHS)), inputs, probed)
     seconds = [sum(each.values()) for each in times]
     common.print_row("width", "microseconds", "speed against int8")
     common.print_row(*["---"] * 3)

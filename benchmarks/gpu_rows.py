@@ -24,7 +24,7 @@ from bitsweep.data.settings import Split
 from bitsweep.models.export import export_model
 from bitsweep.models.settings import Model
 from bitsweep.quantize.settings import Precision
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.config_files import bundle_root
@@ -137,8 +137,8 @@ def quantized(folder: Path, name: str) -> tuple[onnx.ModelProto, dict[str, Any]]
     np.savez(arrays := folder / "inputs.npz", **{info.inputs[0].name: given})
     rows = ArraySamples(items=tuple(range(len(given))), path=str(arrays))
     inputs = Inputs(model=info, samples=rows)
-    plan = Plan(model, inputs, precision.model_copy(update={"weights": nearest}), 2)
-    model, tensors = plan.quantized(plan.widths()), {}
+    state = QuantizerState(model, inputs, precision.model_copy(update={"weights": nearest}), 2)
+    model, tensors = state.quantized(state.configs()), {}
     for tensor in large(model):
         values = numpy_helper.to_array(tensor)
         seed = max(filter(tensor.name.startswith, floats), key=len, default=None)

@@ -20,7 +20,7 @@ from bitsweep.compiler.emit.vm import build
 from bitsweep.compiler.frontend.importer import import_onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.normal_form import with_batch
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
 from bitsweep.sweep.config.resolve import resolve_sweep
@@ -57,8 +57,8 @@ def main() -> None:
         precision = sweep.precision(name)
         changed = {part: getattr(precision, part).model_copy(update={key: value})}
         inputs, variant = Inputs.read(calibration), precision.model_copy(update=changed)
-        plan = Plan(onnx.load(source), inputs, variant, context.threads)
-        got = logits(plan.quantized(plan.widths()))
+        state = QuantizerState(onnx.load(source), inputs, variant, context.threads)
+        got = logits(state.quantized(state.configs()))
         agreement = 100 * (got.argmax(axis=1) == floats.argmax(axis=1)).mean()
         ratio = 10 * np.log10(floats.var(axis=1).mean() / (got - floats).var(axis=1).mean())
         common.print_row(name, f"{part}.{key}", value, float(agreement), float(ratio))

@@ -4,7 +4,7 @@ import onnx
 import yaml
 
 from bitsweep.quantize.settings import Precision
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.sweep.config.config_files import bundle_root
 from helpers.data import export, inputs_for
 
@@ -18,8 +18,8 @@ INT8 = bundled("int8")
 
 
 def quantize(path, inputs, precision=INT8):
-    plan = Plan(onnx.load(path), inputs, precision, 1)
-    return plan.quantized(plan.widths())
+    state = QuantizerState(onnx.load(path), inputs, precision, 1)
+    return state.quantized(state.configs())
 
 
 def quantized(model, folder, precision=INT8, count=8):

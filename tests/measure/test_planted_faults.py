@@ -8,7 +8,8 @@ import pytest
 from onnxruntime import quantization
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.quantize.state import Plan, Width
+from bitsweep.quantize.bit_config import BitConfig
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.support.errors import BitsweepError
 from bitsweep.sweep.config.config_files import bundle_root
 from helpers.faults import IN_LAYERS, IN_OUTPUTS, cnn, planted, transformer
@@ -25,10 +26,14 @@ def row_of(model, name, folder):
         model = quantized_elsewhere(Row(model, folder / "float"))
     row = Row(model, folder, precision if precision.weights else None)
     if precision.mixed:
-        plan = Plan(onnx.load(row.float), Inputs.read(folder / "calibration.json"), precision, 1)
-        widths = [Width(16, 16), Width(8, 8), Width(4, 8)][:: 1 if name == "mixed" else -1]
-        names = [layer.name for layer in plan.layers]
-        onnx.save(plan.quantized(dict(zip(names, itertools.cycle(widths)))), row.source)
+        state = QuantizerState(
+            onnx.load(row.float), Inputs.read(folder / "calibration.json"), precision, 1
+        )
+        widths = [BitConfig(16, 16), BitConfig(8, 8), BitConfig(4, 8)]
+        if name != "mixed":
+            widths.reverse()
+        names = [layer.name for layer in state.layers]
+        onnx.save(state.quantized(dict(zip(names, itertools.cycle(widths)))), row.source)
     return row
 
 

@@ -16,7 +16,7 @@ from helpers.precisions import INT8, quantize
 def test_a_deeper_graph_is_not_run_more_often(tmp_path, monkeypatch):
     runs, run = [], OnnxRuntime.run
     monkeypatch.setattr(OnnxRuntime, "run", lambda *given: runs.append(1) or run(*given))
-    monkeypatch.setattr("bitsweep.quantize.sensitivity.tracing._MOST_STRETCHES", 32, raising=False)
+    monkeypatch.setattr("bitsweep.quantize.sensitivity.tracing._MOST_SEGMENTS", 32)
 
     def count(depth):
         rng, g = np.random.default_rng(0), Builder()

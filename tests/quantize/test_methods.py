@@ -10,7 +10,7 @@ from bitsweep.quantize.activations.clipping import Histogram, Quantization
 from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.nearest import Grid
-from bitsweep.quantize.methods.weights import quantize_rows
+from bitsweep.quantize.methods.weights import quantize_matrix
 from bitsweep.quantize.settings import Activations, Weights
 from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.support.numerics import relative_error
@@ -68,7 +68,7 @@ def test_symmetric_and_fixed_ranges():
     assert quantization([-9, 99], 4, range="fixed", scale=0.5) == Quantization(
         np.float32(0.5), 8, 4
     )
-    rows = quantize_rows(
+    rows = quantize_matrix(
         np.array([[[0.3, -9]], [[1, 2]]]), 0.0, Weights(bits=4, range="fixed", scale=0.25)
     )
     assert rows.real().ravel().tolist() == [0.25, -2, 1, 1.75]
@@ -79,11 +79,11 @@ def test_symmetric_and_fixed_ranges():
 @pytest.mark.parametrize("bits", [1, 2, 3, 4, 7, 16])
 def test_weights_take_no_more_levels_than_their_bits_allow(bits, symmetric, method):
     rows = np.random.default_rng(bits).normal(0.2, 1, (3, 9, 70)) * [[[1]], [[1e-3]], [[0]]]
-    narrow = quantize_rows(rows, 0.0, Weights(bits=bits, symmetric=symmetric, range=method))
+    narrow = quantize_matrix(rows, 0.0, Weights(bits=bits, symmetric=symmetric, range=method))
     assert np.isfinite(narrow.scale).all() and (narrow.scale > 0).all()
     assert all(len(np.unique(row)) <= 2**bits for row in narrow.values.astype(int))
     # One step across the whole range is the worst that a method may do, unless it clips.
-    widest = quantize_rows(rows, 0.0, Weights(bits=bits, symmetric=symmetric, range="minmax"))
+    widest = quantize_matrix(rows, 0.0, Weights(bits=bits, symmetric=symmetric, range="minmax"))
     assert (
         abs(widest.real() - rows)
         <= 2.01 * abs(rows).max((1, 2), keepdims=True) / (2**bits - 1) + 1e-11
@@ -98,12 +98,12 @@ def test_patches_times_rows_are_the_convolution(kind):
     shape, weight_shape, attributes = draw_convolution(rng, kind)
     x, weights = rng.normal(size=shape), rng.standard_normal(weight_shape, np.float32)
     (layer,) = find_layers(g.model(g("Conv", g.input(shape), weights, **attributes)).graph)
-    sums = layer.rows.reshape(layer.groups, -1, layer.rows[0].size) @ layer.patches(x).swapaxes(
+    sums = layer.matrix.reshape(layer.groups, -1, layer.matrix[0].size) @ layer.patches(x).swapaxes(
         1, 2
     )
     expected = exact_convolution(x, weights, **attributes).swapaxes(0, 1)
     np.testing.assert_allclose(sums.reshape(expected.shape), expected, atol=1e-9)
-    np.testing.assert_array_equal(layer.as_stored(layer.rows), weights)
+    np.testing.assert_array_equal(layer.as_stored(layer.matrix), weights)
 
 
 def test_running_moments_are_numpys():
@@ -146,7 +146,7 @@ def test_gptq_cuts_the_error_on_unseen_inputs(settings):
     seen, unseen = rng.normal(size=(2, 2000, 12)) @ mixing
     compensation = gptq((seen.T @ seen / 2000)[None].astype(np.float32), 2000)
     nearest, compensated = (
-        quantize_rows(rows, 0.0, Weights(**settings), c) for c in (None, compensation)
+        quantize_matrix(rows, 0.0, Weights(**settings), c) for c in (None, compensation)
     )
     errors = [
         np.linalg.norm(unseen @ (each.real() - rows).reshape(8, -1).T)

@@ -7,9 +7,9 @@ from onnx import numpy_helper
 
 from bitsweep.quantize.activations.calibration import calibrate
 from bitsweep.quantize.activations.clipping import Quantization
-from bitsweep.quantize.methods.weights import quantize_rows
+from bitsweep.quantize.methods.weights import quantize_matrix
 from bitsweep.quantize.settings import Activations, Weights
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error
 from helpers import precisions
@@ -44,7 +44,7 @@ def test_the_file_is_standard_and_close_to_the_float_model(tmp_path):
 def test_pairs_stay_within_the_limit_and_errors_small(seed, per_channel):
     rng = np.random.default_rng(seed)
     rows = rng.standard_t(3, rng.integers(1, 40, 3)) + rng.choice([0, 5])
-    narrow = quantize_rows(rows, 0.0, Weights(bits=8, per_channel=per_channel))
+    narrow = quantize_matrix(rows, 0.0, Weights(bits=8, per_channel=per_channel))
     integers, scale = narrow.values, narrow.scale.ravel()
     even = np.pad(integers.astype(int), ((0, 0), (0, 0), (0, rows.shape[2] % 2)))
     assert abs(even[..., 0::2] + even[..., 1::2]).max() <= 128
@@ -57,7 +57,7 @@ def test_pairs_stay_within_the_limit_and_errors_small(seed, per_channel):
 
 def test_without_the_pair_limit_weights_are_rounded_to_nearest():
     rows = np.array([[[1.27, 1.27, -0.5, 0.014]], [[0, 0, 0, 0]]])
-    narrow = quantize_rows(rows, 0.0, Weights(bits=8, pair_limit=False))
+    narrow = quantize_matrix(rows, 0.0, Weights(bits=8, pair_limit=False))
     integers, scale = narrow.values, narrow.scale.ravel()
     assert integers.reshape(2, 4).tolist() == [[127, 127, -50, 1], [0, 0, 0, 0]]
     assert scale[0] == pytest.approx(0.01) and scale[1] > 0
@@ -151,8 +151,8 @@ def test_calibration_keeps_no_activations(tmp_path, method):
     def peak(count):
         inputs = inputs_for(info, "calibration", count=count)
         tracemalloc.start()
-        plan = Plan(onnx.load(path), inputs, precision, 1)
-        plan.quantized(plan.widths())
+        state = QuantizerState(onnx.load(path), inputs, precision, 1)
+        state.quantized(state.configs())
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:

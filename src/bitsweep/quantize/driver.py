@@ -8,15 +8,16 @@ from pathlib import Path
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model, save_model
+from bitsweep.quantize.bit_config import FLOAT
 from bitsweep.quantize.methods.reconstruction.checkpoints import remove_checkpoints
 from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
-from bitsweep.quantize.pinning import pinned_widths
+from bitsweep.quantize.pinning import pinned_configs
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.local_noise import measure_local_noise
 from bitsweep.quantize.sensitivity.sparing import too_noisy
 from bitsweep.quantize.sensitivity.tracing import measure_noise
 from bitsweep.quantize.settings import Precision
-from bitsweep.quantize.state import FLOAT, Plan, Rounded
+from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 from bitsweep.support.steplog import log
 
 
@@ -33,33 +34,35 @@ def quantize_file(
     if precision.reconstructs:
         held_out, fitting, inputs = split(inputs)
     with scratch_folder(out_path) as folder:
-        plan = Plan(load_model(float_path), inputs, precision, threads, folder)
-        pinned = pinned_widths(plan)
-        widths = plan.widths() | pinned
+        state = QuantizerState(load_model(float_path), inputs, precision, threads, folder)
+        pinned = pinned_configs(state)
+        configs = state.configs() | pinned
         spared: dict[str, float] = {}
-        if _traces_noise(plan):
-            (noises,) = measure_noise(plan, [widths], inputs, threads)
-            if spared := too_noisy(plan, noises, pinned):
-                widths |= dict.fromkeys(spared, FLOAT)
-                (noises,) = measure_noise(plan, [widths], inputs, threads)
-            rounded = plan.rounded(widths)
+        if _traces_noise(state):
+            (noises,) = measure_noise(state, [configs], inputs, threads)
+            if spared := too_noisy(state, noises, pinned):
+                configs |= dict.fromkeys(spared, FLOAT)
+                (noises,) = measure_noise(state, [configs], inputs, threads)
+            parameters = state.parameters(configs)
         else:
-            rounded = plan.rounded(widths)
-            noises = measure_local_noise(plan, rounded, inputs, threads)
-        write_layer_table(plan, widths, noises, table_path, spared)
+            parameters = state.parameters(configs)
+            noises = measure_local_noise(state, parameters, inputs, threads)
+        write_layer_table(state, configs, noises, table_path, spared)
         if precision.reconstructs:
-            rounded = reconstruct(plan, widths, (held_out, fitting), threads, started, out_path)
-        save_quantized(plan, rounded, out_path)
+            parameters = reconstruct(
+                state, configs, (held_out, fitting), threads, started, out_path
+            )
+        save_quantized(state, parameters, out_path)
 
 
-def _traces_noise(plan: Plan) -> bool:
+def _traces_noise(state: QuantizerState) -> bool:
     """Tracing runs the whole model many times, so a large one is traced only for a decision.
 
     Layers that make up for each other's errors cannot be traced alone.
     """
-    if plan.precision.float_below_db is not None:
+    if state.precision.float_below_db is not None:
         return True
-    return not (plan.is_large or plan.precision.is_sequential)
+    return not (state.is_large or state.precision.is_sequential)
 
 
 @contextmanager
@@ -73,8 +76,8 @@ def scratch_folder(out_path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def save_quantized(plan: Plan, rounded: Rounded, path: Path) -> None:
-    for name, how in rounded.activations.items():
+def save_quantized(state: QuantizerState, parameters: QuantizedParameters, path: Path) -> None:
+    for name, how in parameters.activations.items():
         log.info("%s: %d bits, scale %.6g, zero point %d", name, how.bits, how.scale, how.zero)
-    save_model(rounded.applied_to(plan.model), path)
+    save_model(parameters.applied_to(state.model), path)
     remove_checkpoints(path)

@@ -9,7 +9,7 @@ from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.graph.rewriting import Match, Replacement, rewrite
 from bitsweep.quantize.activations.placement import KEEP_VALUES
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_rows
+from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_matrix
 from bitsweep.quantize.qdq.insert import dequantized
 from bitsweep.quantize.settings import Weights
 
@@ -37,14 +37,14 @@ def tied_tables(graph: onnx.GraphProto, layers: Sequence[Layer]) -> dict[str, st
         table = node.input[0]
         for layer in layers:
             is_alike = index.constants[table].dims == [layer.outputs, layer.columns]
-            if is_alike and np.array_equal(index.array(table), layer.rows[:, 0]):
+            if is_alike and np.array_equal(index.array(table), layer.matrix[:, 0]):
                 tied[node.output[0]] = layer.name
     return tied
 
 
 def tables_behind(graph: onnx.GraphProto) -> dict[str, set[str]]:
     """By tensor: the constants of any size whose looked-up values it holds unchanged."""
-    constants = {each.name for each in graph.initializer if each.data_type == each.FLOAT}
+    constants = {tensor.name for tensor in graph.initializer if tensor.data_type == tensor.FLOAT}
     found: dict[str, set[str]] = {}
     for node in graph.node:
         if node.op_type in _LOOKING_UP and node.input[0] in constants:
@@ -56,7 +56,7 @@ def tables_behind(graph: onnx.GraphProto) -> dict[str, set[str]]:
 
 def quantized_table(table: np.ndarray, how: Weights) -> QuantizedWeights:
     how = how.model_copy(update={"pair_limit": False, "per_channel": True})
-    return quantize_rows(table[:, None], 0, how)
+    return quantize_matrix(table[:, None], 0, how)
 
 
 def quantize_embeddings(
@@ -67,12 +67,12 @@ def quantize_embeddings(
     def look_up(op: Match) -> Replacement:
         if op.name not in tables:
             return None
-        rows, name = tables[op.name], op.inputs[0].name
-        shape = (len(rows.values), -1) if rows.group_size else (-1,)
-        scale, zero = (np.asarray(each).reshape(shape) for each in (rows.scale, rows.zero))
-        axes = {"axis": 1, "block_size": rows.group_size} if rows.group_size else {"axis": 0}
+        weights, name = tables[op.name], op.inputs[0].name
+        shape = (len(weights.values), -1) if weights.group_size else (-1,)
+        scale, zero = (np.asarray(array).reshape(shape) for array in (weights.scale, weights.zero))
+        axes = {"axis": 1, "block_size": weights.group_size} if weights.group_size else {"axis": 0}
         table = dequantized(
-            op, name, (rows.values[:, 0], scale, zero.astype(rows.values.dtype)), **axes
+            op, name, (weights.values[:, 0], scale, zero.astype(weights.values.dtype)), **axes
         )
         return op.again(table, op.inputs[1])
 

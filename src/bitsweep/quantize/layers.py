@@ -36,11 +36,11 @@ class Layer:
     bias: np.ndarray | None
 
     @property
-    def rows(self) -> np.ndarray:
-        """The weights as [output][tap][input]. They are read anew, as they may lie on disk."""
-        return self.rows_at(slice(None))
+    def matrix(self) -> np.ndarray:
+        """The weight matrix, as [output][tap][input]. It is read anew, as it may lie on disk."""
+        return self.matrix_rows(slice(None))
 
-    def rows_at(self, outputs: slice | np.ndarray) -> np.ndarray:
+    def matrix_rows(self, outputs: slice | np.ndarray) -> np.ndarray:
         weights = np.moveaxis(array_in(self.weights), self.output_axis, 0)[outputs]
         return np.ascontiguousarray(np.moveaxis(weights, 1, -1)).reshape(-1, self.taps, self.inputs)
 
@@ -92,18 +92,22 @@ class Layer:
 
     @property
     def channel_axis(self) -> int | None:
-        """The axis of its source that its weights' inputs run along, if they can take a gain."""
+        """The axis of its source's channels, if its weights can take their scales."""
         if not self.has_patches or attribute(self.node, "transA", 0):
             return None
         return 1 if self.node.op_type == "Conv" else -1
 
-    def gain_by_weight(self, gain: np.ndarray) -> np.ndarray:
-        """Its source's gain as [output][1][input]."""
-        return gain.reshape(self.groups, 1, -1).repeat(self.outputs // self.groups, axis=0)
+    def scale_by_weight(self, channel_scale: np.ndarray) -> np.ndarray:
+        """Its source's channel scale as [output][1][input]."""
+        return channel_scale.reshape(self.groups, 1, -1).repeat(self.outputs // self.groups, axis=0)
 
-    def rows_with_gain(self, gain: np.ndarray | None) -> np.ndarray:
+    def scaled_matrix(self, channel_scale: np.ndarray | None) -> np.ndarray:
         """For a source that was divided by it."""
-        return self.rows if gain is None else self.rows * self.gain_by_weight(gain)
+        return (
+            self.matrix
+            if channel_scale is None
+            else self.matrix * self.scale_by_weight(channel_scale)
+        )
 
     @property
     def has_few_inputs(self) -> bool:
@@ -119,13 +123,13 @@ class Layer:
     def has_patches(self) -> bool:
         return self.node.op_type != "ConvTranspose"
 
-    def as_stored(self, rows: np.ndarray) -> np.ndarray:
+    def as_stored(self, matrix: np.ndarray) -> np.ndarray:
         """From [output][tap][any number] back to the axes of the weights in the file."""
-        spread = rows.reshape(len(rows), *self.shape[2:], -1)
+        spread = matrix.reshape(len(matrix), *self.shape[2:], -1)
         return np.moveaxis(np.moveaxis(spread, -1, 1), 0, self.output_axis)
 
     def patches(self, source: np.ndarray, most: int | None = None, seed: int = 0) -> np.ndarray:
-        """What the rows are multiplied by, as [group][position][tap and input].
+        """What the matrix is multiplied by, as [group][position][tap and input].
 
         Of more than `most` positions, a seeded draw is taken.
         """

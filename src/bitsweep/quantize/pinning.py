@@ -3,23 +3,24 @@
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from bitsweep.quantize.bit_config import FLOAT, BitConfig
 from bitsweep.quantize.sensitivity.noise_sources import Lookup, NoiseSource, known_as, noise_sources
 from bitsweep.quantize.settings import Precision
-from bitsweep.quantize.state import FLOAT, Plan, Width
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.support.errors import BitsweepError
 
 
-def pinned_widths(plan: Plan) -> dict[str, Width]:
+def pinned_configs(state: QuantizerState) -> dict[str, BitConfig]:
     """From the precision's `layers`. Later patterns win."""
-    sources = noise_sources(plan) if plan.precision.layers else {}
-    labels = known_as(plan, sources)
+    sources = noise_sources(state) if state.precision.layers else {}
+    labels = known_as(state, sources)
     names = {key: _names(source, labels[key]) for key, source in sources.items()}
-    pinned: dict[str, Width] = {}
-    for pattern, own in plan.precision.layers.items():
+    pinned: dict[str, BitConfig] = {}
+    for pattern, precision in state.precision.layers.items():
         keys = [key for key in sources if any(fnmatchcase(name, pattern) for name in names[key])]
         if not keys:
             raise _no_match(pattern, list(labels.values()))
-        pinned |= {key: _width(sources[key], own, pattern) for key in keys}
+        pinned |= {key: _config(sources[key], precision, pattern) for key in keys}
     return pinned
 
 
@@ -29,10 +30,14 @@ def _names(source: NoiseSource, label: str) -> list[str]:
     return [source.name, label]
 
 
-def _width(source: NoiseSource, own: Precision, pattern: str) -> Width:
-    if not own.weights or (isinstance(source, Lookup) and not own.embeddings):
+def _config(source: NoiseSource, precision: Precision, pattern: str) -> BitConfig:
+    if not precision.weights or (isinstance(source, Lookup) and not precision.embeddings):
         return FLOAT
-    return Width(own.weights.bits, own.activations.bits if own.activations else None, pattern)
+    return BitConfig(
+        precision.weights.bits,
+        precision.activations.bits if precision.activations else None,
+        pattern,
+    )
 
 
 def _no_match(pattern: str, names: list[str]) -> BitsweepError:

@@ -142,14 +142,14 @@ class Precision(Settings):
             return self
         if self.source:
             raise ValueError("`source: true` takes no other keys")
-        for pattern, own in self.layers.items():
-            if own.mixed or own.source or own.layers:
+        for pattern, pinned in self.layers.items():
+            if pinned.mixed or pinned.source or pinned.layers:
                 raise ValueError(
                     f"layers: {pattern!r} needs a fixed precision without `layers` of its own"
                 )
-            if own.reconstructs and not self.reconstructs:
+            if pinned.reconstructs and not self.reconstructs:
                 raise ValueError(f"layers: {pattern!r} cannot be reconstructed without the others")
-            if own.weights and own.weights.rounding == QRONOS and not self.is_sequential:
+            if pinned.weights and pinned.weights.rounding == QRONOS and not self.is_sequential:
                 raise ValueError(f"layers: {pattern!r} cannot have {QRONOS} without the others")
         if self.weights.rounding == QRONOS and (
             self.float_below_db is not None or any(x.has_integer_activations for x in self.used)
@@ -176,7 +176,7 @@ class Precision(Settings):
                 "no smoothing, "
                 "equalize, float_below_db, or `layers` whose activations are rounded otherwise"
             )
-        if any(own.rounds_blocks for own in self.layers.values()) and not self.rounds_blocks:
+        if any(pinned.rounds_blocks for pinned in self.layers.values()) and not self.rounds_blocks:
             raise ValueError("layers: activations with a group_size need a precision with such")
         if self.first_and_last_bits and not is_integer:
             raise ValueError("first_and_last_bits is for integer weights")
@@ -201,8 +201,12 @@ class Precision(Settings):
     @property
     def has_integer_activations(self) -> bool:
         """With calibrated ranges."""
-        own = self.activations
-        return own is not None and own.format == "integer" and not own.group_size
+        activations = self.activations
+        return (
+            activations is not None
+            and activations.format == "integer"
+            and not activations.group_size
+        )
 
     @property
     def rounds_blocks(self) -> bool:

@@ -17,8 +17,9 @@ from bitsweep.compiler.settings import OPTIONAL_PASSES
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex
 from bitsweep.quantize.activations.calibration import observe
+from bitsweep.quantize.bit_config import BitConfig, BitConfigs
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.state import Plan, Width, Widths
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import use_threads
 from bitsweep.support.steplog import Progress
@@ -27,43 +28,43 @@ from bitsweep.tuning.generator_task import GeneratorTask
 
 
 def time_layers(
-    plan: Plan, options: Sequence[Widths], inputs: Inputs, probed: ProbedTarget
+    state: QuantizerState, options: Sequence[BitConfigs], inputs: Inputs, probed: ProbedTarget
 ) -> list[dict[str, float]]:
     """Seconds for each of the options, by layer. Zero for a layer that has no kernel of ours."""
     context = context_for(probed, OPTIONAL_PASSES)
     use_threads(context.threads)
-    constants = GraphIndex(plan.model.graph).constants
+    constants = GraphIndex(state.model.graph).constants
     names = {
-        name for each in plan.layers for name in each.node.input if name and name not in constants
+        name for each in state.layers for name in each.node.input if name and name not in constants
     }
-    values = next(observe(plan.model, names, inputs, context.threads, "inputs"))
-    model_bytes = sum(layer.size for layer in plan.layers)
+    values = next(observe(state.model, names, inputs, context.threads, "inputs"))
+    model_bytes = sum(layer.size for layer in state.layers)
     times: list[dict[str, float]] = [{} for _ in options]
     known: dict[tuple[str, ...], list[float]] = {}
-    progress = Progress(len(plan.layers), "layers timed")
-    for done, layer in enumerate(plan.layers, 1):
-        widths = list(dict.fromkeys(option[layer.name] for option in options))
-        found = (_task(plan, layer, width, values, context, model_bytes) for width in widths)
+    progress = Progress(len(state.layers), "layers timed")
+    for done, layer in enumerate(state.layers, 1):
+        configs = list(dict.fromkeys(option[layer.name] for option in options))
+        found = (_task(state, layer, config, values, context, model_bytes) for config in configs)
         tasks = [task for task in found if task]
         key = tuple(task.key for task in tasks)
-        if len(tasks) == len(widths) and key not in known:
+        if len(tasks) == len(configs) and key not in known:
             known[key] = _seconds(tasks)
-        seconds = known[key] if len(tasks) == len(widths) else [0.0] * len(widths)
+        seconds = known[key] if len(tasks) == len(configs) else [0.0] * len(configs)
         for option, each in zip(options, times, strict=True):
-            each[layer.name] = seconds[widths.index(option[layer.name])]
+            each[layer.name] = seconds[configs.index(option[layer.name])]
         progress.update(done)
     return times
 
 
 def _task(
-    plan: Plan,
+    state: QuantizerState,
     layer: Layer,
-    width: Width,
+    config: BitConfig,
     values: dict[str, np.ndarray],
     context: Context,
     model_bytes: int,
 ) -> GeneratorTask | None:
-    model, sources = plan.alone([layer], {layer.name: width})
+    model, sources = state.alone([layer], {layer.name: config})
     for value, source in zip(model.graph.input, sources, strict=True):
         shape = values[source].shape
         value.CopyFrom(

@@ -10,7 +10,7 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.seeded import SeededSamples
 from bitsweep.graph.onnx_file import declared_shape
 from bitsweep.quantize.activations.clipping import Quantization
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.model import ModelInfo, TensorInfo
 from helpers.compiling import CPUS, Compiled, Machine
 from helpers.graphs import Builder, exact_convolution, reference
@@ -32,9 +32,11 @@ def quantized(model, scale, zero):
     tensors = (TensorInfo(name="input0", dtype="float32", shape=shape),)
     info = ModelInfo(inputs=tensors, outputs=tensors, fixed_batch=1)
     precision = bundled("int8", weights={"bits": 8, "range": "minmax", "bias_correction": False})
-    plan = Plan(model, Inputs(model=info, samples=SeededSamples(items=(0,))), precision, 1)
-    plan.quantization = lambda *_: Quantization(np.float32(scale), zero, 8)
-    return plan.quantized(plan.widths())
+    state = QuantizerState(
+        model, Inputs(model=info, samples=SeededSamples(items=(0,))), precision, 1
+    )
+    state.quantization = lambda *_: Quantization(np.float32(scale), zero, 8)
+    return state.quantized(state.configs())
 
 
 def stored(model, suffix):

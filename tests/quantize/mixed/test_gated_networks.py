@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import pytest
 
+from bitsweep.quantize.bit_config import BitConfig
 from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.mixed.search import quantize_mixed
-from bitsweep.quantize.state import Plan, Width
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import resolve
 from bitsweep.tuning.layer_times import time_layers
@@ -49,9 +50,9 @@ def snr_db(model, source, inputs):
 def test_narrowing_one_layer_leaves_the_other_layers_tensors_wide(tmp_path):
     source, _ = gated()
     path, inputs = calibrated(source, tmp_path, 8)
-    plan = Plan(onnx.load(path), inputs, bundled("mixed"), 1)
-    widths = plan.widths(Width(16, 16)) | {plan.layers[-1].name: Width(8, 8)}
-    assert snr_db(plan.quantized(widths), source, inputs) > 30
+    state = QuantizerState(onnx.load(path), inputs, bundled("mixed"), 1)
+    widths = state.configs(BitConfig(16, 16)) | {state.layers[-1].name: BitConfig(8, 8)}
+    assert snr_db(state.quantized(widths), source, inputs) > 30
 
 
 def test_the_table_has_the_noise_of_a_pooled_and_gated_tensor(tmp_path):

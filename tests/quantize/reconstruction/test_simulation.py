@@ -13,7 +13,7 @@ from bitsweep.quantize.methods.reconstruction.blocks import Network
 from bitsweep.quantize.methods.reconstruction.descent import descend
 from bitsweep.quantize.methods.reconstruction.loss import Loss, channel_importance
 from bitsweep.quantize.methods.reconstruction.simulation import QuantizedSimulation, Simulation
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, attention, reference, residual_network, text_network
@@ -78,9 +78,12 @@ GROUPED = {"bits": 4, "group_size": 16, "rounding": "reconstructed"}
 def test_moved_parameters_give_a_file_that_computes_the_same(tmp_path, source, precision):
     path, info = export(source(), tmp_path)
     inputs = inputs_for(info, "calibration", count=8, pooled=True)
-    plan, samples = Plan(onnx.load(path), inputs, precision, 1), list(map(inputs.sample, range(3)))
-    network, widths = Network(plan.model, plan.layers, samples[0], 1, CPU), plan.widths()
-    simulation = QuantizedSimulation(network, plan, widths, plan.rounded(widths), network.blocks)
+    state = QuantizerState(onnx.load(path), inputs, precision, 1)
+    samples = list(map(inputs.sample, range(3)))
+    network, widths = Network(state.model, state.layers, samples[0], 1, CPU), state.configs()
+    simulation = QuantizedSimulation(
+        network, state, widths, state.parameters(widths), network.blocks
+    )
     before = ends_of(simulation, samples)
     torch.manual_seed(0)
     for layer in simulation.layers.values():
@@ -93,7 +96,7 @@ def test_moved_parameters_give_a_file_that_computes_the_same(tmp_path, source, p
         step.change.normal_(0, 0.1)
     got = [each.numpy() for each in ends_of(simulation, samples)]
     assert relative_error(got, [each.numpy() for each in before]) > 0.1
-    defined = in_onnx_runtime(plan.written(simulation.result()), network.ends, samples)
+    defined = in_onnx_runtime(state.written(simulation.result()), network.ends, samples)
     assert relative_error(got, defined) < 0.02
 
 
@@ -101,12 +104,13 @@ def test_descent_moves_integers_scales_and_steps_and_lowers_the_error(tmp_path, 
     path, info = export(residual_network(size=(16, 16), classes=10), tmp_path)
     inputs = inputs_for(info, "calibration", count=8, pooled=True)
     precision = bundled("w3a3-r", weights={"bits": 3, "range": "minmax"})
-    plan, samples = Plan(onnx.load(path), inputs, precision, 1), list(map(inputs.sample, range(8)))
+    state = QuantizerState(onnx.load(path), inputs, precision, 1)
+    samples = list(map(inputs.sample, range(8)))
     network, start = (
-        Network(plan.model, plan.layers, samples[0], 1, CPU),
-        plan.rounded(plan.widths()),
+        Network(state.model, state.layers, samples[0], 1, CPU),
+        state.parameters(state.configs()),
     )
-    simulation = QuantizedSimulation(network, plan, plan.widths(), start, network.blocks)
+    simulation = QuantizedSimulation(network, state, state.configs(), start, network.blocks)
     (aim,) = ends_of(Simulation(network), samples)
 
     def loss():
@@ -115,7 +119,7 @@ def test_descent_moves_integers_scales_and_steps_and_lowers_the_error(tmp_path, 
     before = loss().item()
     monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
     assert 50 < descend(simulation, loss, 160) <= 80 and loss().item() < before / 4
-    inner, end = plan.layers[2], simulation.result()
+    inner, end = state.layers[2], simulation.result()
     old, new = (each.layers[inner.name].weights for each in (start, end))
     assert 0.02 < np.mean(old.values != new.values) < 0.5 and (old.scale != new.scale).any()
     assert start.activations[inner.source].scale != end.activations[inner.source].scale

@@ -102,12 +102,12 @@ def calibrate(
     with_covariance: bool,
     inputs: Inputs,
     threads: int,
-    gains: Mapping[str, np.ndarray] = MappingProxyType({}),
+    channel_scales: Mapping[str, np.ndarray] = MappingProxyType({}),
     folder: Path | None = None,
 ) -> Calibration:
     """Histograms of these tensors, and moments of these layers' sources.
 
-    A tensor that has a gain is divided by it. What does not fit in memory goes to `folder`.
+    Each is first divided by its channel scale, if any. What passes the memory goes to `folder`.
     """
     if not tensors and not layers:
         return Calibration({}, {}, set())
@@ -116,7 +116,10 @@ def calibrate(
     patched = [layer for layer in layers if layer.has_patches]
 
     def measure(values: Mapping[str, np.ndarray]) -> None:
-        values = {name: x / gains[name] if name in gains else x for name, x in values.items()}
+        values = {
+            name: x / channel_scales[name] if name in channel_scales else x
+            for name, x in values.items()
+        }
         for name in values.keys() & histograms.keys():
             histograms[name].add(values[name])
         for layer in patched:

@@ -28,7 +28,7 @@ class ChannelRanges:
 
     @staticmethod
     def of(values: np.ndarray, axis: int) -> "ChannelRanges":
-        others = tuple(each for each in range(values.ndim) if each != axis)
+        others = tuple(other for other in range(values.ndim) if other != axis)
         extremes = np.array([-values.min(others, initial=0), values.max(others, initial=0)], float)
         with np.errstate(over="ignore", invalid="ignore"):
             total, squares = (v.sum(others).astype(float) for v in (values, np.square(values)))

@@ -1,7 +1,7 @@
-"""A scale for each channel of an activation, as a gain that it is divided by before it is rounded.
+"""A scale for each channel of an activation, which it is divided by before it is rounded.
 
 The integers keep one scale and zero point, which is all that integer kernels take. The division
-joins the requantization of the kernel before, and a layer's weights take the gain back.
+joins the requantization of the kernel before, and a layer's weights take the scale back.
 """
 
 from collections import Counter, defaultdict
@@ -26,9 +26,9 @@ _IMAGE_CHANNELS = 4
 
 @dataclass(frozen=True)
 class ChannelScales:
-    """By tensor: its gains, shaped to broadcast to it, and its range once it is divided by them."""
+    """By tensor: its scales, shaped to broadcast to it, and its range after the division."""
 
-    gains: Mapping[str, np.ndarray] = field(default_factory=dict)
+    scales: Mapping[str, np.ndarray] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
 
 
@@ -48,22 +48,22 @@ def choose_channel_scales(
     measured = measure_channels(model, axes, inputs, threads) if axes else {}
     entries = {value.name for value in model.graph.input}
     writers = {name: node for node in model.graph.node for name in node.output}
-    gains: dict[str, np.ndarray] = {}
+    scales: dict[str, np.ndarray] = {}
     limits: dict[str, Range] = {}
     for name, ranges in measured.items():
-        # A gain on an image would cost a pass of its own, and its colours are alike.
+        # A scale on an image would cost a pass of its own, and its colours are alike.
         is_image = len(ranges.shape) == 4 and len(ranges.total) <= _IMAGE_CHANNELS
         if placement.ranges[name] != name or (is_image and name in entries):
             continue
         if not (spans := choose_spans(ranges, readers[name], bits)):
             continue
         size = float(spans.sizes.max())
-        gain = ranges.spread(spans.sizes / size).astype(np.float32)
-        if found := _with_lenders(name, gain, writers, placement, measured):
-            gains |= found
+        scale = ranges.spread(spans.sizes / size).astype(np.float32)
+        if found := _with_lenders(name, scale, writers, placement, measured):
+            scales |= found
             limits[name] = -spans.negative * size, (1 - spans.negative) * size
-    log.info("%d of %d tensors get a scale for each channel", len(gains), len(placement.ranges))
-    return ChannelScales(gains, limits)
+    log.info("%d of %d tensors get a scale for each channel", len(scales), len(placement.ranges))
+    return ChannelScales(scales, limits)
 
 
 def _channel_axes(
@@ -76,35 +76,37 @@ def _channel_axes(
     index, by_name = GraphIndex(graph), {layer.name: layer for layer in layers}
     # Calibration covers the whole of a lookup table, and not by channel.
     tables = tables_behind(graph)
-    # Weights that several layers share would be stored again for each one's gain.
+    # Weights that several layers share would be stored again for each one's scale.
     uses = Counter(layer.node.input[1] for layer in layers)
     for name in filter(index.readers, placement.ranges):
-        if tables.get(name) or any(uses[each.node.input[1]] > 1 for each in readers.get(name, ())):
+        if tables.get(name) or any(
+            uses[reader.node.input[1]] > 1 for reader in readers.get(name, ())
+        ):
             continue
-        if own := {layer.channel_axis for layer in readers.get(name, ())}:
-            if len(own) == 1 and None not in own:
-                yield name, own.pop()
+        if axes := {layer.channel_axis for layer in readers.get(name, ())}:
+            if len(axes) == 1 and None not in axes:
+                yield name, axes.pop()
         else:
-            is_convolved = any(by_name[each].channel_axis == 1 for each in placement.owners[name])
+            is_convolved = any(by_name[owner].channel_axis == 1 for owner in placement.owners[name])
             yield name, 1 if is_convolved else None
 
 
 def _with_lenders(
     name: str,
-    gain: np.ndarray,
+    scale: np.ndarray,
     writers: Mapping[str, onnx.NodeProto],
     placement: Placement,
     measured: Mapping[str, ChannelRanges],
 ) -> dict[str, np.ndarray] | None:
-    """The tensors that take this one's range need its gains too. None if one cannot have them."""
-    found = {name: gain}
+    """The tensors that take this one's range need its scales too. None if one cannot have them."""
+    found = {name: scale}
     node = writers.get(name)
     for position, source in enumerate(node.input if node else ()):
         if node is None or placement.ranges.get(source, source) == source:
             continue
         if not measured.keys() >= {source, name}:
             return None
-        moved = _before(node, position, gain, measured, name)
+        moved = _before(node, position, scale, measured, name)
         earlier = moved is not None and _with_lenders(source, moved, writers, placement, measured)
         if not earlier:
             return None
@@ -115,20 +117,20 @@ def _with_lenders(
 def _before(
     node: onnx.NodeProto,
     position: int,
-    gain: np.ndarray,
+    scale: np.ndarray,
     measured: Mapping[str, ChannelRanges],
     result: str,
 ) -> np.ndarray | None:
-    """The gain of a moving operator's input, if it falls on that input's channels."""
+    """The scale of a moving operator's input, if it falls on that input's channels."""
     source, shape = measured[node.input[position]], measured[result].shape
-    everywhere = np.broadcast_to(gain, shape)
+    everywhere = np.broadcast_to(scale, shape)
     if node.op_type == "MaxPool":
-        return gain if gain.ndim == len(shape) - 1 else None
+        return scale if scale.ndim == len(shape) - 1 else None
     if node.op_type == "Concat":
         if not measured.keys() >= {*node.input}:
             return None
         axis = attribute(node, "axis", 0)
-        ends = np.cumsum([measured[each].shape[axis] for each in node.input])
+        ends = np.cumsum([measured[part].shape[axis] for part in node.input])
         everywhere = np.split(everywhere, ends, axis)[position]
     elif node.op_type == "Transpose":
         order = attribute(node, "perm", range(len(shape))[::-1])

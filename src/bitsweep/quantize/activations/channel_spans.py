@@ -45,11 +45,13 @@ def choose_spans(
     typical = _spans(ranges.extremes, sides, 1, 0.25, 1)
 
     def noise(sides: np.ndarray, rule: tuple[float, float, float]) -> float:
-        sizes, blind = (_spans(each, sides, *rule) for each in (ranges.extremes, ranges.runners_up))
+        sizes, blind = (
+            _spans(extremes, sides, *rule) for extremes in (ranges.extremes, ranges.runners_up)
+        )
         clipped = np.square(np.maximum(ranges.extremes - sides * blind, 0)).sum(axis=0)
         errors = np.square(sizes / (2 ** bits[1] - 1)) / 12 + _CLIPPED * clipped / ranges.count
-        own = [each.noise(sizes, errors) for each in products]
-        return sum(own) if own else float(np.mean(errors / np.square(typical)))
+        ratios = [layer.noise(sizes, errors) for layer in products]
+        return sum(ratios) if ratios else float(np.mean(errors / np.square(typical)))
 
     best = min(product(_MARGINS, _FLOORS, _STRENGTHS), key=lambda rule: noise(sides, rule))
     whole = ranges.extremes.max(axis=1, keepdims=True)
@@ -81,10 +83,10 @@ class _Product:
 
     def __init__(self, layer: Layer, variance: np.ndarray, bits: int) -> None:
         self._taps, inputs = layer.taps, layer.inputs
-        rows = layer.rows.reshape(layer.groups, -1, self._taps, inputs)
+        matrix = layer.matrix.reshape(layer.groups, -1, self._taps, inputs)
         self._variance = variance.reshape(layer.groups, inputs)
-        self._energy = np.square(rows).sum(axis=2)
-        self._steps = abs(rows).max(axis=2) / 2 ** (bits - 1)
+        self._energy = np.square(matrix).sum(axis=2)
+        self._steps = abs(matrix).max(axis=2) / 2 ** (bits - 1)
         signal = self._through(variance)
         # An output that hardly varies would outweigh all the others.
         self._signal = np.maximum(signal, max(0.01 * float(np.median(signal)), _TINY))
@@ -96,10 +98,10 @@ class _Product:
 
     def noise(self, sizes: np.ndarray, errors: np.ndarray) -> float:
         """Relative to its outputs, from its input's squared errors and its rounded weights."""
-        gain = (sizes / sizes.max()).reshape(self._variance.shape).astype(np.float32)
-        if (key := gain.tobytes()) not in self._known:
-            steps = (self._steps * gain[:, None]).max(axis=2)
-            inputs = self._taps * (self._variance / np.square(gain)).sum(axis=1, keepdims=True)
+        scale = (sizes / sizes.max()).reshape(self._variance.shape).astype(np.float32)
+        if (key := scale.tobytes()) not in self._known:
+            steps = (self._steps * scale[:, None]).max(axis=2)
+            inputs = self._taps * (self._variance / np.square(scale)).sum(axis=1, keepdims=True)
             self._known[key] = np.square(steps) / 12 * inputs
         ratios = (self._through(errors) + self._known[key]) / self._signal
         return float(np.mean(ratios / (1 + ratios)))

@@ -50,18 +50,18 @@ class Histogram:
 class Quantization:
     """real = scale * (stored - zero), with stored values from 0 to 2**bits - 1.
 
-    A `gain` multiplies the scale, for each channel. One that `is_borrowed` is that of the tensor
+    A `channel_scale` multiplies the scale. One that `is_borrowed` is that of the tensor
     which the values are moved into.
     """
 
     scale: np.float32
     zero: int
     bits: int
-    gain: np.ndarray | None = field(default=None, compare=False)
+    channel_scale: np.ndarray | None = field(default=None, compare=False)
     is_borrowed: bool = False
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
-        scale = self.scale if self.gain is None else self.scale * self.gain
+        scale = self.scale if self.channel_scale is None else self.scale * self.channel_scale
         steps = np.clip(np.rint(values / scale), -self.zero, 2**self.bits - 1 - self.zero)
         return np.asarray(steps * scale)
 

@@ -31,7 +31,9 @@ class Gptq(Nearest):
         damping[damping <= 0] = 1
         self._energy = energy + damping
         rising = np.argsort(energy, axis=1, kind="stable")
-        ordered = np.stack([each[np.ix_(o, o)] for each, o in zip(covariance, rising, strict=True)])
+        ordered = np.stack(
+            [group[np.ix_(o, o)] for group, o in zip(covariance, rising, strict=True)]
+        )
         diagonal = np.arange(groups)[:, None], *[np.arange(columns)] * 2
         ordered[diagonal] = np.take_along_axis(self._energy, rising, axis=1)
         factor = np.linalg.cholesky(ordered)
@@ -44,11 +46,16 @@ class Gptq(Nearest):
         return self._energy / self._energy.mean(axis=1, keepdims=True)
 
     def round(
-        self, rows: np.ndarray, scale: np.ndarray, zero: np.ndarray, grid: Grid, limits_pairs: bool
+        self,
+        matrix: np.ndarray,
+        scale: np.ndarray,
+        zero: np.ndarray,
+        grid: Grid,
+        limits_pairs: bool,
     ) -> np.ndarray:
-        groups, inputs = np.arange(len(self._energy)), rows.shape[2]
-        shape = len(groups), -1, rows[0].size
-        scales, zeros = (each.reshape(shape) for each in (scale, zero))
+        groups, inputs = np.arange(len(self._energy)), matrix.shape[2]
+        shape = len(groups), -1, matrix[0].size
+        scales, zeros = (array.reshape(shape) for array in (scale, zero))
         integers = np.zeros(scales.shape, np.float32)
 
         def rounder(column: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -62,8 +69,8 @@ class Gptq(Nearest):
             integers[groups, :, column] = whole
             return (whole - origin) * step
 
-        self._feed_back(rows.reshape(shape), rounder)
-        return integers.reshape(rows.shape)
+        self._feed_back(matrix.reshape(shape), rounder)
+        return integers.reshape(matrix.shape)
 
     def _feed_back(self, weights: np.ndarray, rounder: Rounder) -> None:
         """Calls `rounder` for each column of `weights`, which are [group][output][column]."""

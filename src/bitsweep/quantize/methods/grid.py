@@ -22,7 +22,7 @@ def place_grid(
     rows = max(_CACHED_VALUES // cells.shape[1], 1)
     parts = (slice(start, start + rows) for start in range(0, len(cells), rows))
     placed = [_place(cells[part], importance[part], floor[part], how) for part in parts]
-    scale, zero = (np.concatenate(each) for each in zip(*placed, strict=True))
+    scale, zero = (np.concatenate(column) for column in zip(*placed, strict=True))
     return scale, zero
 
 
@@ -53,7 +53,7 @@ def _place(
         return covering(1)
     deepest = _DEEPEST_CLIP.get(how.bits)
     fractions = np.geomspace(1, deepest, 20) if deepest else np.linspace(1, 0.8, 5)
-    scales, zeros = (np.stack(each) for each in zip(*map(covering, fractions), strict=True))
+    scales, zeros = (np.stack(column) for column in zip(*map(covering, fractions), strict=True))
     errors = [
         (np.square((grid.nearest(cells / scale + zero) - zero) * scale - cells) * importance).sum(1)
         for scale, zero in zip(scales, zeros, strict=True)

@@ -38,7 +38,7 @@ class Statistics(Protocol):
 
 
 class Nearest:
-    """Made for one layer, and used at each of its widths. A method is a subclass.
+    """Made for one layer, and used at each of its bit configs. A method is a subclass.
 
     Only one that `needs_covariance` may ask for it, which is `centred` if a corrected bias takes
     care of the mean.
@@ -54,7 +54,12 @@ class Nearest:
         return np.ones((1, columns), np.float32)
 
     def round(
-        self, rows: np.ndarray, scale: np.ndarray, zero: np.ndarray, grid: Grid, limits_pairs: bool
+        self,
+        matrix: np.ndarray,
+        scale: np.ndarray,
+        zero: np.ndarray,
+        grid: Grid,
+        limits_pairs: bool,
     ) -> np.ndarray:
         """The integers for weights of [output][tap][input], each with its scale and zero point."""
-        return round_pairs(rows / scale) if limits_pairs else grid.nearest(rows / scale + zero)
+        return round_pairs(matrix / scale) if limits_pairs else grid.nearest(matrix / scale + zero)

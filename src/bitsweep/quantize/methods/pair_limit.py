@@ -6,16 +6,16 @@ LARGEST_PAIR = 128
 _SCALES_TRIED = 6
 
 
-def _pairs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    even = np.pad(rows, ((0, 0), (0, 0), (0, rows.shape[2] % 2)))
+def _pairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    even = np.pad(matrix, ((0, 0), (0, 0), (0, matrix.shape[2] % 2)))
     return np.ascontiguousarray(even[..., 0::2]), np.ascontiguousarray(even[..., 1::2])
 
 
-def scale_for_pairs(rows: np.ndarray, finest: np.ndarray, per_channel: bool) -> np.ndarray:
+def scale_for_pairs(matrix: np.ndarray, finest: np.ndarray, per_channel: bool) -> np.ndarray:
     """A coarser scale cuts fewer pairs down, but rounds all the rest worse."""
     axes = (1, 2) if per_channel else (0, 1, 2)
-    first, second = _pairs(rows)
-    finest = finest[: len(rows) if per_channel else 1, :1, :1]
+    first, second = _pairs(matrix)
+    finest = finest[: len(matrix) if per_channel else 1, :1, :1]
     safe = np.maximum(abs(first + second).max(axes, keepdims=True) / LARGEST_PAIR, finest)
     scales = np.linspace(finest, safe, _SCALES_TRIED, dtype=np.float32)
 
@@ -39,7 +39,9 @@ def round_pairs(values: np.ndarray) -> np.ndarray:
 
 
 def _within_limit(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    first, second = (np.clip(each, 1 - LARGEST_PAIR, LARGEST_PAIR - 1) for each in (first, second))
+    first, second = (
+        np.clip(values, 1 - LARGEST_PAIR, LARGEST_PAIR - 1) for values in (first, second)
+    )
     total = first + second
     excess = total - np.clip(total, -LARGEST_PAIR, LARGEST_PAIR)
     rounded = np.rint(first - excess / 2)

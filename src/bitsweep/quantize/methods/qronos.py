@@ -39,22 +39,22 @@ class InputDrift:
 class Drift:
     """Running sums of the patches that a quantized model multiplies, and of what that costs.
 
-    `rows` are the float weights as [group][output][column].
+    `matrix` holds the float weights as [group][output][column].
     """
 
-    def __init__(self, rows: np.ndarray) -> None:
-        self._rows, self.samples = rows, 0
-        groups, outputs, columns = rows.shape
+    def __init__(self, matrix: np.ndarray) -> None:
+        self._matrix, self.samples = matrix, 0
+        groups, outputs, columns = matrix.shape
         self._origin = self._sum = np.zeros((groups, 1, columns), np.float32)
         self._lost = np.zeros((groups, outputs, 1), np.float32)
         self._products, self._cross = (
             np.zeros((groups, columns, columns), "f4"),
-            np.zeros_like(rows),
+            np.zeros_like(matrix),
         )
 
     def add(self, exact: np.ndarray, patches: np.ndarray) -> None:
         """Both are [group][position][column]."""
-        lost = self._rows @ (exact - patches).swapaxes(1, 2)
+        lost = self._matrix @ (exact - patches).swapaxes(1, 2)
         if not self.samples:
             # Products about a point near the mean keep their digits in float32.
             self._origin = patches.mean(axis=1, keepdims=True)
@@ -74,12 +74,12 @@ class Drift:
         return np.asarray(result if centred else result + mean.swapaxes(1, 2) * mean)
 
     def correction(self, centred: bool) -> np.ndarray:
-        """What to add to the rows."""
+        """What to add to the matrix."""
         around = -self._sum / self.samples if centred else self._origin
         pairs = zip(self.covariance(centred), self._cross + self._lost * around, strict=True)
         return np.stack([ridge_solution(x, y / self.samples, self.samples) for x, y in pairs])
 
-    def mean_error(self, rows: np.ndarray) -> np.ndarray:
-        """By which the outputs of these rows fall short of the float model's."""
+    def mean_error(self, matrix: np.ndarray) -> np.ndarray:
+        """By which the outputs of this matrix fall short of the float model's."""
         mean = (self._origin + self._sum / self.samples).swapaxes(1, 2)
-        return np.asarray(self._lost / self.samples + (self._rows - rows) @ mean, np.float32)
+        return np.asarray(self._lost / self.samples + (self._matrix - matrix) @ mean, np.float32)

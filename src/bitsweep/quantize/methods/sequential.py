@@ -18,7 +18,7 @@ from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.qronos import InputDrift
 from bitsweep.quantize.methods.table import METHODS
-from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_rows, row_slices
+from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_matrix, row_slices
 from bitsweep.quantize.settings import Weights
 from bitsweep.support.steplog import Progress
 
@@ -78,12 +78,12 @@ class _Fitter:
     def rounded(self, layer: Layer, is_tied: bool) -> QuantizedWeights:
         how = self._settings[layer.name]
         method, correction = self._method_for(layer, METHODS[how.rounding])
-        rows, parts = layer.rows, []
+        matrix, parts = layer.matrix, []
         for outputs in row_slices(layer, how):
-            aim = rows[outputs]
+            aim = matrix[outputs]
             if correction is not None and not is_tied:
                 aim = aim + (aim.reshape(len(aim), -1) @ correction).reshape(aim.shape)
-            parts.append(quantize_rows(aim, 0, how, method))
+            parts.append(quantize_matrix(aim, 0, how, method))
         return QuantizedWeights.joined(parts)
 
     def _method_for(self, layer: Layer, kind: type[Nearest]) -> tuple[Nearest, np.ndarray | None]:

@@ -67,54 +67,56 @@ def row_slices(layer: Layer, how: Weights) -> list[slice]:
     return [slice(first, first + step) for first in range(0, layer.outputs, step)]
 
 
-def quantize_rows(
-    rows: np.ndarray,
+def quantize_matrix(
+    matrix: np.ndarray,
     smallest_scale: np.ndarray | float,
     how: Weights,
     method: Nearest | None = None,
 ) -> QuantizedWeights:
-    """`rows` are [output][tap][input], and `smallest_scale` bounds each output's scale."""
-    rows, method = rows.astype(np.float32), method or Nearest()
+    """`matrix` is [output][tap][input], and `smallest_scale` bounds each output's scale."""
+    matrix, method = matrix.astype(np.float32), method or Nearest()
     if not how.number_format.is_integer:
-        return _as_floats(rows, how.number_format, how.per_channel)
-    grid, importance = Grid.of(how.bits, how.symmetric), method.importance(rows[0].size)
-    importance = importance.repeat(len(rows) // len(importance), axis=0).reshape(rows.shape)
-    floor = np.broadcast_to(np.reshape(smallest_scale, (-1, 1, 1)), (len(rows), 1, 1))
-    narrow = QuantizedWeights(rows, *_parameters(rows, importance, floor, how), how.group_size or 0)
+        return _as_floats(matrix, how.number_format, how.per_channel)
+    grid, importance = Grid.of(how.bits, how.symmetric), method.importance(matrix[0].size)
+    importance = importance.repeat(len(matrix) // len(importance), axis=0).reshape(matrix.shape)
+    floor = np.broadcast_to(np.reshape(smallest_scale, (-1, 1, 1)), (len(matrix), 1, 1))
+    narrow = QuantizedWeights(
+        matrix, *_parameters(matrix, importance, floor, how), how.group_size or 0
+    )
     has_limit = how.pair_limit and how.bits == 8 and how.symmetric and not how.group_size
     if has_limit and how.scale is None:
         narrow = replace(
-            narrow, scale=scale_for_pairs(rows, narrow.spread(narrow.scale, 1), how.per_channel)
+            narrow, scale=scale_for_pairs(matrix, narrow.spread(narrow.scale, 1), how.per_channel)
         )
     scale, zero = narrow.spread(narrow.scale, 1), narrow.spread(narrow.zero, 0)
-    integers = method.round(rows, scale, zero, grid, has_limit)
+    integers = method.round(matrix, scale, zero, grid, has_limit)
     return replace(narrow, values=integers.astype(how.number_format.weights))
 
 
 def _as_floats(
-    rows: np.ndarray, number_format: NumberFormat, per_channel: bool
+    matrix: np.ndarray, number_format: NumberFormat, per_channel: bool
 ) -> QuantizedWeights:
     dtype = number_format.weights
     top = float(ml_dtypes.finfo(dtype).max)
     if not number_format.is_scaled:
-        if abs(rows).max() > top:
+        if abs(matrix).max() > top:
             raise BitsweepError(f"Some weights are too large for {number_format.name}. Use bf16.")
-        return QuantizedWeights(rows.astype(dtype))
-    largest = abs(rows).max(axis=(1, 2) if per_channel else None, keepdims=True)
+        return QuantizedWeights(matrix.astype(dtype))
+    largest = abs(matrix).max(axis=(1, 2) if per_channel else None, keepdims=True)
     scale = np.maximum(largest / top, np.finfo(np.float32).tiny)
-    return QuantizedWeights(np.clip(rows / scale, -top, top).astype(dtype), scale)
+    return QuantizedWeights(np.clip(matrix / scale, -top, top).astype(dtype), scale)
 
 
 def _parameters(
-    rows: np.ndarray, importance: np.ndarray, floor: np.ndarray, how: Weights
+    matrix: np.ndarray, importance: np.ndarray, floor: np.ndarray, how: Weights
 ) -> tuple[np.ndarray, np.ndarray]:
     """Cut the weights into the cells that share a scale, and place a grid on each."""
-    shape = (len(rows), 1, 1) if how.per_channel else (1, 1, 1)
+    shape = (len(matrix), 1, 1) if how.per_channel else (1, 1, 1)
     if how.group_size:
-        padding = (0, 0), (0, 0), (0, -rows.shape[2] % how.group_size)
-        rows, importance = np.pad(rows, padding), np.pad(importance, padding)
-        shape = (*rows.shape[:2], rows.shape[2] // how.group_size)
+        padding = (0, 0), (0, 0), (0, -matrix.shape[2] % how.group_size)
+        matrix, importance = np.pad(matrix, padding), np.pad(importance, padding)
+        shape = (*matrix.shape[:2], matrix.shape[2] // how.group_size)
     floors = np.broadcast_to(floor if how.per_channel else floor.max(), shape).reshape(-1, 1)
-    cells, weighing = (each.reshape(len(floors), -1) for each in (rows, importance))
+    cells, weighing = (array.reshape(len(floors), -1) for array in (matrix, importance))
     scale, zero = place_grid(cells, weighing, floors, how)
     return scale.reshape(shape), zero.reshape(shape)

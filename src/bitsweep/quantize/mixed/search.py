@@ -10,15 +10,16 @@ import onnx
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model
+from bitsweep.quantize.bit_config import FLOAT, BitConfig, BitConfigs
 from bitsweep.quantize.driver import save_quantized, scratch_folder
 from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.mixed.judge import Judge, judge_for
-from bitsweep.quantize.pinning import pinned_widths
+from bitsweep.quantize.pinning import pinned_configs
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.noise_sources import owners_of_noise
 from bitsweep.quantize.sensitivity.tracing import Noise, measure_noise
 from bitsweep.quantize.settings import Mixed, Precision
-from bitsweep.quantize.state import FLOAT, Plan, Width, Widths
+from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.quantization import MixedSearch, TriedWidths
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
@@ -41,7 +42,9 @@ Pick = tuple[int, ...]
 """An option for each layer."""
 
 
-LayerTimer = Callable[[Plan, Sequence[Widths], Inputs, ProbedTarget], list[dict[str, float]]]
+LayerTimer = Callable[
+    [QuantizerState, Sequence[BitConfigs], Inputs, ProbedTarget], list[dict[str, float]]
+]
 """Gives the seconds of each layer at each of the options."""
 
 
@@ -83,44 +86,49 @@ def _quantize(
         fitting = seen.only(lambda index: index % 2 == 0)
         choosing = seen.only(lambda index: index % 2 == 1)
     judge = judge_for(model, held_out, mixed, threads)
-    plan = Plan(model, fitting, precision, threads, folder)
-    pinned, pairs = pinned_widths(plan), sorted(mixed.widths, reverse=True)
-    wanted = [FLOAT] * mixed.allow_float + [Width(*bits) for bits in pairs]
-    options = [plan.widths(each) | pinned for each in wanted]
-    noises = _sensitivities(plan, options, choosing, threads)
+    state = QuantizerState(model, fitting, precision, threads, folder)
+    pinned, pairs = pinned_configs(state), sorted(mixed.widths, reverse=True)
+    wanted = [FLOAT] * mixed.allow_float + [BitConfig(*bits) for bits in pairs]
+    options = [state.configs(config) | pinned for config in wanted]
+    noises = _sensitivities(state, options, choosing, threads)
     if mixed.aim == "latency":
-        costs = time_layers(plan, options, choosing, probed)
+        costs = time_layers(state, options, choosing, probed)
     else:
         costs = [
-            {a.name: plan.weight_bytes(a, each[a.name]) for a in plan.layers} for each in options
+            {a.name: state.weight_bytes(a, option[a.name]) for a in state.layers}
+            for option in options
         ]
-    names = [layer.name for layer in plan.layers]
+    names = [layer.name for layer in state.layers]
 
-    def widths(pick: Pick) -> dict[str, Width]:
+    def configs(pick: Pick) -> dict[str, BitConfig]:
         return {name: options[i][name] for name, i in zip(names, pick, strict=True)} | pinned
 
     # Wider numbers are slow, so they are used only if the limit cannot be kept without them.
     bits = [_FLOAT_BITS] * mixed.allow_float + list(pairs)
-    narrow = next((index for index, each in enumerate(bits) if max(each) <= 8), 0)
+    narrow = next((index for index, pair in enumerate(bits) if max(pair) <= 8), 0)
     paths = [cheapening_picks(costs, noises, first) for first in dict.fromkeys([narrow, 0])]
-    first, tried = _search(paths, lambda p: judge.loss(plan.quantized(widths(p)), choosing), judge)
+    first, tried = _search(
+        paths, lambda p: judge.loss(state.quantized(configs(p)), choosing), judge
+    )
     if fitting is not seen:
-        plan = Plan(model, seen, precision, threads, folder)
+        state = QuantizerState(model, seen, precision, threads, folder)
     judged: dict[Pick, float] = {}
     for pick in _retreats(first, paths, noises):
-        judged[pick] = judge.loss(plan.quantized(widths(pick)), held_out)
+        judged[pick] = judge.loss(state.quantized(configs(pick)), held_out)
         terminal.info("on the held-out inputs, the final file %s", judge.describe(judged[pick]))
         if judged[pick] <= judge.bound:
             break
     pick = min(judged, key=judged.__getitem__)
-    chosen = widths(pick)
-    write_layer_table(plan, chosen, measure_noise(plan, [chosen], held_out, threads)[0], table_path)
-    rounded = plan.rounded(chosen)
+    chosen = configs(pick)
+    write_layer_table(
+        state, chosen, measure_noise(state, [chosen], held_out, threads)[0], table_path
+    )
+    parameters = state.parameters(chosen)
     if precision.reconstructs:
-        fitted = reconstruct(plan, chosen, split(seen)[:2], threads, time.monotonic(), out_path)
-        if (loss := judge.loss(plan.written(fitted), held_out)) < judged[pick]:
-            rounded, judged[pick] = fitted, loss
-    save_quantized(plan, rounded, out_path)
+        fitted = reconstruct(state, chosen, split(seen)[:2], threads, time.monotonic(), out_path)
+        if (loss := judge.loss(state.written(fitted), held_out)) < judged[pick]:
+            parameters, judged[pick] = fitted, loss
+    save_quantized(state, parameters, out_path)
     return MixedSearch(
         settings=precision.model_copy(update={"mixed": judge.settings}).model_dump(),
         metric=judge.metric.name,
@@ -133,7 +141,7 @@ def _quantize(
         costs=costs,
         sensitivities=noises,
         chosen=pick,
-        tried=[TriedWidths(pick=each, expected_drop=drop) for each, drop in tried.items()],
+        tried=[TriedWidths(pick=trial, expected_drop=drop) for trial, drop in tried.items()],
     )
 
 
@@ -146,15 +154,20 @@ def _require_searchable(mixed: Mixed, inputs: Inputs, probed: ProbedTarget) -> N
 
 
 def _sensitivities(
-    plan: Plan, options: Sequence[Widths], inputs: Inputs, threads: int
+    state: QuantizerState, options: Sequence[BitConfigs], inputs: Inputs, threads: int
 ) -> list[dict[str, float]]:
     # Layer by layer, each covariance is factorized only once.
-    for layer in plan.layers:
-        for width in (option[layer.name] for option in options):
-            if width.weights:
-                plan.quantized_layer(layer, width)
-    owners, measured = owners_of_noise(plan), measure_noise(plan, options, inputs, threads, _EFFORT)
-    return [_by_layer(each, owners, [layer.name for layer in plan.layers]) for each in measured]
+    for layer in state.layers:
+        for config in (option[layer.name] for option in options):
+            if config.weights:
+                state.quantized_layer(layer, config)
+    owners, measured = (
+        owners_of_noise(state),
+        measure_noise(state, options, inputs, threads, _EFFORT),
+    )
+    return [
+        _by_layer(noises, owners, [layer.name for layer in state.layers]) for noises in measured
+    ]
 
 
 def _search(
@@ -176,12 +189,12 @@ def _search(
 def _retreats(pick: Pick, paths: Sequence[Sequence[Pick]], noises: _Table) -> list[Pick]:
     """That pick, and ever quieter ones. Those of the first path are preferred."""
 
-    def noise(each: Pick) -> float:
-        return sum(noises[option][name] for name, option in zip(noises[0], each, strict=True))
+    def noise(other: Pick) -> float:
+        return sum(noises[option][name] for name, option in zip(noises[0], other, strict=True))
 
     found = {path[0] for path in paths if noise(path[0]) < noise(pick)}
     for most in (share * noise(pick) for share in _RETREATS):
-        quiet = (each for path in paths for each in reversed(path) if noise(each) < most)
+        quiet = (other for path in paths for other in reversed(path) if noise(other) < most)
         found.update(islice(quiet, 1))
     return [pick, *sorted(found, key=noise, reverse=True)]
 

@@ -27,15 +27,15 @@ _MOVING = (*KEEP_VALUES, "Resize", "Slice", "Split", "Gather", "Expand", "Tile")
 class QuantizedLayer:
     """`half` is the type that the layer's source is cast to and back from.
 
-    `gain` is what its weights expect the source to be divided by. With a `block_rank`, the source
-    has so many axes, and is rounded in blocks of its last.
+    `channel_scale` is what its weights expect the source to be divided by. With a `block_rank`,
+    the source has so many axes, and is rounded in blocks of its last.
     """
 
     layer: Layer
     weights: QuantizedWeights
     bias: np.ndarray | None
     half: type | None = None
-    gain: np.ndarray | None = None
+    channel_scale: np.ndarray | None = None
     block_rank: int = 0
 
 
@@ -47,43 +47,47 @@ def insert_qdq(
     """Its outputs stay unrounded."""
     moving = [node for node in model.graph.node if node.op_type in _MOVING]
     moved = {name for node in moving for name in (*node.input, *node.output)}
-    added = {each.layer.output: each for each in layers.values() if len(each.layer.nodes) > 1}
+    added = {
+        quantized.layer.output: quantized
+        for quantized in layers.values()
+        if len(quantized.layer.nodes) > 1
+    }
     rounded: dict[str, Value] = {}
 
     def round_trip(op: Match, name: str, value: Value, is_scaled: bool = False) -> Value:
-        """The result lacks the tensor's gain."""
+        """The result lacks the tensor's channel scale."""
         if name not in rounded:
             how = activations[name]
-            value = value if is_scaled else _divided(op, value, how.gain, name)
+            value = value if is_scaled else _divided(op, value, how.channel_scale, name)
             rounded[name] = _round_trip(op, name, value, how, name in moved)
         return rounded[name]
 
     def quantize(op: Match) -> Replacement:
-        names = [each and each.name for each in op.inputs[: len(op.node.inputs)]]
-        results = [each.name or "" for each in op.node.outputs]
+        names = [value and value.name for value in op.inputs[: len(op.node.inputs)]]
+        results = [value.name or "" for value in op.node.outputs]
         if not (op.name in layers or op.name in added or activations.keys() & {*names, *results}):
             return None
         inputs = [
-            round_trip(op, name, each) if name in activations else each
-            for name, each in zip(names, op.inputs, strict=False)
+            round_trip(op, name, value) if name in activations else value
+            for name, value in zip(names, op.inputs, strict=False)
         ]
         read = [activations.get(name) for name in names]
-        gains = [how.gain if how else None for how in read]
+        channel_scales = [how.channel_scale if how else None for how in read]
         if layer := layers.get(op.name):
             if not read[0]:
-                inputs[0] = _divided(op, inputs[0], layer.gain, op.name)
+                inputs[0] = _divided(op, inputs[0], layer.channel_scale, op.name)
             if layer.block_rank and (key := f"{names[0]} in blocks") not in rounded:
                 rounded[key] = _in_blocks(op, inputs[0], layer)
             inputs[0] = rounded[key] if layer.block_rank else inputs[0]
             _quantize_operands(op, inputs, layer, read[0])
-            gains = [None, *gains[1:], None][: len(inputs)]
+            channel_scales = [None, *channel_scales[1:], None][: len(inputs)]
         elif (layer := added.get(op.name)) and layer.bias is not None:
             index = int(names[0] == layer.layer.name)
             inputs[index] = op.constant(layer.bias, names[index])
         moves = read if op.node.op_type == "Concat" else read[:1]
         is_scaled = bool(moves) and all(how and how.is_borrowed for how in moves)
         is_scaled = is_scaled and op.name in activations
-        outputs = op.again(*inputs) if is_scaled else on_scaled(op, inputs, gains)
+        outputs = op.again(*inputs) if is_scaled else on_scaled(op, inputs, channel_scales)
         for name, value in zip(results, outputs, strict=True):
             if name in activations:
                 round_trip(op, name, value, is_scaled)
@@ -92,8 +96,12 @@ def insert_qdq(
     return rewrite(model, everywhere(model, quantize))
 
 
-def _divided(op: Match, value: Value, gain: np.ndarray | None, name: str) -> Value:
-    return value if gain is None else multiplied(op, value, 1 / gain, f"{name}_evened")
+def _divided(op: Match, value: Value, channel_scale: np.ndarray | None, name: str) -> Value:
+    return (
+        value
+        if channel_scale is None
+        else multiplied(op, value, 1 / channel_scale, f"{name}_evened")
+    )
 
 
 def _round_trip(op: Match, name: str, value: Value, how: Quantization, is_moved: bool) -> Value:
@@ -145,30 +153,34 @@ def _quantize_operands(
         inputs[2:] = [_bias(op, name, how.bias, how.weights, source)]
 
 
-def _weights(op: Match, name: str, layer: Layer, rows: QuantizedWeights) -> Value:
-    values = layer.as_stored(rows.values)
-    if rows.scale is None:
+def _weights(op: Match, name: str, layer: Layer, weights: QuantizedWeights) -> Value:
+    values = layer.as_stored(weights.values)
+    if weights.scale is None:
         return op(
             "Cast",
             op.constant(values, f"{name}_half"),
             name=f"{name}_widened",
             to=TensorProto.FLOAT,
         )
-    zero = (np.zeros_like(rows.scale) if rows.zero is None else rows.zero).astype(values.dtype)
-    if rows.group_size:
-        arrays = values, layer.as_stored(rows.scale), layer.as_stored(zero)
-        return dequantized(op, name, arrays, axis=1 - layer.output_axis, block_size=rows.group_size)
+    zero = (np.zeros_like(weights.scale) if weights.zero is None else weights.zero).astype(
+        values.dtype
+    )
+    if weights.group_size:
+        arrays = values, layer.as_stored(weights.scale), layer.as_stored(zero)
+        return dequantized(
+            op, name, arrays, axis=1 - layer.output_axis, block_size=weights.group_size
+        )
     return dequantized(
-        op, name, (values, rows.scale.squeeze(), zero.squeeze()), axis=layer.output_axis
+        op, name, (values, weights.scale.squeeze(), zero.squeeze()), axis=layer.output_axis
     )
 
 
 def _bias(
-    op: Match, name: str, bias: np.ndarray, rows: QuantizedWeights, source: Quantization | None
+    op: Match, name: str, bias: np.ndarray, weights: QuantizedWeights, source: Quantization | None
 ) -> Value:
     """In steps of one product, as integer runtimes want it, unless those are too coarse."""
-    if source and source.bits >= 8 and rows.scale is not None and not rows.group_size:
-        unit = source.scale * rows.scale.squeeze()
+    if source and source.bits >= 8 and weights.scale is not None and not weights.group_size:
+        unit = source.scale * weights.scale.squeeze()
         if source.bits > 8:
             # Given a float bias, ONNX Runtime would round it to such steps itself, and overflow.
             unit = np.maximum(unit, abs(bias).max() / np.float32(LARGEST_BIAS), dtype=np.float32)

@@ -9,24 +9,24 @@ from bitsweep.quantize.activations.walk import walk
 from bitsweep.quantize.qdq.insert import QuantizedLayer
 from bitsweep.quantize.sensitivity.noise_sources import noise_sources
 from bitsweep.quantize.sensitivity.tracing import Noise
-from bitsweep.quantize.state import Plan, Rounded
+from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 
 _MOST_OUTPUTS, _MOST_PATCHES = 256, 256
 
 
 def measure_local_noise(
-    plan: Plan, rounded: Rounded, inputs: Inputs, threads: int
+    state: QuantizerState, parameters: QuantizedParameters, inputs: Inputs, threads: int
 ) -> dict[str, Noise]:
     """By the keys of `noise_sources`. Only plain layers are measured, and nothing is traced."""
-    noises = dict.fromkeys(noise_sources(plan), Noise(0, 0, 0))
+    noises = dict.fromkeys(noise_sources(state), Noise(0, 0, 0))
     arrays, count = next(inputs.batches())
-    floats = NodeStream(plan.model, [arrays], threads, plan.folder, {})
-    for block in walk(layer_blocks(plan.model.graph, plan.layers), floats):
+    floats = NodeStream(state.model, [arrays], threads, state.folder, {})
+    for block in walk(layer_blocks(state.model.graph, state.layers), floats):
         for layer in block.layers:
-            if layer.is_plain and layer.name in rounded.layers:
+            if layer.is_plain and layer.name in parameters.layers:
                 source = floats.store.read(layer.source, 0)
-                stored = rounded.activations.get(layer.source)
-                ratio = _noise_ratio(rounded.layers[layer.name], source, stored)
+                stored = parameters.activations.get(layer.source)
+                ratio = _noise_ratio(parameters.layers[layer.name], source, stored)
                 noises[layer.name] = Noise(ratio, 0, count)
     return noises
 
@@ -40,8 +40,8 @@ def _noise_ratio(
         narrow = stored.rounded(narrow)
     if quantized.half:
         narrow = narrow.astype(quantized.half).astype(np.float32)
-    if quantized.gain is not None:
-        narrow = narrow / quantized.gain
+    if quantized.channel_scale is not None:
+        narrow = narrow / quantized.channel_scale
     outputs = np.unique(np.linspace(0, layer.outputs - 1, _MOST_OUTPUTS).astype(int))
 
     def product(rows: np.ndarray, values: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
@@ -49,7 +49,7 @@ def _noise_ratio(
         return np.asarray(sums if bias is None else sums + bias[outputs])
 
     bias = layer.bias if quantized.bias is None else quantized.bias
-    exact = product(layer.rows_at(outputs), source, layer.bias)
+    exact = product(layer.matrix_rows(outputs), source, layer.bias)
     error = product(quantized.weights.only(outputs).real(), narrow, bias) - exact
     signal, noise = (np.square(x, dtype=np.float64).sum() for x in (exact, error))
     return float(noise / signal) if signal else 0

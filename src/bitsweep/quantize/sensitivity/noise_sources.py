@@ -12,9 +12,10 @@ from onnx_ir import Value
 
 from bitsweep.graph.reading import FreshNames, attribute, copy_of, origin
 from bitsweep.graph.rewriting import Match, Replacement, everywhere, rewrite
+from bitsweep.quantize.bit_config import tensor_key
 from bitsweep.quantize.embeddings import lookups
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.state import Plan, tensor_key
+from bitsweep.quantize.state import QuantizerState
 
 _PICKING = ("ArgMax", "ArgMin", "TopK")
 _KEEP_THE_WINNER = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -49,11 +50,11 @@ class Lookup:
 NoiseSource = Layer | Stored | Lookup
 
 
-def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
-    """In the order of the graph. The keys are those that set each one's width."""
-    graph, ranges = plan.model.graph, plan.placement.ranges
-    layers = {layer.name: layer for layer in plan.layers}
-    has_tables = plan.table_bits or plan.precision.is_sequential
+def noise_sources(state: QuantizerState) -> dict[str, NoiseSource]:
+    """In the order of the graph. The keys are those that set each one's bit config."""
+    graph, ranges = state.model.graph, state.placement.ranges
+    layers = {layer.name: layer for layer in state.layers}
+    has_tables = state.table_bits or state.precision.is_sequential
     looked_up = {node.output[0] for node in lookups(graph)} if has_tables else set()
     readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
     for node in graph.node:
@@ -73,42 +74,42 @@ def noise_sources(plan: Plan) -> dict[str, NoiseSource]:
     return found
 
 
-def known_as(plan: Plan, sources: Mapping[str, NoiseSource]) -> dict[str, str]:
+def known_as(state: QuantizerState, sources: Mapping[str, NoiseSource]) -> dict[str, str]:
     """By key: a name in which the model's author would recognize each source."""
-    order = {layer.name: index for index, layer in enumerate(plan.layers)}
+    order = {layer.name: index for index, layer in enumerate(state.layers)}
 
     def label(source: NoiseSource) -> str:
         if isinstance(source, Layer):
             return source.known_as
         if isinstance(source, Lookup):
             return f"embedding table {source.table}"
-        owner = plan.layers[min(order[name] for name in plan.placement.owners[source.name])]
+        owner = state.layers[min(order[name] for name in state.placement.owners[source.name])]
         return f"input of {source.operators} at {owner.known_as}"
 
     return {key: label(source) for key, source in sources.items()}
 
 
-def owners_of_noise(plan: Plan) -> dict[str, Collection[str]]:
-    """By the keys of `noise_sources`: the layers whose widths decide each source's."""
+def owners_of_noise(state: QuantizerState) -> dict[str, Collection[str]]:
+    """By the keys of `noise_sources`: the layers whose bit configs decide each source's."""
     owners: dict[str, Collection[str]] = {}
-    for key, source in noise_sources(plan).items():
+    for key, source in noise_sources(state).items():
         if isinstance(source, Stored):
-            owners[key] = plan.placement.owners[source.name]
+            owners[key] = state.placement.owners[source.name]
         else:
             owners[key] = [key] if isinstance(source, Layer) else []
     return owners
 
 
 def with_noise_inputs(
-    plan: Plan, sources: Sequence[NoiseSource], outputs: Sequence[int]
+    state: QuantizerState, sources: Sequence[NoiseSource], outputs: Sequence[int]
 ) -> tuple[onnx.ModelProto, list[str]]:
     """The float model with only these outputs, and an optional input for each source, which is
     added where it rounds.
     """
-    model = copy_of(plan.model)
+    model = copy_of(state.model)
     expose_scores(model.graph, outputs)
-    fresh, layers = FreshNames(model.graph), {layer.name for layer in plan.layers}
-    noises = {each: fresh(f"{each.output}_noise") for each in sources}
+    fresh, layers = FreshNames(model.graph), {layer.name for layer in state.layers}
+    noises = {source: fresh(f"{source.output}_noise") for source in sources}
     for name in noises.values():
         model.graph.initializer.append(numpy_helper.from_array(np.zeros((), np.float32), name))
         model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))

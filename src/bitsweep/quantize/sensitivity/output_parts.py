@@ -31,8 +31,8 @@ class OutputParts:
             (output, index) for output, array in enumerate(clean) for index in _split(array)
         ]
         self._clean = clean
-        own = (clean[output][index] for output, index in self._parts)
-        self._sums = self._sums + np.transpose([(energy(each), each.size) for each in own])
+        parts = (clean[output][index] for output, index in self._parts)
+        self._sums = self._sums + np.transpose([(energy(part), part.size) for part in parts])
 
     def changes(self, noisy: Sequence[np.ndarray]) -> list[float]:
         """The energy by which each part differs, on the last input."""
@@ -50,7 +50,7 @@ class OutputParts:
 def _split(array: np.ndarray) -> list[_Index]:
     if array.ndim >= 3 and array.size and np.isfinite(array).all():
         for axis in sorted((1, array.ndim - 1), key=array.shape.__getitem__):
-            others = tuple(each for each in range(array.ndim) if each != axis)
+            others = tuple(other for other in range(array.ndim) if other != axis)
             sizes = np.sqrt(np.square(array, dtype=float).mean(others))
             if cut := _leading(sizes) or -_leading(sizes[::-1]):
                 before = (slice(None),) * axis

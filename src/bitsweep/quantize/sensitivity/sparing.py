@@ -7,7 +7,7 @@ import numpy as np
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.sensitivity.noise_sources import Lookup, noise_sources
 from bitsweep.quantize.sensitivity.tracing import Noise
-from bitsweep.quantize.state import Plan
+from bitsweep.quantize.state import QuantizerState
 
 _OUTLIER = 30
 """Times the median noise. Where all are noisy, the width is at fault and no single layer."""
@@ -15,14 +15,16 @@ _FLOAT_SHARE = 0.1
 """Of the multiply-adds. More in float is for the user to decide."""
 
 
-def too_noisy(plan: Plan, noises: Mapping[str, Noise], pinned: Collection[str]) -> dict[str, float]:
+def too_noisy(
+    state: QuantizerState, noises: Mapping[str, Noise], pinned: Collection[str]
+) -> dict[str, float]:
     """Those to leave in float, with the noise that each would make at the outputs."""
-    if (decibels := plan.precision.float_below_db) is None:
+    if (decibels := state.precision.float_below_db) is None:
         return {}
     made = [noise.at_output for noise in noises.values() if noise.at_output] or [0]
     bound = max(10 ** (-decibels / 10), _OUTLIER * float(np.median(made)))
     budget = _FLOAT_SHARE * sum(noise.multiply_adds for noise in noises.values())
-    sources, ranges = noise_sources(plan), plan.placement.ranges
+    sources, ranges = noise_sources(state), state.placement.ranges
     spared: dict[str, float] = {}
     widened: set[Layer] = set()
     for key in sorted(noises, key=lambda key: -noises[key].at_output):
@@ -31,7 +33,7 @@ def too_noisy(plan: Plan, noises: Mapping[str, Noise], pinned: Collection[str]) 
             continue
         tensor = source.source if isinstance(source, Layer) else source.name
         # Every layer that reads the tensor then multiplies in float.
-        readers = {a for a in plan.layers if tensor in (a.source, ranges.get(a.source))}
+        readers = {a for a in state.layers if tensor in (a.source, ranges.get(a.source))}
         if sum(noises[layer.name].multiply_adds for layer in widened | readers) <= budget:
             spared[key], widened = noises[key].at_output, widened | readers
     return spared

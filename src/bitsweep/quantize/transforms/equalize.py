@@ -9,44 +9,44 @@ import onnx
 from bitsweep.graph.reading import GraphIndex
 from bitsweep.graph.rewriting import Match, Replacement, rewrite
 from bitsweep.quantize.layers import Layer, find_layers
-from bitsweep.quantize.transforms.gains import LARGEST_GAIN, channel_gains, with_constants
+from bitsweep.quantize.transforms.scales import LARGEST_SCALE, channel_scales, with_constants
 from bitsweep.support.steplog import log
 
 _SWEEPS = 10
 
 
-def _by_input(rows: np.ndarray, groups: int) -> np.ndarray:
+def _by_input(matrix: np.ndarray, groups: int) -> np.ndarray:
     """A view: [group][output and tap][input]."""
-    return rows.reshape(groups, -1, rows.shape[2])
+    return matrix.reshape(groups, -1, matrix.shape[2])
 
 
 def equalize(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, index = model.graph, GraphIndex(model.graph)
     layers = {layer.name: layer for layer in find_layers(graph) if layer.node.op_type == "Conv"}
     pairs = [pair for layer in layers.values() if (pair := _pair(index, layer, layers))]
-    rows = {
-        layer.name: layer.rows.copy() for first, _, second in pairs for layer in (first, second)
+    matrices = {
+        layer.name: layer.matrix.copy() for first, _, second in pairs for layer in (first, second)
     }
-    gains = {first.name: np.ones(first.outputs, np.float32) for first, _, _ in pairs}
+    scales = {first.name: np.ones(first.outputs, np.float32) for first, _, _ in pairs}
     for _ in range(_SWEEPS):
         for first, _, second in pairs:
-            reading = _by_input(rows[second.name], second.groups)
-            written = abs(rows[first.name]).max(axis=(1, 2))
-            step = np.sqrt(channel_gains(abs(reading).max(axis=1).ravel(), written))
-            gain = np.clip(gains[first.name] * step, 1 / LARGEST_GAIN, LARGEST_GAIN)
-            step, gains[first.name] = gain / gains[first.name], gain
-            rows[first.name] *= step[:, None, None]
+            reading = _by_input(matrices[second.name], second.groups)
+            written = abs(matrices[first.name]).max(axis=(1, 2))
+            step = np.sqrt(channel_scales(abs(reading).max(axis=1).ravel(), written))
+            scale = np.clip(scales[first.name] * step, 1 / LARGEST_SCALE, LARGEST_SCALE)
+            step, scales[first.name] = scale / scales[first.name], scale
+            matrices[first.name] *= step[:, None, None]
             reading /= step.reshape(second.groups, 1, -1)
 
-    constants = {name: {1: layers[name].as_stored(values)} for name, values in rows.items()}
+    constants = {name: {1: layers[name].as_stored(values)} for name, values in matrices.items()}
     bounds = {}
     for first, between, _ in pairs:
-        gain = gains[first.name]
+        scale = scales[first.name]
         if any(first.node.input[2:]) and first.bias is not None:
-            constants[first.name][2] = first.bias * gain
+            constants[first.name][2] = first.bias * scale
         if between and between.op_type == "Clip":
             top = index.array(between.input[2])
-            bounds[between.output[0]] = top * gain.reshape(-1, *[1] * len(first.shape[2:]))
+            bounds[between.output[0]] = top * scale.reshape(-1, *[1] * len(first.shape[2:]))
 
     def bound(op: Match) -> Replacement:
         return op("Min", op("Relu", op.inputs[0]), bounds[op.name]) if op.name in bounds else None

@@ -9,7 +9,7 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex, attribute
 from bitsweep.quantize.activations.calibration import observe
 from bitsweep.quantize.layers import Layer, find_layers
-from bitsweep.quantize.transforms.gains import NewConstants, channel_gains, with_constants
+from bitsweep.quantize.transforms.scales import NewConstants, channel_scales, with_constants
 from bitsweep.support.steplog import log
 
 
@@ -30,11 +30,11 @@ def smooth(
             sizes = abs(value).reshape(-1, value.shape[-1]).max(axis=0)
             largest[name] = np.maximum(largest.get(name, 0), sizes)
     for norm, readers in sites:
-        weights = np.max([abs(layer.rows).max(axis=(0, 1)) for layer in readers], axis=0)
-        gain = channel_gains(largest[norm.output[0]] ** strength, weights ** (1 - strength))
+        weights = np.max([abs(layer.matrix).max(axis=(0, 1)) for layer in readers], axis=0)
+        scale = channel_scales(largest[norm.output[0]] ** strength, weights ** (1 - strength))
         factors = range(1, 2 + any(norm.input[2:]))
-        constants[norm.output[0]] = {i: index.array(norm.input[i]) / gain for i in factors}
-        constants |= {layer.name: {1: layer.as_stored(layer.rows * gain)} for layer in readers}
+        constants[norm.output[0]] = {i: index.array(norm.input[i]) / scale for i in factors}
+        constants |= {layer.name: {1: layer.as_stored(layer.matrix * scale)} for layer in readers}
     log.info("%d layer norms smoothed", len(sites))
     return with_constants(model, constants)
 

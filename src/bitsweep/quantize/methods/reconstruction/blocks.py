@@ -36,7 +36,7 @@ class Network:
         device: torch.device,
     ) -> None:
         self.runner, self.device = NodeRunner(model, threads), device
-        self.inputs = [each.name for each in model.graph.input]
+        self.inputs = [value.name for value in model.graph.input]
         self.constants: dict[str, np.ndarray] = {}
         self.sizes = {name: x.size for name, x in zip(self.inputs, sample, strict=True)}
         steps = list(self._traced(model.graph, layers, sample))
@@ -72,8 +72,8 @@ class Network:
                 raise BitsweepError(f"{label(node)} cannot be reconstructed. Use `rounding: gptq`.")
             if not step.form:
                 log.info("no gradient passes through %s", label(node))
-            self.sizes |= {name: each.size for name, each in results.items()}
-            values = {name: each for name, each in (values | results).items() if name not in done}
+            self.sizes |= {name: array.size for name, array in results.items()}
+            values = {name: array for name, array in (values | results).items() if name not in done}
             yield step
 
 
@@ -120,6 +120,10 @@ def _end(
     fewest, first, _, end = min(cuts)
     if first == 1:
         # In a plain chain every place would do, and the narrowest is a bottleneck.
-        chain = (each for each in cuts if each[0] == fewest and each[1] <= _MOST_IN_A_CHAIN)
-        end = min(chain, key=lambda each: (each[2], each[1], each[3]))[3]
+        chain = [
+            (values, count, place)
+            for tensors, count, values, place in cuts
+            if tensors == fewest and count <= _MOST_IN_A_CHAIN
+        ]
+        _, _, end = min(chain)
     return -end

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitsweep.quantize.state import Rounded
+from bitsweep.quantize.state import QuantizedParameters
 from bitsweep.support.files import atomically
 
 _FOLDER = "reconstruction"
@@ -27,14 +27,16 @@ class Checkpoints:
     def has(self, stage: int) -> bool:
         return self._path(stage).exists()
 
-    def save(self, stage: int, before: Rounded, after: Rounded, seconds: float) -> None:
+    def save(
+        self, stage: int, before: QuantizedParameters, after: QuantizedParameters, seconds: float
+    ) -> None:
         arrays = {"seconds": np.array(seconds)}
         arrays["steps"] = np.array([how.scale for how in after.activations.values()])
-        for index, (name, own) in enumerate(after.layers.items()):
-            if own is not before.layers[name]:
-                parts = vars(own.weights) | {
-                    "values": own.weights.values.view(np.uint8),
-                    "bias": own.bias,
+        for index, (name, layer) in enumerate(after.layers.items()):
+            if layer is not before.layers[name]:
+                parts = vars(layer.weights) | {
+                    "values": layer.weights.values.view(np.uint8),
+                    "bias": layer.bias,
                 }
                 arrays |= {f"{index} {k}": x for k, x in parts.items() if isinstance(x, np.ndarray)}
         with atomically(self._path(stage)) as partial:
@@ -46,14 +48,14 @@ class Checkpoints:
             (float(np.load(x)["seconds"]) for x in self.folder.glob("[0-9]*.npz")), default=0
         )
 
-    def load(self, stage: int, before: Rounded) -> Rounded:
+    def load(self, stage: int, before: QuantizedParameters) -> QuantizedParameters:
         arrays, layers = np.load(self._path(stage)), dict(before.layers)
-        for index, (name, own) in enumerate(before.layers.items()):
+        for index, (name, layer) in enumerate(before.layers.items()):
             if (values := arrays.get(f"{index} values")) is not None:
                 scale, zero, bias = (arrays.get(f"{index} {x}") for x in ("scale", "zero", "bias"))
-                values = values.view(own.weights.values.dtype)
-                weights = replace(own.weights, values=values, scale=scale, zero=zero)
-                layers[name] = replace(own, weights=weights, bias=bias)
+                values = values.view(layer.weights.values.dtype)
+                weights = replace(layer.weights, values=values, scale=scale, zero=zero)
+                layers[name] = replace(layer, weights=weights, bias=bias)
         steps = zip(before.activations.items(), arrays["steps"], strict=True)
         activations = {name: replace(how, scale=scale) for (name, how), scale in steps}
         return replace(before, layers=layers, activations=activations)

@@ -18,16 +18,20 @@ _FEWEST_STEPS = 100
 def descend(simulation: QuantizedSimulation, loss: Callable[[], Tensor], deadline: float) -> int:
     """Returns how many steps there was time for."""
     layers = simulation.layers.values()
-    for each in (coded := [each for each in layers if each.has_codes]):
-        each.loosen()
+    coded = [layer for layer in layers if layer.has_codes]
+    for layer in coded:
+        layer.loosen()
     groups = [
-        (_CODE_RATE, [each.codes for each in coded]),
-        (_SCALE_RATE, [each.change for each in layers if each.has_scales]),
-        (_BIAS_RATE, [each.shift for each in layers]),
-        (_STEP_RATE, [each.change for each in simulation.steps.values()]),
+        (_CODE_RATE, [layer.codes for layer in coded]),
+        (_SCALE_RATE, [layer.change for layer in layers if layer.has_scales]),
+        (_BIAS_RATE, [layer.shift for layer in layers]),
+        (_STEP_RATE, [step.change for step in simulation.steps.values()]),
     ]
     optimizer = torch.optim.Adam(
-        [{"params": [x.requires_grad_() for x in own], "rate": rate} for rate, own in groups],
+        [
+            {"params": [x.requires_grad_() for x in tensors], "rate": rate}
+            for rate, tensors in groups
+        ],
         betas=(0.9, 0.99),
         # The gradients of a mean over many values are far below the usual bound.
         eps=1e-12,
@@ -45,6 +49,6 @@ def descend(simulation: QuantizedSimulation, loss: Callable[[], Tensor], deadlin
             group["lr"] = group["rate"] * rate
         optimizer.step()
         optimizer.zero_grad()
-        for each in coded:
-            each.keep_on_grid()
+        for layer in coded:
+            layer.keep_on_grid()
     return count

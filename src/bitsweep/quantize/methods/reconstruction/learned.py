@@ -30,9 +30,9 @@ class LearnedStep:
     def __init__(self, device: torch.device) -> None:
         self.change = torch.zeros((), device=device)
 
-    def apply(self, values: Tensor, how: Quantization, gain: Tensor | None) -> Tensor:
+    def apply(self, values: Tensor, how: Quantization, channel_scale: Tensor | None) -> Tensor:
         scale = float(how.scale) * self.change.exp()
-        scale = scale if gain is None else scale * gain
+        scale = scale if channel_scale is None else scale * channel_scale
         steps = functional.hardtanh(values * (1 / scale), -how.zero, 2**how.bits - 1 - how.zero)
         return _rounded_in_place(steps) * scale
 
@@ -66,10 +66,14 @@ class LearnedLayer:
         self.codes = tensor((weights.values.astype(np.float32) - grid.low) / grid.step)
         self._origin = tensor((grid.low - (0 if zero is None else zero)) / grid.step)
         self._scale = tensor(grid.step * (1 if scale is None else scale))
-        self._gain = None if start.gain is None else tensor(layer.gain_by_weight(start.gain))
+        self._channel_scale = (
+            None
+            if start.channel_scale is None
+            else tensor(layer.scale_by_weight(start.channel_scale))
+        )
         self._mean = None if mean is None else tensor(mean[..., None])
         self._bias = (
-            None if start.bias is None else tensor(start.bias) + self._at_mean(self._rows())
+            None if start.bias is None else tensor(start.bias) + self._at_mean(self._matrix())
         )
 
     def loosen(self) -> None:
@@ -77,7 +81,7 @@ class LearnedLayer:
 
         From the middles, all that share a gradient's sign would change in the same step.
         """
-        exact = self.codes.new_tensor(self._start.layer.rows_with_gain(self._start.gain))
+        exact = self.codes.new_tensor(self._start.layer.scaled_matrix(self._start.channel_scale))
         towards = (exact / self._scale - self._origin - self.codes).clamp(-1, 1)
         scattered = 2 * torch.rand_like(exact) - 1
         self.codes += _TOWARDS * towards + (_CELL - _TOWARDS) * scattered
@@ -86,22 +90,22 @@ class LearnedLayer:
         highest = (self._grid.high - self._grid.low) // self._grid.step
         self.codes.data.clamp_(-_CELL, highest + _CELL)
 
-    def _rows(self) -> Tensor:
+    def _matrix(self) -> Tensor:
         codes = _rounded_in_place(self.codes.clone()) if self.has_codes else self.codes
         return (codes + self._origin) * (self._scale * self.change.exp())
 
-    def _at_mean(self, rows: Tensor) -> Tensor | float:
+    def _at_mean(self, matrix: Tensor) -> Tensor | float:
         if self._mean is None:
             return 0
-        return (rows.reshape(len(self._mean), -1, self._mean.shape[1]) @ self._mean).flatten()
+        return (matrix.reshape(len(self._mean), -1, self._mean.shape[1]) @ self._mean).flatten()
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
-        """The weights and the bias as the float graph has them, for a source without its gain."""
-        layer, rows, bias = self._start.layer, self._rows(), self._bias
+        """The weights and the bias as the float graph has them, for an undivided source."""
+        layer, matrix, bias = self._start.layer, self._matrix(), self._bias
         if bias is not None:
-            bias = bias + self.shift * self.spread - self._at_mean(rows)
-        rows = rows if self._gain is None else rows / self._gain
-        spread = rows.reshape(len(rows), *layer.shape[2:], -1)
+            bias = bias + self.shift * self.spread - self._at_mean(matrix)
+        matrix = matrix if self._channel_scale is None else matrix / self._channel_scale
+        spread = matrix.reshape(len(matrix), *layer.shape[2:], -1)
         return spread.movedim(-1, 1).movedim(0, layer.output_axis), bias
 
     @torch.no_grad()

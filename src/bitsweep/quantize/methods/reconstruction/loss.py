@@ -42,8 +42,10 @@ def channel_importance(network: Network, batches: Iterable[Values]) -> dict[str,
         values, inner = dict(given), dict[str, Tensor]()
         for block in network.blocks:
             values |= (results := floats.run(block, values))
-            own = (x for x in results if results[x].is_floating_point() and x not in network.ends)
-            inner |= {name: results[name].requires_grad_() for name in own}
+            between = (
+                x for x in results if results[x].is_floating_point() and x not in network.ends
+            )
+            inner |= {name: results[name].requires_grad_() for name in between}
         ends = [values[name] for name in network.ends if values[name].requires_grad]
         directions = [_leveller(x)(torch.randn_like(x)) / x.detach().norm() for x in ends]
         if not ends:
@@ -73,17 +75,21 @@ class Loss:
                 if name in network.ends:
                     self._levellers[name] = _leveller(aim)
                     aim = self._levellers[name](aim)
-                own = importance.get(name, aim.new_ones(()))
-                if _SMALLEST < (variance := (own * (aim - aim.mean()).square()).mean()) < _LARGEST:
-                    weights[name] = own / variance
+                weight = importance.get(name, aim.new_ones(()))
+                if (
+                    _SMALLEST
+                    < (variance := (weight * (aim - aim.mean()).square()).mean())
+                    < _LARGEST
+                ):
+                    weights[name] = weight / variance
         ends = len(weights.keys() & network.ends)
         self._weights = {
-            name: own / (ends if name in network.ends else len(weights) - ends)
-            for name, own in weights.items()
+            name: weight / (ends if name in network.ends else len(weights) - ends)
+            for name, weight in weights.items()
         }
 
     def __call__(self, got: Values, aims: Values) -> Tensor:
         errors = {name: got[name] - aims[name] for name in self._weights}
         errors |= {x: level(errors[x]) for x, level in self._levellers.items() if x in errors}
-        weighted = ((own * errors[x].square()).mean() for x, own in self._weights.items())
+        weighted = ((weight * errors[x].square()).mean() for x, weight in self._weights.items())
         return sum(weighted, torch.zeros(()))

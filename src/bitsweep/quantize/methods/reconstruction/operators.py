@@ -110,8 +110,8 @@ def _picking(seen: Seen) -> Form:
     x = seen.given[0]
     positions = np.arange(1, x.size + 1, dtype=np.float32).reshape(x.shape)
     found = seen.runner(seen.node, [positions, *seen.given[1:]])
-    picks = [seen.tensor(np.clip(each, 0, x.size).astype(np.int64)) for each in found]
-    return lambda x, *_: [functional.pad(x.flatten(), (1, 0))[each] for each in picks]
+    picks = [seen.tensor(np.clip(positions, 0, x.size).astype(np.int64)) for positions in found]
+    return lambda x, *_: [functional.pad(x.flatten(), (1, 0))[pick] for pick in picks]
 
 
 def _resize(seen: Seen) -> Form:
@@ -130,19 +130,19 @@ def _reduction(reduce: Form, seen: Seen) -> Form:
 def _norm(seen: Seen) -> Form:
     shape, epsilon = seen.given[0].shape[seen("axis", -1) :], seen("epsilon", 1e-5)
     norm = functional.rms_norm if "RMS" in seen.node.op_type else functional.layer_norm
-    return lambda x, gain, bias=0: norm(x, shape, eps=epsilon) * gain + bias
+    return lambda x, channel_scale, bias=0: norm(x, shape, eps=epsilon) * channel_scale + bias
 
 
 def _channel_norm(seen: Seen) -> Form:
     groups, epsilon = seen("num_groups", seen.shape[1]), seen("epsilon", 1e-5)
     along = -1, *[1] * (len(seen.shape) - 2)
 
-    def normalized(x: Tensor, gain: Tensor, bias: Tensor, *moments: Tensor) -> Tensor:
+    def normalized(x: Tensor, channel_scale: Tensor, bias: Tensor, *moments: Tensor) -> Tensor:
         if moments:
             x = (x - moments[0].reshape(along)) * (moments[1].reshape(along) + epsilon).rsqrt()
         else:
             x = functional.group_norm(x.contiguous(), groups, eps=epsilon)
-        return x * gain.reshape(along) + bias.reshape(along)
+        return x * channel_scale.reshape(along) + bias.reshape(along)
 
     return normalized
 

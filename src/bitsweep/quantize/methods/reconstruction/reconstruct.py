@@ -1,4 +1,4 @@
-"""Reconstructs a plan's rounding within its budget, and keeps GPTQ's unless that is worse."""
+"""Reconstructs a model's rounding within its budget, and keeps GPTQ's unless that is worse."""
 
 import hashlib
 import time
@@ -12,10 +12,11 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import array_in, on_disk
 from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.graph.reading import copy_of
+from bitsweep.quantize.bit_config import BitConfigs
 from bitsweep.quantize.methods.reconstruction.checkpoints import Checkpoints
 from bitsweep.quantize.sensitivity.noise_sources import expose_scores
 from bitsweep.quantize.sensitivity.output_parts import OutputParts
-from bitsweep.quantize.state import Plan, Rounded, Widths
+from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 from bitsweep.results.quantization import Reconstructed
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
@@ -46,32 +47,32 @@ def split(inputs: Inputs) -> tuple[Inputs, Inputs, Inputs]:
 
 
 def reconstruct(
-    plan: Plan,
-    widths: Widths,
+    state: QuantizerState,
+    configs: BitConfigs,
     inputs: tuple[Inputs, Inputs],
     threads: int,
     started: float,
     out_path: Path,
-) -> Rounded:
+) -> QuantizedParameters:
     """`inputs` are the held-out and the fitting ones. The budget counts from when it `started`."""
     from bitsweep.quantize.methods.reconstruction.stages import Stages
 
-    settings, start = plan.precision.reconstruction, plan.rounded(widths)
-    checkpoints = Checkpoints(out_path, _key(plan, widths, inputs))
+    settings, start = state.precision.reconstruction, state.parameters(configs)
+    checkpoints = Checkpoints(out_path, _key(state, configs, inputs))
     started -= checkpoints.seconds()
-    began, decibels = time.monotonic(), _judge(plan.model, inputs[0], threads)
-    gptq_db = decibels(plan.written(start))
+    began, decibels = time.monotonic(), _judge(state.model, inputs[0], threads)
+    gptq_db = decibels(state.written(start))
     deadline = started + settings.seconds - (time.monotonic() - began)
     result = start
     if time.monotonic() < deadline or checkpoints.has(0):
-        stages = Stages(plan, widths, inputs, threads, checkpoints, (started, deadline))
+        stages = Stages(state, configs, inputs, threads, checkpoints, (started, deadline))
         result = stages.run(start)
     record = Reconstructed(
         settings=settings.model_dump(),
         fitted=len(inputs[1]),
         held_out=len(inputs[0]),
         gptq_snr_db=gptq_db,
-        snr_db=gptq_db if result is start else decibels(plan.written(result)),
+        snr_db=gptq_db if result is start else decibels(state.written(result)),
         seconds=time.monotonic() - started,
     )
     terminal.info("%s", record.note)
@@ -79,13 +80,13 @@ def reconstruct(
     return result if record.is_kept else start
 
 
-def _key(plan: Plan, widths: Widths, inputs: tuple[Inputs, Inputs]) -> str:
-    digest = hashlib.sha256(plan.model.SerializeToString(deterministic=True))
-    for tensor in on_disk(plan.model):
+def _key(state: QuantizerState, configs: BitConfigs, inputs: tuple[Inputs, Inputs]) -> str:
+    digest = hashlib.sha256(state.model.SerializeToString(deterministic=True))
+    for tensor in on_disk(state.model):
         digest.update(array_in(tensor).data)
-    for part in (plan.precision, *inputs):
+    for part in (state.precision, *inputs):
         digest.update(part.model_dump_json().encode())
-    digest.update(ascii(widths).encode())
+    digest.update(ascii(configs).encode())
     return digest.hexdigest()[:16]
 
 
@@ -105,7 +106,7 @@ def _judge(
         for arrays, _ in inputs.batches():
             parts.add(exact.run(arrays))
             outputs = runner.run(arrays)
-            if any(np.isnan(each).any() for each in outputs if each.dtype.kind == "f"):
+            if any(np.isnan(output).any() for output in outputs if output.dtype.kind == "f"):
                 return 10 * float(np.log10(_NOISELESS))
             changes = changes + parts.changes(outputs)
         return -10 * float(np.log10(max(float(parts.ratio(changes)), _NOISELESS)))

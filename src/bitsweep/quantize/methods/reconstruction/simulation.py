@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from bitsweep.quantize.activations.walk import Block, Step
+from bitsweep.quantize.bit_config import BitConfigs
 from bitsweep.quantize.methods.reconstruction.blocks import Network
 from bitsweep.quantize.methods.reconstruction.learned import LearnedLayer, LearnedStep
 from bitsweep.quantize.methods.reconstruction.operators import results_of
-from bitsweep.quantize.state import Plan, Rounded, Widths
+from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 from bitsweep.targets.hardware import cpu_flags
 
 Values = Mapping[str, Tensor]
@@ -35,8 +36,8 @@ class Simulation:
             # The graph's shapes are those of one sample.
             results = torch.vmap(lambda *one: self._run(block, one))(*given)
         else:
-            each = [self._run(block, one) for one in zip(*given, strict=True)]
-            results = list(map(torch.stack, zip(*each, strict=True)))
+            by_sample = [self._run(block, one) for one in zip(*given, strict=True)]
+            results = list(map(torch.stack, zip(*by_sample, strict=True)))
         return dict(zip(block.outputs, results, strict=True))
 
     def _run(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -50,10 +51,10 @@ class Simulation:
 
     def _results(self, step: Step, given: Sequence[Tensor]) -> list[Tensor]:
         if not step.form:
-            arrays = (each.detach().cpu().numpy() for each in given)
+            arrays = (tensor.detach().cpu().numpy() for tensor in given)
             return list(map(self._tensor, self.network.runner(step.node, arrays)))
         if step.layer and self.is_coarse and _has_fast_bfloat(self.network.device):
-            return [step.form(*(each.bfloat16() for each in given)).float()]
+            return [step.form(*(tensor.bfloat16() for tensor in given)).float()]
         return results_of(step.form, given)
 
     def _stored(self, name: str, value: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class Simulation:
 
     def _operands(self, step: Step, given: list[Tensor | None]) -> list[Tensor]:
         pairs = zip(step.reads, given, strict=True)
-        return [self._constant(name) if each is None else each for name, each in pairs]
+        return [self._constant(name) if tensor is None else tensor for name, tensor in pairs]
 
 
 class QuantizedSimulation(Simulation):
@@ -70,40 +71,42 @@ class QuantizedSimulation(Simulation):
     def __init__(
         self,
         network: Network,
-        plan: Plan,
-        widths: Widths,
-        start: Rounded,
+        state: QuantizerState,
+        configs: BitConfigs,
+        start: QuantizedParameters,
         blocks: Sequence[Block],
         settled: Collection[str] = (),
     ) -> None:
         super().__init__(network)
-        self._start, self._range_of, device = start, plan.placement.ranges, network.device
+        self._start, self._range_of, device = start, state.placement.ranges, network.device
         self.layers = {
             x.name: LearnedLayer(
                 start.layers[x.name],
-                plan.settings(x, widths[x.name]),
-                plan.mean_patch(x) if x.has_patches else None,
+                state.settings(x, configs[x.name]),
+                state.mean_patch(x) if x.has_patches else None,
                 device,
             )
             for block in blocks
             for x in block.layers
             if x.name in start.layers
         }
-        own = (start.layers[name].layer for name in self.layers)
-        self._biased = {x.output: x.name for x in own if x.bias is not None}
+        learned = (start.layers[name].layer for name in self.layers)
+        self._biased = {x.output: x.name for x in learned if x.bias is not None}
         self._biases: dict[str, Tensor | None] = {}
         read = (name for block in blocks for step in block.steps for name in step.reads)
         rounded = [name for name in dict.fromkeys(read) if name in start.activations]
         self._steps = {self._range_of[name]: LearnedStep(device) for name in rounded}
-        self.steps = {name: each for name, each in self._steps.items() if name not in settled}
-        gains = {name: start.activations[name].gain for name in rounded}
-        self._gains = {name: self._tensor(x) for name, x in gains.items() if x is not None}
+        self.steps = {name: step for name, step in self._steps.items() if name not in settled}
+        channel_scales = {name: start.activations[name].channel_scale for name in rounded}
+        self._channel_scales = {
+            name: self._tensor(x) for name, x in channel_scales.items() if x is not None
+        }
         self._table = cache(lambda name: self._tensor(start.tables[name].real()[:, 0]))
 
     def _stored(self, name: str, value: Tensor) -> Tensor:
         if not (how := self._start.activations.get(name)):
             return value
-        return self._steps[self._range_of[name]].apply(value, how, self._gains.get(name))
+        return self._steps[self._range_of[name]].apply(value, how, self._channel_scales.get(name))
 
     def _operands(self, step: Step, given: list[Tensor | None]) -> list[Tensor]:
         name = step.writes[0]
@@ -126,13 +129,13 @@ class QuantizedSimulation(Simulation):
         for name, layer in self.layers.items():
             layer.spread = values[name].std(correction=0)
 
-    def result(self) -> Rounded:
+    def result(self) -> QuantizedParameters:
         start, steps = self._start, self.steps
         activations = {
             name: step.result(how) if (step := steps.get(self._range_of[name])) else how
             for name, how in start.activations.items()
         }
-        layers = start.layers | {name: each.result() for name, each in self.layers.items()}
+        layers = start.layers | {name: layer.result() for name, layer in self.layers.items()}
         return replace(start, layers=layers, activations=activations)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.quantize.activations.walk import Block, walk
+from bitsweep.quantize.bit_config import BitConfigs
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.reconstruction.blocks import Network
 from bitsweep.quantize.methods.reconstruction.checkpoints import Checkpoints
@@ -22,7 +23,7 @@ from bitsweep.quantize.methods.reconstruction.simulation import (
     Simulation,
     Values,
 )
-from bitsweep.quantize.state import Plan, Rounded, Widths
+from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 from bitsweep.support.steplog import Progress, log, terminal
 
 _PASSING_SHARE, _REGRESSION_SHARE = 0.25, 0.3
@@ -36,8 +37,8 @@ _MOST_JUDGING = 32
 class Stages:
     def __init__(
         self,
-        plan: Plan,
-        widths: Widths,
+        state: QuantizerState,
+        configs: BitConfigs,
         inputs: tuple[Inputs, Inputs],
         threads: int,
         checkpoints: Checkpoints,
@@ -47,10 +48,10 @@ class Stages:
         torch.set_num_threads(threads)
         torch.manual_seed(0)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._plan, self._widths, self._checkpoints = plan, widths, checkpoints
+        self._state, self._configs, self._checkpoints = state, configs, checkpoints
         self._started, self._deadline = clock
         sample = next(inputs[0].at_usual_sizes().batches())[0]
-        self._network = network = Network(plan.model, plan.layers, sample, threads, device)
+        self._network = network = Network(state.model, state.layers, sample, threads, device)
         self._floats, self._rng = Simulation(network), np.random.default_rng(0)
         seconds = _PASSING_SHARE * self._left()
         self._samples = samples = Samples(network, *inputs, checkpoints.folder, seconds)
@@ -66,17 +67,17 @@ class Stages:
     def _left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def run(self, state: Rounded) -> Rounded:
+    def run(self, parameters: QuantizedParameters) -> QuantizedParameters:
         blocks, checkpoints, device = self._network.blocks, self._checkpoints, self._network.device
         if done := sum(map(checkpoints.has, range(len(blocks)))):
             terminal.info("%d blocks were already reconstructed", done)
         if done == len(blocks):
             for index in range(done):
-                state = checkpoints.load(index, state)
-            return state
+                parameters = checkpoints.load(index, parameters)
+            return parameters
 
         def settle(block: Block) -> Simulation:
-            simulation = self._simulation(state, block)
+            simulation = self._simulation(parameters, block)
             self._settled.update(simulation.steps)
             return simulation
 
@@ -85,12 +86,12 @@ class Stages:
         streams = self._float_stream, self._quantized_stream
         for index, _ in enumerate(walk(self._blocks_in_time(done), *streams)):
             if index < done:
-                state = checkpoints.load(index, state)
+                parameters = checkpoints.load(index, parameters)
                 continue
-            before, state = state, self._fit_block(index, state)
-            checkpoints.save(index, before, state, time.monotonic() - self._started)
+            before, parameters = parameters, self._fit_block(index, parameters)
+            checkpoints.save(index, before, parameters, time.monotonic() - self._started)
             self._progress.update(index + 1)
-        return state
+        return parameters
 
     def _blocks_in_time(self, done: int) -> Iterator[Block]:
         blocks = self._network.blocks
@@ -100,33 +101,41 @@ class Stages:
                 return
             yield block
 
-    def _simulation(self, state: Rounded, block: Block) -> QuantizedSimulation:
+    def _simulation(self, parameters: QuantizedParameters, block: Block) -> QuantizedSimulation:
         network, settled = self._network, self._settled
-        return QuantizedSimulation(network, self._plan, self._widths, state, [block], settled)
+        return QuantizedSimulation(
+            network, self._state, self._configs, parameters, [block], settled
+        )
 
     def _effort(self, layers: Sequence[Layer]) -> float:
         """Many weights need many steps, and many positions make each of those slow."""
         return sum(math.sqrt(x.size * self._network.multiply_adds(x)) for x in layers)
 
-    def _fit_block(self, index: int, state: Rounded) -> Rounded:
+    def _fit_block(self, index: int, parameters: QuantizedParameters) -> QuantizedParameters:
         (block, *later), samples = self._network.blocks[index:], self._samples
         if not block.layers:
-            return state
+            return parameters
         reserved = samples.count * (2 * sum(samples.passing[index:]) - samples.passing[index])
         effort = self._effort(block.layers)
-        share = effort / (effort + sum(self._effort(each.layers) for each in later))
+        share = effort / (effort + sum(self._effort(rest.layers) for rest in later))
         seconds = share * max(self._left() - reserved, 0)
-        deadline, regressed = time.monotonic() + seconds, state
-        for layer in (x for x in block.layers if x.name in state.layers and x.has_patches):
+        deadline, regressed = time.monotonic() + seconds, parameters
+        for layer in (x for x in block.layers if x.name in parameters.layers and x.has_patches):
             if (now := time.monotonic()) < deadline:
-                own = _REGRESSION_SHARE * seconds * self._effort([layer]) / effort
-                regressed = self._regressed(block, layer, regressed, now + own)
-        return self._learned(index, [state, regressed], deadline)
+                allowed = _REGRESSION_SHARE * seconds * self._effort([layer]) / effort
+                regressed = self._regressed(block, layer, regressed, now + allowed)
+        return self._learned(index, [parameters, regressed], deadline)
 
     @torch.no_grad()
-    def _regressed(self, block: Block, layer: Layer, state: Rounded, deadline: float) -> Rounded:
-        regression, before, samples = Regression(layer, state), block.before(layer), self._samples
-        quantized, columns = self._simulation(state, before), layer.columns
+    def _regressed(
+        self, block: Block, layer: Layer, parameters: QuantizedParameters, deadline: float
+    ) -> QuantizedParameters:
+        regression, before, samples = (
+            Regression(layer, parameters),
+            block.before(layer),
+            self._samples,
+        )
+        quantized, columns = self._simulation(parameters, before), layer.columns
 
         def source(model: Simulation, stream: SampleStream, indices: range) -> np.ndarray:
             given = stream.read(block.inputs, indices)
@@ -140,9 +149,11 @@ class Stages:
             wanted = max(_PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             if regression.drift.samples >= (wanted if time.monotonic() < deadline else 2 * columns):
                 break
-        return regression.result(self._plan, self._widths[layer.name])
+        return regression.result(self._state, self._configs[layer.name])
 
-    def _learned(self, index: int, candidates: list[Rounded], deadline: float) -> Rounded:
+    def _learned(
+        self, index: int, candidates: list[QuantizedParameters], deadline: float
+    ) -> QuantizedParameters:
         """Whichever is best on the held-out samples: one of these, or what descent makes of it."""
         network, samples, block = self._network, self._samples, self._network.blocks[index]
 
@@ -155,10 +166,10 @@ class Stages:
         loss = Loss(network, block, self._importance, aims)
 
         @torch.no_grad()
-        def judged(state: Rounded) -> float:
-            own = self._simulation(state, block)
-            each = [float(loss(own.run(block, x), y)) for x, y in map(pair, judging)]
-            return float(np.nan_to_num(np.mean(each), nan=np.inf))
+        def judged(parameters: QuantizedParameters) -> float:
+            simulated = self._simulation(parameters, block)
+            errors = [float(loss(simulated.run(block, x), y)) for x, y in map(pair, judging)]
+            return float(np.nan_to_num(np.mean(errors), nan=np.inf))
 
         started = time.monotonic()
         losses = list(map(judged, candidates))
@@ -181,7 +192,7 @@ class Stages:
         if steps:
             candidates = [*candidates, simulation.result()]
             losses.append(judged(candidates[-1]))
-        errors = ", ".join(f"{each:.4g}" for each in losses)
+        errors = ", ".join(f"{error:.4g}" for error in losses)
         log.info(
             "block %d: %d steps of %d samples; held-out errors %s", index, steps, batch, errors
         )
