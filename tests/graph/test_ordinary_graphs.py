@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from bitsweep.graph.normal_form import normalize, with_batch
 from bitsweep.graph.onnx_file import declared_batch
+from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.support.errors import BitsweepError
 from helpers.compiling import Compiled
 from helpers.graphs import Builder, reference
@@ -278,6 +279,17 @@ def test_a_file_that_claims_an_opset_its_nodes_do_not_have_is_refused():
     model.opset_import[0].version = 21
     with pytest.raises(BitsweepError, match=r"not valid ONNX.*unsqueeze0"):
         normalize(model, {})
+
+
+@pytest.mark.parametrize("by_scales", [False, True])
+def test_calibration_can_run_a_resize_of_some_axes_between_transposes(by_scales):
+    g, given = Builder(), noise(1, 4, 5, 6)
+    planes = g("Transpose", g.input(["N", 4, 5, 6]), perm=[0, 3, 1, 2])
+    wanted = ["", [2, 3]] if by_scales else ["", "", whole(g, [8, 9])]
+    larger = g("Resize", planes, *wanted, axes=[2, 3], mode="linear")
+    model = g.model(g("Transpose", larger, perm=[0, 2, 3, 1]))
+    got = OnnxRuntime(normalize(model, {}), threads=1).run([given])
+    np.testing.assert_allclose(got, reference(model, given), atol=1e-6)
 
 
 def steps_from_reshape(spelling):

@@ -8,7 +8,7 @@ import pytest
 from helpers.int8_properties import require_same_without_rounding, require_verified
 from helpers.random_graphs import random_graph
 
-ONCE_FAILED = (7, 63, 69, 117, 1043)
+ONCE_FAILED = (7, 63, 69, 117, 1043, 3091)
 
 
 @pytest.mark.parametrize("seed", [*range(6), *ONCE_FAILED])

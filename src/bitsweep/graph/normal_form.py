@@ -15,6 +15,7 @@ from bitsweep.graph.rewrites.matmuls import rewrite_matmuls
 from bitsweep.graph.rewrites.pooling import name_global_pooling
 from bitsweep.graph.rewrites.recurrent import state_steps, step_counts
 from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
+from bitsweep.graph.rewrites.resize_axes import scale_every_axis
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
@@ -46,7 +47,7 @@ def normalize(
     model = _fold_fully(fused_operators.rewrite_fused_operators(convert_opset(model, OPSET)))
     if (rewritten := rewrite_matmuls(model)) is not model:
         model = _fold_fully(rewritten)
-    return _with_known_steps(name_global_pooling(model))
+    return _with_known_steps(scale_every_axis(name_global_pooling(model)))
 
 
 def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:

@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     import onnx
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_FAILING_OPTIMIZERS = {
+    # It fails on 4-bit integers. Wider ones need it for their fused kernels.
+    "clip_quantizelinear": ["ClipQuantRewrite"],
+    # They move a Transpose through a Resize to given sizes as if that had no `axes`.
+    "does not match the number of axes": [
+        "TransposeOptimizer",
+        "TransposeOptimizer_CPUExecutionProvider",
+    ],
+}
+"""By a part of the error that they cause. A model that meets one is opened without them."""
 onnxruntime.disable_telemetry_events()
 
 
@@ -28,10 +38,10 @@ def _session(
     try:
         return opened()
     except Exception as error:
-        if "clip_quantizelinear" not in str(error):
-            raise
-        # That rewrite fails on 4-bit integers. Wider ones need it for their fused kernels.
-        return opened(disabled_optimizers=["ClipQuantRewrite"])
+        for symptom, optimizers in _FAILING_OPTIMIZERS.items():
+            if symptom in str(error):
+                return opened(disabled_optimizers=optimizers)
+        raise
 
 
 class OnnxRuntime:
