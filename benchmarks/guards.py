@@ -14,8 +14,7 @@ import numpy as np
 from common import print_row
 from ranges import TIMED, compiled
 
-from bitsweep.compiler.frontend.guards.indices import INDEX_GUARDS
-from bitsweep.compiler.frontend.guards.sizes import SIZE_GUARDS
+from bitsweep.compiler.frontend.guards.checker import Guard
 from bitsweep.data.tokens import token_arrays
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import time_in_turns
@@ -30,7 +29,7 @@ def measure(source: str, length: int | str, scratch: Path) -> None:
     sweep = resolve_sweep([])
     plan, threads = sweep.plan("O3"), sweep.threads
     checked = compiled(source, length, scratch / "checked", plan, threads)
-    with mock.patch.dict(INDEX_GUARDS, clear=True), mock.patch.dict(SIZE_GUARDS, clear=True):
+    with mock.patch.object(Guard, "__call__", return_value=None):
         unchecked = compiled(source, length, scratch / "unchecked", plan, threads)
     info, tokens = read_info(checked.path), np.random.default_rng(0).integers(1000, 20000, TIMED)
     inputs = token_arrays(info.model.inputs, tokens.tolist(), length=TIMED)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from bitsweep.compiler.frontend.guards.indices import INDEX_GUARDS
+from bitsweep.compiler.frontend.converters.table import CONVERTERS
+from bitsweep.compiler.frontend.guards.checker import Guard
 from bitsweep.models.settings import Model
 from bitsweep.results.library import read_info
 from helpers.data import export, export_model
@@ -153,7 +154,8 @@ def test_each_bad_index_is_named_and_nothing_strays(indexing_files, tmp_path, pr
 
 
 def test_the_fuzz_finds_a_gather_without_its_guard(tmp_path, monkeypatch):
-    monkeypatch.delitem(INDEX_GUARDS, "Gather")
+    unguarded = [step for step in CONVERTERS["Gather"] if not isinstance(step, Guard)]
+    monkeypatch.setitem(CONVERTERS, "Gather", unguarded)
     g = Builder()
     model = g.model(g("Gather", np.ones((ROWS, WIDTH)), g.input([1, 1], "int64")))
     with pytest.raises(AssertionError, match="AddressSanitizer"):

@@ -26,15 +26,15 @@ def _index(value: Index) -> Expr:
 
 
 class _Heap:
-    """Gives up the places in `places[:size]` best first, and the lower of two equal ones first."""
+    """Pops `positions[:size]` best first, and the lower of two equal ones first."""
 
     def __init__(
         self, positions: Any, size: Expr, key: Callable[[Expr], Expr], largest: bool
     ) -> None:
         self._positions, self._key, self._largest = positions, key, largest
         self.size = Register(size)
-        with T.serial(_index(0), size // 2) as turn:
-            self._sink(size // 2 - 1 - turn)
+        with T.serial(_index(0), size // 2) as step:
+            self._sink(size // 2 - 1 - step)
 
     def pop(self) -> Expr:
         best = held(self._positions[0])
@@ -92,7 +92,7 @@ def shape_tensor(data: te.Tensor, start: int, end: int) -> list[te.Tensor]:
 
 
 def top_k(data: te.Tensor, k: Index, axis: int, largest: bool) -> list[te.Tensor]:
-    """The values, and their places along the axis."""
+    """The values, and their positions along the axis."""
     sizes, axis = list(data.shape), axis % len(data.shape)
     outer, length, inner = map(_index, (prod(sizes[:axis]), sizes[axis], prod(sizes[axis + 1 :])))
 
@@ -138,7 +138,7 @@ def non_max_suppression(
     has_lowest: bool,
     room: Index,
 ) -> list[te.Tensor]:
-    """Each kept box's image, class and place, in the first rows of a table, and their count.
+    """Each kept box's image, class and position, in the first rows of a table, and their count.
 
     `room` is the most that one class of one image can keep.
     """
@@ -163,9 +163,9 @@ def non_max_suppression(
             )
             with T.While(tirx.all(heap.size.get() > 0, count[0] - first < limit[0])):
                 best, kept = heap.pop(), Register(first)
-                own = box(best)
+                candidate = box(best)
                 with T.While(kept.get() < count[0]):
-                    covers = _overlaps(own, box(rows[kept.get() * 3 + 2]), largest_overlap[0])
+                    covers = _overlaps(candidate, box(rows[kept.get() * 3 + 2]), largest_overlap[0])
                     kept.set(tirx.Select(covers, count[0], kept.get()) + 1)
                 with when(tirx.EQ(kept.get(), count[0])):
                     for column, value in enumerate((group // classes, group % classes, best)):

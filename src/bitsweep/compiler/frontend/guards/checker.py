@@ -1,6 +1,7 @@
 """Puts checks on the operands of one ONNX node."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -12,10 +13,10 @@ from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 from tvm_ffi import structural_walk
 
 from bitsweep.compiler.backends.guards import cpu_guard
+from bitsweep.compiler.frontend.node import Node
 from bitsweep.compiler.frontend.selection import shape_tensor
 from bitsweep.compiler.ir.graph import dtype_of, op_name, shape_of
-from bitsweep.compiler.ir.ranges import Ranges, form_of, symbolic_sizes
-from bitsweep.results.model import SizeRange
+from bitsweep.compiler.ir.ranges import Ranges, form_of
 
 Operands = list[Any]
 """None stands for an input that is left out."""
@@ -35,26 +36,9 @@ def any_of(*conditions: Expr) -> Expr:
 class Checker:
     """Each check returns the value to use in place of the one that it was given."""
 
-    def __init__(
-        self,
-        builder: relax.BlockBuilder,
-        ranges: Mapping[str, SizeRange],
-        operator: str,
-        attrs: dict[str, Any],
-    ) -> None:
-        self.builder, self._ranges, self.attrs = builder, ranges, attrs
-        self._operator, name = operator, attrs["tvm_custom"]["name"]
-        self._node = f"{operator} {_quoted(name)}" if name else operator
-
-    def guarded(self, guards: Mapping[str, "Guard"], inputs: Operands) -> Operands:
-        """The node's inputs, checked by its operator's entry in `guards`, if that has one."""
-        given = [operand for operand in inputs if operand is not None]
-        if self._operator not in guards or any(symbolic_sizes(x) is None for x in given):
-            return inputs
-        operands = list(inputs)
-        guards[self._operator](self, operands)
-        checked: Operands = onnx_input(operands)
-        return checked
+    def __init__(self, node: Node) -> None:
+        self.builder, self._ranges, self.attrs = node.builder, node.ranges, node.attrs
+        self._node = f"{node.operator} {_quoted(node.name)}" if node.name else node.operator
 
     def typed(self, value: Expr) -> Expr:
         """The builder binds it at its first use, and only once."""
@@ -161,8 +145,17 @@ class Checker:
         return [] if waiting else names
 
 
-Guard = Callable[[Checker, Operands], None]
-"""Replaces operands by their checked forms."""
+@dataclass(frozen=True)
+class Guard:
+    """The step that replaces a node's inputs by their checked forms, through `check`."""
+
+    check: Callable[[Checker, Operands], None]
+
+    def __call__(self, node: Node) -> None:
+        if node.has_known_shapes:
+            operands = list(node.inputs)
+            self.check(Checker(node), operands)
+            node.inputs = onnx_input(operands)
 
 
 def _quoted(name: str) -> str:

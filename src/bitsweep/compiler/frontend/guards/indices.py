@@ -7,18 +7,18 @@ from tvm import relax
 from tvm.ir import Expr, GenericConst
 from tvm.relax import op
 
-from bitsweep.compiler.frontend.guards.checker import Checker, Guard, Operands
+from bitsweep.compiler.frontend.guards.checker import Checker, Operands
 from bitsweep.compiler.ir.graph import dtype_of, shape_of, sizes_of
 
 _FARTHEST_GRID, _FARTHEST_BOX = 2.0**14, 2.0**24
 """Far outside any image, but not so far that a pixel's number overflows int32."""
 
 
-def _gather(check: Checker, operands: Operands) -> None:
+def gather(check: Checker, operands: Operands) -> None:
     operands[1] = check.index(operands[1], operands[0], check.attrs.get("axis", 0))
 
 
-def _elements(check: Checker, operands: Operands) -> None:
+def elements(check: Checker, operands: Operands) -> None:
     data, axis = operands[0], check.attrs.get("axis", 0) % operands[0].ty.ndim
     axes = range(data.ty.ndim)
     indices = check.fitting(operands[1], [other for other in axes if other != axis], data)
@@ -27,13 +27,13 @@ def _elements(check: Checker, operands: Operands) -> None:
     operands[1] = check.index(indices, data, axis)
 
 
-def _gather_nd(check: Checker, operands: Operands) -> None:
+def gather_nd(check: Checker, operands: Operands) -> None:
     batch = range(check.attrs.get("batch_dims", 0))
     indices = check.matching(operands[1], batch, operands[0], *batch)
     operands[1] = _coordinates(check, indices, operands[0], len(batch))
 
 
-def _scatter_nd(check: Checker, operands: Operands) -> None:
+def scatter_nd(check: Checker, operands: Operands) -> None:
     operands[1] = _coordinates(check, operands[1], operands[0], 0)
 
 
@@ -55,7 +55,7 @@ def _column(check: Checker, table: Expr, number: int) -> Expr:
     return check.typed(op.strided_slice(table, [table.ty.ndim - 1], [number], [number + 1]))
 
 
-def _unpool(check: Checker, operands: Operands) -> None:
+def unpool(check: Checker, operands: Operands) -> None:
     window = np.array(check.attrs["kernel_shape"])
     strides = np.array(check.attrs.get("strides", 1))
     pads = np.reshape(check.attrs.get("pads", [0, 0] * len(window)), (2, -1)).sum(0)
@@ -64,7 +64,7 @@ def _unpool(check: Checker, operands: Operands) -> None:
     operands[1] = check.within(operands[1], 0, images * channels * plane, "an index")
 
 
-def _grid_sample(check: Checker, operands: Operands) -> None:
+def grid_sample(check: Checker, operands: Operands) -> None:
     data, grid = operands
     is_reflected = check.attrs.get("padding_mode") == b"reflection"
     if is_reflected and check.attrs.get("align_corners") and shape_of(data) is None:
@@ -73,13 +73,13 @@ def _grid_sample(check: Checker, operands: Operands) -> None:
     operands[1] = _near(check, check.matching(grid, [0], data, 0), _FARTHEST_GRID)
 
 
-def _roi_align(check: Checker, operands: Operands) -> None:
+def roi_align(check: Checker, operands: Operands) -> None:
     data, boxes, images = operands
     operands[1] = _near(check, check.matching(boxes, [0], images, 0), _FARTHEST_BOX)
     operands[2] = check.within(images, 0, check.size(data, 0), "an image's index")
 
 
-def _roi_pool(check: Checker, operands: Operands) -> None:
+def roi_pool(check: Checker, operands: Operands) -> None:
     rows = _near(check, operands[1], _FARTHEST_BOX)
     images = op.astype(_column(check, rows, 0), "int64")
     images = check.within(images, 0, check.size(operands[0], 0), "an image's index")
@@ -94,16 +94,3 @@ def _near(check: Checker, coordinates: Expr, farthest: float) -> Expr:
     is_nan = op.isnan(op.astype(coordinates, "float32"))
     numbers = op.where(is_nan, relax.const(0, dtype_of(coordinates)), coordinates)
     return check.refuse(is_nan, "a coordinate", "is NaN", op.clip(numbers, -farthest, farthest))
-
-
-INDEX_GUARDS: dict[str, Guard] = {
-    "Gather": _gather,
-    "GatherElements": _elements,
-    "GatherND": _gather_nd,
-    "GridSample": _grid_sample,
-    "MaxRoiPool": _roi_pool,
-    "MaxUnpool": _unpool,
-    "RoiAlign": _roi_align,
-    "ScatterElements": _elements,
-    "ScatterND": _scatter_nd,
-}

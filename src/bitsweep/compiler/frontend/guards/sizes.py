@@ -7,8 +7,8 @@ from tvm import relax
 from tvm.ir import Expr, GenericConst
 from tvm.relax import op
 
-from bitsweep.compiler.frontend.guards.checker import Checker, Guard, Operands, any_of, integers
-from bitsweep.compiler.frontend.open_sizes import BROADCASTING, with_common_sizes
+from bitsweep.compiler.frontend.converters.dynamic import with_common_sizes
+from bitsweep.compiler.frontend.guards.checker import Checker, Operands, any_of, integers
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
 from bitsweep.compiler.ir.ranges import form_of, product
 
@@ -31,7 +31,7 @@ def _length(vector: Expr) -> int:
     return int(vector.ty.shape[0])
 
 
-def _broadcast(check: Checker, operands: Operands) -> None:
+def broadcast(check: Checker, operands: Operands) -> None:
     doubts = []
     for pair in combinations(operands, 2):
         forms = (reversed(form_of(operand) or ()) for operand in pair)
@@ -46,14 +46,14 @@ def _clash(one: Expr, other: Expr) -> Expr:
     return op.logical_not(any_of(op.equal(one, other), op.equal(one, _ONE), op.equal(other, _ONE)))
 
 
-def _divide(check: Checker, operands: Operands, is_remainder: bool = False) -> None:
+def divide(check: Checker, operands: Operands, is_remainder: bool = False) -> None:
     """x86 traps on a division by zero, and on that of the lowest integer by -1."""
-    _broadcast(check, operands)
+    broadcast(check, operands)
     if "int" not in (dtype := dtype_of(operands[1])) or _is_fixed(*operands):
         return
     if _is_fixed(operands[1]) and not np.isin(operands[1].value.numpy(), (0, -1)).any():
         return
-    dividend, divisor = with_common_sizes(check.builder, "Div", operands)
+    dividend, divisor = with_common_sizes(check.builder, operands)
     operands[0] = dividend
     one = relax.const(1, dtype)
     is_zero = check.typed(op.equal(divisor, relax.const(0, dtype)))
@@ -66,6 +66,10 @@ def _divide(check: Checker, operands: Operands, is_remainder: bool = False) -> N
     operands[1] = check.refuse(is_zero, "a divisor", "is 0", safe)
 
 
+def modulo(check: Checker, operands: Operands) -> None:
+    divide(check, operands, is_remainder=True)
+
+
 def _shape(check: Checker, sizes: Expr, factor: Expr) -> Expr:
     """`factor` holds further sizes that the result may have."""
     sizes = check.within(sizes, 0, _TOO_MANY, "a size")
@@ -73,17 +77,17 @@ def _shape(check: Checker, sizes: Expr, factor: Expr) -> Expr:
     return check.refuse(op.greater(count, _real(_TOO_MANY)), "the result", "is too large", sizes)
 
 
-def _constant_of_shape(check: Checker, operands: Operands) -> None:
+def constant_of_shape(check: Checker, operands: Operands) -> None:
     if not _is_fixed(operands[0]):
         operands[0] = _shape(check, operands[0], integers(1))
 
 
-def _tile(check: Checker, operands: Operands) -> None:
+def tile(check: Checker, operands: Operands) -> None:
     if not _is_fixed(operands[1]):
         operands[1] = _shape(check, operands[1], check.sizes(operands[0]))
 
 
-def _expand(check: Checker, operands: Operands) -> None:
+def expand(check: Checker, operands: Operands) -> None:
     data, wanted = operands
     shared = min(data.ty.ndim, _length(wanted))
     if _is_fixed(wanted) and shape_of(data) is not None:
@@ -96,7 +100,7 @@ def _expand(check: Checker, operands: Operands) -> None:
         operands[1] = _shape(check, wanted, check.sizes(data) if data.ty.ndim else integers(1))
 
 
-def _reshape(check: Checker, operands: Operands) -> None:
+def reshape(check: Checker, operands: Operands) -> None:
     data, sizes = operands
     if (_is_fixed(sizes) and shape_of(data) is not None) or not _length(sizes):
         return
@@ -115,7 +119,7 @@ def _reshape(check: Checker, operands: Operands) -> None:
     operands[0] = check.refuse(is_bad, "the shape", "does not fit its tensor", data)
 
 
-def _range(check: Checker, operands: Operands) -> None:
+def range_(check: Checker, operands: Operands) -> None:
     if _is_fixed(*operands):
         return
     start, limit, step = map(_real, operands)
@@ -124,7 +128,7 @@ def _range(check: Checker, operands: Operands) -> None:
     operands[2] = check.refuse(is_endless, "the steps", "do not reach their limit", operands[2])
 
 
-def _top_k(check: Checker, operands: Operands) -> None:
+def top_k(check: Checker, operands: Operands) -> None:
     (data, k), axis = operands, check.attrs.get("axis", -1) % operands[0].ty.ndim
     if not _is_fixed(k):
         operands[1] = check.within(k, 0, op.add(check.size(data, axis), _ONE), "k")
@@ -133,7 +137,7 @@ def _top_k(check: Checker, operands: Operands) -> None:
         operands[0] = check.refuse(is_short, "k", "is more than there are values", data)
 
 
-def _slice(check: Checker, operands: Operands) -> None:
+def slice_(check: Checker, operands: Operands) -> None:
     """TVM reads from a start as it is given, and lets an end before it give a negative size."""
     data, starts, ends = operands[:3]
     axes, steps = [*operands, None, None][3:5]
@@ -170,19 +174,19 @@ def _axes(check: Checker, axes: Expr, rank: int) -> Expr:
     return check.refuse(op.greater(same, _ONE), "an axis", "is given twice", axes)
 
 
-def _squeeze(check: Checker, operands: Operands) -> None:
+def squeeze(check: Checker, operands: Operands) -> None:
     if not _is_fixed(*operands[1:]):
         axes = _axes(check, operands[1], operands[0].ty.ndim)
         is_long = op.not_equal(op.take(check.sizes(operands[0]), axes, 0), _ONE)
         operands[1] = check.refuse(is_long, "an axis", "has another size than 1", axes)
 
 
-def _unsqueeze(check: Checker, operands: Operands) -> None:
+def unsqueeze(check: Checker, operands: Operands) -> None:
     if not _is_fixed(*operands[1:]):
         operands[1] = _axes(check, operands[1], operands[0].ty.ndim + _length(operands[1]))
 
 
-def _compress(check: Checker, operands: Operands) -> None:
+def compress(check: Checker, operands: Operands) -> None:
     data, mask = operands
     axes = [check.attrs["axis"] % data.ty.ndim] if "axis" in check.attrs else range(data.ty.ndim)
     if check.can_prove(mask.ty.shape[0] <= product([data.ty.shape[axis] for axis in axes])):
@@ -193,44 +197,23 @@ def _compress(check: Checker, operands: Operands) -> None:
     operands[1] = check.refuse(is_past, "the condition", "picks more than there is", mask)
 
 
-def _matmul(check: Checker, operands: Operands) -> None:
+def matmul(check: Checker, operands: Operands) -> None:
     left, right = operands[:2]
     if shape_of(left) is None or shape_of(right) is None:
         operands[0] = check.matching(left, [-1], right, max(right.ty.ndim - 2, 0))
 
 
-def _gemm(check: Checker, operands: Operands) -> None:
+def gemm(check: Checker, operands: Operands) -> None:
     left_axis, right_axis = 1 - check.attrs.get("transA", 0), check.attrs.get("transB", 0)
     operands[0] = check.matching(operands[0], [left_axis], operands[1], right_axis)
 
 
-def _suppress(check: Checker, operands: Operands) -> None:
+def non_max_suppression(check: Checker, operands: Operands) -> None:
     operands[1] = check.matching(operands[1], [0, 2], operands[0], 0, 1)
 
 
-def _mean(check: Checker, operands: Operands) -> None:
+def mean(check: Checker, operands: Operands) -> None:
     if "int" in dtype_of(data := operands[0]) and shape_of(data) is None:
         operands[0] = check.refuse(
             op.equal(check.sizes(data), _ZERO), "the input", "is empty", data
         )
-
-
-SIZE_GUARDS: dict[str, Guard] = {
-    **dict.fromkeys(BROADCASTING, _broadcast),
-    "Compress": _compress,
-    "ConstantOfShape": _constant_of_shape,
-    "Div": _divide,
-    "Expand": _expand,
-    "Gemm": _gemm,
-    "MatMul": _matmul,
-    "Mod": lambda check, operands: _divide(check, operands, is_remainder=True),
-    "NonMaxSuppression": _suppress,
-    "Range": _range,
-    "ReduceMean": _mean,
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Squeeze": _squeeze,
-    "Tile": _tile,
-    "TopK": _top_k,
-    "Unsqueeze": _unsqueeze,
-}

@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 from tvm import relax, te, tirx
 from tvm.ir import Expr
 from tvm.sym import Analyzer
+
+from bitsweep.compiler.frontend.size_tracker import as_expr
 
 FAR = 2**31 - 1
 """Exporters write this, or more, for the end of an axis."""
@@ -22,15 +26,15 @@ class Bounds:
 
     def count(self, size: Expr) -> Expr:
         start, stop = self.start(size), self._clamped(self.end, size, -int(self.step < 0))
-        distance = tirx.max(start - stop if self.step < 0 else stop - start, _wide(0))
+        distance = tirx.max(start - stop if self.step < 0 else stop - start, as_expr(0))
         return Analyzer().simplify((distance + (abs(self.step) - 1)) // abs(self.step))
 
     def _clamped(self, index: int, size: Expr, lowest: int) -> Expr:
         highest = size - int(self.step < 0)
         if index >= FAR:
             return highest
-        index = size + max(index, -FAR) if index < 0 else _wide(index)
-        return tirx.min(tirx.max(index, _wide(lowest)), highest)
+        index = size + max(index, -FAR) if index < 0 else as_expr(index)
+        return tirx.min(tirx.max(index, as_expr(lowest)), highest)
 
 
 def cut_axes(inputs: Sequence[Expr]) -> dict[int, Bounds]:
@@ -49,12 +53,12 @@ def counts_of(builder: relax.BlockBuilder, data: Expr, cut: Mapping[int, Bounds]
 
     def counts(source: te.Tensor) -> te.Tensor:
         def count(row: Expr) -> Expr:
-            result = _wide(0)
+            result = as_expr(0)
             for index, (axis, bounds) in enumerate(cut.items()):
                 result = tirx.Select(row == index, bounds.count(source.shape[axis]), result)
             return result
 
-        return te.compute([_wide(len(cut))], count, "counts")
+        return te.compute([as_expr(len(cut))], count, "counts")
 
     return builder.emit_te(counts, data)
 
@@ -76,9 +80,13 @@ def sliced(
     return builder.emit_te(part, data, *counts)
 
 
+def split_bounds(size: int, count: int, lengths: Sequence[int] | None) -> list[tuple[int, int]]:
+    """Where each part of a Split starts and ends. Without `lengths`, the last may be shorter."""
+    if lengths is None:
+        lengths = [-(-size // count)] * count
+    ends = np.minimum(np.cumsum(lengths), size).tolist()
+    return list(pairwise([0, *ends]))
+
+
 def _numbers(constant: Expr | None) -> list[int]:
     return [] if constant is None else list(constant.value.numpy().tolist())
-
-
-def _wide(number: int) -> Expr:
-    return tirx.const(number, "int64")

@@ -1,6 +1,6 @@
-"""Imports the operators whose results have a size that only a run shows."""
+"""Operators whose results have a size that only a run shows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -10,17 +10,11 @@ from tvm import relax, te, tirx
 from tvm.ir import Expr, GenericConst
 from tvm.relax.frontend.onnx.onnx_frontend import onnx_input
 
-from bitsweep.compiler.frontend import selection, slices
+from bitsweep.compiler.frontend import selection
+from bitsweep.compiler.frontend.converters import slices
+from bitsweep.compiler.frontend.node import Node
 from bitsweep.compiler.ir.graph import dtype_of, shape_of
 from bitsweep.compiler.ir.ranges import symbolic_sizes
-
-_Inputs = Sequence[Any]
-"""TVM's list, which gives None for an input that is left out."""
-_Converter = Callable[[relax.BlockBuilder, _Inputs, dict[str, Any]], Expr]
-BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Where", "And", "Or", "Xor"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
-)
 
 
 def with_named_sizes(builder: relax.BlockBuilder, value: Expr) -> Expr:
@@ -38,8 +32,8 @@ def _sized_by(builder: relax.BlockBuilder, data: Expr, vector: Expr) -> tuple[Ex
     read = relax.call_pure_packed(
         "vm.builtin.tensor_to_shape", vector, ty_args=[relax.ShapeType(ndim=len(sizes))]
     )
-    shape = builder.match_cast(builder.emit(read), relax.ShapeType(sizes))
-    return _after(builder, data, shape), sizes
+    named = builder.match_cast(builder.emit(read), relax.ShapeType(sizes))
+    return _after(builder, data, named), sizes
 
 
 def _after(builder: relax.BlockBuilder, data: Expr, earlier: Expr, kind: Any = None) -> Expr:
@@ -49,31 +43,49 @@ def _after(builder: relax.BlockBuilder, data: Expr, earlier: Expr, kind: Any = N
     return builder.emit(same)
 
 
-def _shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+def _has_dynamic_input(node: Node) -> bool:
+    return any(symbolic_sizes(x) and shape_of(x) is None for x in node.given_inputs)
+
+
+def shape(node: Node) -> Expr:
     """As a tensor. TVM's is a shape, which few operators take."""
-    start, end = attrs.get("start", 0), attrs.get("end", inputs[0].ty.ndim)
-    if (fixed := shape_of(inputs[0])) is not None:
-        return _whole(*fixed[start:end])
-    return builder.emit_te(selection.shape_tensor, inputs[0], start, end)
+    return _shape_tensor(
+        node.builder, node.inputs[0], node.attrs.get("start", 0), node.attrs.get("end")
+    )
 
 
-def _whole(*values: int) -> Expr:
+def _shape_tensor(
+    builder: relax.BlockBuilder, data: Expr, start: int = 0, end: int | None = None
+) -> Expr:
+    end = data.ty.ndim if end is None else end
+    if (fixed := shape_of(data)) is not None:
+        return _integers(*fixed[start:end])
+    return builder.emit_te(selection.shape_tensor, data, start, end)
+
+
+def _integers(*values: int) -> Expr:
     return relax.const(np.array(values, np.int64), "int64")
 
 
-def _expand(builder: relax.BlockBuilder, inputs: _Inputs, _attrs: dict[str, Any]) -> Expr:
-    data, wanted = inputs[0], inputs[1]
+def expand(node: Node) -> Expr | None:
+    data, wanted = node.inputs
+    return None if isinstance(wanted, GenericConst) else _expanded(node.builder, data, wanted)
+
+
+def _expanded(builder: relax.BlockBuilder, data: Expr, wanted: Expr) -> Expr:
     missing = int(wanted.ty.shape[0]) - data.ty.ndim
     if missing > 0:
         data = builder.emit(relax.op.expand_dims(data, list(range(missing))))
     elif missing < 0:
-        wanted = relax.op.concat([_whole(*[1] * -missing), wanted])
-    vector = relax.op.where(relax.op.equal(wanted, _whole(1)), _shape(builder, [data], {}), wanted)
+        wanted = relax.op.concat([_integers(*[1] * -missing), wanted])
+    vector = relax.op.where(
+        relax.op.equal(wanted, _integers(1)), _shape_tensor(builder, data), wanted
+    )
     return _repeated(builder, *_sized_by(builder, data, builder.emit(vector)))
 
 
 def _repeated(builder: relax.BlockBuilder, data: Expr, sizes: list[Expr]) -> Expr:
-    """Any of its own sizes may turn out to be 1."""
+    """Any size of `data` may turn out to be 1."""
 
     def repeat(source: te.Tensor) -> te.Tensor:
         last = [size - 1 for size in source.shape]
@@ -86,63 +98,79 @@ def _repeated(builder: relax.BlockBuilder, data: Expr, sizes: list[Expr]) -> Exp
     return builder.emit_te(repeat, data)
 
 
-def with_common_sizes(builder: relax.BlockBuilder, operator: str, inputs: list[Expr]) -> list[Expr]:
+def broadcast(node: Node) -> None:
+    node.inputs = with_common_sizes(node.builder, node.inputs)
+
+
+def with_common_sizes(builder: relax.BlockBuilder, inputs: list[Expr]) -> list[Expr]:
     """TVM broadcasts only sizes of which it can prove that they match."""
-    if operator not in BROADCASTING or all(shape_of(each) is not None for each in inputs):
+    if all(shape_of(tensor) is not None for tensor in inputs):
         return inputs
-    shapes = [list(getattr(each.ty, "shape", None) or ())[::-1] for each in inputs]
+    shapes = [list(getattr(tensor.ty, "shape", None) or ())[::-1] for tensor in inputs]
     if all(len(set(axis) - {1}) < 2 for axis in _keys_by_axis(shapes)):
         return inputs
     first, *others = inputs
     for other in others:
-        first = _expand(builder, [first, builder.normalize(_shape(builder, [other], {}))], {})
+        first = _expanded(builder, first, builder.normalize(_shape_tensor(builder, other)))
     sizes = list(first.ty.shape)
-    others = [_repeated(builder, _after(builder, each, first), sizes) for each in others]
+    others = [_repeated(builder, _after(builder, other, first), sizes) for other in others]
     return onnx_input([first, *others])
 
 
 def _keys_by_axis(shapes: list[list[Expr]]) -> Iterator[tuple[int, ...]]:
     """A fixed size is itself, and a symbolic one its hash."""
-    keys = ([int(n) if isinstance(n, tirx.IntImm) else hash(n) for n in each] for each in shapes)
+    keys = ([int(n) if isinstance(n, tirx.IntImm) else hash(n) for n in sizes] for sizes in shapes)
     return zip_longest(*keys, fillvalue=1)
 
 
-def _constant_of_shape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+def constant_of_shape(node: Node) -> Expr | None:
+    wanted, attrs = node.inputs[0], node.attrs
+    if isinstance(wanted, GenericConst):
+        return None
     value = numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.zeros(1, np.float32)
-    return _expand(builder, [relax.const(value.reshape(1), str(value.dtype)), inputs[0]], {})
+    return _expanded(node.builder, relax.const(value.reshape(1), str(value.dtype)), wanted)
 
 
-def _reshape(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+def reshape(node: Node) -> Expr | None:
     """A size of 0 keeps the input's, and one of -1 takes what is left."""
-    data, wanted, own = inputs[0], inputs[1], _shape(builder, inputs, {})
+    builder, (data, wanted) = node.builder, node.inputs
+    if isinstance(wanted, GenericConst):
+        return None
+    present = _shape_tensor(builder, data)
     where, equal = relax.op.where, relax.op.equal
-    if data.ty.ndim and not attrs.get("allowzero"):
+    if data.ty.ndim and not node.attrs.get("allowzero"):
         axes = np.minimum(range(int(wanted.ty.shape[0])), data.ty.ndim - 1)
-        kept = relax.op.take(own, _whole(*axes), 0)
-        wanted = builder.emit(where(equal(wanted, _whole(0)), kept, wanted))
-    given = relax.op.maximum(relax.op.abs(relax.op.prod(wanted)), _whole(1))
-    left = relax.op.floor_divide(relax.op.prod(own), given)
-    vector = builder.emit(where(equal(wanted, _whole(-1)), left, wanted))
+        kept = relax.op.take(present, _integers(*axes), 0)
+        wanted = builder.emit(where(equal(wanted, _integers(0)), kept, wanted))
+    given = relax.op.maximum(relax.op.abs(relax.op.prod(wanted)), _integers(1))
+    left = relax.op.floor_divide(relax.op.prod(present), given)
+    vector = builder.emit(where(equal(wanted, _integers(-1)), left, wanted))
     return relax.op.reshape(*_sized_by(builder, data, vector))
 
 
-def _slice(builder: relax.BlockBuilder, inputs: _Inputs, _attrs: dict[str, Any]) -> Expr:
+def slice_(node: Node) -> Expr | None:
     """Each new size gets a name: TVM cannot fuse kernels whose sizes are terms in others'."""
-    data, cut = inputs[0], slices.cut_axes(inputs)
+    builder, (data, *bounds) = node.builder, node.inputs
+    has_fixed_bounds = all(isinstance(bound, GenericConst | None) for bound in bounds)
+    if not has_fixed_bounds or not _has_dynamic_input(node):
+        return None
+    cut = slices.cut_axes(node.inputs)
     if not cut:
         return data
     if all(isinstance(data.ty.shape[axis], tirx.IntImm) for axis in cut):
-        counts = [bounds.count(data.ty.shape[axis]) for axis, bounds in cut.items()]
+        counts = [cut[axis].count(data.ty.shape[axis]) for axis in cut]
     else:
         data, counts = _sized_by(builder, data, slices.counts_of(builder, data, cut))
     return slices.sliced(builder, data, cut, counts)
 
 
-def _concat(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
+def concat(node: Node) -> Expr | None:
     """TVM joins only tensors whose other sizes it can prove equal, so its kernel checks them."""
-    first, *others = inputs
-    axis, parts = attrs.get("axis", 0) % first.ty.ndim, [first]
-    joined = builder.normalize(relax.op.concat(list(inputs), axis))
+    if not _has_dynamic_input(node):
+        return None
+    builder, (first, *others) = node.builder, node.inputs
+    axis, parts = node.attrs.get("axis", 0) % first.ty.ndim, [first]
+    joined = builder.normalize(relax.op.concat([first, *others], axis))
     if symbolic_sizes(joined) is not None:
         return joined
     for other in others:
@@ -160,8 +188,8 @@ def _filled_rows(builder: relax.BlockBuilder, table_and_count: Expr) -> Expr:
     return builder.emit(relax.op.strided_slice(table, [0], [0], end, assume_inbound=True))
 
 
-def _top_k(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
-    data, k = inputs
+def top_k(node: Node) -> Expr:
+    builder, attrs, (data, k) = node.builder, node.attrs, node.inputs
     axis, largest = attrs.get("axis", -1), bool(attrs.get("largest", 1))
     if isinstance(k, GenericConst):
         count = k.value.numpy().item()
@@ -181,23 +209,24 @@ def _coordinates(builder: relax.BlockBuilder, data: Expr) -> Expr:
     return _filled_rows(builder, builder.emit_te(selection.nonzero, mask))
 
 
-def _nonzero(builder: relax.BlockBuilder, inputs: _Inputs, _attrs: dict[str, Any]) -> Expr:
-    return relax.op.permute_dims(_coordinates(builder, inputs[0]))
+def nonzero(node: Node) -> Expr:
+    return relax.op.permute_dims(_coordinates(node.builder, node.inputs[0]))
 
 
-def _compress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
-    data, positions = inputs[0], relax.op.squeeze(_coordinates(builder, inputs[1]), 1)
+def compress(node: Node) -> Expr:
+    attrs, (data, condition) = node.attrs, node.inputs
+    positions = relax.op.squeeze(_coordinates(node.builder, condition), 1)
     source = data if "axis" in attrs else relax.op.flatten(data)
     return relax.op.take(source, positions, attrs.get("axis", 0))
 
 
-def _suppress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any]) -> Expr:
-    boxes, scores, *given = (inputs[index] for index in range(5))
+def non_max_suppression(node: Node) -> Expr:
+    builder, attrs, (boxes, scores, *given) = node.builder, node.attrs, node.inputs[:5]
     limits = [
         relax.const(np.zeros(1, dtype), dtype)
-        if each is None
-        else builder.emit(relax.op.reshape(each, [1]))
-        for each, dtype in zip(given, ("int64", "float32", "float32"), strict=True)
+        if limit is None
+        else builder.emit(relax.op.reshape(limit, [1]))
+        for limit, dtype in zip(given, ("int64", "float32", "float32"), strict=True)
     ]
     room = scores.ty.shape[2]
     if isinstance(given[0], GenericConst) and isinstance(room, tirx.IntImm):
@@ -207,30 +236,3 @@ def _suppress(builder: relax.BlockBuilder, inputs: _Inputs, attrs: dict[str, Any
         selection.non_max_suppression, boxes, scores, *limits, is_centred, has_lowest, room
     )
     return _filled_rows(builder, kept)
-
-
-_CONVERTERS: dict[str, _Converter] = {
-    "Compress": _compress,
-    "NonMaxSuppression": _suppress,
-    "NonZero": _nonzero,
-    "Shape": _shape,
-    "TopK": _top_k,
-}
-_WITH_COMPUTED_SHAPE: dict[str, _Converter] = {
-    "ConstantOfShape": _constant_of_shape,
-    "Expand": _expand,
-    "Reshape": _reshape,
-}
-
-
-def converter_of(operator: str, inputs: _Inputs) -> _Converter | None:
-    """None where TVM's own serves."""
-    if operator in _WITH_COMPUTED_SHAPE and not isinstance(list(inputs)[-1], GenericConst):
-        return _WITH_COMPUTED_SHAPE[operator]
-    is_open = any(x is not None and symbolic_sizes(x) and shape_of(x) is None for x in inputs)
-    if operator == "Slice" and is_open:
-        has_fixed_bounds = all(isinstance(x, GenericConst | None) for x in list(inputs)[1:])
-        return _slice if has_fixed_bounds else None
-    if operator == "Concat" and is_open:
-        return _concat
-    return _CONVERTERS.get(operator)

@@ -7,6 +7,7 @@ from onnx import TensorProto
 from tvm import relax
 from tvm.ir import Expr
 
+from bitsweep.compiler.frontend.node import Node
 from bitsweep.compiler.ir.graph import sizes_of
 from bitsweep.compiler.ir.layout import USUAL_BLOCK
 from bitsweep.compiler.ir.recurrence import GATES, Recurrence
@@ -21,8 +22,9 @@ def can_loop(op: Match) -> bool:
     return kind == TensorProto.FLOAT and is_fixed and not op.inputs[4] and not resets_first
 
 
-def convert(builder: relax.BlockBuilder, kind: Any, inputs: Any, attrs: dict[str, Any]) -> Expr:
-    emit, op = builder.emit, relax.op
+def convert(node: Node) -> Expr:
+    kind: Any = node.operator
+    inputs, attrs, emit, op = node.inputs, node.attrs, node.builder.emit, relax.op
     is_batch_first, gates = bool(attrs.get("layout")), GATES[kind]
 
     def swapped(value: Expr) -> Expr:
@@ -43,14 +45,15 @@ def convert(builder: relax.BlockBuilder, kind: Any, inputs: Any, attrs: dict[str
     def first_state(given: Expr | None, direction: int) -> Expr:
         if given is None:
             return relax.const(np.zeros((1, rows, hidden + spare), np.float32))
-        own = emit(op.strided_slice(swapped(given), [0], [direction], [direction + 1]))
-        return emit(op.nn.pad(own, [0, 0, 0, 0, 0, spare])) if spare else own
+        state = emit(op.strided_slice(swapped(given), [0], [direction], [direction + 1]))
+        return emit(op.nn.pad(state, [0, 0, 0, 0, 0, spare])) if spare else state
 
     def run(direction: int) -> list[Expr]:
         """Each step's hidden state, the last one, and the last cell."""
-        early, late = (padded(each)[..., 0] for each in np.split(all_biases[direction], 2))
+        early, late = (padded(bias)[..., 0] for bias in np.split(all_biases[direction], 2))
         reset_bias = late[-1].copy()
-        late[-1] *= kind != "GRU"
+        if kind == "GRU":
+            late[-1] = 0
         weights = padded(all_weights[direction]).reshape(gates * (hidden + spare), -1)
         product = emit(op.matmul(source, relax.const(np.ascontiguousarray(weights.T))))
         terms = emit(op.add(product, relax.const((early + late).ravel())))
@@ -69,6 +72,6 @@ def convert(builder: relax.BlockBuilder, kind: Any, inputs: Any, attrs: dict[str
         return emit(op.concat(parts, axis)) if parts[1:] else parts[0]
 
     sequences, *lasts = zip(*map(run, range(directions)), strict=True)
-    whole = joined([emit(op.reshape(each, [steps, 1, rows, hidden])) for each in sequences], 1)
+    whole = joined([emit(op.reshape(part, [steps, 1, rows, hidden])) for part in sequences], 1)
     whole = emit(op.permute_dims(whole, [2, 0, 1, 3])) if is_batch_first else whole
-    return relax.Tuple([whole, *(swapped(joined(list(each), 0)) for each in lasts)])
+    return relax.Tuple([whole, *(swapped(joined(list(parts), 0)) for parts in lasts)])

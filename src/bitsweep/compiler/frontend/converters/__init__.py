@@ -1,0 +1,1 @@
+"""From ONNX nodes to Relax, where TVM's own converters would not serve. See table.py."""
