@@ -31,8 +31,8 @@ from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.compiler.pipeline import plan_kernels
 from bitsweep.results.compilation import Compilation
-from bitsweep.results.cuda import CudaProgram
 from bitsweep.results.library import read_info
+from bitsweep.results.program import Program
 from bitsweep.results.summary import Line, Summary
 from bitsweep.results.target import ProbedTarget
 from bitsweep.ship.cuda import export_cuda
@@ -74,17 +74,17 @@ def recipes(graph: Graph, tensors: dict[str, np.ndarray], weights: bytes) -> Ite
                     yield from located(how | {"tensor": name, "is_transposed": is_transposed})
 
 
-def tasks(graph: Graph, context: Context, program: CudaProgram, folder: Path, most: int) -> list:
+def tasks(graph: Graph, context: Context, program: Program, folder: Path, most: int) -> list:
     """Each function's first choices. The first of them is the rule's, which the library has."""
     backend, found, others = context.backend, {}, []
     launches: dict[str, list[int]] = {}
-    for each in program.entries["main"].calls:
-        launches.setdefault(f"{each.name}_kernel", []).append(each.first)
+    for step, span in zip(program.main.steps, program.launch_ranges("main"), strict=True):
+        launches.setdefault(f"{step.function}_kernel", []).append(span.start)
     for call in KernelCall.all_in(graph):
         choices = backend.choices(call.kernel, context.passes)[: 1 + most]
         signature, _ = backend.prepare(call.kernel, choices[0], data_of(graph, call))
         kernels = [CudaKernel.of(backend.function(signature, choice)) for choice in choices]
-        name = next(each for each in launches if kernels[0].source(each) in program.source)
+        name = next(each for each in launches if kernels[0].source(each) in program.cuda.source)
         if name in found or not choices[1:]:
             continue
         found[name] = {"key": call.key, "launches": launches[name], "candidates": []}
@@ -106,30 +106,25 @@ def tasks(graph: Graph, context: Context, program: CudaProgram, folder: Path, mo
     return list(found.values())
 
 
-def decode_bytes(program: CudaProgram, info: Any, tokens: int) -> int:
+def decode_bytes(program: Program, info: Any, tokens: int) -> int:
     """The constants of its dense layers, and the cache so far."""
     starts = {
         value for each in program.launches for space, value in each.arguments if space == "weights"
     }
     ordered = [*sorted(starts), program.weights_bytes]
     sizes = dict(zip(ordered, np.diff(ordered).tolist(), strict=False))
-    dense = (each for each in program.entries["decode"].calls if each.name.startswith("dense"))
-    read = {
-        x
-        for each in dense
-        for space, x in program.launches[each.first].arguments
-        if space == "weights"
-    }
+    dense = (each for each in program.entries["decode"].steps if each.function.startswith("dense"))
+    read = {x for each in dense for space, x in each.launches[0].arguments if space == "weights"}
     return sum(map(sizes.get, read)) + 4 * 2 * info.decoder.layers * info.decoder.width * tokens
 
 
 def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidates: int) -> None:
     built, folder = compiled(spec, probed, work), kit / spec.name
     info = read_info(built.library)
-    program = info.cuda
+    program = info.program
     assert program
     vocabulary = info.decoder and info.decoder.vocabulary
-    given = seeded.inputs(shape := list(program.entries["main"].inputs[0].shape), vocabulary)
+    given = seeded.inputs(shape := list(program.main.parameters[0].shape), vocabulary)
     limit, *_ = export_cuda(built.library, built.source, [given], folder, "model")
     context = context_for(probed, built.plan)
     graph = Graph(plan_kernels(open_model(built.source, built.info, spec.batch), context))
@@ -158,6 +153,7 @@ def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidate
         checked_by="outputs",
     )
     is_tuned = spec.passes == "O3" and not info.decoder
+    spans = {name: program.launch_range(name) for name in program.entries}
     row = {
         "architecture": spec.model,
         "input_shape": shape,
@@ -166,7 +162,7 @@ def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidate
         "tensors": built.tensors,
         "recipes": found,
         "line": line.model_dump(exclude_none=True, exclude={"notes", "judged_by"}),
-        "entries": {name: (each.first, each.count) for name, each in program.entries.items()},
+        "entries": {name: (span.start, len(span)) for name, span in spans.items()},
         "tasks": tasks(graph, context, program, folder, candidates) if is_tuned else [],
         "decoder": info.decoder and info.decoder.model_dump(),
         "decode_bytes": info.decoder and decode_bytes(program, info, shape[1]),

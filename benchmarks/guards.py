@@ -33,13 +33,13 @@ def measure(source: str, length: int | str, scratch: Path) -> None:
         unchecked = compiled(source, length, scratch / "unchecked", plan, threads)
     info, tokens = read_info(checked.path), np.random.default_rng(0).integers(1000, 20000, TIMED)
     inputs = token_arrays(info.model.inputs, tokens.tolist(), length=TIMED)
-    times = time_native_calls(checked.open(threads), info.calls or [], inputs, SECONDS)
+    times = time_native_calls(checked.open(threads), info.program.main.functions, inputs, SECONDS)
     guards = [x for name, calls in times.items() if name.startswith("guard_") for x in calls]
     share = sum(guards) / sum(map(sum, times.values()))
     ours, theirs = time_in_turns(
         [checked, unchecked], inputs, threads, Latency(rounds=20, seconds=SECONDS)
     )
-    added = len(info.calls or []) - len(read_info(unchecked.path).calls or [])
+    added = len(info.program.main.steps) - len(read_info(unchecked.path).program.main.steps)
     print_row(length, len(guards), f"{share:.4%}", added, ours.speedup_over(theirs))
 
 

@@ -75,10 +75,12 @@ def measure(rows: list[Row], threads: int, rounds: int, notes: list[str]) -> dic
 def generic_share(row: Row, threads: int) -> str:
     """Of its time, in operators that have no kernel of ours."""
     path = Path(row.artifact_file())
-    if not (calls := read_info(path).calls):
+    if not (program := read_info(path).program):
         return ""
     library = Artifact("tvm", path, row.batch).open(threads)
-    times = time_native_calls(library, calls, sample_inputs(row), _SECONDS_PER_ROUND)
+    times = time_native_calls(
+        library, program.main.functions, sample_inputs(row), _SECONDS_PER_ROUND
+    )
     functions = Compilation.read(Path(row.path(paths.COMPILE_RESULT))).functions
     generic = (times.get(name, []) for name, work in functions.items() if work.kind == "generic")
     return f"{100 * sum(map(sum, generic)) / sum(map(sum, times.values())):.1f}%"

@@ -2,17 +2,17 @@
 #include "program.h"
 
 extern "C" {
-Session* open_session() { return new Session(kProgram); }
+Session* open_session() { return new Session(MODEL); }
 void close_session(Session* session) { delete session; }
-void run(Session* session, const void* input, void* output) { session->run(kProgram.main, &input, &output); }
+void run(Session* session, const void* input, void* output) { session->run(0, &input, &output); }
 void extend(Session* session, const int64_t* tokens, int count, int first, void* logits) {
   session->extend(tokens, count, first, logits);
 }
 double seconds(Session* session, int first, int count, int repeats) { return session->seconds(first, count, repeats); }
-Handle load(Session* session, const void* image) { return session->load(image ? image : kProgram.image); }
+Handle load(Session* session, const void* image) { return session->load(image ? image : MODEL.image); }
 
 void replace(Session* session, int index, Handle module, const char* kernel, int blocks, int threads, int shared_bytes) {
-  Launch launch = kProgram.launches[index];
+  Launch launch = CALLS[index].launch;
   launch.kernel = kernel, launch.grid[0] = blocks, launch.block[0] = threads, launch.shared_bytes = shared_bytes;
   session->replace(index, module, launch);
 }

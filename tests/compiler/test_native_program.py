@@ -34,7 +34,7 @@ def answers(path, threads=THREADS):
 def test_any_number_of_callers_and_threads_get_the_bits_of_the_bytecode(path):
     twin = TvmLibrary(path, THREADS, 1).machine[TWIN]
     expected = np.array([twin(tvm.runtime.tensor(image)).numpy() for image in IMAGES])
-    assert len(np.unique(expected)) == expected.size and read_info(path).calls
+    assert len(np.unique(expected)) == expected.size and read_info(path).program.main.functions
 
     def call(_):
         main = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]
@@ -71,7 +71,7 @@ def test_a_final_reshape_is_no_copy(tmp_path):
         Row(model, tmp_path).compile().library,
         IMAGES.ravel()[: 21 * 64].reshape(1, 21, 8, 8),
     )
-    assert read_info(library).calls[-1].startswith("resample")
+    assert read_info(library).program.main.functions[-1].startswith("resample")
     np.testing.assert_allclose(
         *TvmLibrary(library, THREADS, 1).run([x]), *reference(model, x), atol=1e-5
     )
@@ -84,6 +84,6 @@ def test_results_that_no_kernel_writes_alone_are_copied(tmp_path):
     views = (g("Reshape", each, g.constant([1, 2, 3], "int64")) for each in (given, twice))
     model = g.model(twice, *views, g("Identity", given), g("Identity", [[1.0, 2.0]]))
     library = TvmLibrary(path := Row(model, tmp_path).compile().library, THREADS, 1)
-    assert "copy" in read_info(path).calls
+    assert "copy" in read_info(path).program.main.functions
     for got, expected in zip(library.run([x]), reference(model, x), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)

@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
         patch.setattr(nvcc, "build_image", lambda *_: nvcc.Image(b"none", ""))
         results = folder / "model.so", folder / "compile.json"
         compile_model(*files, folder / "target.json", None, bundled_plan("O3"), 1, *results)
-    build_driver(read_info(folder / "model.so").cuda, folder).rename(folder / "libcuda.so.1")
+    build_driver(read_info(folder / "model.so").program, folder).rename(folder / "libcuda.so.1")
     return folder
 
 
@@ -106,14 +106,14 @@ def test_the_library_runs_on_its_tensors_gpu_and_on_tvms_stream(folder):
     driver.cuMemcpyAsync(ids.ctypes, IDS.ctypes, ctypes.c_size_t(IDS.nbytes), stream)
     driver.cuCtxPopCurrent_v2(ctypes.byref(context))
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:1"), stream.value):
-        run(on_gpu(ids, 1), on_gpu(result, 1))
+        run(0, on_gpu(ids, 1), on_gpu(result, 1))
     np.testing.assert_array_equal(result, TABLE[IDS])
     driver.cuCtxGetCurrent(ctypes.byref(context))
     assert not context
     with pytest.raises(ValueError, match="3000"):
-        run(on_gpu(IDS + 1, 1), on_gpu(result, 1))
+        run(0, on_gpu(IDS + 1, 1), on_gpu(result, 1))
     with pytest.raises(ValueError, match="on different GPUs"):
-        run(on_gpu(ids, 0), on_gpu(result, 1))
+        run(0, on_gpu(ids, 0), on_gpu(result, 1))
 
 
 def test_a_bad_index_gives_the_cpus_error_and_the_session_goes_on(folder, shipped):

@@ -8,7 +8,7 @@ import tvm
 
 from bitsweep.compiler.backends.cuda.ops import attention
 from bitsweep.compiler.backends.cuda.writer import carrier
-from bitsweep.compiler.emit.cuda import program
+from bitsweep.compiler.emit.cuda import library
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.target import ProbedTarget
@@ -59,7 +59,7 @@ def test_the_compiler_and_the_emulator_know_each_gpus_shared_memory(monkeypatch)
         BitsweepError, match="135,168 bytes of shared memory, and sm_89 has 101,376"
     ):
         run_kernel(greedy, "sm_89", [ones], ones)
-    monkeypatch.setattr(program, "_require_shared_memory", lambda *_: None)
+    monkeypatch.setattr(library, "_require_shared_memory", lambda *_: None)
     with pytest.raises(BitsweepError, match="more shared memory than this GPU has"):
         run_kernel(greedy, "sm_89", [ones], ones)
 

@@ -50,7 +50,7 @@ def test_an_export_builds_with_one_command_and_its_check_can_fail(project, tmp_p
     if not local_gpu():
         bare = subprocess.run([folder / "example"], capture_output=True, text=True, check=False)
         assert bare.returncode == 1 and "driver is not installed" in bare.stderr
-    build_driver(read_info(project / RUN / "model.so").cuda, tmp_path).rename(
+    build_driver(read_info(project / RUN / "model.so").program, tmp_path).rename(
         tmp_path / "libcuda.so.1"
     )
 
@@ -95,7 +95,8 @@ def test_each_convolution_has_its_instruction_and_spills_nothing(
     tmp_path, precision, arch, passes, instruction
 ):
     model, _ = quantized(residual_network(), tmp_path, bundled(precision))
-    ptx = Compiled(model, Machine(cuda=arch), passes).context.ptx
+    source = Compiled(model, Machine(cuda=arch), passes).context.program.cuda.source
+    ptx = build_image(source, arch).ptx
     convolutions = [code for name, code in by_cuda_kernel(ptx).items() if name.startswith("conv")]
     found = [{"wgmma", "mma", "dp4a"} & {*telling_instructions(code)} for code in convolutions]
     assert found == [{instruction}] * 5
@@ -112,6 +113,7 @@ def test_there_is_no_fast_math():
     """With it, a power is exp2 and log2, and that of a negative number is NaN."""
     g = Builder()
     compiled = Compiled(g.model(g("Pow", g.input([1, 8]), g.input([1, 8]))), Machine(cuda="sm_90"))
-    assert "lg2.approx" not in compiled.context.ptx
-    fast = compiled.context.program.source.replace("powf(", "__powf(")
+    source = compiled.context.program.cuda.source
+    assert "lg2.approx" not in build_image(source, "sm_90").ptx
+    fast = source.replace("powf(", "__powf(")
     assert "lg2.approx" in build_image(fast, "sm_90").ptx

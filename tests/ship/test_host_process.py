@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import bitsweep
-from bitsweep.compiler.emit.native.tables import HEADERS
+from bitsweep.compiler.emit.native.launcher import HEADERS
 from bitsweep.results.library import read_info
-from bitsweep.results.program import PROGRAM_FILE, Program
-from bitsweep.ship.cpu import program_beside
+from bitsweep.results.program import LINKAGE_FILE, Linkage
+from bitsweep.ship.cpu import linkage_beside
 from bitsweep.ship.interface import require_name
 from bitsweep.support.errors import BitsweepError
 from helpers.data import export
@@ -139,11 +139,11 @@ def test_a_name_that_would_clash_is_refused(name):
 
 def test_a_library_of_another_runtime_is_not_exported(row, tmp_path):
     (tmp_path / "kernels.o").touch()
-    program = Program.read(row.library.with_name(PROGRAM_FILE))
-    program.runtime["pool.h"] = "/* of an earlier version */"
-    program.write(tmp_path / PROGRAM_FILE)
+    linkage = Linkage.read(row.library.with_name(LINKAGE_FILE))
+    linkage.runtime["pool.h"] = "/* of an earlier version */"
+    linkage.write(tmp_path / LINKAGE_FILE)
     with pytest.raises(BitsweepError, match="run the sweep again"):
-        program_beside(tmp_path / row.library.name, read_info(row.library))
+        linkage_beside(tmp_path / row.library.name, read_info(row.library))
 
 
 def version_1(folder, quota):

@@ -25,13 +25,14 @@ def main(options: Namespace) -> int:
     require_name(name := options.name)
     run = options.run.parent if options.run.name == _LIBRARY.name else options.run
     library, folder = run / _LIBRARY.name, options.output
-    if not (info := read_info(library)).cuda:
-        cpu.program_beside(library, info)
+    info = read_info(library)
+    if not info.target.cuda:
+        cpu.linkage_beside(library, info)
     _require_free(folder, name)
     source, checked = _files_behind(run.resolve())
     inputs, _ = next(Inputs.read(checked).batches(info.batch))
     with writing_set(folder, _KIND, "--output") as partial:
-        if info.cuda:
+        if info.target.cuda:
             from bitsweep.ship.cuda import export_cuda
 
             export_cuda(library, source, inputs, partial, name)

@@ -12,8 +12,8 @@ from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.results.compilation import Implementation, Work
-from bitsweep.results.cuda import CudaProgram
 from bitsweep.results.decoder import Decoder, DecoderGraph
+from bitsweep.results.program import Program
 
 
 class Fallback(NamedTuple):
@@ -31,7 +31,7 @@ class Context:
     of the kernels that call each function, and the `layouts` that it writes. With a `decoder`, the
     module holds a language model's body. `why_no_generation` is for a library without one.
     `fallbacks` are the operators behind each variable, and then each function, that TVM lowers.
-    A build for a GPU leaves its `program` and its `ptx`. `linker` is the target's C++ compiler.
+    A build for a GPU leaves its `program`. `linker` is the target's C++ compiler.
     """
 
     target: Target
@@ -50,8 +50,7 @@ class Context:
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     why_no_generation: str = DecoderGraph().why_not
     linker: str = "g++"
-    program: CudaProgram | None = None
-    ptx: str | None = None
+    program: Program | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -65,4 +64,4 @@ class Context:
         """The same settings, without what a compilation recorded."""
         recorded = ("work", "keys", "layouts", "fallbacks")
         empty: dict[str, Any] = {name: {} for name in recorded}
-        return replace(self, implementations=[], pass_seconds=[], **empty)
+        return replace(self, implementations=[], program=None, pass_seconds=[], **empty)

@@ -82,7 +82,7 @@ def _time_there(
     library.run(inputs)
     call: Callable[[], float]
     if library.cuda:
-        call = partial(library.cuda.seconds, library.cuda.main)
+        call = library.cuda.seconds
     else:
         call = partial(device.timer(library.machine.module, "invoke_stateful"), "main")
 

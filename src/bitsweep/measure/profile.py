@@ -54,8 +54,8 @@ def profile_artifact(
             )
         if library.cuda:
             return roofline(library.cuda.time_calls(inputs), functions, None)
-        if names := read_info(library_path).calls:
-            times = time_native_calls(library, names, inputs, _SECONDS)
+        if program := read_info(library_path).program:
+            times = time_native_calls(library, program.main.functions, inputs, _SECONDS)
         # A compiled virtual machine calls its kernels directly, where no watcher sees them.
         elif probed.is_this_cpu and compiled.settings.get("vm") != "compiled":
             times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)

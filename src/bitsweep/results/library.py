@@ -7,10 +7,10 @@ import struct
 import zlib
 from pathlib import Path
 
-from bitsweep.results.cuda import CudaProgram
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.preprocessing import Preprocessing
+from bitsweep.results.program import Program
 from bitsweep.results.record import Document, Fields, Record
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.settings import Llvm
@@ -41,11 +41,43 @@ class Requirements(Fields):
     cuda: str | None
 
 
+def _one_program(document: Document) -> None:
+    """Format 1 had only the names of a CPU's `calls`, and a record of its own for `cuda`."""
+    calls, cuda = document.pop("calls", None), document.pop("cuda", None)
+    if calls is not None:
+        steps = [{"function": name} for name in calls]
+        document["program"] = {"entries": {"main": {"steps": steps}}}
+    if not cuda:
+        return
+    states = {}
+    if document["decoder"]:
+        shape = Decoder(**document["decoder"]).cache_shape
+        states["cache"] = {"space": "state", "offset": 0, "shape": shape, "dtype": "float32"}
+    for launch in cuda["launches"]:
+        launch["arguments"] = [
+            ("state" if space == "cache" else space, value) for space, value in launch["arguments"]
+        ]
+    for name, entry in cuda["entries"].items():
+        for call in entry["calls"]:
+            call["function"] = call["name"]
+            call["launches"] = cuda["launches"][call["first"] : call["first"] + call["count"]]
+        parameters = [*entry["inputs"], *(states.values() if name != "main" else ())]
+        results = [len(parameters) + index for index in range(len(entry["results"]))]
+        entry.update(
+            steps=entry["calls"], parameters=parameters, outputs=entry["results"], results=results
+        )
+    mark = cuda["weights_digest"]
+    document["program"] = {**cuda, "states": states, "weights_mark": mark, "cuda": cuda}
+
+
 class LibraryInfo(Record):
     """`watched` names the function that shows its `kernels` as it runs.
 
-    A native `main` makes these `calls`. Unless it `checks_indices`, its caller must.
+    Without a `program`, TVM's virtual machine calls them. Unless it `checks_indices`, its caller
+    must.
     """
+
+    MIGRATIONS = (_one_program,)
 
     model: ModelInfo
     tokenizer: str | None
@@ -57,9 +89,8 @@ class LibraryInfo(Record):
     target: Requirements
     watched: str = "main"
     kernels: dict[str, KernelFacts] | None = None
-    calls: list[str] | None = None
     code_digest: str | None = None
-    cuda: CudaProgram | None = None
+    program: Program | None = None
     checks_indices: bool = False
 
 

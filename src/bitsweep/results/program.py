@@ -1,51 +1,196 @@
-"""program.json: a CPU library's table of calls. With kernels.o beside it, it can be exported."""
+"""A compiled model as data: entries of steps over one arena, shared weights and declared state."""
 
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
+import numpy as np
 
 from bitsweep.results.model import SizeRange
 from bitsweep.results.record import Fields, Result
 
-PROGRAM_FILE, KERNELS_FILE = "program.json", "kernels.o"
+LINKAGE_FILE, KERNELS_FILE = "program.json", "kernels.o"
+COPY = "copy"
+"""The step that has no kernel, and copies its first operand to its second."""
 
 
-class GivenBuffer(Fields):
-    """Each of its `sizes` is C, in which the function's open sizes are `open[i]`."""
+class Dimension(Fields):
+    """One of an entry's dynamic dimensions."""
 
+    index: int
+
+
+class Operation(Fields):
+    operator: Literal["add", "sub", "mul", "floordiv", "mod", "min", "max"]
+    left: "Size"
+    right: "Size"
+
+
+Size: TypeAlias = int | Dimension | Operation
+Operators = Mapping[str, Callable[[Any, Any], Any]]
+ARITHMETIC: Operators = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
+    "min": min,
+    "max": max,
+}
+
+
+def evaluate(size: Size, dimensions: Sequence[Any], operators: Operators = ARITHMETIC) -> Any:
+    """With other `dimensions` and `operators` it gives text, or TVM's expression."""
+    if isinstance(size, Operation):
+        sides = (evaluate(side, dimensions, operators) for side in (size.left, size.right))
+        return operators[size.operator](*sides)
+    return dimensions[size.index] if isinstance(size, Dimension) else size
+
+
+Space = Literal["number", "arena", "weights", "state", "given"]
+"""A library's runtime numbers them in this order."""
+
+
+class Buffer(Fields):
+    """`offset` counts the bytes of the arena or the weights, the states, or the caller's buffers.
+
+    A number is its own only size.
+    """
+
+    space: Space
+    offset: int
+    shape: tuple[Size, ...]
     dtype: str
-    item_bytes: int
-    sizes: list[str]
-    usual: list[int]
-    largest_bytes: int
+
+    @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def shape_at(self, dimensions: Sequence[int] = ()) -> tuple[int, ...]:
+        return tuple(evaluate(size, dimensions) for size in self.shape)
+
+    def bytes_at(self, dimensions: Sequence[int] = ()) -> int:
+        return prod(self.shape_at(dimensions)) * self.item_bytes
 
 
-class Function(Fields):
-    """The caller gives its `buffers`: first the parameters. `results` are positions among them."""
+class Launch(Fields):
+    """Of a GPU's kernel. One that `overlaps` may start before the one before it has ended."""
 
-    number: int
-    open_sizes: list[SizeRange]
-    buffers: list[GivenBuffer]
-    parameters: int
-    results: list[int]
+    kernel: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    overlaps: bool
+    arguments: list[tuple[Space, int]]
 
 
-class Program(Result):
-    """In the library with this `code_digest`, the weights follow the `weights_mark`.
+class Step(Fields):
+    """One call of a function. Its `results` are the operands that it is the first to write.
 
-    No thread's kernel needs more than `scratch_bytes` of its own. `runtime` holds the C headers
-    that run the `tables`, by their names.
+    A CPU divides its parallel `loops`, which have these lengths. A GPU makes its `launches`.
+    """
+
+    function: str
+    operands: list[Buffer] = []
+    results: list[Buffer] = []
+    loops: list[Size] = []
+    launches: list[Launch] = []
+
+
+class Entry(Fields):
+    """The caller gives its `parameters`, states among them, and then buffers for its `outputs`.
+
+    It returns the `results`, which are positions among all those.
+    """
+
+    steps: list[Step]
+    dimensions: list[SizeRange] = []
+    parameters: list[Buffer] = []
+    outputs: list[Buffer] = []
+    results: list[int] = []
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*self.parameters, *self.outputs]
+
+    @property
+    def functions(self) -> list[str]:
+        return [step.function for step in self.steps]
+
+    @property
+    def usual_dimensions(self) -> list[int]:
+        return [dimension.usual for dimension in self.dimensions]
+
+    @property
+    def largest_dimensions(self) -> list[int]:
+        return [dimension.high for dimension in self.dimensions]
+
+
+class CudaCode(Fields):
+    """`fault_messages` has each guard's error by its number, as a printf format."""
+
+    arch: str
+    source: str
+    fault_messages: dict[int, str] = {}
+
+
+class Program(Fields):
+    """The entries take turns in the arena. `main` is the first.
+
+    A state outlives a call, and every entry that names it may change it. No thread's kernel
+    allocates more than `scratch_bytes` itself. The weights start with `weights_mark`, by which
+    they are found in a library.
+    """
+
+    entries: dict[str, Entry]
+    states: dict[str, Buffer] = {}
+    arena_bytes: int = 0
+    scratch_bytes: int = 0
+    weights_bytes: int = 0
+    weights_mark: str = ""
+    cuda: CudaCode | None = None
+
+    @property
+    def main(self) -> Entry:
+        return self.entries["main"]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for entry in self.entries.values() for step in entry.steps]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for step in self.steps for launch in step.launches]
+
+    def number_of(self, entry: str) -> int:
+        return list(self.entries).index(entry)
+
+    def launch_ranges(self, entry: str) -> list[range]:
+        """Where each of the entry's steps lies among all the `launches`."""
+        earlier = list(self.entries.values())[: self.number_of(entry)]
+        first = sum(len(step.launches) for other in earlier for step in other.steps)
+        ranges = []
+        for step in self.entries[entry].steps:
+            ranges.append(range(first, first + len(step.launches)))
+            first += len(step.launches)
+        return ranges
+
+    def launch_range(self, entry: str) -> range:
+        ranges = self.launch_ranges(entry)
+        return range(ranges[0].start, ranges[-1].stop) if ranges else range(0)
+
+
+class Linkage(Result):
+    """program.json: how to link the kernels.o of the library that has this `code_digest`.
+
+    `runtime` holds the C headers that they were compiled for, by their names.
     """
 
     code_digest: str
     linker: str
     qemu: str | None
     runtime: dict[str, str]
-    tables: str
-    functions: dict[str, Function]
-    scratch_bytes: int
-    weights_mark: str
-    weights_bytes: int
 
 
-def remove_program(library: Path) -> None:
-    for name in (PROGRAM_FILE, KERNELS_FILE):
+def remove_linkage(library: Path) -> None:
+    for name in (LINKAGE_FILE, KERNELS_FILE):
         library.with_name(name).unlink(missing_ok=True)

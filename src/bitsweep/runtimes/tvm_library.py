@@ -60,7 +60,7 @@ class TvmLibrary:
         self.module, self._threads = self.device.load(path), threads
         self._start()
         self.cuda: Session | None = None
-        if self.device.probed.cuda and (program := read_info(path).cuda):
+        if self.device.probed.cuda and (program := read_info(path).program):
             self.cuda = Session(self.machine, program, self.device)
 
     def _start(self) -> None:
@@ -81,7 +81,9 @@ class TvmLibrary:
             self._set_threads(self._threads)
 
     def for_this_thread(self) -> Self:
-        """A virtual machine serves one thread."""
+        """A virtual machine serves one thread, and a GPU's library has one set of buffers."""
+        if self.cuda:
+            return self
         own = copy(self)
         own._start()
         return own

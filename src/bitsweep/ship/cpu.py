@@ -1,33 +1,30 @@
 """A CPU library as a shared and a static one that need only the C library and threads."""
 
-import mmap
 import re
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from bitsweep.compiler.emit.native.tables import HEADERS
+from bitsweep.compiler.emit.native.launcher import ALIGNMENT, HEADERS, tables
 from bitsweep.graph.external import load_model
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.checking.outputs import WholeOutputs
+from bitsweep.program.tables import TABLES_FILE
+from bitsweep.program.weights import copy_weights, embedding
 from bitsweep.results.library import LibraryInfo
-from bitsweep.results.model import TensorInfo
-from bitsweep.results.program import KERNELS_FILE, PROGRAM_FILE, Function, Program
+from bitsweep.results.program import KERNELS_FILE, LINKAGE_FILE, Dimension, Entry, Linkage, Program
 from bitsweep.results.target import ProbedTarget
 from bitsweep.ship.cpu_features import FEATURES
-from bitsweep.ship.interface import Buffer, limits_of, write_sources
+from bitsweep.ship.interface import exported_functions, facts_of, write_sources
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.hardware import architecture_of, physical_cores
 from bitsweep.targets.toolchain import require_linker, run_tool
 
-_WEIGHTS = "embedded-weights.c"
-"""No export's name can give this file's."""
 _TEMPLATES = {
+    "{name}.h": "cpu_model.h.j2",
     "runtime/{name}.c": "cpu_interface.c.j2",
-    f"runtime/{_WEIGHTS}": "weights.c.j2",
     "Makefile": "cpu_Makefile.j2",
     "{name}Config.cmake": "cpu_Config.cmake.j2",
 }
@@ -38,27 +35,27 @@ _PROVIDED = (
 """What the kernels call of TVM's runtime. The interface has its own."""
 
 
-def program_beside(library: Path, info: LibraryInfo) -> Program:
-    path = library.with_name(PROGRAM_FILE)
-    if info.calls is None:
+def linkage_beside(library: Path, info: LibraryInfo) -> Linkage:
+    path = library.with_name(LINKAGE_FILE)
+    if not info.program:
         raise BitsweepError(
             f"{library} needs TVM's virtual machine: its pass list says so, or a size in it "
             "depends on the data, as after NonMaxSuppression. Sweep it with passes=[O3], and cut "
             "such operators from the model. compile.log names the cause."
         )
-    if not (path.exists() and library.with_name(KERNELS_FILE).exists()) or (
-        (program := Program.read(path)).code_digest != info.code_digest
-    ):
+    has_files = path.exists() and library.with_name(KERNELS_FILE).exists()
+    linkage = Linkage.read(path) if has_files else None
+    if not linkage or linkage.code_digest != info.code_digest:
         raise BitsweepError(
-            f"{library} lacks its {PROGRAM_FILE} or {KERNELS_FILE}. Compile it again."
+            f"{library} lacks its {LINKAGE_FILE} or {KERNELS_FILE}. Compile it again."
         )
-    if program.runtime != {header.name: header.read_text() for header in HEADERS}:
+    if linkage.runtime != {header.name: header.read_text() for header in HEADERS}:
         raise BitsweepError(
             f"{library} was compiled for another version's runtime, and may not check its "
             "indices. To export it, run the sweep again."
         )
-    require_linker(program.linker)
-    return program
+    require_linker(linkage.linker)
+    return linkage
 
 
 def export_cpu(
@@ -70,11 +67,10 @@ def export_cpu(
     name: str,
 ) -> None:
     """`source` is the ONNX file that the library was compiled from."""
-    program, architecture = (
-        program_beside(library, info),
-        architecture_of(info.target.llvm.get("mtriple")),
-    )
-    main, probed = program.functions["main"], ProbedTarget(**dict(info.target))
+    linkage, program = linkage_beside(library, info), info.program
+    assert program
+    architecture = architecture_of(info.target.llvm.get("mtriple"))
+    probed = ProbedTarget(**dict(info.target))
     whole = WholeOutputs(load_model(source), [inputs], threads := physical_cores())
     if probed.why_not_native():
         reference, expected = "ONNX Runtime", whole.expected[0]
@@ -83,55 +79,42 @@ def export_cpu(
             "model.so",
             Artifact("tvm", library, info.batch).open(threads).run(inputs),
         )
-    facts = {
-        "name": name,
-        "gpu": None,
+    facts = facts_of(info, program, whole, name) | {
         "architecture": architecture,
         "cpu": info.target.llvm.get("mcpu", architecture),
         "features": {flag: FEATURES[architecture][flag] for flag in info.target.cpu_flags},
         "threads": info.target.threads,
-        "cross_compiler": re.sub(r"\+\+$", "", re.sub(r"g\+\+$", "gcc", program.linker)),
-        "decoder": info.decoder,
-        "program": program,
-        "inputs": _buffers(info.model.inputs, main, range(main.parameters)),
-        "outputs": _buffers(info.model.outputs, main, main.results),
-        "open_sizes": main.open_sizes,
-        "checked_sizes": _open_sizes_of(main, inputs),
+        "cross_compiler": re.sub(r"\+\+$", "", re.sub(r"g\+\+$", "gcc", linkage.linker)),
+        "qemu": linkage.qemu,
+        "checked_sizes": _dimensions_of(program.main, inputs),
         "reference": reference,
-        "limits": limits_of(whole, info),
+        "times_are": "the median",
+        "timed_seconds": 1,
     }
     write_sources(folder, _TEMPLATES, facts, (inputs, expected))
-    for file, text in {**program.runtime, "program.h": program.tables}.items():
+    for file, text in {**linkage.runtime, TABLES_FILE: tables(program)}.items():
         (folder / "runtime" / file).write_text(text)
-    _link(library, program, folder, name)
+    shown = exported_functions(info, program, name)
+    _link(library, program, linkage.linker, folder, name, shown)
 
 
-def _buffers(tensors: Sequence[TensorInfo], main: Function, places: Sequence[int]) -> list[Buffer]:
-    def named(size: str) -> str:
-        return re.sub(r"open\[(\d+)\]", r"size \1", size)
-
-    return [
-        Buffer(tensor.name, own.dtype, own.usual, list(map(named, own.sizes)))
-        for tensor, own in zip(tensors, (main.buffers[each] for each in places), strict=True)
-    ]
-
-
-def _open_sizes_of(main: Function, inputs: Sequence[np.ndarray]) -> list[int]:
-    sizes = {
-        text: size
-        for own, array in zip(main.buffers, inputs, strict=False)
-        for text, size in zip(own.sizes, array.shape, strict=True)
+def _dimensions_of(entry: Entry, inputs: Sequence[np.ndarray]) -> list[int]:
+    lengths = {
+        size.index: length
+        for parameter, array in zip(entry.parameters, inputs, strict=True)
+        for size, length in zip(parameter.shape, array.shape, strict=True)
+        if isinstance(size, Dimension)
     }
-    return [sizes[f"open[{index}]"] for index in range(len(main.open_sizes))]
+    return [lengths[index] for index in range(len(entry.dimensions))]
 
 
-def _link(library: Path, program: Program, folder: Path, name: str) -> None:
+def _link(
+    library: Path, program: Program, linker: str, folder: Path, name: str, shown: Sequence[str]
+) -> None:
     """Every symbol gets the export's name, so that several exports link into one program."""
 
     def binutil(tool: str, *arguments: str | Path) -> str:
-        return run_tool(
-            [run_tool([program.linker, f"-print-prog-name={tool}"]).strip(), *arguments]
-        )
+        return run_tool([run_tool([linker, f"-print-prog-name={tool}"]).strip(), *arguments])
 
     kernels, runtime = library.with_name(KERNELS_FILE), folder / "runtime"
     defined, wanted = (
@@ -149,24 +132,14 @@ def _link(library: Path, program: Program, folder: Path, name: str) -> None:
         (scratch / "names").write_text("".join(renamed))
         # The kernels' pointers to the runtime are weak, so the interface's take their place.
         binutil("objcopy", "--strip-debug", f"--redefine-syms={scratch}/names", kernels, objects[1])
-        _copy_weights(library, program, scratch / "weights.bin")
-        sources = runtime / f"{name}.c", Path(shutil.move(runtime / _WEIGHTS, scratch))
+        copy_weights(library, program, scratch)
+        (scratch / "weights.c").write_text(embedding(f"{name}_weights", ALIGNMENT))
+        sources = runtime / f"{name}.c", scratch / "weights.c"
         for source, result in zip(sources, objects[::2], strict=True):
             options = ["-x", "c", "-std=gnu11", "-O2", "-fPIC", "-Xassembler", f"-I{scratch}"]
-            run_tool([program.linker, *options, "-c", source, "-o", result])
+            run_tool([linker, *options, "-c", source, "-o", result])
         binutil("ar", "rcs", folder / f"lib{name}.a", *objects)
-        shown = re.findall(rf"\b({name}_\w+)\(", (folder / f"{name}.h").read_text())
-        (scratch / "shown").write_text(
-            f"{{ global: {'; '.join(dict.fromkeys(shown))}; local: *; }};"
-        )
+        (scratch / "shown").write_text(f"{{ global: {'; '.join(shown)}; local: *; }};")
         options = ["-shared", "-Wl,--as-needed,-z,defs", f"-Wl,-soname,lib{name}.so"]
         options += ["-Xlinker", f"--version-script={scratch}/shown", "-lm", "-pthread"]
-        run_tool([program.linker, *objects, *options, "-o", folder / f"lib{name}.so"])
-
-
-def _copy_weights(library: Path, program: Program, path: Path) -> None:
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
-        if (start := whole.find(mark := program.weights_mark.encode())) < 0:
-            raise BitsweepError(f"{library} is damaged. Compile it again.")
-        with memoryview(whole) as view:
-            path.write_bytes(view[start + len(mark) :][: program.weights_bytes])
+        run_tool([linker, *objects, *options, "-o", folder / f"lib{name}.so"])

@@ -1,35 +1,26 @@
 """A CUDA library as source for nvcc, with a program that checks and times it."""
 
-import mmap
-from collections.abc import Sequence
+import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bitsweep.compiler.emit.cuda.tables import IMAGE, SESSION, WEIGHTS, tables
+from bitsweep.compiler.emit.cuda.tables import HEADERS, IMAGE, tables
 from bitsweep.graph.external import load_model
 from bitsweep.measure.checking.outputs import WholeOutputs
-from bitsweep.results.cuda import CudaProgram, Placed
+from bitsweep.program.tables import TABLES_FILE
+from bitsweep.program.weights import WEIGHTS_FILE, copy_weights
 from bitsweep.results.library import read_info
-from bitsweep.results.model import TensorInfo
-from bitsweep.ship.interface import Buffer, limits_of, require_name, write_sources
-from bitsweep.support.errors import BitsweepError
+from bitsweep.ship.interface import facts_of, require_name, write_sources
 from bitsweep.targets.hardware import physical_cores
 from bitsweep.targets.nvcc import nvcc_options
 
-_TEMPLATES = {"interface.cc": "cuda_interface.cc.j2", "Makefile": "cuda_Makefile.j2"}
-
-
-def _buffers(tensors: Sequence[TensorInfo], places: Sequence[Placed]) -> list[Buffer]:
-    pairs = zip(tensors, places, strict=True)
-    return [Buffer(tensor.name, each.dtype, each.shape, each.shape) for tensor, each in pairs]
-
-
-def weights_in(library: Path, program: CudaProgram) -> bytes:
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
-        if (start := whole.find(program.weights_digest.encode())) < 0:
-            raise BitsweepError(f"{library} is damaged. Compile it again.")
-        return whole[start : start + program.weights_bytes]
+_TEMPLATES = {
+    "{name}.h": "cuda_model.h.j2",
+    "interface.cc": "cuda_interface.cc.j2",
+    "Makefile": "cuda_Makefile.j2",
+}
 
 
 def export_cuda(
@@ -38,27 +29,22 @@ def export_cuda(
     """`source` is the ONNX file that the library was compiled from. Gives each output's limit."""
     require_name(name)
     info = read_info(library)
-    program = info.cuda
-    assert program
-    main = program.entries["main"]
+    program = info.program
+    assert program and program.cuda
     whole = WholeOutputs(load_model(source), [inputs], physical_cores())
-    facts = {
-        "name": name,
-        "gpu": program.arch,
-        "decoder": info.decoder,
+    facts: dict[str, Any] = facts_of(info, program, whole, name) | {
         "image": IMAGE,
-        "weights": WEIGHTS,
-        "options": nvcc_options(program.arch),
-        "inputs": _buffers(info.model.inputs, main.inputs),
-        "outputs": _buffers(info.model.outputs, main.results),
-        "open_sizes": [],
+        "weights": WEIGHTS_FILE,
+        "options": nvcc_options(program.cuda.arch),
         "reference": "ONNX Runtime",
-        "limits": (limits := limits_of(whole, info)),
+        "times_are": "the median, with its copies to and from the GPU",
+        "timed_seconds": 0.25,
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_sources(folder, _TEMPLATES, facts, (inputs, whole.expected[0]))
-    (folder / "kernels.cu").write_text(program.source)
-    (folder / SESSION.name).write_text(SESSION.read_text())
-    (folder / "program.h").write_text(tables(program, info.decoder))
-    (folder / WEIGHTS).write_bytes(weights_in(library, program))
-    return limits
+    (folder / "kernels.cu").write_text(program.cuda.source)
+    (folder / TABLES_FILE).write_text(tables(program, info.decoder))
+    for header in HEADERS:
+        shutil.copyfile(header, folder / header.name)
+    copy_weights(library, program, folder)
+    return list(facts["limits"])

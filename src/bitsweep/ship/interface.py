@@ -1,10 +1,10 @@
-"""What the exports for a CPU and for a GPU share: the header, the example and the check."""
+"""What the exports for a CPU and for a GPU share: the interface, the example and the check."""
 
 import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,10 @@ import jinja2
 import numpy as np
 
 from bitsweep.measure.checking.outputs import WholeOutputs
+from bitsweep.program.sizes import in_c
 from bitsweep.results.library import LibraryInfo
+from bitsweep.results.model import TensorInfo
+from bitsweep.results.program import Program
 from bitsweep.support.errors import BitsweepError
 
 _TAKEN_FILES = {"program": "program.h", "session": "session.h", "tokenizer": "tokenizer.json"}
@@ -26,26 +29,22 @@ _SYSTEM_LIBRARIES = "c cuda dl gcc gcc_s m rt"
 _FUNCTIONS = "create", "destroy", "run", "error", "resize", "prefill", "decode", "set_stream"
 _C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "uint8_t"}
 _GENERATED_ROWS = 4
-_TEMPLATES = {"{name}.h": "model.h.j2", "example.c": "example.c.j2", "check.c": "check.c.j2"}
+_TEMPLATES = {"example.c": "example.c.j2", "check.c": "check.c.j2"}
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """`shape` has the usual sizes, and `sizes` the open ones by name."""
+class Argument:
+    """`nbytes` is for the usual sizes, and `sizes` name the dynamic ones."""
 
     name: str
     dtype: str
-    shape: Sequence[int]
-    sizes: Sequence[object]
+    nbytes: int
+    sizes: Sequence[str]
 
     @property
     def title(self) -> str:
         """Safe inside a C comment."""
         return re.sub(r"[^\w.:/ -]", "_", self.name, flags=re.ASCII)
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def c_type(self) -> str:
@@ -73,7 +72,39 @@ def _clash(name: str) -> str | None:
     return f"the C library has a function {taken[0]}" if taken else None
 
 
-def limits_of(whole: WholeOutputs, info: LibraryInfo) -> list[float]:
+def exported_functions(info: LibraryInfo, program: Program, name: str) -> list[str]:
+    """Those that every backend's header declares."""
+    functions = ["create", "run", "destroy", "error"]
+    if program.main.dimensions:
+        functions += ["resize", "input_bytes", "output_bytes"]
+    if info.decoder:
+        functions += ["prefill", "decode"]
+    return [f"{name}_{function}" for function in functions]
+
+
+def facts_of(info: LibraryInfo, program: Program, whole: WholeOutputs, name: str) -> dict[str, Any]:
+    """What the shared templates read."""
+    main = program.main
+    dimensions = [f"size {index}" for index in range(len(main.dimensions))]
+
+    def argument(tensor: TensorInfo, position: int) -> Argument:
+        buffer = main.buffers[position]
+        sizes = [in_c(size, dimensions) for size in buffer.shape]
+        return Argument(tensor.name, buffer.dtype, buffer.bytes_at(main.usual_dimensions), sizes)
+
+    inputs = zip(info.model.inputs, range(len(main.parameters)), strict=True)
+    outputs = zip(info.model.outputs, main.results, strict=True)
+    return {
+        "name": name,
+        "program": program,
+        "decoder": info.decoder,
+        "inputs": list(starmap(argument, inputs)),
+        "outputs": list(starmap(argument, outputs)),
+        "limits": _limits(whole, info),
+    }
+
+
+def _limits(whole: WholeOutputs, info: LibraryInfo) -> list[float]:
     """The error that each output may have, and last that of a decoder's generated logits."""
     limits = [whole.limit(index) for index in range(len(whole.expected[0]))]
     if info.decoder:

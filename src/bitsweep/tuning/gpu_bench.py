@@ -46,9 +46,9 @@ class GpuProgram:
         """The tensors travel only the first time, and stay on the GPU."""
         session, main = self._session, self._session.main
         if self._has_run:
-            return session.seconds(main, _REPEATS)
-        session.write([*main.inputs, *main.results], [x.numpy() for x in (*inputs, *outputs)])
-        seconds, self._has_run = session.seconds(main), True
-        for place, output in zip(main.results, outputs, strict=True):
+            return session.seconds(_REPEATS)
+        session.write(main.buffers, [x.numpy() for x in (*inputs, *outputs)])
+        seconds, self._has_run = session.seconds(), True
+        for place, output in zip(main.outputs, outputs, strict=True):
             output.copyfrom(session.read(place))
         return seconds

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,8 +64,8 @@ class TunedModel:
         """Runs the whole model, and gives the seconds."""
         if context.program:
             session = Session(machine, context.program, self._device)
-            session.write(session.main.inputs, self._inputs)
-            return partial(session.seconds, session.main)
+            session.write(session.main.parameters, self._inputs)
+            return session.seconds
         machine.set_input("main", *map(self._device.tensor, self._inputs))
         main = self._device.timer(machine.module, "invoke_stateful")
 

@@ -13,26 +13,19 @@ import tvm
 from bitsweep.compiler.backends.table import backend_for, tvm_target
 from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit.entries import import_entries
-from bitsweep.compiler.emit.vm import Linked, build
-from bitsweep.compiler.ir.dumps import dump_code
-from bitsweep.compiler.ir.markers import TWIN
+from bitsweep.compiler.emit.vm import build_library
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.graph.external import load_model
 from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export
-from bitsweep.results.program import KERNELS_FILE, PROGRAM_FILE, remove_program
+from bitsweep.results.program import remove_linkage
 from bitsweep.results.record import Document
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices
-from bitsweep.support.files import atomically, write_text
+from bitsweep.support.files import atomically
 from bitsweep.support.steplog import log
-from bitsweep.targets.machine_code import assembly, by_cuda_kernel
-
-_TVM_OBJECT = "lib0.o"
-_NO_KERNELS = b"!<arch>\n"
-"""An empty archive, which links as an object would, for a model that only passes tensors on."""
 
 
 def open_model(
@@ -67,7 +60,7 @@ def compile_model(
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
-    remove_program(library_path)
+    remove_linkage(library_path)
     context.dump_folder = dumps if dump_ir else None
     if choices_path:
         tuned = Choices.read(choices_path)
@@ -75,34 +68,20 @@ def compile_model(
             key: context.backend.stored_choice(fields) for key, fields in tuned.choices.items()
         }
         context.schedules = tuned.schedules
-    linked = Linked()
     try:
-        executable = build(open_model(onnx_path, info_path, batch, context), context, linked)
+        built = build_library(open_model(onnx_path, info_path, batch, context), context)
     finally:
         for entry in context.implementations:
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
-    if program := context.program:
-        write_text(library_path.with_suffix(".ptx"), context.ptx or "")
-        if dump_ir:
-            dump_code(by_cuda_kernel(program.source), dumps, ".cu")
     with atomically(library_path) as partial, tempfile.TemporaryDirectory() as scratch:
-        addons = linked.object_files(Path(scratch), probed.linker)
-        executable.export_library(
-            str(partial), cc=probed.linker, addons=addons, workspace_dir=scratch
-        )
+        built.link(partial, Path(scratch), probed.linker)
         info = _library_info(info_path, inputs_path, probed, batch, context)
-        if linked.program:
-            info.watched, info.calls = TWIN, linked.program.calls
+        info.watched, info.program = built.watched, built.program
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
-        if linked.program:
-            kernels = Path(scratch, _TVM_OBJECT)
-            code = kernels.read_bytes() if kernels.exists() else _NO_KERNELS
-            library_path.with_name(KERNELS_FILE).write_bytes(code)
-            record = linked.program.record(linked.weights, info.code_digest, probed)
-            record.write(library_path.with_name(PROGRAM_FILE))
-        if dump_ir and not program:
-            dump_code(assembly(partial, probed.linker, context.work), dumps, ".s")
+        built.write_companions(library_path, Path(scratch), info.code_digest, probed)
+        if dump_ir:
+            built.dump_code(partial, dumps)
     settings = context.plan.model_dump() | probed.model_dump(
         include={"llvm", "threads", "cuda", "linker"}
     )
@@ -129,8 +108,6 @@ def _library_info(
         batch=batch,
         passes=context.passes,
         target=library.Requirements(**dict(probed)),
-        watched=TWIN if context.plan.vm == "compiled" and not context.is_gpu else "main",
-        cuda=context.program,
         checks_indices=True,
         kernels={
             name: library.KernelFacts(

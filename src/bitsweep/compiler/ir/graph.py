@@ -12,8 +12,8 @@ from tvm import relax, tirx
 from tvm.ir import Call, Expr, GlobalVar, Op, Var
 
 from bitsweep.compiler.ir.ranges import Ranges
+from bitsweep.program.entries import entries_of
 
-ENTRIES = ("main", "prefill", "decode")
 OPAQUE_PATTERN = 8
 """As a function's `op_pattern`, it keeps TVM from fusing the function."""
 
@@ -149,10 +149,6 @@ class Graph:
 
 Rule = Callable[[Graph, Var, Call], Expr | None]
 """Given a binding, returns a new value of the same type for it, or None to keep it."""
-
-
-def entries_of(module: tvm.IRModule) -> list[str]:
-    return [name for name in ENTRIES if name in module]
 
 
 def rewriting_pass(name: str, rule: Rule) -> tvm.transform.Pass:

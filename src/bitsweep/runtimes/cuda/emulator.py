@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bitsweep.results.cuda import CudaProgram
+from bitsweep.results.program import Program
 from bitsweep.targets.gpu_limits import most_shared_bytes
 from bitsweep.targets.nvcc import capability_of
 from bitsweep.targets.toolchain import run_tool
@@ -20,17 +20,19 @@ _OPTIONS = (
 )
 
 
-def build_driver(program: CudaProgram, folder: Path) -> Path:
+def build_driver(program: Program, folder: Path) -> Path:
+    assert program.cuda
+    kernels = dict.fromkeys(launch.kernel for launch in program.launches)
     for name in _TOOLKIT_HEADERS:
         (folder / name).touch()
     # C++ cannot spell an array that is sized at launch.
-    source = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::shared;", program.source)
+    source = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::shared;", program.cuda.source)
     parts = [
-        f"#define BITSWEEP_MOST_SHARED {most_shared_bytes(program.arch)}",
+        f"#define BITSWEEP_MOST_SHARED {most_shared_bytes(program.cuda.arch)}",
         *(f'#include "{name}"' for name in _HEADERS),
-        *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.arch) == 90),
+        *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.cuda.arch) == 90),
         source,
-        *(f'bool has_{name} = emulator::add_kernel("{name}", {name});' for name in program.kernels),
+        *(f'bool has_{name} = emulator::add_kernel("{name}", {name});' for name in kernels),
     ]
     (code := folder / "driver.cc").write_text("\n".join(parts))
     includes = f"-I{folder}", f"-I{Path(__file__).parent}"

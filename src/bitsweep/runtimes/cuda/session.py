@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bitsweep.results.cuda import Call, CudaProgram, Placed, Space
+from bitsweep.results.program import Buffer, Program, Space
 from bitsweep.runtimes.cuda.emulator import build_driver
 from bitsweep.runtimes.device import Device
 from bitsweep.support.errors import BitsweepError
@@ -20,8 +20,10 @@ _REPEATS, _ROUNDS = 10, 5
 class Session:
     """`machine` is the library's virtual machine."""
 
-    def __init__(self, machine: Any, program: CudaProgram, device: Device) -> None:
-        self._machine, self._device, self.main = machine, device, program.entries["main"]
+    def __init__(self, machine: Any, program: Program, device: Device) -> None:
+        self._machine, self._device, self.main = machine, device, program.main
+        self._whole = program.launch_range("main")
+        self._steps = list(zip(self.main.steps, program.launch_ranges("main"), strict=True))
         if device.probed.emulates_gpu:
             with tempfile.TemporaryDirectory() as folder:
                 path = bytes(build_driver(program, Path(folder)))
@@ -34,38 +36,41 @@ class Session:
         except RuntimeError as error:
             raise BitsweepError(f"The CUDA library could not run: {error}.") from error
 
-    def _move(self, how: str, place: Placed, array: np.ndarray) -> np.ndarray:
+    def _move(self, how: str, place: Buffer, array: np.ndarray) -> np.ndarray:
         tensor = self._device.tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         self._call(how, get_args(Space).index(place.space), place.offset, tensor)
-        return tensor.numpy().view(place.dtype).reshape(place.shape)
+        return tensor.numpy().view(place.dtype).reshape(place.shape_at())
 
-    def read(self, place: Placed) -> np.ndarray:
-        return self._move("read_memory", place, np.empty(place.nbytes, np.uint8))
+    def read(self, place: Buffer) -> np.ndarray:
+        return self._move("read_memory", place, np.empty(place.bytes_at(), np.uint8))
 
-    def write(self, places: list[Placed], arrays: list[np.ndarray]) -> None:
+    def write(self, places: list[Buffer], arrays: list[np.ndarray]) -> None:
         for place, array in zip(places, arrays, strict=True):
             self._move("write_memory", place, array)
 
-    def seconds(self, call: Call, repeats: int = 1) -> float:
-        """Runs it as one graph, on what the arena holds."""
-        return float(self._call("run_launches", call.first, call.count, repeats))
+    def seconds(self, repeats: int = 1) -> float:
+        """Runs `main` as one graph, on what the arena holds."""
+        return self._launch(self._whole, repeats)
+
+    def _launch(self, launches: range, repeats: int = 1) -> float:
+        return float(self._call("run_launches", launches.start, len(launches), repeats))
 
     def watch(
         self, inputs: list[np.ndarray], see: Callable[[str, np.ndarray], None]
     ) -> list[np.ndarray]:
-        """Runs `main` call by call, and gives `see` each kernel's name with each of its results."""
-        self.write(self.main.inputs, inputs)
-        for call in self.main.calls:
-            self.seconds(call)
-            for result in call.results:
-                see(call.name, self.read(result))
-        return list(map(self.read, self.main.results))
+        """Runs `main` step by step, and gives `see` each kernel's name with each of its results."""
+        self.write(self.main.parameters, inputs)
+        for step, launches in self._steps:
+            self._launch(launches)
+            for result in step.results:
+                see(step.function, self.read(result))
+        return list(map(self.read, self.main.outputs))
 
     def time_calls(self, inputs: list[np.ndarray]) -> dict[str, list[float]]:
         """By function. Each call is repeated on its real inputs, so its caches are warm."""
-        self.write(self.main.inputs, inputs)
+        self.write(self.main.parameters, inputs)
         times = defaultdict(list)
-        for call in self.main.calls:
-            rounds = [self.seconds(call, _REPEATS) for _ in range(_ROUNDS)]
-            times[call.name].append(float(np.median(rounds)))
+        for step, launches in self._steps:
+            rounds = [self._launch(launches, _REPEATS) for _ in range(_ROUNDS)]
+            times[step.function].append(float(np.median(rounds)))
         return dict(times)

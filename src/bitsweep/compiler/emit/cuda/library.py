@@ -1,75 +1,125 @@
-"""Links a program into a library that TVM's virtual machine loads like any other."""
+"""Builds a GPU's library, which TVM's virtual machine loads like any other."""
 
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.emit.cuda.program import program_of
-from bitsweep.compiler.emit.cuda.tables import IMAGE, SESSION, WEIGHTS, tables
+from bitsweep.compiler.emit.cuda.launcher import CudaLauncher
+from bitsweep.compiler.emit.cuda.tables import ALIGNMENT, HEADERS, IMAGE, tables
+from bitsweep.compiler.emit.library import Library, generating_code
 from bitsweep.compiler.emit.objects import compile_object
-from bitsweep.compiler.passes.generate.add_generation import new_cache
-from bitsweep.results.cuda import CudaProgram, Placed
-from bitsweep.results.decoder import Decoder
+from bitsweep.compiler.emit.wrappers import wrap_entry, wrap_tool
+from bitsweep.compiler.ir.dumps import dump_code
+from bitsweep.compiler.pipeline import lower_to_machine
+from bitsweep.program.entries import state_allocators
+from bitsweep.program.planner import plan_program
+from bitsweep.program.sizes import NotStraightError
+from bitsweep.program.tables import TABLES_FILE
+from bitsweep.program.weights import WeightStore
+from bitsweep.results.program import Buffer, Program
+from bitsweep.results.target import ProbedTarget
+from bitsweep.support.errors import BitsweepError
+from bitsweep.support.files import write_text
 from bitsweep.targets import nvcc
+from bitsweep.targets.gpu_limits import most_shared_bytes
+from bitsweep.targets.machine_code import by_cuda_kernel
 
 _ENTRY = Path(__file__).with_name("tvm_entry.cc")
 _TOOLS = {"use_driver": 1, "run_launches": 3, "read_memory": 3, "write_memory": 3}
 """With how many arguments each takes."""
+_GENERATION = "prefill", "decode"
 
 
-def build_library(lowered: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
-    """Leaves the program and its PTX in the context."""
-    program, weights = program_of(lowered, context)
-    image = nvcc.build_image(program.source, program.arch)
-    context.program, context.ptx = program, image.ptx
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / IMAGE).write_bytes(image.fatbin)
-        (folder / WEIGHTS).write_bytes(weights)
-        (folder / "program.h").write_text(tables(program, context.decoder))
-        shutil.copy(SESSION, folder)
-        compiled = compile_object(context.linker, _ENTRY, folder)
-        entries = tvm.runtime.load_static_library(str(compiled), [])
-    wrappers = _wrappers(program, context.decoder).with_attr("external_mods", [entries])
-    with context.target.host:
-        return relax.build(wrappers, context.target.host)
+class CudaLibrary(Library):
+    """It leaves its program in the context, as an executable alone does not show it."""
+
+    program: Program
+
+    def __init__(self, calls: tvm.IRModule, context: Context) -> None:
+        functions, weights = lower_to_machine(calls, context), WeightStore(ALIGNMENT)
+        with generating_code(context):
+            launcher = CudaLauncher(functions, context)
+            self.program = context.program = _planned(calls, weights, launcher)
+            self._code = self.program.cuda = launcher.code
+            _require_shared_memory(self.program, self._code.arch)
+            self._image = nvcc.build_image(self._code.source, self._code.arch)
+            runtime = self._runtime(weights, context)
+            wrappers = _wrappers(calls, self.program, bool(context.decoder))
+            with context.target.host:
+                module = wrappers.with_attr("external_mods", [runtime])
+                self.executable = relax.build(module, context.target.host)
+
+    def _runtime(self, weights: WeightStore, context: Context) -> tvm.runtime.Module:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / IMAGE).write_bytes(self._image.fatbin)
+            weights.write(folder)
+            (folder / TABLES_FILE).write_text(tables(self.program, context.decoder))
+            for header in HEADERS:
+                shutil.copy(header, folder)
+            compiled = compile_object(context.linker, _ENTRY, folder)
+            return tvm.runtime.load_static_library(str(compiled), [])
+
+    def write_companions(
+        self, path: Path, scratch: Path, digest: str, probed: ProbedTarget
+    ) -> None:
+        write_text(path.with_suffix(".ptx"), self._image.ptx)
+
+    def dump_code(self, path: Path, folder: Path) -> None:
+        dump_code(by_cuda_kernel(self._code.source), folder, ".cu")
 
 
-def _type_of(tensor: Placed) -> relax.TensorType:
-    return relax.TensorType(tensor.shape, tensor.dtype)
+def _planned(calls: tvm.IRModule, weights: WeightStore, launcher: CudaLauncher) -> Program:
+    try:
+        return plan_program(calls, lambda _function: {}, weights, launcher)
+    except NotStraightError:
+        raise BitsweepError(
+            "The model has a size or a branch that depends on its data, as after "
+            "NonMaxSuppression, NonZero or Compress, so it cannot run as one CUDA graph. Export it "
+            "without that step, or compile it for a CPU."
+        ) from None
 
 
-def _wrappers(program: CudaProgram, decoder: Decoder | None) -> tvm.IRModule:
-    """The machine checks the arguments and allocates the results."""
-    builder, main = relax.BlockBuilder(), program.entries["main"]
+def _require_shared_memory(program: Program, arch: str) -> None:
+    limit = most_shared_bytes(arch)
+    for launch in program.launches:
+        if launch.shared_bytes > limit:
+            raise BitsweepError(
+                f"{launch.kernel} needs {launch.shared_bytes:,} bytes of shared memory, and {arch} "
+                f"has {limit:,}. Compile the model for a GPU that has more, or for a CPU."
+            )
 
-    def write(name: str, entry: str, types: list[Any], results: list[Placed], *kept: int) -> None:
-        arguments = [relax.Var(f"input{index}", each) for index, each in enumerate(types)]
-        outputs = list(map(_type_of, results))
-        with builder.function(name, arguments):
-            own = outputs if outputs[1:] else outputs[0]
-            result = builder.emit(relax.call_dps_packed(f"bitsweep_{entry}", arguments, own))
-            builder.emit_func_output([result, *(arguments[i] for i in kept)] if kept else result)
 
-    write("main", "run", list(map(_type_of, main.inputs)), main.results)
-    if decoder:
-        logits, first = program.entries["decode"].results, relax.TensorType([1], "int64")
-        cache = relax.TensorType(decoder.cache_shape, "float32")
-        for name, rows in (("prefill", tirx.Var("n", "int64")), ("decode", 1)):
-            tokens = relax.TensorType([1, rows], "int64")
-            write(name, "extend_cache", [tokens, first, cache], logits, 2)
-        tokens = relax.TensorType([1, tirx.Var("n", "int64")], "int64")
-        write("extend", "extend_own_cache", [tokens, first], logits)
-        builder.add_func(new_cache(decoder), "new_cache")
-    for name, count in _TOOLS.items():
-        arguments = [relax.Var(f"input{index}", relax.AnyType()) for index in range(count)]
-        with builder.function(name, arguments, pure=False):
-            entry = relax.ExternFunc(f"bitsweep_{name}")
-            call = tvm.ir.Call(entry, arguments, ty_args=[relax.AnyType()])
-            builder.emit_func_output(builder.emit(call))
+def _wrappers(calls: tvm.IRModule, program: Program, generates: bool) -> tvm.IRModule:
+    builder = relax.BlockBuilder(state_allocators(calls))
+    for name in program.entries:
+        if not (generates and name in _GENERATION):
+            wrap_entry(builder, calls[name], program, name)
+    if generates:
+        _wrap_generation(builder, program)
+    for name, argument_count in _TOOLS.items():
+        wrap_tool(builder, name, argument_count)
     return builder.get()
+
+
+def _wrap_generation(builder: relax.BlockBuilder, program: Program) -> None:
+    """The runtime cuts any number of tokens to fit the entries. `extend` uses its own cache."""
+
+    def type_of(buffer: Buffer) -> relax.TensorType:
+        return relax.TensorType(buffer.shape_at(), buffer.dtype)
+
+    decode = program.entries["decode"]
+    _, first, cache = map(type_of, decode.parameters)
+    for name in (*_GENERATION, "extend"):
+        rows = 1 if name == "decode" else tirx.Var("n", "int64")
+        caches = [] if name == "extend" else [relax.Var("cache", cache)]
+        tokens = relax.Var("input_ids", relax.TensorType([1, rows], "int64"))
+        arguments = [tokens, relax.Var("first", first), *caches]
+        with builder.function(name, arguments):
+            call = relax.call_dps_packed("bitsweep_extend", arguments, type_of(decode.outputs[0]))
+            logits = builder.emit(call)
+            builder.emit_func_output([logits, *caches] if caches else logits)

@@ -11,27 +11,22 @@
 #include <tuple>
 #include <vector>
 
-namespace {
-enum Space { NUMBER, ARENA, WEIGHTS, CACHE };
-
-struct Argument { Space space; uint64_t value; };
-struct Tensor { Argument start; size_t bytes; };
+// Each of its call's operands is one argument: a NUMBER's `offset`, or an address.
 struct Launch {
   const char* kernel;
   unsigned grid[3], block[3], shared_bytes;
   bool overlaps;
-  std::vector<Argument> arguments;
 };
-struct Entry { int first, count; std::vector<Tensor> inputs, outputs; };
-struct Program {
-  const void *image, *weights;
-  size_t weights_bytes, arena_bytes;
-  const Launch* launches;
-  int launch_count;
-  Entry main, prefill, decode;
-  size_t cache_bytes;
-  int64_t positions, vocabulary;
+#include "program-types.h"
+
+namespace {
+// A language model's two entries, by their numbers, and its limits.
+struct Generation { int prefill, decode; int64_t positions, vocabulary; };
+struct Model {
+  const Program& program;
+  const void* image;
   std::map<long long, const char*> fault_messages;
+  Generation generation;
 };
 
 // The arena starts with this. The first guard that meets a bad value, such as an index outside its
@@ -88,10 +83,12 @@ class Driver {
 // Every call leaves the thread's current GPU as it was.
 class Session {
  public:
-  explicit Session(const Program& program, const Driver& driver = Driver())
-      : Session(program, driver, driver.current_device()) {}
-  Session(const Program& program, const Driver& driver, int device)
-      : program_(program), cu_(driver), launches_(program.launches, program.launches + program.launch_count) {
+  explicit Session(const Model& model, const Driver& driver = Driver())
+      : Session(model, driver, driver.current_device()) {}
+  Session(const Model& model, const Driver& driver, int device)
+      : model_(model), program_(model.program), cu_(driver),
+        calls_(program_.calls, program_.calls + program_.call_count),
+        states_(program_.state_count), own_states_(states_), staged_states_(states_) {
     cu_("cuDeviceGet", &device_, device);
     cu_("cuDevicePrimaryCtxRetain", &context_, device_);
     try {
@@ -100,14 +97,14 @@ class Session {
       stream_ = own_stream_;
       cu_("cuStreamCreate", &recorder_, kNonBlocking);
       for (Handle& event : events_) cu_("cuEventCreate", &event, 0u);
-      cu_("cuMemAlloc_v2", &bases_[ARENA], program.arena_bytes);
-      cu_("cuMemAlloc_v2", &bases_[WEIGHTS], program.weights_bytes);
-      if (program.cache_bytes) cu_("cuMemAlloc_v2", &own_cache_, program.cache_bytes);
-      bases_[CACHE] = own_cache_;
-      copy(pointer({WEIGHTS, 0}), program.weights, program.weights_bytes);
+      cu_("cuMemAlloc_v2", &bases_[ARENA], program_.arena_bytes);
+      cu_("cuMemAlloc_v2", &bases_[WEIGHTS], program_.weights_bytes);
+      for (int i = 0; i < program_.state_count; ++i) cu_("cuMemAlloc_v2", &own_states_[i], bytes(program_.operands[i]));
+      states_ = own_states_;
+      copy(pointer(WEIGHTS, 0), program_.weights, program_.weights_bytes);
       clear_fault();
-      const Handle module = load(program.image);
-      for (const Launch& launch : launches_) kernels_.push_back(kernel(module, launch));
+      const Handle module = load(model.image);
+      for (const Call& call : calls_) kernels_.push_back(kernel(module, call.launch));
       cu_("cuStreamSynchronize", stream_);
     } catch (...) {
       release();
@@ -121,17 +118,23 @@ class Session {
   // for that one, but not for other sessions.
   void use_stream(Handle stream) { stream_ = stream ? stream : own_stream_; }
 
-  // The buffers may be in the host's memory or in the GPU's.
-  void run(const Entry& entry, const void* const* inputs, void* const* outputs) {
+  // The buffers may be in the host's memory or in the GPU's. A state must be in the GPU's, or else
+  // be null for the session's own.
+  void run(int number, const void* const* parameters, void* const* outputs) {
     const Current current(*this);
-    for (const Tensor& each : entry.inputs) copy(pointer(each.start), *inputs++, each.bytes);
+    const Entry& entry = program_.entries[number];
+    const Operand* buffer = program_.operands + entry.first_operand;
+    for (int i = 0; i < entry.parameters; ++i, ++buffer) {
+      if (buffer->space == STATE) use_state(buffer->offset, parameters[i]);
+      else copy(pointer(*buffer), parameters[i], bytes(*buffer));
+    }
     if (entry.count) cu_("cuGraphLaunch", graph(entry.first, entry.count, 1), stream_);
-    for (const Tensor& each : entry.outputs) copy(*outputs++, pointer(each.start), each.bytes);
-    if (!program_.fault_messages.empty()) copy(&fault_, pointer({ARENA, 0}), sizeof fault_);
+    for (int i = 0; i < entry.outputs; ++i, ++buffer) copy(outputs[i], pointer(*buffer), bytes(*buffer));
+    if (!model_.fault_messages.empty()) copy(&fault_, pointer(ARENA, 0), sizeof fault_);
     cu_("cuStreamSynchronize", stream_);
     if (fault_.number) {
       char message[512];
-      snprintf(message, sizeof message, program_.fault_messages.at(fault_.number), fault_.value, fault_.low, fault_.high);
+      snprintf(message, sizeof message, model_.fault_messages.at(fault_.number), fault_.value, fault_.low, fault_.high);
       clear_fault();
       throw std::invalid_argument(message);
     }
@@ -140,25 +143,24 @@ class Session {
   // Reads tokens from position `first` on, and gives the logits after the last. A `cache` must be
   // in the GPU's memory; without one the session's own is used, whose length it knows.
   void extend(const int64_t* tokens, int64_t count, int64_t first, void* logits, void* cache = nullptr) {
-    if (count < 1 || first < 0 || first > program_.positions - count) {
-      throw std::invalid_argument("the model takes from 1 to " + std::to_string(program_.positions) + " tokens in all");
+    const Generation& generation = model_.generation;
+    if (count < 1 || first < 0 || first > generation.positions - count) {
+      throw std::invalid_argument("the model takes from 1 to " + std::to_string(generation.positions) + " tokens in all");
     }
-    if (std::any_of(tokens, tokens + count, [&](int64_t each) { return each < 0 || each >= program_.vocabulary; })) {
-      throw std::invalid_argument("a token must be below " + std::to_string(program_.vocabulary));
+    if (std::any_of(tokens, tokens + count, [&](int64_t each) { return each < 0 || each >= generation.vocabulary; })) {
+      throw std::invalid_argument("a token must be below " + std::to_string(generation.vocabulary));
     }
     if (!cache && first > cached_tokens_) {
       throw std::invalid_argument("the position is " + std::to_string(first) + ", and the cache holds " +
                                   std::to_string(cached_tokens_) + " tokens");
     }
     if (!cache) cached_tokens_ = first;
-    const uint64_t wanted = cache ? reinterpret_cast<uint64_t>(cache) : own_cache_;
-    if (wanted != bases_[CACHE]) forget_graphs(), bases_[CACHE] = wanted;
-    const Entry& entry = count == 1 ? program_.decode : program_.prefill;
-    const int64_t rows = entry.inputs[0].bytes / sizeof(int64_t);
+    const int entry = count == 1 ? generation.decode : generation.prefill;
+    const int64_t rows = bytes(program_.operands[program_.entries[entry].first_operand]) / sizeof(int64_t);
     for (int64_t done = 0; done < count; done += rows, first += rows) {
       std::vector<int64_t> part(tokens + done, tokens + std::min(count, done + rows));
       part.resize(rows, -1);
-      const void* inputs[] = {part.data(), &first};
+      const void* inputs[] = {part.data(), &first, cache};
       run(entry, inputs, &logits);
     }
     if (!cache) cached_tokens_ += count;
@@ -166,7 +168,7 @@ class Session {
 
   // Runs some launches on whatever the arena holds, and gives their seconds by the GPU's clock.
   double seconds(int first, int count, int repeats) {
-    if (first < 0 || count < 0 || first > program_.launch_count - count || repeats < 1) {
+    if (first < 0 || count < 0 || first > program_.call_count - count || repeats < 1) {
       throw std::invalid_argument("the program has no such launches");
     }
     const Current current(*this);
@@ -181,13 +183,16 @@ class Session {
     return milliseconds / 1e3 / repeats;
   }
 
-  void* pointer(Argument at) const { return reinterpret_cast<void*>(bases_[at.space] + at.value); }
+  void* pointer(int space, uint64_t offset) const {
+    return reinterpret_cast<void*>(space == STATE ? states_[offset] : bases_[space] + offset);
+  }
 
-  // Room on the GPU for a cache that the caller keeps in the host's memory.
-  void* staged_cache() {
+  // Room on the GPU for a state that the caller keeps in the host's memory.
+  void* staged_state(int number) {
     const Current current(*this);
-    if (!staged_cache_) cu_("cuMemAlloc_v2", &staged_cache_, program_.cache_bytes);
-    return reinterpret_cast<void*>(staged_cache_);
+    uint64_t& staged = staged_states_.at(number);
+    if (!staged) cu_("cuMemAlloc_v2", &staged, bytes(program_.operands[number]));
+    return reinterpret_cast<void*>(staged);
   }
 
   void copy_now(void* to, const void* from, size_t bytes) {
@@ -200,7 +205,7 @@ class Session {
   void replace(int index, Handle module, const Launch& launch) {
     const Current current(*this);
     kernels_.at(index) = kernel(module, launch);
-    launches_[index] = launch;
+    calls_[index].launch = launch;
     forget_graphs();
   }
 
@@ -222,6 +227,15 @@ class Session {
     }
   };
 
+  void* pointer(const Operand& operand) const { return pointer(operand.space, operand.offset); }
+  size_t bytes(const Operand& operand) const { return operand_bytes(&operand, program_.sizes); }
+
+  // A graph holds the addresses that it was recorded with.
+  void use_state(int number, const void* given) {
+    const uint64_t wanted = given ? reinterpret_cast<uint64_t>(given) : own_states_[number];
+    if (wanted != states_[number]) forget_graphs(), states_[number] = wanted;
+  }
+
   Handle kernel(Handle module, const Launch& launch) {
     Handle found = nullptr;
     cu_("cuModuleGetFunction", &found, module, launch.kernel);
@@ -235,13 +249,14 @@ class Session {
 
   void clear_fault() {
     fault_ = {};
-    if (!program_.fault_messages.empty()) copy_now(pointer({ARENA, 0}), &fault_, sizeof fault_);
+    if (!model_.fault_messages.empty()) copy_now(pointer(ARENA, 0), &fault_, sizeof fault_);
   }
 
   void record(int index, bool is_first) {
-    const Launch& launch = launches_[index];
+    const Call& call = calls_[index];
+    const Launch& launch = call.launch;
     std::vector<void*> values, places;
-    for (Argument each : launch.arguments) values.push_back(pointer(each));
+    for (int i = 0; i < call.count; ++i) values.push_back(pointer(program_.operands[call.first + i]));
     for (void*& each : values) places.push_back(&each);
     places.push_back(nullptr);
     LaunchAttribute overlap = {kProgrammaticSerialization, 0, {1}};
@@ -280,7 +295,10 @@ class Session {
     if (cu_.attempt("cuCtxPushCurrent_v2", context_)) return;
     forget_graphs();
     for (Handle module : modules_) cu_.attempt("cuModuleUnload", module);
-    for (uint64_t memory : {bases_[ARENA], bases_[WEIGHTS], own_cache_, staged_cache_}) {
+    std::vector<uint64_t> memories = {bases_[ARENA], bases_[WEIGHTS]};
+    memories.insert(memories.end(), own_states_.begin(), own_states_.end());
+    memories.insert(memories.end(), staged_states_.begin(), staged_states_.end());
+    for (uint64_t memory : memories) {
       if (memory) cu_.attempt("cuMemFree_v2", memory);
     }
     for (Handle event : events_) {
@@ -293,14 +311,16 @@ class Session {
     cu_.attempt("cuDevicePrimaryCtxRelease_v2", device_);
   }
 
+  const Model& model_;
   const Program& program_;
   const Driver cu_;
-  std::vector<Launch> launches_;
+  std::vector<Call> calls_;
+  std::vector<uint64_t> states_, own_states_, staged_states_;
   std::vector<Handle> kernels_, modules_;
   std::map<std::tuple<int, int, int>, Handle> graphs_;
   int device_ = 0;
   Handle context_ = nullptr, own_stream_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
-  uint64_t bases_[4] = {}, own_cache_ = 0, staged_cache_ = 0;
+  uint64_t bases_[STATE] = {};
   int64_t cached_tokens_ = 0;
   Fault fault_ = {};
 };

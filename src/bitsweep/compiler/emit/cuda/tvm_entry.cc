@@ -12,7 +12,7 @@ std::mutex sessions_mutex;
 std::optional<Driver> driver;
 std::map<int, Session> sessions;
 
-struct Call {
+struct Request {
   const TVMFFIAny* arguments;
   int count;
   TVMFFIAny* result;
@@ -29,7 +29,7 @@ const DLTensor& tensor(const TVMFFIAny& value) {
 }
 
 // On the GPU that holds the call's tensors, or else the current one, and on TVM's stream for it.
-Session& session_for(const Call& call) {
+Session& session_for(const Request& call) {
   if (!driver) driver.emplace();
   std::optional<int> device;
   for (int i = 0; i < call.count; ++i) {
@@ -39,7 +39,7 @@ Session& session_for(const Call& call) {
     device = given->device.device_id;
   }
   if (!device) device = driver->current_device();
-  Session& session = sessions.try_emplace(*device, kProgram, *driver, *device).first->second;
+  Session& session = sessions.try_emplace(*device, MODEL, *driver, *device).first->second;
   session.use_stream(TVMFFIEnvGetStream(kDLCUDA, *device));
   return session;
 }
@@ -59,24 +59,38 @@ std::vector<int64_t> numbers(Session& session, const TVMFFIAny& value) {
   return all;
 }
 
-// The call takes the tokens and the first one's position, and its last argument gets the logits.
-void extend(Session& session, const Call& call, void* cache) {
-  const std::vector<int64_t> tokens = numbers(session, call.arguments[0]);
-  const int64_t first = numbers(session, call.arguments[1]).at(0);
-  session.extend(tokens.data(), tokens.size(), first, data(call.arguments[call.count - 1]), cache);
-}
+// A state in the host's memory travels to the GPU and back.
+class Staging {
+ public:
+  explicit Staging(Session& session) : session_(session) {}
+
+  void* on_gpu(int number, const TVMFFIAny& state) {
+    if (tensor(state).device.device_type == kDLCUDA) return data(state);
+    staged_.emplace(number, state);
+    session_.copy_now(session_.staged_state(number), data(state), bytes(state));
+    return session_.staged_state(number);
+  }
+
+  void copy_back() {
+    for (const auto& [number, state] : staged_) session_.copy_now(data(state), session_.staged_state(number), bytes(state));
+  }
+
+ private:
+  Session& session_;
+  std::map<int, TVMFFIAny> staged_;
+};
 
 void* in_memory(const Session& session, const TVMFFIAny* arguments) {
   const auto space = static_cast<Space>(arguments[0].v_int64);
-  const size_t size = space == ARENA ? kProgram.arena_bytes : space == WEIGHTS ? kProgram.weights_bytes : 0;
+  const size_t size = space == ARENA ? PROGRAM.arena_bytes : space == WEIGHTS ? PROGRAM.weights_bytes : 0;
   const uint64_t offset = arguments[1].v_int64;
   if (offset > size || bytes(arguments[2]) > size - offset) throw std::invalid_argument("that lies outside the session");
-  return session.pointer({space, offset});
+  return session.pointer(space, offset);
 }
 }  // namespace
 
 #define ENTRY(name)                                                                                           \
-  static void name(const Call& call);                                                                         \
+  static void name(const Request& call);                                                                      \
   extern "C" int __tvm_ffi_bitsweep_##name(void*, const TVMFFIAny* arguments, int count, TVMFFIAny* result) { \
     try {                                                                                                     \
       const std::lock_guard<std::mutex> lock(sessions_mutex);                                                 \
@@ -89,26 +103,35 @@ void* in_memory(const Session& session, const TVMFFIAny* arguments) {
     }                                                                                                         \
     return -1;                                                                                                \
   }                                                                                                           \
-  static void name(const Call& call)
+  static void name(const Request& call)
 
+// The entry's number comes before its parameters and its outputs.
 ENTRY(run) {
-  const size_t inputs = kProgram.main.inputs.size();
-  std::vector<void*> buffers;
-  for (size_t i = 0; i < inputs + kProgram.main.outputs.size(); ++i) buffers.push_back(data(call.arguments[i]));
-  session_for(call).run(kProgram.main, buffers.data(), buffers.data() + inputs);
-}
-
-// A cache in the host's memory travels to the GPU and back.
-ENTRY(extend_cache) {
   Session& session = session_for(call);
-  void* cache = data(call.arguments[2]);
-  if (tensor(call.arguments[2]).device.device_type == kDLCUDA) return extend(session, call, cache);
-  session.copy_now(session.staged_cache(), cache, kProgram.cache_bytes);
-  extend(session, call, session.staged_cache());
-  session.copy_now(cache, session.staged_cache(), kProgram.cache_bytes);
+  Staging staging(session);
+  const int number = call.arguments[0].v_int64;
+  const Entry& entry = ENTRIES[number];
+  std::vector<void*> buffers;
+  for (int i = 0; i < entry.parameters + entry.outputs; ++i) {
+    const Operand& operand = OPERANDS[entry.first_operand + i];
+    const TVMFFIAny& given = call.arguments[1 + i];
+    const bool is_state = i < entry.parameters && operand.space == STATE;
+    buffers.push_back(is_state ? staging.on_gpu(operand.offset, given) : data(given));
+  }
+  session.run(number, buffers.data(), buffers.data() + entry.parameters);
+  staging.copy_back();
 }
 
-ENTRY(extend_own_cache) { extend(session_for(call), call, nullptr); }
+// It takes the tokens, the first one's position and perhaps a cache. Its last argument gets the logits.
+ENTRY(extend) {
+  Session& session = session_for(call);
+  Staging staging(session);
+  void* cache = call.count == 4 ? staging.on_gpu(0, call.arguments[2]) : nullptr;
+  const std::vector<int64_t> tokens = numbers(session, call.arguments[0]);
+  const int64_t first = numbers(session, call.arguments[1]).at(0);
+  session.extend(tokens.data(), tokens.size(), first, data(call.arguments[call.count - 1]), cache);
+  staging.copy_back();
+}
 
 // The rest are for bitsweep's own checks and timing.
 ENTRY(use_driver) {

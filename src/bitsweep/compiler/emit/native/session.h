@@ -17,27 +17,10 @@ typedef struct { int32_t tag, padding; union { int64_t number; void *pointer; };
 typedef int (*Kernel)(void *self, Value *arguments, int32_t count, Value *result);
 enum { CPU_DEVICE = 1, NUMBER_TAG = 1, TENSOR_TAG = 7, ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
 
-typedef enum { ARENA, WEIGHTS, GIVEN, NUMBER } Space;
-/* `offset` counts bytes, or the caller's buffers. `shape` is a position among the sizes, as is a
- * NUMBER's value. */
-typedef struct { int64_t offset; int32_t shape; uint8_t space, rank, code, bits; } Operand;
-/* Without a kernel, it copies its first operand to its second. The lengths of its parallel loops
- * are among the sizes. */
-typedef struct { Kernel kernel; int32_t first, count, loops, loop_count; } Call;
-/* `resize` writes the sizes that follow from the open ones. */
-typedef struct {
-  int32_t first, count, first_operand, operands;
-  void (*resize)(const int64_t *open, int64_t *sizes);
-} Entry;
-typedef struct {
-  const char *weights;
-  size_t weights_bytes, arena_bytes;
-  const Entry *entries;
-  const Call *calls;
-  const Operand *operands;
-  const int64_t *sizes;
-  int32_t operand_count, size_count;
-} Program;
+/* Without a kernel, a call copies its first operand to its second. The lengths of its parallel
+ * loops are among the sizes, as is the value of a NUMBER. */
+typedef struct { Kernel kernel; int32_t loops, loop_count; } Launch;
+#include "program-types.h"
 
 typedef struct {
   Pool pool;
@@ -46,16 +29,16 @@ typedef struct {
   Tensor *tensors;
   Value *values;
   int64_t *sizes;
-  const Call *call;
+  const Launch *launch;
   int launches;
 } Session;
 
 static _Thread_local Session *running;
 
 static int session_launch(Session *session, Task task, void *data) {
-  const Call *call = session->call;
-  const int has_loops = call && call->loop_count;
-  const int64_t steps = has_loops ? session->sizes[call->loops + session->launches++ % call->loop_count] : 0;
+  const Launch *launch = session->launch;
+  const int has_loops = launch && launch->loop_count;
+  const int64_t steps = has_loops ? session->sizes[launch->loops + session->launches++ % launch->loop_count] : 0;
   return pool_launch(&session->pool, task, data, steps);
 }
 
@@ -89,44 +72,44 @@ static Session *session_open(const Program *program, int threads) {
   madvise(arena, program->arena_bytes + -program->arena_bytes % HUGE_PAGE, MADV_HUGEPAGE);
   memcpy(session->sizes, program->sizes, program->size_count * sizeof(int64_t));
   for (int i = 0; i < program->operand_count; ++i) {
-    const Operand *own = program->operands + i;
-    char *base = own->space == WEIGHTS ? (char *)program->weights : arena;
-    session->tensors[i] = (Tensor){base + own->offset, CPU_DEVICE, 0, own->rank, own->code, own->bits, 1,
-                                   session->sizes + own->shape, NULL, 0};
-    session->values[i].tag = own->space == NUMBER ? NUMBER_TAG : TENSOR_TAG;
+    const Operand *operand = program->operands + i;
+    char *base = operand->space == WEIGHTS ? (char *)program->weights : arena;
+    session->tensors[i] = (Tensor){base + operand->offset, CPU_DEVICE, 0, operand->rank, operand->code, operand->bits, 1,
+                                   session->sizes + operand->shape, NULL, 0};
+    session->values[i].tag = operand->space == NUMBER ? NUMBER_TAG : TENSOR_TAG;
     session->values[i].pointer = session->tensors + i;
   }
   return session;
 }
 
-static size_t tensor_bytes(const Tensor *tensor) {
-  size_t bytes = (tensor->bits + 7) / 8;
-  for (int axis = 0; axis < tensor->rank; ++axis) bytes *= tensor->shape[axis];
-  return bytes;
-}
-
-/* `given` holds the inputs and then the outputs. `seconds`, if not NULL, gets each call's time. */
-static int session_run(Session *session, int number, const int64_t *open, void *const *given, double *seconds) {
+/* `given` holds the parameters and then the outputs. `seconds`, if not NULL, gets each call's time. */
+static int session_run(Session *session, int number, const int64_t *dimensions, void *const *given, double *seconds) {
   const Program *program = session->program;
   const Entry *entry = program->entries + number;
-  entry->resize(open, session->sizes);
+  entry->resize(dimensions, session->sizes);
+  void *states[program->state_count + 1];
+  for (int i = 0; i < entry->parameters; ++i) {
+    const Operand *parameter = program->operands + entry->first_operand + i;
+    if (parameter->space == STATE) states[parameter->offset] = given[i];
+  }
   for (int i = entry->first_operand; i < entry->first_operand + entry->operands; ++i) {
-    const Operand *own = program->operands + i;
-    if (own->space == GIVEN) session->tensors[i].data = given[own->offset];
-    if (own->space == NUMBER) session->values[i].number = session->sizes[own->shape];
+    const Operand *operand = program->operands + i;
+    if (operand->space == GIVEN) session->tensors[i].data = given[operand->offset];
+    if (operand->space == STATE) session->tensors[i].data = states[operand->offset];
+    if (operand->space == NUMBER) session->values[i].number = session->sizes[operand->shape];
   }
   int status = 0;
   running = session;
   for (int i = 0; i < entry->count && !status; ++i) {
-    const Call *call = session->call = program->calls + entry->first + i;
+    const Call *call = program->calls + entry->first + i;
     const Tensor *tensors = session->tensors + call->first;
     const double started = seconds ? seconds_now() : 0;
     Value result = {0};
-    session->launches = 0;
-    if (call->kernel) status = call->kernel(NULL, session->values + call->first, call->count, &result);
-    else memcpy(tensors[1].data, tensors[0].data, tensor_bytes(tensors));
+    session->launch = &call->launch, session->launches = 0;
+    if (call->launch.kernel) status = call->launch.kernel(NULL, session->values + call->first, call->count, &result);
+    else memcpy(tensors[1].data, tensors[0].data, operand_bytes(program->operands + call->first, session->sizes));
     if (seconds) seconds[i] = seconds_now() - started;
   }
-  running = NULL, session->call = NULL;
+  running = NULL, session->launch = NULL;
   return status;
 }

@@ -86,7 +86,7 @@ static int is_readable(const TVMFFIAny *value) {
   return tensor->device.device_type == kDLCPU && (uintptr_t)data_of(value) % ALIGNMENT == 0;
 }
 
-/* The entry's number and its open sizes come before its tensors. */
+/* The entry's number and its dynamic dimensions come before its tensors. */
 static int run(const TVMFFIAny *arguments, int count, double *seconds) {
   int64_t numbers[count];
   void *given[count];

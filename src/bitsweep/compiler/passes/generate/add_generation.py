@@ -18,6 +18,7 @@ from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.ranges import Ranges, with_ranges
 from bitsweep.compiler.passes.generate.emit_attention import attention_call
+from bitsweep.program.entries import with_states
 from bitsweep.results.compilation import Work
 from bitsweep.results.decoder import Decoder
 
@@ -39,20 +40,9 @@ def add_generation(context: Context) -> tvm.transform.Pass:
         for name, function in functions.items():
             own = function.with_attr("global_symbol", name)
             module[name] = relax.utils.copy_with_new_vars(own)
-        if not context.backend.prefill_rows:
-            module["new_cache"] = new_cache(decoder)
         return relax.transform.Normalize()(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="AddGeneration")
-
-
-def new_cache(decoder: Decoder) -> relax.Function:
-    """Nothing is written to it, so memory is used only as tokens arrive."""
-    builder = relax.BlockBuilder()
-    with builder.function("new_cache", [], {"relax.force_pure": True}):
-        shape = relax.ShapeExpr(decoder.cache_shape)
-        builder.emit_func_output(builder.emit(relax.op.builtin.alloc_tensor(shape, "float32", 0)))
-    return builder.get()["new_cache"]
 
 
 def _specialized(body: relax.Function, name: str) -> relax.Function:
@@ -118,7 +108,8 @@ class _Writer:
         body = relax.SeqExpr([relax.DataflowBlock(self._bindings)], result)
         parameters = [tokens, first, given] if is_cached else [tokens]
         function = relax.Function(parameters, body, result.ty, True, self._body.attrs)
-        return function.with_attr("num_input", len(parameters))
+        function = function.with_attr("num_input", len(parameters))
+        return with_states(function, given.name) if is_cached else function
 
     def _parted(self, rows: Var) -> tuple[list[relax.Binding], list[relax.Binding]]:
         """Those that lead to the final state, and those that read its rows."""

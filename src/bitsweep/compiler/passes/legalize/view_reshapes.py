@@ -4,7 +4,8 @@ import tvm
 from tvm import relax
 from tvm.ir import Call, Expr, Var
 
-from bitsweep.compiler.ir.graph import Graph, entries_of
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.program.entries import entries_of
 
 
 def view_reshapes() -> tvm.transform.Pass:

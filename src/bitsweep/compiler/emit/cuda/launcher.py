@@ -1,11 +1,11 @@
-"""Each TIR function as CUDA source, and as the launches that one call of it makes.
+"""A GPU's step is the launches that one call of a function makes, of kernels in CUDA source.
 
 TVM's own lowering may launch several kernels, in loops. All sizes are known, so its host code is
 run here, once.
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -18,9 +18,12 @@ from tvm.tirx.build import codegen_build
 from tvm_ffi import structural_map
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.ir.guards import fault_of
+from bitsweep.compiler.emit.cuda.tables import ALIGNMENT
+from bitsweep.compiler.ir.guards import FAULT_WORDS, fault_of
 from bitsweep.compiler.ir.launch import CudaKernel
-from bitsweep.results.cuda import Launch, Placed, Space
+from bitsweep.compiler.ir.markers import MARKER_FUNCTION
+from bitsweep.program.planner import Arena, Launcher
+from bitsweep.results.program import Buffer, CudaCode, Launch, Space, Step
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.nvcc import capability_of
 
@@ -29,38 +32,52 @@ _AFTER_THE_SPLIT = "tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16St
 """They prepare the host code for LLVM."""
 _SHARED = "tirx.use_dyn_shared_memory"
 _FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
-Allocate = Callable[[int], int]
-"""Gives the offset of so many bytes of the arena."""
+_FAULT = Buffer(space="arena", offset=0, shape=(FAULT_WORDS,), dtype="int64")
+"""Where every guard reports, and the session looks."""
 
 
-class Functions:
+class CudaLauncher(Launcher):
+    fixed_addresses, reserved_bytes, ignored = True, ALIGNMENT, (MARKER_FUNCTION,)
+
     def __init__(self, module: tvm.IRModule, context: Context) -> None:
-        functions = {
-            var.name_hint: each
-            for var, each in module.functions_items()
-            if isinstance(each, tirx.PrimFunc)
-        }
-        self._ours = {n: kernel for n, each in functions.items() if (kernel := CudaKernel.of(each))}
-        others = {name: each for name, each in functions.items() if name not in self._ours}
-        self.guards = {name: fault for name, each in others.items() if (fault := fault_of(each))}
-        self._hosts, theirs = _split(others, context)
-        self._overlaps = capability_of(context.backend.machine.name) >= 90
-        helpers = dict.fromkeys(text for each in self._ours.values() for text in each.helpers)
-        own = (each.source(f"{name}_kernel") for name, each in self._ours.items())
-        self.source = "\n".join([context.backend.prelude(), *helpers, *own, theirs])
-
-    def launches(self, name: str, tensors: Sequence[Placed], allocate: Allocate) -> list[Launch]:
-        if not (own := self._ours.get(name)):
-            return list(_HostCode(self._hosts[name], tensors, allocate).run())
-        launch = Launch(
-            kernel=f"{name}_kernel",
-            grid=(own.blocks, 1, 1),
-            block=(own.threads, 1, 1),
-            shared_bytes=own.shared_bytes,
-            overlaps=self._overlaps,
-            arguments=[(each.space, each.offset) for each in tensors],
+        self._kernels: dict[str, CudaKernel] = {}
+        lowered_by_tvm: dict[str, tirx.PrimFunc] = {}
+        for var, function in module.functions_items():
+            if not isinstance(function, tirx.PrimFunc):
+                continue
+            if kernel := CudaKernel.of(function):
+                self._kernels[var.name_hint] = kernel
+            else:
+                lowered_by_tvm[var.name_hint] = function
+        faults = {name: fault_of(function) for name, function in lowered_by_tvm.items()}
+        self._guards = {name: fault for name, fault in faults.items() if fault}
+        self._hosts, source_by_tvm = _split(lowered_by_tvm, context)
+        helpers = (text for kernel in self._kernels.values() for text in kernel.helpers)
+        sources = (kernel.source(f"{name}_kernel") for name, kernel in self._kernels.items())
+        parts = context.backend.prelude(), *dict.fromkeys(helpers), *sources, source_by_tvm
+        self.code = CudaCode(
+            arch=context.backend.machine.name,
+            source="\n".join(parts),
+            fault_messages=dict(self._guards.values()),
         )
-        return [launch]
+
+    def complete(self, step: Step, arena: Arena) -> None:
+        if step.function in self._guards:
+            step.operands[-1] = _FAULT
+            step.results.pop()
+        kernel = self._kernels.get(step.function)
+        if not kernel:
+            step.launches = list(_HostCode(self._hosts[step.function], step.operands, arena).run())
+            return
+        launch = Launch(
+            kernel=f"{step.function}_kernel",
+            grid=(kernel.blocks, 1, 1),
+            block=(kernel.threads, 1, 1),
+            shared_bytes=kernel.shared_bytes,
+            overlaps=capability_of(self.code.arch) >= 90,
+            arguments=[(operand.space, operand.offset) for operand in step.operands],
+        )
+        step.launches = [launch]
 
 
 def _split(
@@ -84,15 +101,13 @@ def _split(
 
 
 class _HostCode:
-    def __init__(
-        self, function: tirx.PrimFunc, tensors: Sequence[Placed], allocate: Allocate
-    ) -> None:
-        self._function, self._allocate, self._analyzer = function, allocate, Analyzer()
+    def __init__(self, function: tirx.PrimFunc, tensors: Sequence[Buffer], arena: Arena) -> None:
+        self._function, self._arena, self._analyzer = function, arena, Analyzer()
         self._numbers: dict[Var, Expr] = {}
         self._pointers: dict[Var, tuple[Space, int]] = {}
         for buffer, tensor in zip(function.params, tensors, strict=True):
             self._pointers[buffer] = tensor.space, tensor.offset
-            sizes = zip([*buffer.shape, buffer.elem_offset], [*tensor.shape, 0], strict=True)
+            sizes = zip([*buffer.shape, buffer.elem_offset], [*tensor.shape_at(), 0], strict=True)
             self._numbers |= {
                 name: tirx.const(size, name.ty.dtype)
                 for name, size in sizes
@@ -134,7 +149,7 @@ class _HostCode:
             case tirx.AllocBuffer(buffer=buffer):
                 count = prod(self._number(size).value for size in buffer.shape)
                 size = count * tvm.DataType(str(buffer.dtype)).itemsize
-                self._pointers[buffer] = "arena", self._allocate(size)
+                self._pointers[buffer] = "arena", self._arena.allocate(size)
             case tirx.DeclBuffer():
                 self._pointers[statement.buffer] = self._argument(statement.data)
             case tirx.For(loop_var=counter):
