@@ -174,11 +174,11 @@ class _Search:
 
 def best_of(trials: Sequence[Trial]) -> Trial:
     """The fastest, unless it has collapsed or one that is nearly as fast is more accurate."""
-    sound = [each for each in trials if each.snr_db >= _COLLAPSED_DB] or trials
-    fastest = min(each.ms for each in sound)
-    fast = [each for each in sound if each.ms <= _NEARLY_AS_FAST * fastest]
-    enough = min(max(each.snr_db for each in fast) - _SAME_DB, _FAITHFUL_DB)
-    return min((each for each in fast if each.snr_db >= enough), key=lambda each: each.ms)
+    sound = [trial for trial in trials if trial.snr_db >= _COLLAPSED_DB] or trials
+    fastest = min(trial.ms for trial in sound)
+    fast = [trial for trial in sound if trial.ms <= _NEARLY_AS_FAST * fastest]
+    enough = min(max(trial.snr_db for trial in fast) - _SAME_DB, _FAITHFUL_DB)
+    return min((trial for trial in fast if trial.snr_db >= enough), key=lambda trial: trial.ms)
 
 
 def _recipes(precision: Precision) -> list[_Recipe]:
@@ -186,7 +186,7 @@ def _recipes(precision: Precision) -> list[_Recipe]:
     is_narrow = bool(precision.weights and precision.weights.bits == 7)
     saturates = architecture_of() == "x86_64" and not _VNNI & cpu_flags()
     ranges = [True] if is_narrow else [False, True] if saturates else [False]
-    return [_Recipe(is_static, each) for is_static in (True, False) for each in ranges]
+    return [_Recipe(is_static, reduced) for is_static in (True, False) for reduced in ranges]
 
 
 def _quantize(

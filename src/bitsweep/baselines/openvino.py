@@ -14,6 +14,14 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino  # noqa: E402
 
 
+def _shape(declared: openvino.PartialShape, batch: int) -> list[int]:
+    """The batch is fixed. Other dynamic dimensions have ranges, and stay dynamic."""
+    sizes = [size.get_length() if size.is_static else -1 for size in declared]
+    if sizes and sizes[0] == -1:
+        sizes[0] = batch
+    return sizes
+
+
 class OpenVino:
     _FLOAT_TYPE = "f32"
 
@@ -22,15 +30,7 @@ class OpenVino:
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         try:
             model = core.read_model(path)
-            shapes = {port: port.partial_shape for port in model.inputs}
-            # Other open sizes are ranges, and stay open.
-            sizes = {
-                port: [
-                    n.get_length() if n.is_static else -1 if i else batch for i, n in enumerate(own)
-                ]
-                for port, own in shapes.items()
-            }
-            model.reshape(sizes)
+            model.reshape({port: _shape(port.partial_shape, batch) for port in model.inputs})
             if not any(op.get_type_name() == "FakeQuantize" for op in model.get_ops()):
                 # It would compute a float model in bf16 where the CPU can.
                 settings["INFERENCE_PRECISION_HINT"] = self._FLOAT_TYPE

@@ -38,7 +38,7 @@ class _Unrunnable(Exception):
 
 
 def _only_selects(node: onnx.NodeProto) -> bool:
-    return all(each.op_type == "Identity" for branch in subgraphs(node) for each in branch.node)
+    return all(inner.op_type == "Identity" for branch in subgraphs(node) for inner in branch.node)
 
 
 def _selected(node: onnx.NodeProto) -> list[list[str]]:
@@ -46,8 +46,8 @@ def _selected(node: onnx.NodeProto) -> list[list[str]]:
     choices = []
     for branch in (attribute(node, name, None) for name in _BRANCHES):
         sources: dict[str, str] = {}
-        for each in branch.node:
-            sources[each.output[0]] = sources.get(each.input[0], each.input[0])
+        for identity in branch.node:
+            sources[identity.output[0]] = sources.get(identity.input[0], identity.input[0])
         choices.append([sources.get(value.name, value.name) for value in branch.output])
     return choices
 
@@ -96,8 +96,8 @@ class BranchFolder(Folder):
     def _emit(self, operator: str, *inputs: str | np.ndarray) -> str:
         name = self.fresh(operator)
         names = [
-            each if isinstance(each, str) else self.define(self.fresh(name), each)
-            for each in inputs
+            operand if isinstance(operand, str) else self.define(self.fresh(name), operand)
+            for operand in inputs
         ]
         self.visit(helper.make_node(operator, names, [name], name))
         return name
@@ -124,7 +124,7 @@ class BranchFolder(Folder):
 
     def _compute_both(self, node: onnx.NodeProto) -> bool:
         """Not if the If guards sizes that only a run shows, or if fixing the batch will do."""
-        operators = {each.op_type for branch in subgraphs(node) for each in nested_nodes(branch)}
+        operators = {inner.op_type for branch in subgraphs(node) for inner in nested_nodes(branch)}
         on_batch = node.input[0] not in self._varying
         if operators & SIZED_BY_VALUES or not self._resized.isdisjoint(operands(node)):
             return False
@@ -134,12 +134,12 @@ class BranchFolder(Folder):
         holds = self._emit("Reshape", node.input[0], np.zeros(0, np.int64))
         conditions = [holds, self._emit("Not", holds)]
         if self._taken:
-            conditions = [self._emit("And", self._taken, each) for each in conditions]
+            conditions = [self._emit("And", self._taken, condition) for condition in conditions]
         results = [
             self._try(attribute(node, name, None), taken, on_batch)
             for name, taken in zip(_BRANCHES, conditions, strict=True)
         ]
-        runnable = [each for each in results if each is not None]
+        runnable = [result for result in results if result is not None]
         if len(runnable) == len(results):
             self._keep_selection(self._selection(node, runnable))
         elif runnable and not on_batch:
@@ -198,7 +198,7 @@ class BranchFolder(Folder):
         branches = {}
         for key, names in zip(_BRANCHES, results, strict=True):
             nodes = [helper.make_node("Identity", [n], [self.fresh(n)]) for n in names]
-            outputs = [onnx.ValueInfoProto(name=each.output[0]) for each in nodes]
+            outputs = [onnx.ValueInfoProto(name=made.output[0]) for made in nodes]
             branches[key] = helper.make_graph(nodes, key, [], outputs)
         return helper.make_node("If", node.input, node.output, node.name, **branches)
 

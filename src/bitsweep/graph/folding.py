@@ -105,7 +105,7 @@ class Folder:
             results = self._runner(node, map(given.get, operands(node)))
         except BitsweepError:
             return None
-        return results if all(isinstance(each, np.ndarray) for each in results) else None
+        return results if all(isinstance(result, np.ndarray) for result in results) else None
 
     def _infer(self, node: onnx.NodeProto) -> None:
         names = [name for name in node.input if name]

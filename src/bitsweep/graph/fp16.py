@@ -20,7 +20,10 @@ def computes_in_halves(model: onnx.ModelProto) -> bool:
     for node in graph.node:
         if node.op_type not in _WIDENING and halves.intersection(node.input):
             return True
-        if any(_names_half(each) or each.t.data_type in HALVES for each in node.attribute):
+        if any(
+            _names_half(attribute) or attribute.t.data_type in HALVES
+            for attribute in node.attribute
+        ):
             halves.update(node.output)
     return False
 
@@ -42,8 +45,8 @@ def compute_in_float32(model: onnx.ModelProto) -> None:
                 f"The model takes or gives bfloat16, in {name!r}. Export it with float32 there."
             )
     inside = {name: wide for name, (wide, _) in (outputs | inputs).items()}
-    for each in nested_graphs(graph):
-        _widen(each, inside, is_inner=each is not graph)
+    for nested in nested_graphs(graph):
+        _widen(nested, inside, is_inner=nested is not graph)
     for name, (wide, _) in reversed(inputs.items()):
         graph.node.insert(0, _cast(name, wide, TensorProto.FLOAT))
     graph.node.extend(_cast(wide, name, kind) for name, (wide, kind) in outputs.items())
@@ -58,13 +61,13 @@ def _names_half(attribute: onnx.AttributeProto) -> bool:
 
 
 def _widen(graph: onnx.GraphProto, renamed: dict[str, str], is_inner: bool) -> None:
-    attributes = [each for node in graph.node for each in node.attribute]
-    for tensor in (*graph.initializer, *(each.t for each in attributes)):
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
         if tensor.data_type in HALVES:
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for each in filter(_names_half, attributes):
-        each.i = TensorProto.FLOAT
+    for attribute in filter(_names_half, attributes):
+        attribute.i = TensorProto.FLOAT
     for value in (*graph.input, *graph.output, *graph.value_info):
         is_edge = value.name in renamed and not is_inner
         if value.type.tensor_type.elem_type in HALVES and not is_edge:

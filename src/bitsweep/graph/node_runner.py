@@ -51,7 +51,7 @@ class NodeRunner:
         """
         plain = _without_names(node)
         arrays = dict(
-            zip(operands(plain), (each for each in inputs if each is not None), strict=True)
+            zip(operands(plain), (array for array in inputs if array is not None), strict=True)
         )
         key = plain.SerializeToString() + " ".join(a.dtype.name for a in arrays.values()).encode()
         feed = {

@@ -170,7 +170,9 @@ def _fix_sizes(value: onnx.ValueInfoProto, shapes: onnx_file.Shapes, has_one_sam
 
 
 def _refuse_unsupported(model: onnx.ModelProto) -> None:
-    inner = (node for each in model.graph.node for g in subgraphs(each) for node in nested_nodes(g))
+    inner = (
+        node for outer in model.graph.node for g in subgraphs(outer) for node in nested_nodes(g)
+    )
     nodes = (*(node for node in model.graph.node if not fused_operators.is_fused(node)), *inner)
     called = {(node.domain, node.op_type) for node in nodes}
     if foreign := sorted(n for d, n in called if d not in ("", "ai.onnx") or not onnx.defs.has(n)):

@@ -69,7 +69,7 @@ def winner_among(model: onnx.ModelProto, output: int = 0) -> int | None:
 
 
 def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
-    attributes = [each.t for node in model.graph.node for each in node.attribute]
+    attributes = [attribute.t for node in model.graph.node for attribute in node.attribute]
     entries = [
         e for tensor in (*model.graph.initializer, *attributes) for e in tensor.external_data
     ]

@@ -37,11 +37,11 @@ def inline_functions(model: onnx.ModelProto) -> None:
 
 def convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """The model, which may be edited, must have no functions."""
-    if (own := default_opset(model)) == opset:
+    if (present := default_opset(model)) == opset:
         return model
-    if own < _GROUP_NORM_BY_CHANNEL <= opset:
+    if present < _GROUP_NORM_BY_CHANNEL <= opset:
         model = rewrite(model, {"GroupNormalization": _group_norm}, nested=True)
-    if opset < _FIRST_WITH_ATTENTION <= own:
+    if opset < _FIRST_WITH_ATTENTION <= present:
         model = rewrite_attention(model)
     hidden = _hide_unofficial_norms(model)
     standard = {node.op_type for node in nested_nodes(model.graph) if not node.domain}
@@ -55,7 +55,7 @@ def convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         model = onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise BitsweepError(
-            f"The model cannot be converted from opset {own} to {opset} "
+            f"The model cannot be converted from opset {present} to {opset} "
             f"({last_line(error)}). Export it at opset {opset}."
         ) from error
     for node in nested_nodes(model.graph):

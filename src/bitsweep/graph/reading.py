@@ -22,7 +22,7 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [each.g for each in node.attribute if each.HasField("g")]
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -34,20 +34,20 @@ def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def nested_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    return (node for each in nested_graphs(graph) for node in each.node)
+    return (node for nested in nested_graphs(graph) for node in nested.node)
 
 
 def names_defined(graph: onnx.GraphProto) -> set[str]:
     """At any depth."""
     names = {name for node in nested_nodes(graph) for name in node.output if name}
-    for each in nested_graphs(graph):
-        names.update(value.name for value in (*each.input, *each.initializer))
+    for nested in nested_graphs(graph):
+        names.update(value.name for value in (*nested.input, *nested.initializer))
     return names
 
 
 def captured(node: onnx.NodeProto) -> list[str]:
     """What its subgraphs read from outside, other than its inputs."""
-    outside = (_names_read(each) - names_defined(each) for each in subgraphs(node))
+    outside = (_names_read(body) - names_defined(body) for body in subgraphs(node))
     return sorted(set().union(*outside) - {"", *node.input})
 
 
@@ -101,7 +101,7 @@ class GraphIndex:
         for node in graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        inner = (_names_read(each) for node in graph.node for each in subgraphs(node))
+        inner = (_names_read(body) for node in graph.node for body in subgraphs(node))
         self._escaping = {value.name for value in graph.output}.union(*inner)
 
     def readers(self, name: str) -> list[onnx.NodeProto]:

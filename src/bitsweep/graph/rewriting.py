@@ -37,8 +37,8 @@ class Builder:
         self, operator: str, *inputs: Operand, names: Sequence[str], **attributes: Any
     ) -> list[Value]:
         values = [
-            each if each is None or isinstance(each, Value) else self.constant(each)
-            for each in inputs
+            operand if operand is None or isinstance(operand, Value) else self.constant(operand)
+            for operand in inputs
         ]
         fresh = [name and self._fresh(name) for name in names]
         given = {key: value for key, value in attributes.items() if value is not None}
@@ -71,7 +71,11 @@ class Match(Builder):
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def attributes(self, *without: str) -> dict[str, Any]:
-        return {name: each for name, each in self.node.attributes.items() if name not in without}
+        return {
+            name: attribute
+            for name, attribute in self.node.attributes.items()
+            if name not in without
+        }
 
     def is_read(self, *positions: int) -> bool:
         """Whether anything needs one of these outputs, which the node may lack."""
@@ -80,7 +84,7 @@ class Match(Builder):
 
     def again(self, *inputs: Operand, **changes: Any) -> list[Value]:
         """The node's own operator, with its attributes but for these, on other inputs."""
-        names = [each.name or "" for each in self.node.outputs]
+        names = [value.name or "" for value in self.node.outputs]
         return self.several(self.node.op_type, *inputs, names=names, **self.attributes() | changes)
 
     def type_of(self, value: Value) -> tuple[int, list[int | None]]:
@@ -125,7 +129,7 @@ def rewrite(
         node = outputs["output0"].producer()
         if node is None or node not in waiting or len(node.outputs) != len(outputs):
             return None
-        name = next(each.name for each in node.outputs if each.name)
+        name = next(value.name for value in node.outputs if value.name)
         match = Match(node, types, tape, fresh, name, made if node.graph is graph else {})
         if (result := rules[node.op_type](match)) is None:
             for unused in tape.nodes:
@@ -134,7 +138,7 @@ def rewrite(
         values = [result] if isinstance(result, Value) else list(result)
         if values[0] is not None and (last := values[0].producer()):
             last.name = node.name
-        return [each or Value() for each in (*values, *[None] * len(outputs))[: len(outputs)]]
+        return [value or Value() for value in (*values, *[None] * len(outputs))[: len(outputs)]]
 
     patterns = [RewriteRule(_pattern(form), replace) for form in dict.fromkeys(waiting.values())]
     if not patterns or not RewriteRuleSet(patterns).apply_to_model(whole):

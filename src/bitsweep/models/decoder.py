@@ -83,9 +83,9 @@ def _most_positions(config: Any) -> int:
     """Past these, two kinds of rotary embedding change their frequencies for the whole text."""
     most = getattr(config, "max_position_embeddings", None) or _MOST_CACHED
     rope = getattr(config, "rope_parameters", None) or {}
-    for own in (rope, *(each for each in rope.values() if isinstance(each, dict))):
-        if own.get("rope_type") == "longrope":
-            most = min(most, own.get("original_max_position_embeddings", most))
+    for settings in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
+        if settings.get("rope_type") == "longrope":
+            most = min(most, settings.get("original_max_position_embeddings", most))
     return int(most)
 
 

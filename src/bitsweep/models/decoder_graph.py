@@ -35,28 +35,32 @@ def normal_decoder(
     Its attentions are cut out while it is simplified, so that the tensors around them stay.
     """
     graph, sizes = exported.graph, {}
-    shapes: dict[str, Any] = {each.name: [1, LENGTH_AXIS] for each in graph.input}
+    shapes: dict[str, Any] = {value.name: [1, LENGTH_AXIS] for value in graph.input}
     for index in reversed(range(len(graph.node))):
         if (node := graph.node[index]).domain != DOMAIN:
             continue
-        own = attentions[attribute(node, "layer", 0)]
-        heads, _, _, value_size = sizes[own] = attribute(node, "sizes", ())
-        shapes[own.mixed] = [1, LENGTH_AXIS, heads, value_size]
+        attention = attentions[attribute(node, "layer", 0)]
+        heads, _, _, value_size = sizes[attention] = attribute(node, "sizes", ())
+        shapes[attention.mixed] = [1, LENGTH_AXIS, heads, value_size]
         kind = TensorProto.FLOAT
-        graph.input.append(helper.make_tensor_value_info(own.mixed, kind, [None] * 4))
-        graph.output.extend(helper.make_tensor_value_info(x, kind, None) for x in own.sources)
-        ends = zip((*node.input, own.mixed), (*own.sources, *node.output), strict=True)
+        graph.input.append(helper.make_tensor_value_info(attention.mixed, kind, [None] * 4))
+        graph.output.extend(helper.make_tensor_value_info(x, kind, None) for x in attention.sources)
+        ends = zip((*node.input, attention.mixed), (*attention.sources, *node.output), strict=True)
         links = [helper.make_node("Identity", [a], [b]) for a, b in ends]
         del graph.node[index]
         for link in links:
             graph.node.insert(index, link)
-    standard = [each for each in exported.opset_import if each.domain != DOMAIN]
+    standard = [opset for opset in exported.opset_import if opset.domain != DOMAIN]
     exported.ClearField("opset_import")
     exported.opset_import.extend(standard)
     model = ir.serde.deserialize_model(
         normal := normalize(rewrite(exported, {"MatMul": _outer_product}), shapes)
     )
-    _close(model.graph, FreshNames(normal.graph), {each: sizes[each] for each in attentions})
+    _close(
+        model.graph,
+        FreshNames(normal.graph),
+        {attention: sizes[attention] for attention in attentions},
+    )
     result = ir.serde.serialize_model(model)
     marks = DecoderGraph(attentions=tuple(attentions))
     helper.set_model_props(
@@ -67,7 +71,7 @@ def normal_decoder(
 
 def _outer_product(op: Match) -> Value | None:
     """Rotary embedding's angles are one, and its frequencies must not be taken for weights."""
-    left, right = (list(each.shape or ()) for each in op.inputs[:2])
+    left, right = (list(value.shape or ()) for value in op.inputs[:2])
     is_outer = min(len(left), len(right)) > 1 and left[-1] == 1
     return op("Mul", *op.inputs[:2]) if is_outer else None
 
@@ -80,9 +84,11 @@ def _close(graph: ir.Graph, fresh: FreshNames, sizes: dict[AttentionNodes, Seque
     positions = op("Unsqueeze", op("Range", np.array(0), length, np.array(1)), [0])
     made = {POSITIONS: positions}
     masks = {window: _mask(op, positions, window) for window in sorted({x.window for x in sizes})}
-    for own, numbers in sizes.items():
-        op.name = f"{own.mixed}.part"
-        made[own.mixed] = _attention(op, own, numbers, [named[x] for x in own.sources], masks)
+    for attention, numbers in sizes.items():
+        op.name = f"{attention.mixed}.part"
+        made[attention.mixed] = _attention(
+            op, attention, numbers, [named[x] for x in attention.sources], masks
+        )
     del graph.outputs[1:]
     for name, value in made.items():
         named[name].replace_all_uses_with(value)
@@ -104,7 +110,7 @@ def _mask(op: Builder, positions: Value, window: int) -> Value:
 
 def _attention(
     op: Builder,
-    own: AttentionNodes,
+    attention: AttentionNodes,
     sizes: Sequence[int],
     tensors: list[Value],
     masks: dict[int, Value],
@@ -113,12 +119,12 @@ def _attention(
     key = op("Transpose", key, perm=[0, 1, 3, 2])
     if heads > key_heads:
         query = op("Reshape", query, [0, key_heads, heads // key_heads, -1, size])
-        key, value = (op("Unsqueeze", each, [2]) for each in (key, value))
-    scores = op("Mul", op("MatMul", query, key), np.float32(own.scale))
-    if own.softcap:
-        cap = np.float32(own.softcap)
+        key, value = (op("Unsqueeze", tensor, [2]) for tensor in (key, value))
+    scores = op("Mul", op("MatMul", query, key), np.float32(attention.scale))
+    if attention.softcap:
+        cap = np.float32(attention.softcap)
         scores = op("Mul", op("Tanh", op("Div", scores, cap)), cap)
-    mixed = op("MatMul", op("Softmax", op("Add", scores, masks[own.window])), value)
+    mixed = op("MatMul", op("Softmax", op("Add", scores, masks[attention.window])), value)
     if heads > key_heads:
         mixed = op("Reshape", mixed, [0, heads, -1, value_size])
     # A quantizer moves its roundings up through a transpose, but not through this.

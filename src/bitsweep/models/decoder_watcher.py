@@ -95,13 +95,13 @@ def _window_of(is_seen: Callable[..., Any], positions: int) -> int:
     return window % positions
 
 
-def _attention(own: AttentionNodes, query: Any, key: Any, value: Any) -> Any:
+def _attention(attention: AttentionNodes, query: Any, key: Any, value: Any) -> Any:
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores, keys = query @ key.mT * own.scale, torch.arange(key.shape[2])
-    if own.softcap:
-        scores = torch.tanh(scores / own.softcap) * own.softcap
+    scores, keys = query @ key.mT * attention.scale, torch.arange(key.shape[2])
+    if attention.softcap:
+        scores = torch.tanh(scores / attention.softcap) * attention.softcap
     distance = keys[-query.shape[2] :, None] - keys
-    hidden = (distance < 0) | (distance >= (own.window or len(keys)))
+    hidden = (distance < 0) | (distance >= (attention.window or len(keys)))
     return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(1, 2).contiguous()
 
 

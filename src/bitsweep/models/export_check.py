@@ -80,8 +80,10 @@ def check_export(
 def _by_output(batches: Sequence[Batch]) -> Batch:
     """The batches joined. An output whose shape depends on the values is flattened."""
     return [
-        np.concatenate(each, axis=0 if each[0].ndim and len({a.shape for a in each}) == 1 else None)
-        for each in zip(*batches, strict=True)
+        np.concatenate(
+            arrays, axis=0 if arrays[0].ndim and len({a.shape for a in arrays}) == 1 else None
+        )
+        for arrays in zip(*batches, strict=True)
     ]
 
 
@@ -99,7 +101,7 @@ def _is_rounding(got: np.ndarray, want: np.ndarray, nearby: Batch) -> bool:
     """Whether a nudge moves the output as far, as it does with near ties and quantized values."""
     if got.dtype != want.dtype:
         return False
-    moved = max(relative_error([each], [got]) for each in nearby)
+    moved = max(relative_error([candidate], [got]) for candidate in nearby)
     return moved > 0 and relative_error([want], [got]) <= QUANTIZED_ERROR_RATIO * moved
 
 
@@ -123,16 +125,16 @@ def original_runner(original: onnx.ModelProto) -> Forward:
     """Runs a quantized file as it came, without the leave to round MatMulNBits' inputs."""
     model = copy_of(original)
     for node in model.graph.node:
-        for each in node.attribute:
-            if (node.op_type, each.name) == ("MatMulNBits", "accuracy_level"):
-                each.i = 0
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
     return exact_runner(model)
 
 
 def may_saturate(original: onnx.ModelProto) -> bool:
     """Without VNNI, ONNX Runtime on x86 adds pairs of byte products in 16 bits."""
     graph = original.graph
-    signed = {each.name for each in graph.initializer if each.data_type == TensorProto.INT8}
+    signed = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
     if not any(n.op_type in _INTEGER_PRODUCTS and signed.intersection(n.input) for n in graph.node):
         return False
     x, weights = np.full((4, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)

@@ -101,7 +101,9 @@ def _require_ranges(info: ModelInfo) -> None:
             f"The graph fixes its batch size at {info.fixed_batch}, so shapes cannot give it a "
             "range. Export it with an open batch."
         )
-    if image := next((each for each in info.inputs if each.open_axes and each.image_layouts), None):
+    if image := next(
+        (tensor for tensor in info.inputs if tensor.open_axes and tensor.image_layouts), None
+    ):
         raise BitsweepError(
             f"Input {image.name!r} is an image, whose kernels need one size. Only its batch can "
             "have a range."
@@ -119,7 +121,7 @@ def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
         raise BitsweepError(
             f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
         ) from error
-    if not all(isinstance(each, np.ndarray) and each.dtype.kind != "O" for each in outputs):
+    if not all(isinstance(output, np.ndarray) and output.dtype.kind != "O" for output in outputs):
         raise BitsweepError(
             "An output is a sequence, a map or text. Export the model with tensors of numbers only."
         )

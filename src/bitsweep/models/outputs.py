@@ -78,7 +78,7 @@ def class_facts(model: onnx.ModelProto, outputs: Sequence[TensorInfo]) -> dict[s
     """ModelInfo's fields for a graph that ends in a winner, or in a softmax over one vector."""
     for index, output in enumerate(outputs):
         if np.prod(output.shape) == 1 and (count := winner_among(model, index) or 0) > 1:
-            scores = (i for i, each in enumerate(outputs) if each.scores == count)
+            scores = (i for i, output in enumerate(outputs) if output.scores == count)
             answer = next(scores, index)
             return {"is_classifier": True, "winner_among": count, "class_output": answer}
     for index, output in enumerate(outputs):

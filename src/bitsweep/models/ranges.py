@@ -63,8 +63,8 @@ class OpenShapes:
                 number = str(len(lengths) or "")
                 name = BATCH_AXIS if is_batch else lengths.setdefault(size, LENGTH_AXIS + number)
                 usual = low if is_batch else min(max(_USUAL_LENGTH, low), high)
-                own = SizeRange(low=low, high=high, usual=usual)
-                if found.ranges.setdefault(name, own) != own:
+                limits = SizeRange(low=low, high=high, usual=usual)
+                if found.ranges.setdefault(name, limits) != limits:
                     raise BitsweepError(
                         "shapes gives two ranges for the batch. Make them the same."
                     )

@@ -34,7 +34,7 @@ class Flattened(torch.nn.Module):
 
 def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     with _running(inputs), torch.no_grad():
-        return [each.numpy() for each in Flattened(module)(*map(torch.tensor, inputs))]
+        return [output.numpy() for output in Flattened(module)(*map(torch.tensor, inputs))]
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def to_onnx(
     )
     graph = program.model.graph
     if (
-        sum(each.const_value.nbytes for each in graph.initializers.values())
+        sum(value.const_value.nbytes for value in graph.initializers.values())
         <= external.MOST_INLINE_BYTES
     ):
         return program.model_proto, program.exported_program

@@ -55,8 +55,8 @@ def answer(group: Group, limits: Limits) -> Answer:
 
 def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
     """Only the chosen row and those that are faster could change the answer."""
-    own = [line for line in group.ranked if line.passes]
-    contenders = own[: own.index(best) + 1] if best else own
+    compiled = [line for line in group.ranked if line.passes]
+    contenders = compiled[: compiled.index(best) + 1] if best else compiled
     by_precision = {line.precision: line for line in reversed(contenders)}
     by_precision |= {best.precision: best} if best else {}
     return [
@@ -87,7 +87,7 @@ def _earlier(group: Group) -> list[str]:
 
 def _task_hint(group: Group) -> list[str]:
     """A model that is judged by its classes needs none."""
-    unlabelled = {each.name for each in Signal.metrics}
+    unlabelled = {metric.name for metric in Signal.metrics}
     scored = [line for line in group.lines if line.metrics]
     text = (
         "It has no task, so it is only compared with the float model. For a score in its own "
@@ -101,22 +101,22 @@ def _task_hint(group: Group) -> list[str]:
 
 
 def _choose(group: Group, limits: Limits) -> Answer:
-    own = [line for line in group.ranked if line.passes]
-    within = [line for line in own if is_accurate(line, limits)]
+    compiled = [line for line in group.ranked if line.passes]
+    within = [line for line in compiled if is_accurate(line, limits)]
     allowed = [line for line in within if not rests_on_decibels(line)]
     warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
     doubts = dict.fromkeys(line.doubt for line in group.lines if line.doubt)
     warnings = [*(f"{text[0].upper()}{text[1:]}." for text in doubts), *warnings]
-    warnings += _missed_searches(own, limits)
-    if not own:
+    warnings += _missed_searches(compiled, limits)
+    if not compiled:
         statuses = ", ".join(dict.fromkeys(line.status for line in group.lines if line.passes))
         return Answer(
             group, None, [f"No combination was timed; their status is {statuses}."], warnings
         )
     if not within:
         sentences = [
-            f"No combination {limit_text(own[0], limits)}.",
-            f"The fastest is {choice_name(own[0])}, with {accuracy_text(own[0])}.",
+            f"No combination {limit_text(compiled[0], limits)}.",
+            f"The fastest is {choice_name(compiled[0])}, with {accuracy_text(compiled[0])}.",
         ]
         return Answer(group, None, sentences, warnings)
     if not allowed:
@@ -137,7 +137,7 @@ def _choose(group: Group, limits: Limits) -> Answer:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
     if is_passed_over:
         sentences.append(_unproven(within[0]))
-    if not is_accurate(fastest := own[0], limits) and not group.is_tie(fastest, best):
+    if not is_accurate(fastest := compiled[0], limits) and not group.is_tie(fastest, best):
         sentences.append(
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {accuracy_text(fastest)}."

@@ -43,7 +43,9 @@ _MOST_DECIMALS = 9
 def figure_columns() -> dict[str, tuple[str, str]]:
     """Any other metric gets a column too."""
     further = {
-        name: (each.title, "{:.2f}") for name, each in all_metrics().items() if name not in _FIGURES
+        name: (metric.title, "{:.2f}")
+        for name, metric in all_metrics().items()
+        if name not in _FIGURES
     }
     return _FIGURES | further
 
@@ -111,9 +113,9 @@ def change(line: Line, base: Line, columns: Sequence[str]) -> str:
 
 def choice_name(line: Line) -> str:
     """What tells a row from the others of its model and target."""
-    own = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
+    name = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
     origin = ", ".join(filter(None, [line.sweep, "from an earlier sweep" * line.is_earlier]))
-    return f"{own} ({origin})" if origin else own
+    return f"{name} ({origin})" if origin else name
 
 
 def listed(names: Sequence[str], most: int) -> str:

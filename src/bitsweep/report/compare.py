@@ -28,7 +28,7 @@ class Comparison:
 def compare(old: StoredSweep, new: StoredSweep, tolerance: float) -> Comparison:
     """A row may lose the share `tolerance` of its speed."""
     before, after = (
-        {tuple(map(line.get, IDENTITY)): line for line in each.lines} for each in (old, new)
+        {tuple(map(line.get, IDENTITY)): line for line in summary.lines} for summary in (old, new)
     )
     if before.keys().isdisjoint(after):
         raise BitsweepError(f"{old.path} and {new.path} have no row in common.")
@@ -79,7 +79,7 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
     if reason := _why_other_inputs(old, new):
         yield False, f"accuracy is not compared, as {reason}"
         return
-    for name in [each.name for each in known_metrics(old) if each not in Signal.metrics]:
+    for name in [metric.name for metric in known_metrics(old) if metric not in Signal.metrics]:
         if old.get(name) is not None and new.get(name) is None:
             yield False, f"{name} is not compared, as the new sweep has none"
     # A score that was set aside decides nothing here either.

@@ -16,35 +16,41 @@ _UNROUNDED = ("fp32", "source")
 
 def scored_metrics(line: Line) -> list[Metric]:
     """Those that decide, and that it has: a row without noise has no signal-to-noise ratio."""
-    return [each for each in metrics_named(line.metrics, line) if line.get(each.name) is not None]
+    return [
+        metric for metric in metrics_named(line.metrics, line) if line.get(metric.name) is not None
+    ]
 
 
 def known_metrics(*rows: Scores) -> list[Metric]:
     """The built-in ones, after those of the rows' users."""
-    own = {each.name: each for row in rows if row.metric_terms and (each := metric_of(row))}
-    return [*own.values(), *(each for name, each in all_metrics().items() if name not in own)]
+    users = (metric_of(row) for row in rows if row.metric_terms)
+    stated = {metric.name: metric for metric in users if metric}
+    built_in = [metric for name, metric in all_metrics().items() if name not in stated]
+    return [*stated.values(), *built_in]
 
 
 def watched_metrics(judged_by: Sequence[str], *rows: Scores) -> list[Metric]:
     """Those that all the rows have. Of the hit rates, one that decides replaces agreement."""
     present = [m for m in known_metrics(*rows) if None not in (row.get(m.name) for row in rows)]
     rates = [m for m in present if isinstance(m, HitRate) and m.name in judged_by] or [AGREEMENT]
-    return [each for each in present if each in rates or not isinstance(each, HitRate)]
+    return [metric for metric in present if metric in rates or not isinstance(metric, HitRate)]
 
 
 def is_accurate(line: Line, limits: Limits) -> bool:
-    return not line.collapsed and all(each.is_kept(line, limits) for each in scored_metrics(line))
+    return not line.collapsed and all(
+        metric.is_kept(line, limits) for metric in scored_metrics(line)
+    )
 
 
 def limit_text(line: Line, limits: Limits) -> str:
     """It follows "a combination that"."""
     metrics = metrics_named(line.metrics, line) or [SNR]
-    return " and ".join(each.limit_text(limits) for each in metrics)
+    return " and ".join(metric.limit_text(limits) for metric in metrics)
 
 
 def accuracy_text(line: Line) -> str:
     """It follows "it has"."""
-    if scores := [each.score_text(line) for each in scored_metrics(line)]:
+    if scores := [metric.score_text(line) for metric in scored_metrics(line)]:
         return " and ".join(scores)
     return "outputs that cannot be scored" if line.collapsed else "the float model's outputs"
 

@@ -33,12 +33,12 @@ class Cure:
 def cure(group: Group, limits: Limits, best: Line | None) -> Cure | None:
     """One for the group: that which promises the fastest row within the limit."""
 
-    def promise(each: Cure) -> tuple[bool, bool, float]:
-        pace = speed(each.line)[1] if each.line.latency_median_ms else 0
+    def promise(remedy: Cure) -> tuple[bool, bool, float]:
+        pace = speed(remedy.line)[1] if remedy.line.latency_median_ms else 0
         gains = not best or pace > speed(best)[1]
-        return gains and bool(each.command), each.is_likely, pace
+        return gains and bool(remedy.command), remedy.is_likely, pace
 
-    cures = [each for line in _failing(group, limits) if (each := _cure_of(line, limits))]
+    cures = [found for line in _failing(group, limits) if (found := _cure_of(line, limits))]
     return max(cures, key=promise, default=None)
 
 
@@ -46,10 +46,10 @@ def _failing(group: Group, limits: Limits) -> Iterator[Line]:
     """For each precision that no row has made accurate, the row with the most layers in float."""
     scored = [line for line in (*group.timed, *group.lines) if line.details and line.images]
     for name in dict.fromkeys(map(_precision, scored)):
-        own = [line for line in scored if _precision(line) == name]
+        alike = [line for line in scored if _precision(line) == name]
         # A mixed precision chooses its own widths, under mixed.limit.
-        if not any(is_accurate(line, limits) or line.search for line in own):
-            yield max(own, key=lambda line: len(_in_float(line)))
+        if not any(is_accurate(line, limits) or line.search for line in alike):
+            yield max(alike, key=lambda line: len(_in_float(line)))
 
 
 def _precision(line: Line) -> str:
@@ -66,8 +66,8 @@ def _pattern(layer: LayerShare) -> str:
 
 def _cure_of(line: Line, limits: Limits) -> Cure | None:
     kept, tolerated = _in_float(line), tolerated_noise(line, limits)
-    layers = [each for each in line.details.layers if each.share > 0] if line.details else []
-    layers = [each for each in layers if _pattern(each) not in kept]
+    layers = [layer for layer in line.details.layers if layer.share > 0] if line.details else []
+    layers = [layer for layer in layers if _pattern(layer) not in kept]
     if not line.details or not layers or tolerated is None:
         return None
     # Older summaries kept only the noisiest few, and did not count the rest.
@@ -90,7 +90,7 @@ def _cure_of(line: Line, limits: Limits) -> Cure | None:
 
 def _fewest(layers: Sequence[LayerShare], percent: float) -> Sequence[LayerShare]:
     """The first ones, as many as make this much of the noise; none if all together do not."""
-    sums = accumulate(each.share for each in layers)
+    sums = accumulate(layer.share for layer in layers)
     return layers[: next((count for count, made in enumerate(sums, 1) if made >= percent), 0)]
 
 
@@ -101,9 +101,9 @@ def _leaving_in_float(
     patterns = (*kept, *map(_pattern, layers))
     entry = FloatLayers(model=line.model, precision=precision, layers=patterns)
     others = [
-        each
-        for each in line.sweep_float_layers
-        if (each.model, each.precision) != (line.model, precision)
+        other
+        for other in line.sweep_float_layers
+        if (other.model, other.precision) != (line.model, precision)
     ]
     subject, them = ("layer", "it") if len(layers) == 1 else ("layers", "them")
     outlook = "should keep the limit" if is_likely else "may be enough, or else shows what is left"
@@ -117,7 +117,7 @@ def _leaving_in_float(
 
 def _named(layers: Sequence[LayerShare]) -> str:
     def named(layer: LayerShare) -> str:
-        own = f"{layer.name}, " if layer.name not in (None, layer.layer) else ""
-        return f"{layer.layer} ({own}{layer.share:.3g}%)"
+        name = f"{layer.name}, " if layer.name not in (None, layer.layer) else ""
+        return f"{layer.layer} ({name}{layer.share:.3g}%)"
 
     return listed(list(map(named, layers)), _NAMED)

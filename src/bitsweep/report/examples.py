@@ -13,10 +13,15 @@ _ROWS_A_MODEL, _MOST_ROWS = 2, 12
 def rows_with_examples(answers: Sequence[Answer]) -> list[Line]:
     """The precisions that an answer is about come first."""
     shown = []
-    for model in dict.fromkeys(each.group.model for each in answers):
-        own = [each for each in answers if each.group.model == model]
-        named = [line for each in own for line in (each.best, each.cure and each.cure.line) if line]
-        lines = [line for each in own for line in each.group.lines]
+    for model in dict.fromkeys(answer.group.model for answer in answers):
+        of_model = [answer for answer in answers if answer.group.model == model]
+        named = [
+            line
+            for answer in of_model
+            for line in (answer.best, answer.cure and answer.cure.line)
+            if line
+        ]
+        lines = [line for answer in of_model for line in answer.group.lines]
         having = {line.precision: line for line in reversed(lines) if line.examples}
         order = dict.fromkeys(line.precision for line in (*named, *lines))
         shown += [having[name] for name in order if name in having][:_ROWS_A_MODEL]

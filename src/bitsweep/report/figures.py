@@ -65,8 +65,8 @@ def _logarithmic(axis: Any) -> None:
 
 def _by_precision(group: Group, lines: Sequence[Line]) -> Iterator[tuple[str, str, list[Line]]]:
     for index, name in enumerate(dict.fromkeys(line.precision for line in group.lines)):
-        if own := [line for line in lines if line.precision == name]:
-            yield shortened(name, _LONGEST_NAME), f"C{index}", own
+        if members := [line for line in lines if line.precision == name]:
+            yield shortened(name, _LONGEST_NAME), f"C{index}", members
 
 
 def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray:
@@ -91,29 +91,29 @@ def _tradeoff(group: Group) -> Figure | None:
     """Each row's change in score from the float model, with its paired 95% interval, against its
     latency. Hollow marks are baselines.
     """
-    scored = {each for line in group.plotted for each in scored_metrics(line)}
+    scored = {metric for line in group.plotted for metric in scored_metrics(line)}
     # Any task's own metric says more than those that every model has.
-    known = sorted(known_metrics(*group.timed), key=lambda each: each in Signal.metrics)
-    if not (metric := next((each for each in known if each in scored), None)):
+    known = sorted(known_metrics(*group.timed), key=lambda metric: metric in Signal.metrics)
+    if not (metric := next((metric for metric in known if metric in scored), None)):
         return None
     points = [line for line in group.plotted if line.get(metric.name) is not None]
     # A signal-to-noise ratio has no float score to change from.
     are_changes = all(_change(line, metric) for line in points)
 
     def height(line: Line) -> tuple[float, float, float]:
-        own = metric.of(line)
-        return (are_changes and _change(line, metric)) or (own, own, own)
+        score = metric.of(line)
+        return (are_changes and _change(line, metric)) or (score, score, score)
 
     figure = _figure(4)
     axes = figure.subplots()
     for name, colour, lines in _by_precision(group, points):
         for runtime in dict.fromkeys(line.runtime for line in lines):
-            own = [line for line in lines if line.runtime == runtime]
-            low, middle, high = np.transpose(list(map(height, own)))
+            members = [line for line in lines if line.runtime == runtime]
+            low, middle, high = np.transpose(list(map(height, members)))
             axes.errorbar(
-                list(map(median_ms, own)),
+                list(map(median_ms, members)),
                 middle,
-                xerr=_bars(own, "latency_median_ms", "latency_low_ms", "latency_high_ms"),
+                xerr=_bars(members, "latency_median_ms", "latency_low_ms", "latency_high_ms"),
                 yerr=abs(np.array([low, high]) - middle),
                 fmt=_MARKS.get(runtime, "^"),
                 color=colour,
@@ -126,11 +126,11 @@ def _tradeoff(group: Group) -> Figure | None:
         axes.plot(
             [], [], _MARKS.get(runtime, "^"), color=_GREY, markerfacecolor="white", label=runtime
         )
-    places = [(median_ms(line), height(line)[1]) for line in points]
-    front = pareto_front([(ms, metric.direction * score) for ms, score in places])
-    times, scores = zip(*(places[index] for index in front), strict=True)
+    positions = [(median_ms(line), height(line)[1]) for line in points]
+    front = pareto_front([(ms, metric.direction * score) for ms, score in positions])
+    times, scores = zip(*(positions[index] for index in front), strict=True)
     axes.step(times, scores, where="post", color="k", linewidth=1, label="Pareto front", zorder=1)
-    latencies = [ms for ms, _ in places]
+    latencies = [ms for ms, _ in positions]
     if max(latencies) > _WIDE_RANGE * min(latencies):
         _logarithmic(axes.xaxis)
     else:
@@ -143,7 +143,7 @@ def _tradeoff(group: Group) -> Figure | None:
         xlabel="latency (ms)",
         ylabel=changed if are_changes else metric.axis_label,
     )
-    _name_above(axes, [(choice_name(points[i]), places[i]) for i in front[:_MOST_NAMED]])
+    _name_above(axes, [(choice_name(points[i]), positions[i]) for i in front[:_MOST_NAMED]])
     _legend(figure)
     return figure
 
@@ -177,8 +177,8 @@ def _legend(figure: Figure) -> None:
 
 def _bit_widths(group: Group) -> Figure | None:
     """Each precision's fastest combination."""
-    own = [line for line in group.plotted if line.passes]
-    fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, own)][
+    compiled = [line for line in group.plotted if line.passes]
+    fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, compiled)][
         :_MOST_BARS
     ]
     if len(fastest) < 2:
@@ -206,7 +206,7 @@ def _pass_effects(group: Group) -> Figure | None:
         return None
     figure = _figure(1 + 0.2 * len(effects))
     axes = figure.subplots()
-    times = np.array([[speed(base)[1] / each for each in speed(line)] for line, base in effects])
+    times = np.array([[speed(base)[1] / bound for bound in speed(line)] for line, base in effects])
     colours = [
         _GREY if group.is_tie(*pair) else "C3" if ratio(*pair) < 1 else "C2" for pair in effects
     ]
@@ -229,15 +229,23 @@ def _details(lines: Sequence[Line]) -> list[Details]:
 def _roofline(group: Group) -> Figure | None:
     """Each combination's rate under the measured peaks. The slope is the fastest cache's."""
     lines = [
-        line for line in group.timed if (own := line.details) and own.bandwidth and own.operations
+        line
+        for line in group.timed
+        if line.details and line.details.bandwidth and line.details.operations
     ]
     if not (details := _details(lines)):
         return None
     figure, bandwidth = _figure(), details[0].bandwidth
-    axes, intensities = figure.subplots(), [each.operations / each.bytes for each in details]
+    axes, intensities = (
+        figure.subplots(),
+        [profile.operations / profile.bytes for profile in details],
+    )
     along = np.geomspace(min(min(intensities) / 2, 1), max(2 * max(intensities), 100), 80)
     for kind, dashes in ((label_of("int8"), "--"), (label_of("float32"), "-")):
-        roof = np.minimum(max(each.peaks[kind] for each in details), along * max(bandwidth)) / 1e9
+        roof = (
+            np.minimum(max(profile.peaks[kind] for profile in details), along * max(bandwidth))
+            / 1e9
+        )
         axes.plot(along, roof, dashes, color="black", linewidth=1, label=f"{kind} peak")
     from_memory = np.minimum(roof, along * bandwidth[-1] / 1e9)
     axes.plot(along, from_memory, ":", color=_GREY, label="from main memory")

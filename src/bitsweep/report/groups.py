@@ -61,7 +61,7 @@ class Group:
         for line in self.timed:
             if line.code_digest and not line.disturbed:
                 speeds[line.code_digest].append(speed(line)[1])
-        return max((max(each) / min(each) for each in speeds.values()), default=1)
+        return max((max(alike) / min(alike) for alike in speeds.values()), default=1)
 
     def is_tie(self, line: Line, other: Line) -> bool:
         return is_same_code(line, other) or is_tie(line, other, max(self.noise, _LEAST_REAL_RATIO))
@@ -83,7 +83,7 @@ class Group:
 
     @cached_property
     def _own(self) -> dict[tuple[str, str, str], Line]:
-        return {(each.sweep, each.precision, each.passes): each for each in self.timed}
+        return {(line.sweep, line.precision, line.passes): line for line in self.timed}
 
     def twin(
         self, line: Line, precision: str | None = None, passes: str | None = None
@@ -107,7 +107,7 @@ def merged(summaries: Sequence[StoredSweep]) -> list[Line]:
     def measurement(line: Line) -> tuple[object, ...]:
         return *map(line.get, IDENTITY), line.latency_median_ms
 
-    lines, seen = [], {measurement(line) for each in summaries for line in each.lines}
+    lines, seen = [], {measurement(line) for summary in summaries for line in summary.lines}
     for summary in summaries:
         name = (summary.label or str(summary.path.parent)) if len(summaries) > 1 else ""
         origin: dict[str, object] = {
@@ -137,12 +137,12 @@ def grouped(lines: Sequence[Line]) -> list[Group]:
     def subject(line: Line) -> tuple[str, str, int]:
         return line.model, line.target, line.batch
 
-    machines = {(each.sweep, subject(each)): name for each in lines if (name := machine_of(each))}
+    machines = {(line.sweep, subject(line)): name for line in lines if (name := machine_of(line))}
     members = defaultdict(list)
     for line in lines:
         machine = machine_of(line) or machines.get((line.sweep, subject(line)), "")
         members[*subject(line), machine].append(line)
-    return [Group(*key, own) for key, own in members.items()]
+    return [Group(*key, rows) for key, rows in members.items()]
 
 
 def drift_warning(groups: Sequence[Group]) -> list[str]:

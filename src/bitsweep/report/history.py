@@ -42,7 +42,7 @@ def read_summary(named: Path) -> StoredSweep:
     summary = Summary.read(path)
     try:
         limits = Limits(**summary.settings.get("report", {}))
-        entries = [FloatLayers(**each) for each in summary.settings.get("float_layers", ())]
+        entries = [FloatLayers(**entry) for entry in summary.settings.get("float_layers", ())]
     except (TypeError, ValueError) as error:
         raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
     label, command = summary.settings.get("label"), summary.settings.get("command", "")

@@ -92,6 +92,6 @@ def on_search(search: MixedSearch, accuracy: Accuracy) -> Iterator[str]:
 
 
 def collapse(accuracy: Accuracy) -> str | None:
-    falls = [each.collapse(accuracy) for each in watched_metrics(accuracy.judged_by, accuracy)]
+    falls = [metric.collapse(accuracy) for metric in watched_metrics(accuracy.judged_by, accuracy)]
     falls.append("its outputs hold NaN or infinity" if accuracy.is_broken else None)
     return next((f"accuracy collapsed: {fall}" for fall in falls if fall), None)

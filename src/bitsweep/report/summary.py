@@ -62,7 +62,7 @@ def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]
         elif line.examples:
             illustrated.add(key)
         lines.append(line)
-    for line, factor in [each for group in grouped(lines) for each in group.slowed()]:
+    for line, factor in [slowed for group in grouped(lines) for slowed in group.slowed()]:
         cause = f"the machine was {factor:.1f} times as slow as for other rows"
         line.is_slowed, line.disturbed = True, line.disturbed or cause
         line.remarks = [*line.remarks, f"its time is not shown, as {cause}"]

@@ -52,12 +52,12 @@ def print_table(lines: Sequence[Line]) -> None:
 
 def print_answers(answers: Sequence[Answer]) -> None:
     """The table's notes have given the warnings. A command is on one line, to be copied whole."""
-    for each in answers:
-        if each.group.timed or each.cure:
-            print(f"\n{each.group.title}: {' '.join(each.sentences)}")
-            if each.library:
-                print(f"Its library is {each.library}. To ship it:\n  {each.export_command}")
-            for text in each.advice:
+    for answer in answers:
+        if answer.group.timed or answer.cure:
+            print(f"\n{answer.group.title}: {' '.join(answer.sentences)}")
+            if answer.library:
+                print(f"Its library is {answer.library}. To ship it:\n  {answer.export_command}")
+            for text in answer.advice:
                 print(text)
-            if each.cure:
-                print(each.cure.text, *filter(None, [each.cure.command]), sep="\n  ")
+            if answer.cure:
+                print(answer.cure.text, *filter(None, [answer.cure.command]), sep="\n  ")

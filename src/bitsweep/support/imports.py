@@ -25,10 +25,10 @@ def imported_names(source: str | bytes) -> Iterator[str]:
     for node in ast.walk(tree) if has_calls else _statements(tree):
         match node:
             case ast.Import(names):
-                yield from (each.name for each in names)
+                yield from (alias.name for alias in names)
             case ast.ImportFrom(module, names, level):
                 yield (package := "." * level + (module or ""))
-                yield from (package + "." * bool(module) + each.name for each in names)
+                yield from (package + "." * bool(module) + alias.name for alias in names)
             case ast.Call(
                 ast.Name(called) | ast.Attribute(attr=called), [ast.Constant(str(name)), *_]
             ) if called in _IMPORTING_CALLS:

@@ -61,8 +61,8 @@ def _targets(settings: object) -> Iterator[str]:
             yield str(settings["_target_"])
         settings = list(settings.values())
     if isinstance(settings, list | tuple):
-        for each in settings:
-            yield from _targets(each)
+        for item in settings:
+            yield from _targets(item)
 
 
 def _own_imports(name: str, path: Path, source: bytes) -> Iterator[tuple[str, Path]]:

@@ -41,8 +41,8 @@ def used_files() -> list[str]:
         return []
     # A function may import when it is called, long after its module was.
     later = _module_files(set(sys.modules) - _modules_before)
-    own = {path for path in (*later, *(_read - _written)) if not is_installed(path)}
-    files = {path for path in own | _module_files(_imported) if _can_change(path)}
+    opened = {path for path in (*later, *(_read - _written)) if not is_installed(path)}
+    files = {path for path in opened | _module_files(_imported) if _can_change(path)}
     here = os.getcwd()
     return sorted(os.path.relpath(path) if _is_under(path, [here]) else path for path in files)
 

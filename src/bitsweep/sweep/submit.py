@@ -49,7 +49,9 @@ def submit_command(scheduler: str, threads: int, resources: Mapping[str, Any]) -
     values |= {"alone": ""} if "--exclusive" in extra else {"shared": threads}
     values |= {"logs": _LOGS, "threads": threads, "memory": resources.get("mem_mb", 2000)}
     values |= {"minutes": minutes, "clock": f"{minutes // 60}:{minutes % 60:02}:00"}
-    values["chunk"] = "".join(f":{each}" for each in (gpus and f"ngpus={gpus}", feature) if each)
+    values["chunk"] = "".join(
+        f":{resource}" for resource in (gpus and f"ngpus={gpus}", feature) if resource
+    )
     values["select"] = f" select[{feature}]" if feature else ""
     words = []
     for option in _OPTIONS[scheduler].split("|"):
@@ -77,8 +79,8 @@ def _parse(words: Sequence[str]) -> tuple[str, list[str]]:
     found = next((name for name, program in _TELLTALES.items() if shutil.which(program)), None)
     parser = argparse.ArgumentParser(_MODULE, allow_abbrev=False)
     parser.add_argument("--scheduler", choices=_TELLTALES, default=found, required=not found)
-    own, further = parser.parse_known_args(words)
-    return own.scheduler, further
+    options, further = parser.parse_known_args(words)
+    return options.scheduler, further
 
 
 def main() -> int:

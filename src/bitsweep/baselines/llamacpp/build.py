@@ -41,8 +41,8 @@ def is_built() -> bool:
 
 def built() -> Path:
     """Its source, with the libraries under build/bin."""
-    source = (own := folder()) / "source"
-    with FileLock(own / "lock"):
+    source = (root := folder()) / "source"
+    with FileLock(root / "lock"):
         if not is_built():
             if not shutil.which("cmake"):
                 raise BitsweepError("The llamacpp baseline is built with cmake. Install that.")
@@ -52,7 +52,7 @@ def built() -> Path:
             run_tool(["cmake", "-S", source, "-B", source / "build", *_OPTIONS])
             jobs = str(len(os.sched_getaffinity(0)))
             run_tool(["cmake", "--build", source / "build", "--target", "llama", "-j", jobs])
-            (own / _DONE).touch()
+            (root / _DONE).touch()
     return source
 
 
@@ -61,7 +61,7 @@ def bridge() -> ctypes.CDLL:
     source = built()
     path = source.with_name(f"bridge-{hashlib.sha256(_BRIDGE.read_bytes()).hexdigest()[:16]}.so")
     if not path.exists():
-        includes = [f"-I{source / each}" for each in ("include", "ggml/include")]
+        includes = [f"-I{source / headers}" for headers in ("include", "ggml/include")]
         linking = [f"-L{source / 'build/bin'}", f"-Wl,-rpath,{source / 'build/bin'}", "-lllama"]
         with atomically(path) as partial:
             run_tool(["g++", *_BRIDGE_OPTIONS, *includes, _BRIDGE, *linking, "-o", partial])

@@ -11,7 +11,7 @@ _NARROW_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 def roundings(model: onnx.ModelProto) -> set[str]:
     """The results of the nodes that round an activation."""
-    constants = {each.name for each in model.graph.initializer}
+    constants = {tensor.name for tensor in model.graph.initializer}
     return {
         node.output[0]
         for node in model.graph.node

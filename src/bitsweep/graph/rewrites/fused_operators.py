@@ -87,19 +87,23 @@ def _convolution(op: Match) -> Value:
 
 
 def _gemm(op: Match) -> Value:
-    own = [name for name in op.node.attributes if name.startswith("activation")]
+    activation_keys = [name for name in op.node.attributes if name.startswith("activation")]
     parameters = [
-        op.attribute(key) for key in ("activation_alpha", "activation_beta") if key in own
+        op.attribute(key)
+        for key in ("activation_alpha", "activation_beta")
+        if key in activation_keys
     ]
-    return _activated(op, op("Gemm", *op.node.inputs, **op.attributes(*own)), parameters)
+    return _activated(
+        op, op("Gemm", *op.node.inputs, **op.attributes(*activation_keys)), parameters
+    )
 
 
 def _matmul(op: Match) -> Value:
     if op.attribute("transBatchA") or op.attribute("transBatchB"):
         raise BitsweepError(f"{op.label} transposes its batch. {UNOPTIMIZED}")
     factors = [
-        op("Einsum", each, equation="...ij->...ji") if op.attribute(f"trans{side}") else each
-        for each, side in zip(op.node.inputs, "AB", strict=True)
+        op("Einsum", operand, equation="...ij->...ji") if op.attribute(f"trans{side}") else operand
+        for operand, side in zip(op.node.inputs, "AB", strict=True)
     ]
     return op("Mul", op("MatMul", *factors), _number(op, "alpha", 1))
 

@@ -33,13 +33,13 @@ def rewrite_matmuls(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _float_shapes(values: Sequence[Any]) -> list[_Shape]:
     """Empty unless all are float32, of a known rank."""
-    if any(each.dtype != TensorProto.FLOAT or each.shape is None for each in values):
+    if any(value.dtype != TensorProto.FLOAT or value.shape is None for value in values):
         return []
-    return [[n if isinstance(n, int) and n else None for n in each.shape] for each in values]
+    return [[n if isinstance(n, int) and n else None for n in value.shape] for value in values]
 
 
 def _constants(op: Match) -> list[bool]:
-    return [each.const_value is not None for each in op.inputs[: len(op.node.inputs)] if each]
+    return [value.const_value is not None for value in op.inputs[: len(op.node.inputs)] if value]
 
 
 def _matmul(op: Match) -> Value | None:
@@ -117,8 +117,8 @@ class _Contraction:
 
     def without_broadcast(self, term: _Term, shape: _Shape, terms: list[_Term]) -> _Term:
         """Drops the axes of size 1 that another operand sizes, so that weights stay a matrix."""
-        others = "".join(each.axes for each in terms if each is not term)
-        sized_by_input = "".join(each.axes for each in terms if not each.is_constant)
+        others = "".join(other.axes for other in terms if other is not term)
+        sized_by_input = "".join(other.axes for other in terms if not other.is_constant)
         dropped = [
             letter
             for letter, size in zip(term.axes, shape, strict=True)

@@ -71,7 +71,7 @@ class _Unrolled:
 
     def _problem(self) -> str | None:
         op, usual = self._op, _ACTIVATIONS[self._kind]
-        if any(each.const_value is None for each in self._given[1:4] if each):
+        if any(weights.const_value is None for weights in self._given[1:4] if weights):
             return "its weights are not constants"
         if list(op.attribute("activations", usual)) not in (usual, usual * 2):
             return "it has activations of its own"
@@ -133,8 +133,8 @@ class _Unrolled:
             "Mul", self._op("Sign", self._slice(terms[0], 2, 0, hidden)), self._number(0)
         )
         state = [
-            self._slice(self._steps_first(each), 0, index) if each else zero
-            for each in self._given[5 : 7 if self._kind == "LSTM" else 6]
+            self._slice(self._steps_first(state), 0, index) if state else zero
+            for state in self._given[5 : 7 if self._kind == "LSTM" else 6]
         ]
         outputs = [zero] * self._steps
         for time in sorted(range(self._steps), reverse=backwards):

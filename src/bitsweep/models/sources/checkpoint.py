@@ -23,7 +23,7 @@ def load_checkpoint(module: torch.nn.Module, path: str) -> None:
         raise BitsweepError(f"{path} holds no named tensors. Save module.state_dict() instead.")
     tensors = module.state_dict(keep_vars=True)
     renamed = ({str(k).removeprefix(p): v for k, v in state.items()} for p in _WRAPPING_PREFIXES)
-    weights = max(renamed, key=lambda each: len(each.keys() & tensors.keys()))
+    weights = max(renamed, key=lambda candidate: len(candidate.keys() & tensors.keys()))
     # safetensors keeps a tensor that layers share under only one of its names.
     shared = {id(tensor): weights[name] for name, tensor in tensors.items() if name in weights}
     tied = {name: shared[id(tensor)] for name, tensor in tensors.items() if id(tensor) in shared}

@@ -67,14 +67,14 @@ def architecture(model: Model, how: Loading, seed: int = 0) -> Source:
 def _give_plausible_statistics(source: Source) -> None:
     """Untrained, many networks zero their residual branches or let activations vanish."""
     norms = [layer for layer in source.module.modules() if isinstance(layer, _NORMS)]
-    if not norms or any(each.dtype != "float32" for each in source.inputs.values()):
+    if not norms or any(tensor.dtype != "float32" for tensor in source.inputs.values()):
         return
     for layer in norms:
         if layer.affine:
             torch.nn.init.uniform_(layer.weight, 0.25, 0.75)
             torch.nn.init.uniform_(layer.bias, 0.0, 0.5)
         layer.momentum = None
-    shapes = [torch.Size(each.shape[1:]) for each in source.inputs.values()]
+    shapes = [torch.Size(tensor.shape[1:]) for tensor in source.inputs.values()]
     count = 8 if shapes[0].numel() < _PIXELS_FOR_STATISTICS // 2 else 2
     with torch.no_grad():
         source.module.train()(*(torch.randn(count, *shape) for shape in shapes))

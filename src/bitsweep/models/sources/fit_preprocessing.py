@@ -31,18 +31,18 @@ def fit_preprocessing(process: Processor, size: tuple[int, int]) -> Preprocessin
     colours = _colours(process, size)
     if colours is None:
         return Preprocessing(crop=1)
-    examples = [each for each in _examples(process, size) if each[1].shape[1:] == size]
+    examples = [example for example in _examples(process, size) if example[1].shape[1:] == size]
     if not examples:
         return colours
 
     def best(start: Preprocessing, **choices: Iterable[object]) -> Preprocessing:
-        updates = (dict(zip(choices, each, strict=True)) for each in product(*choices.values()))
+        updates = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
         candidates = (start.model_copy(update=update) for update in updates)
-        return min(candidates, key=lambda how: sum(_error(each, how) for each in examples))
+        return min(candidates, key=lambda how: sum(_error(example, how) for example in examples))
 
     length = round(size[0] / _kept_fraction(process, size, colours))
     lengths = (max(length + step, 1) for step in (0, -1, 1))
-    crops = [crop_fraction(size[0], each) for each in lengths]
+    crops = [crop_fraction(size[0], length) for length in lengths]
     how = best(colours, crop=crops, crop_mode=("center", "squash"))
     how = best(how, crop=crops, crop_rounding=_ROUNDINGS, resize_rounding=_ROUNDINGS)
     how = best(how, interpolation=("bilinear", "bicubic"), antialias=(None, False))
@@ -54,7 +54,7 @@ def mismatch(process: Processor, size: tuple[int, int], how: Preprocessing) -> s
     examples = _examples(process, size)
     if any(theirs.shape[1:] != size for _, theirs in examples):
         return f"its size follows each image's, where ours is {size[0]} x {size[1]}"
-    error = max(_error(each, how) for each in examples)
+    error = max(_error(example, how) for example in examples)
     return None if error <= _TOLERANCE else f"they differ by {error:.0f} of 255 grey levels"
 
 

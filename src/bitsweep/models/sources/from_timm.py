@@ -21,8 +21,8 @@ def from_timm(name: str, how: source.Loading) -> source.Source:
         raise source.not_loaded("timm", name, error) from error
     data = timm.data.resolve_model_data_config(module)
     try:
-        own = {key: data[key] for key in ("crop_mode", "interpolation", "mean", "std")}
-        preprocessing = Preprocessing(crop=data["crop_pct"], **own)
+        stated = {key: data[key] for key in ("crop_mode", "interpolation", "mean", "std")}
+        preprocessing = Preprocessing(crop=data["crop_pct"], **stated)
     except ValidationError as error:
         raise BitsweepError(f"bitsweep cannot reproduce the preprocessing {data}.") from error
     card = module.pretrained_cfg

@@ -55,20 +55,20 @@ def from_torchvision(name: str, loading: Loading) -> Source:
         source, task=CLASSIFICATION if is_classifier else task, is_classifier=is_classifier
     )
     if family == "detection":
-        own = module.transform
+        transform = module.transform
         how = Preprocessing(
-            crop_mode="squash", antialias=False, mean=own.image_mean, std=own.image_std
+            crop_mode="squash", antialias=False, mean=transform.image_mean, std=transform.image_std
         )
-        return source(_RawDetections(module), one_input((3, *own.fixed_size[::-1])), how)
-    own = weights.transforms()
+        return source(_RawDetections(module), one_input((3, *transform.fixed_size[::-1])), how)
+    transform = weights.transforms()
     if family == "video":
-        return source(module, one_input((3, _FRAMES, *own.crop_size)))
-    size = getattr(own, "crop_size", own.resize_size)[0]
+        return source(module, one_input((3, _FRAMES, *transform.crop_size)))
+    size = getattr(transform, "crop_size", transform.resize_size)[0]
     how = Preprocessing(
-        crop=crop_fraction(size, max(own.resize_size[0], size)),
-        interpolation=own.interpolation.value,
-        mean=own.mean,
-        std=own.std,
+        crop=crop_fraction(size, max(transform.resize_size[0], size)),
+        interpolation=transform.interpolation.value,
+        mean=transform.mean,
+        std=transform.std,
     )
     if family == "segmentation":
         how = how.model_copy(update={"crop_mode": "squash"})

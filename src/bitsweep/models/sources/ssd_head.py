@@ -22,7 +22,7 @@ class SsdHead:
             image = torch.zeros(1, 3, *shape)
             features = list(detector.backbone(image).values())
             self._anchors = detector.anchor_generator(ImageList(image, [shape]), features)[0]
-        offsets, logits = (torch.tensor(each[0]).float() for each in outputs)
+        offsets, logits = (torch.tensor(output[0]).float() for output in outputs)
         corners = detector.box_coder.decode_single(offsets, self._anchors)
         # Only each class's best candidates take part in the suppression.
         scores = logits.softmax(-1)

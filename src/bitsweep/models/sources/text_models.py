@@ -61,7 +61,7 @@ def _language_model(name: str, network: Any, tokenizer: Any, tokens: Input) -> S
     # Generation ends at every token that any of the model's files names for it.
     sources = (network.generation_config, network.config, tokenizer)
     named = [getattr(source, "eos_token_id", None) for source in sources]
-    ends = [int(token) for each in named if each is not None for token in np.ravel(each)]
+    ends = [int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)]
     network.generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
     is_text_only = network.config.get_text_config() is network.config
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}

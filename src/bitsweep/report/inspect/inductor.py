@@ -74,7 +74,7 @@ def inspect_dump(path: Path) -> dict[str, Any]:
         name: index for index, node in enumerate(nodes) for name in (node.name, *node.members)
     }
     absent = sorted(
-        {user for each in buffers.values() for user in each.users} - indices.keys() - {_OUTPUT}
+        {user for buffer in buffers.values() for user in buffer.users} - indices.keys() - {_OUTPUT}
     )
     last = nodes[-1]
     is_whole = last.buffers and len(last.members) >= last.expected_members
@@ -152,31 +152,31 @@ def _lifetimes(
 ) -> dict[str, int]:
     """The last node that needs each buffer with storage of its own, through views and mutations."""
     ends = {
-        name: max([each.made_at, *map(indices.__getitem__, each.users)])
-        for name, each in buffers.items()
+        name: max([buffer.made_at, *map(indices.__getitem__, buffer.users)])
+        for name, buffer in buffers.items()
     }
-    for name, each in reversed(buffers.items()):
-        for other in filter(ends.__contains__, each.shares):
+    for name, buffer in reversed(buffers.items()):
+        for other in filter(ends.__contains__, buffer.shares):
             ends[other] = max(ends[other], ends[name])
     return {
         name: ends[name]
-        for name, each in buffers.items()
+        for name, buffer in buffers.items()
         # What only its own fused kernel reads is never stored.
-        if each.owns
-        and not each.shares
-        and not (nodes[each.made_at].kind == "fused" and ends[name] == each.made_at)
+        if buffer.owns
+        and not buffer.shares
+        and not (nodes[buffer.made_at].kind == "fused" and ends[name] == buffer.made_at)
     }
 
 
 def _memory(stored: dict[str, _Buffer], ends: dict[str, int], nodes: list[_Node]) -> dict[str, Any]:
     by_type: dict[str, dict[str, int]] = {}
     changes = [0] * (len(nodes) + 2)
-    for name, each in stored.items():
-        totals = by_type.setdefault(each.dtype, {"buffers": 0, "bytes": 0})
+    for name, buffer in stored.items():
+        totals = by_type.setdefault(buffer.dtype, {"buffers": 0, "bytes": 0})
         totals["buffers"] += 1
-        totals["bytes"] += each.size or 0
-        changes[each.made_at] += each.size or 0
-        changes[ends[name] + 1] -= each.size or 0
+        totals["bytes"] += buffer.size or 0
+        changes[buffer.made_at] += buffer.size or 0
+        changes[ends[name] + 1] -= buffer.size or 0
     live = list(accumulate(changes))[: len(nodes)]
     largest = sorted(stored.items(), key=lambda pair: -(pair[1].size or 0))[:_LARGEST]
     return {
@@ -184,7 +184,7 @@ def _memory(stored: dict[str, _Buffer], ends: dict[str, int], nodes: list[_Node]
         "largest_buffers": [
             {"name": n, "dtype": b.dtype, "shape": b.shape, "bytes": b.size} for n, b in largest
         ],
-        "buffers_of_unknown_size": sum(each.size is None for each in stored.values()),
+        "buffers_of_unknown_size": sum(buffer.size is None for buffer in stored.values()),
         "peak_live_bytes": max(live),
         "peak_at": nodes[live.index(max(live))].name,
     }
@@ -199,6 +199,6 @@ def _kernel(node: _Node, buffers: dict[str, _Buffer]) -> dict[str, Any]:
         "members": node.members,
         "fused": [name for name in dict.fromkeys(node.operations) if name not in _NO_COMPUTATION],
         "tensors": ", ".join(
-            dict.fromkeys(each.dtype + each.shape for each in tensors if each.dtype)
+            dict.fromkeys(tensor.dtype + tensor.shape for tensor in tensors if tensor.dtype)
         ),
     }

@@ -51,7 +51,11 @@ def _compiled(folder: Path) -> Compilation:
 def inspect_run(folder: Path) -> InspectedRun:
     """Costliest first, if the run was profiled."""
     compiled, profile = _compiled(folder), folder / "profile.json"
-    timed = {each.name: each for each in Profile.read(profile).kernels} if profile.exists() else {}
+    timed = (
+        {kernel.name: kernel for kernel in Profile.read(profile).kernels}
+        if profile.exists()
+        else {}
+    )
     kernels = [
         _kernel(name, compiled.functions[name], timed.get(name), code)
         for name, code in _code(folder, compiled).items()
@@ -85,7 +89,7 @@ def _kernel(name: str, work: Work, timed: KernelTime | None, code: str) -> Inspe
 def kernel_code(folder: Path, name: str) -> str:
     """With its TIR and CUDA source first, where dump_ir has kept them."""
     code = _code(folder, _compiled(folder))
-    if not (found := next((each for each in (name, f"{name}_") if each in code), None)):
+    if not (found := next((symbol for symbol in (name, f"{name}_") if symbol in code), None)):
         raise BitsweepError(
             f"{folder} has no kernel {name!r}. The nearest is {nearest(name, code or ['none'])!r}."
         )

@@ -70,7 +70,7 @@ def compose_config(folders: Sequence[Path], overrides: Sequence[str]) -> Compose
         errors = _copy_files(folders, root)
         with initialize_config_dir(merged, version_base="1.3"):
             with bounded("An override"):
-                checked = [_check_override(quote_paths(each), root) for each in overrides]
+                checked = [_check_override(quote_paths(override), root) for override in overrides]
             values = _with_passes(_compose("config", checked, errors), checked)
             config = validated(Config, values, "")
 
@@ -93,7 +93,7 @@ def _with_passes(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
     if values.get("passes", ()) is not None:
         return values
     bundled = OmegaConf.to_container(OmegaConf.load(bundle_root() / "config/config.yaml").tuning)
-    is_named = any(each.lstrip("+").startswith("tuning") for each in overrides)
+    is_named = any(override.lstrip("+").startswith("tuning") for override in overrides)
     return values | {"passes": ["tuned" if is_named or values.get("tuning") != bundled else "O3"]}
 
 
@@ -151,13 +151,13 @@ def _with_layer_precisions(
                 f"{where}: {' -> '.join([*chain, name])} is a cycle. Name a precision that does "
                 "not lead back here."
             )
-        own = _values(root, "precision", name, errors)
-        whole = _with_layer_precisions(root, own, (*chain, name), errors)
+        stated = _values(root, "precision", name, errors)
+        whole = _with_layer_precisions(root, stated, (*chain, name), errors)
         return validated(Precision, whole, f"config/precision/{name}.yaml: ")
 
     layers = {
-        pattern: each if isinstance(each, dict) else named(str(each))
-        for pattern, each in values["layers"].items()
+        pattern: layer if isinstance(layer, dict) else named(str(layer))
+        for pattern, layer in values["layers"].items()
     }
     return values | {"layers": layers}
 
@@ -174,7 +174,7 @@ def _composed_entry(file: str, text: str, errors: _Errors) -> dict[str, Any]:
 
 def _compose(name: str, overrides: list[str], errors: _Errors) -> dict[str, Any]:
     where = f"config/{name.removesuffix('.yaml')}.yaml"
-    chosen = [each for each in overrides if each.partition("=")[0] in _CHOSEN_GROUPS]
+    chosen = [override for override in overrides if override.partition("=")[0] in _CHOSEN_GROUPS]
     with bounded(what := " with ".join([where, *chosen])):
         try:
             values = OmegaConf.to_container(compose(name, overrides), resolve=True)
@@ -182,9 +182,11 @@ def _compose(name: str, overrides: list[str], errors: _Errors) -> dict[str, Any]
             cause = f"{error} {error.__cause__ or ''}".split("Config search path")[0]
             if "RecursionError" in cause:
                 raise RecursionError from error
-            refused = (own for file, own in errors.items() if f'/{file}.yaml", line' in cause)
-            own = ConfigError(f"{where}: {textwrap.shorten(cause, _LONGEST_CAUSE)}")
-            raise next(refused, own) from error
+            refused = (
+                refusal for file, refusal in errors.items() if f'/{file}.yaml", line' in cause
+            )
+            general = ConfigError(f"{where}: {textwrap.shorten(cause, _LONGEST_CAUSE)}")
+            raise next(refused, general) from error
         if _characters(values) > MOST_BYTES:
             raise ConfigError(f"{what} grows past the limit of {MOST_BYTES:,} characters.")
     return typing.cast(dict[str, Any], values)
@@ -221,7 +223,7 @@ def _check_override(text: str, root: Path) -> str:
     key = override.key_or_group
     if override.is_sweep_override():
         raise ConfigError(f"{key}: several values need brackets. {quoting}")
-    keys = (each for each in _keys(Config) if not each.startswith(f"{FLOAT_LAYERS}."))
+    keys = (known for known in _keys(Config) if not known.startswith(f"{FLOAT_LAYERS}."))
     valid = [*keys, *_CHOSEN_GROUPS]
     if key not in valid and not key.startswith("shapes."):
         raise ConfigError(f"{key}: unknown key. The nearest is {nearest(key, valid)!r}.")
@@ -239,7 +241,7 @@ def validated(schema: type[_Schema], values: object, where: str) -> _Schema:
         return schema.model_validate(values)
     except ValidationError as error:
         # A misspelt key also makes the right one go missing; the misspelling is the cause.
-        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
             message = f"unknown key. The nearest is {nearest(key, _keys(schema))!r}"

@@ -32,7 +32,7 @@ def require_usable(
 
 def with_float_layers(precision: Precision, patterns: Sequence[str]) -> Precision:
     """They come last, since later patterns win."""
-    others = {key: each for key, each in precision.layers.items() if key not in patterns}
+    others = {key: layer for key, layer in precision.layers.items() if key not in patterns}
     return precision.model_copy(update={"layers": others | dict.fromkeys(patterns, Precision())})
 
 
@@ -44,9 +44,9 @@ def pattern_for(layer: str) -> str:
 def command_with(command: str, entries: Sequence[FloatLayers]) -> str:
     """A sweep's shell command, with these entries in place of its own."""
     items = [
-        f"{{model:{_value(each.model)},precision:{_value(each.precision)},"
-        f"layers:[{','.join(map(_value, each.layers))}]}}"
-        for each in entries
+        f"{{model:{_value(entry.model)},precision:{_value(entry.precision)},"
+        f"layers:[{','.join(map(_value, entry.layers))}]}}"
+        for entry in entries
     ]
     words = shlex.split(command) or ["bitsweep", "run"]
     others = [word for word in words if word.partition("=")[0].lstrip("+~") != KEY]

@@ -44,7 +44,7 @@ def resolve_models(
 def require_input_size(name: str, model: ResolvedModel, batches: Sequence[int]) -> None:
     """As far as the sizes are known before export, which checks the rest."""
     shapes: dict[str, Sequence[int | None]] = dict(model.declared_shapes)
-    shapes |= {key: each.shape for key, each in (model.inputs or {}).items()}
+    shapes |= {key: tensor.shape for key, tensor in (model.inputs or {}).items()}
     if model.layer:
         shapes["input"] = (1, *model.layer.input)
     if size := model.preprocessing.get("size"):

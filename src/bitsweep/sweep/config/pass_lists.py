@@ -47,40 +47,42 @@ def resolve_pass_list(
     errors: Mapping[str, ConfigError] | None = None,
 ) -> PassPlan:
     """`errors` says why a file is not among the `lists`."""
-    own, where = lists[name], f"config/pass_list/{name}.yaml"
+    pass_list, where = lists[name], f"config/pass_list/{name}.yaml"
     if name in derived:
         raise ConfigError(f"{where}: base: {' is based on '.join([*derived, name])}.")
     plan = PassPlan(passes=())
-    if own.base:
-        if error := (errors or {}).get(f"pass_list/{own.base}"):
+    if pass_list.base:
+        if error := (errors or {}).get(f"pass_list/{pass_list.base}"):
             raise error
-        require_known(f"{where}: base", own.base, lists)
-        plan = resolve_pass_list(own.base, lists, [*derived, name], errors)
+        require_known(f"{where}: base", pass_list.base, lists)
+        plan = resolve_pass_list(pass_list.base, lists, [*derived, name], errors)
     _require_order(
-        where, [each.label for each in own.passes or () if each.label in OPTIONAL_PASSES]
+        where, [entry.label for entry in pass_list.passes or () if entry.label in OPTIONAL_PASSES]
     )
     place = "start"
-    for entry in own.passes or ():
+    for entry in pass_list.passes or ():
         plan, place = _with(plan, entry, place, f"{where}: passes")
-    for removed in own.remove:
-        extras = tuple(each for each in plan.extras if each.name != removed)
+    for removed in pass_list.remove:
+        extras = tuple(extra for extra in plan.extras if extra.name != removed)
         require_known(
             f"{where}: remove",
             removed,
-            [*plan.passes, *(each.name for each in plan.extras)] or ["nothing"],
+            [*plan.passes, *(extra.name for extra in plan.extras)] or ["nothing"],
         )
         plan = plan.model_copy(
             update={"passes": tuple(p for p in plan.passes if p != removed), "extras": extras}
         )
-    for entry in own.add:
+    for entry in pass_list.add:
         plan, _ = _with(plan, entry, None, f"{where}: add")
-    _require_tvm_names(where, own)
-    settings = {key: getattr(own, key) for key in _INHERITED if key in own.model_fields_set}
+    _require_tvm_names(where, pass_list)
+    settings = {
+        key: getattr(pass_list, key) for key in _INHERITED if key in pass_list.model_fields_set
+    }
     return plan.model_copy(update=settings)
 
 
 def with_users_code(name: str, plan: PassPlan) -> PassPlan:
-    named = [{"_target_": each.name, **each.args} for each in plan.extras if each.is_users]
+    named = [{"_target_": extra.name, **extra.args} for extra in plan.extras if extra.is_users]
     try:
         return plan.model_copy(update={"code": code_state(named)})
     except BitsweepError as error:
@@ -101,13 +103,13 @@ def _require_order(where: str, names: Sequence[str]) -> None:
             )
 
 
-def _require_tvm_names(where: str, own: PassList) -> None:
+def _require_tvm_names(where: str, pass_list: PassList) -> None:
     known = (
         {spelling for name in tvm_passes() for spelling in (name, name.partition(".")[2])}
-        if own.required or own.disabled
+        if pass_list.required or pass_list.disabled
         else set()
     )
-    for name in (*own.required, *own.disabled):
+    for name in (*pass_list.required, *pass_list.disabled):
         if name not in known:
             raise ConfigError(
                 f"{where}: TVM has no pass {name!r}. The nearest is {nearest(name, known)!r}."
@@ -127,7 +129,7 @@ def _with(
         if entry.args and name not in OwnArguments.model_fields:
             raise ConfigError(f"{where}: {name} takes no arguments.")
         values = plan.args.model_dump() | ({name: entry.args} if entry.args else {})
-        passes = tuple(each for each in OPTIONAL_PASSES if each in (*plan.passes, name))
+        passes = tuple(optional for optional in OPTIONAL_PASSES if optional in (*plan.passes, name))
         return plan.model_copy(
             update={"passes": passes, "args": validated(OwnArguments, values, f"{where}: ")}
         ), name

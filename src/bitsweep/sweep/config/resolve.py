@@ -58,8 +58,10 @@ def resolve_sweep(
     for name in names:
         require_input_size(name, models[name], config.batches)
         if data := models[name].data:
-            own = resolve_splits(config, data, f"config/model/{name}.yaml: data", models[name].task)
-            models[name] = models[name].model_copy(update={"splits": own})
+            model_splits = resolve_splits(
+                config, data, f"config/model/{name}.yaml: data", models[name].task
+            )
+            models[name] = models[name].model_copy(update={"splits": model_splits})
     require_usable(config.float_layers, models, composed.precisions)
     threads = config.threads or physical_cores()
     records = tuple(map(absolute, config.tuning.records))
@@ -77,10 +79,16 @@ def resolve_sweep(
             name: target.model_copy(update={"threads": target.threads or config.threads})
             for name, target in composed.targets.items()
         },
-        precisions={name: _budgeted(each, config) for name, each in composed.precisions.items()},
+        precisions={
+            name: _budgeted(precision, config) for name, precision in composed.precisions.items()
+        },
         float_layers=config.float_layers,
         pass_lists=plans,
-        bases={name: each.base for name, each in composed.pass_lists.items() if each.base},
+        bases={
+            name: pass_list.base
+            for name, pass_list in composed.pass_lists.items()
+            if pass_list.base
+        },
         splits=resolve_splits(config),
         threads=threads,
         tuning=config.tuning.model_copy(update={"records": records}),
@@ -91,7 +99,9 @@ def resolve_sweep(
     )
     sweep.rows()  # Refuses unknown names.
     _require_extras(sweep)
-    earlier = dict.fromkeys(filter(None, (each.row.float_layers for each in recorded(sweep))))
+    earlier = dict.fromkeys(
+        filter(None, (provenance.row.float_layers for provenance in recorded(sweep)))
+    )
     return sweep.model_copy(update={"earlier_float_layers": tuple(earlier)})
 
 
@@ -116,7 +126,7 @@ def warn_of_unused_file(error: ConfigError) -> None:
 
 
 def _require_chosen_files(config: Config, errors: Mapping[str, ConfigError]) -> None:
-    precisions = (*config.precisions, *(each.precision for each in config.float_layers))
+    precisions = (*config.precisions, *(entry.precision for entry in config.float_layers))
     axes = config.models, config.targets, precisions, config.passes
     for group, names in zip(("model", "target", "precision", "pass_list"), axes, strict=True):
         for name in names:
@@ -184,7 +194,7 @@ def _chosen_pass_lists(
 
 def _command(overrides: Sequence[str], config: Config) -> str:
     """The same for any order of the overrides, and with what the environment gave."""
-    by_key = {each.partition("=")[0].lstrip("+~"): each for each in overrides}
+    by_key = {override.partition("=")[0].lstrip("+~"): override for override in overrides}
     if config.dataset.path:
         by_key.setdefault("dataset.path", f"dataset.path={config.dataset.path}")
     return shlex.join(["bitsweep", "run", *(by_key[key] for key in sorted(by_key))])

@@ -137,8 +137,8 @@ class Sweep(Settings):
 
     def _float_layers(self, model: str, precision: str) -> FloatLayers | None:
         entries = (*self.float_layers, *self.earlier_float_layers)
-        own = (each for each in entries if (each.model, each.name) == (model, precision))
-        return None if precision in self.precisions else next(own, None)
+        matches = (entry for entry in entries if (entry.model, entry.name) == (model, precision))
+        return None if precision in self.precisions else next(matches, None)
 
     def summary_settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include={"report", "label", "command", "float_layers"})
@@ -157,7 +157,7 @@ class Sweep(Settings):
         rows = []
         for model, target, batch in itertools.product(axes.models, axes.targets, axes.batches):
             # A baseline's own quantizer would not leave the same layers in float.
-            added = [each.name for each in self.float_layers if each.model == model]
+            added = [entry.name for entry in self.float_layers if entry.model == model]
             choices = [
                 *itertools.product(axes.precisions, variants),
                 *itertools.product(added, variants[: len(axes.passes)]),
@@ -213,7 +213,9 @@ def _has_cuda_kernels(precision: Precision) -> bool:
     if precision.has_integer_activations or precision.rounds_blocks:
         return precision.family == "int8"
     return all(
-        each.number_format.on_cuda for each in (precision.weights, precision.activations) if each
+        operand.number_format.on_cuda
+        for operand in (precision.weights, precision.activations)
+        if operand
     )
 
 

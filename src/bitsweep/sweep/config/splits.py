@@ -65,13 +65,13 @@ def resolve_splits(
             stated = {"encoding": config.calibration.encoding, "encoding_key": _CALIBRATION_KEY}
             calibration = calibration.model_copy(update={"path": own_path, **stated})
         with calibration.decoding():
-            own = read_setting(
+            calibrating = read_setting(
                 "calibration.path", lambda: own_kind.survey(own_path, task, calibrates=True)
             )
-        _require_disjoint(scored, own)
-        calibration = calibration.model_copy(update={"fingerprint": own.fingerprint()})
+        _require_disjoint(scored, calibrating)
+        calibration = calibration.model_copy(update={"fingerprint": calibrating.fingerprint()})
         if not path:
-            check = _check_split(calibration, own)
+            check = _check_split(calibration, calibrating)
     return {split.name: split for split in (evaluation, calibration, check)}
 
 

@@ -64,8 +64,8 @@ def reached_from(*modules: str) -> tuple[set[Path], set[str]]:
         if (path := waiting.pop()) in files:
             continue
         files.add(path)
-        own, foreign = _imports(path)
-        waiting += own
+        imported, foreign = _imports(path)
+        waiting += imported
         libraries |= foreign
     return files, libraries
 
@@ -80,7 +80,9 @@ def _has_code(path: Path) -> bool:
     """Most packages' own files are only a docstring."""
     if path.name != "__init__.py" or not path.is_file():
         return path.is_file()
-    return not all(isinstance(each, ast.Expr) for each in ast.parse(path.read_bytes()).body)
+    return not all(
+        isinstance(statement, ast.Expr) for statement in ast.parse(path.read_bytes()).body
+    )
 
 
 @cache
@@ -91,14 +93,14 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
     text = path.read_text(encoding="utf-8")
     package = ".".join(path.parent.relative_to(_PACKAGE.parent).parts)
     modules = {absolute_name(name, package) for name in imported_names(text)}
-    own = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
+    files = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
     data = [
         other
         for other in path.parent.iterdir()
         if other.suffix != ".py" and f'"{other.name}"' in text
     ]
     libraries = {module.partition(".")[0] for module in modules} & _DISTRIBUTIONS.keys()
-    return list(filter(_has_code, own + data)), libraries
+    return list(filter(_has_code, files + data)), libraries
 
 
 @cache

@@ -18,10 +18,10 @@ class _Relay(logging.Handler):
         if (kind := facts.get("event")) == "job_info" and facts["log"]:
             event = Event("started", step_name(facts["log"][0]), facts["rule_name"])
             post(self._started.setdefault(facts["jobid"], event))
-        elif kind == "job_finished" and (own := self._started.get(facts["job_id"])):
-            post(replace(own, kind="finished"))
-        elif kind == "job_error" and (own := self._started.get(facts["jobid"])):
-            post(replace(own, kind="failed"))
+        elif kind == "job_finished" and (started := self._started.get(facts["job_id"])):
+            post(replace(started, kind="finished"))
+        elif kind == "job_error" and (started := self._started.get(facts["jobid"])):
+            post(replace(started, kind="failed"))
 
 
 def post_progress(workflow: Any) -> None:

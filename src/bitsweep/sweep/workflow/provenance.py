@@ -27,7 +27,7 @@ def row_keys(workflow: Any) -> RowKey:
     def params(rule_name: str, output: str) -> str:
         rule = workflow.get_rule(rule_name)
         wildcards = Wildcards(fromdict=rule.get_wildcards(output))
-        values = [each(wildcards) if callable(each) else each for each in rule.params]
+        values = [param(wildcards) if callable(param) else param for param in rule.params]
         return json.dumps(values, default=str)
 
     def key(row: Row) -> str:
@@ -40,7 +40,9 @@ def row_keys(workflow: Any) -> RowKey:
 def record(row: Row, key: str) -> None:
     """For a row that has just been finished, or found up to date."""
     path = Path(row.path(paths.PROVENANCE))
-    if [each.key for each in _readable([path])] != [key] or changed_since_stamp(str(path)) != []:
+    if [stored.key for stored in _readable([path])] != [key] or changed_since_stamp(
+        str(path)
+    ) != []:
         Provenance(settings={}, row=RowName(**dict(row)), key=key).write(path)
         stamp(str(path), row.results())
 
@@ -49,21 +51,26 @@ def recorded(sweep: Sweep) -> Iterator[Provenance]:
     """Of every finished row that has one of the sweep's models, targets and batches."""
     for model in sweep.axes.models:
         folders = (Path(paths.RESULTS, tree, model) for tree in ("runs", "baselines"))
-        files = (file for each in folders for file in each.glob(f"*/*/*/*/{paths.PROVENANCE_FILE}"))
-        for each in _readable(sorted(files)):
-            if each.row.target in sweep.axes.targets and each.row.batch in sweep.axes.batches:
-                yield each
+        files = (
+            file for folder in folders for file in folder.glob(f"*/*/*/*/{paths.PROVENANCE_FILE}")
+        )
+        for provenance in _readable(sorted(files)):
+            if (
+                provenance.row.target in sweep.axes.targets
+                and provenance.row.batch in sweep.axes.batches
+            ):
+                yield provenance
 
 
 def earlier_rows(sweep: Sweep, key: RowKey) -> list[Row]:
     """Files that several rows share may yet be made again by this sweep: see `is_intact`."""
     current, rows = {row.path(paths.PROVENANCE) for row in sweep.rows()}, []
-    for each in recorded(sweep):
+    for provenance in recorded(sweep):
         # Its precision or pass list may be gone from the configuration.
         with suppress(BitsweepError):
-            row = sweep.row_called(each.row)
+            row = sweep.row_called(provenance.row)
             path = row.path(paths.PROVENANCE)
-            is_same = path not in current and not row.unsupported and key(row) == each.key
+            is_same = path not in current and not row.unsupported and key(row) == provenance.key
             if is_same and is_intact(row, Path(path).parent):
                 rows.append(row)
     return rows
@@ -75,7 +82,7 @@ def is_intact(row: Row, folder: Path = Path(paths.RESULTS)) -> bool:
     changed = changed_since_stamp(row.path(paths.PROVENANCE))
     return (
         changed is not None
-        and not any(Path(each).is_relative_to(folder) for each in changed)
+        and not any(Path(file).is_relative_to(folder) for file in changed)
         and all(changed_since_stamp(log) == [] for log in logs if Path(log).is_relative_to(folder))
     )
 

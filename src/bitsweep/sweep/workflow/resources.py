@@ -42,7 +42,13 @@ def rule_resources(
         return mark
 
     def value(
-        name: str, own: Any, wildcards: Any, input: Any, attempt: int, threads: int, rulename: str
+        name: str,
+        request: Any,
+        wildcards: Any,
+        input: Any,
+        attempt: int,
+        threads: int,
+        rulename: str,
     ) -> Any:
         job = {"input": input, "attempt": attempt, "threads": threads, "rulename": rulename}
         given = workflow.resource_settings._parsed_default_resources.get(name)
@@ -50,7 +56,7 @@ def rule_resources(
         if not is_on_cluster(workflow):
             # Snakemake takes None for any resource but a size.
             return (default or 0) if name == "mem_mb" else default
-        asked = own(wildcards, input, attempt) if callable(own) else own
+        asked = request(wildcards, input, attempt) if callable(request) else request
         if name == "cpus_per_task" and "lsf" in type(workflow.executor_settings).__module__:
             return default
         if name.endswith("_extra") and default and asked:
@@ -58,7 +64,7 @@ def rule_resources(
         return default if asked is None else asked
 
     asked = cluster_resources(sweep, kind, on_target, is_timed)
-    return mark | {name: partial(value, name, own) for name, own in asked.items()}
+    return mark | {name: partial(value, name, request) for name, request in asked.items()}
 
 
 def require_names_for_a_cluster(sweep: Sweep) -> None:
@@ -83,9 +89,10 @@ def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) 
         return _UNKNOWN_MODEL_MB
 
     def mem_mb(wildcards: Any, input: Any, attempt: int) -> int:
-        own = _FOR_EACH_MB[kind][0] * model_mb(wildcards)
+        weights_mb = _FOR_EACH_MB[kind][0] * model_mb(wildcards)
         return int(
-            (_BASE_MB + own + _ACTIVATION_MB * int(wildcards.get("batch", 1))) * 2 ** (attempt - 1)
+            (_BASE_MB + weights_mb + _ACTIVATION_MB * int(wildcards.get("batch", 1)))
+            * 2 ** (attempt - 1)
         )
 
     def runtime(wildcards: Any, input: Any, attempt: int) -> int:
@@ -104,16 +111,16 @@ def cluster_resources(sweep: Sweep, kind: str, on_target: bool, is_timed: bool) 
 
     resources: dict[str, Any] = {"mem_mb": mem_mb, "runtime": runtime}
     placements = [sweep.target(name).cluster for name in sweep.axes.targets] if on_target else []
-    if any(each.partition for each in placements):
+    if any(placement.partition for placement in placements):
         resources |= dict.fromkeys(_QUEUES, placed(lambda cluster: cluster.partition))
-    if any(each.constraint for each in placements):
+    if any(placement.constraint for placement in placements):
         resources["constraint"] = placed(lambda cluster: cluster.constraint)
-    if any(each.gpus for each in placements):
+    if any(placement.gpus for placement in placements):
         resources["gres"] = placed(lambda cluster: f"gpu:{cluster.gpus}" if cluster.gpus else None)
     if is_timed:
         # Without a count of CPUs, the job is given, and sees, all those of its node.
         resources |= {"slurm_extra": "--exclusive", "cpus_per_task": -1}
-    if is_timed or any(each.constraint or each.gpus for each in placements):
+    if is_timed or any(placement.constraint or placement.gpus for placement in placements):
         write = partial(_lsf_options, is_timed)
         resources["lsf_extra"] = placed(write) if placements else write(Placement())
     return resources

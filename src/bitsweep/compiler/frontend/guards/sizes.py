@@ -155,10 +155,10 @@ def slice_(check: Checker, operands: Operands) -> None:
     is_back = check.typed(op.less(steps, _ZERO))
     back = check.typed(op.astype(is_back, "int64"))
 
-    def inside(places: Expr, lowest: Expr) -> Expr:
-        places = check.typed(op.astype(places, "int64"))
-        places = op.add(places, op.where(op.less(places, _ZERO), sizes, _ZERO))
-        return check.typed(op.minimum(op.maximum(places, lowest), op.subtract(sizes, back)))
+    def inside(positions: Expr, lowest: Expr) -> Expr:
+        positions = check.typed(op.astype(positions, "int64"))
+        positions = op.add(positions, op.where(op.less(positions, _ZERO), sizes, _ZERO))
+        return check.typed(op.minimum(op.maximum(positions, lowest), op.subtract(sizes, back)))
 
     starts, ends = inside(starts, _ZERO), inside(ends, op.negative(back))
     ends = check.typed(op.where(is_back, op.minimum(ends, starts), op.maximum(ends, starts)))
@@ -192,8 +192,8 @@ def compress(check: Checker, operands: Operands) -> None:
     if check.can_prove(mask.ty.shape[0] <= product([data.ty.shape[axis] for axis in axes])):
         return
     sizes = op.concat([check.size(data, axis) for axis in axes])
-    places = op.cumsum(op.ones_like(mask, "int64"), 0)
-    is_past = op.logical_and(mask, op.greater(places, op.prod(sizes)))
+    positions = op.cumsum(op.ones_like(mask, "int64"), 0)
+    is_past = op.logical_and(mask, op.greater(positions, op.prod(sizes)))
     operands[1] = check.refuse(is_past, "the condition", "picks more than there is", mask)
 
 

@@ -72,9 +72,9 @@ def _quantize_and_clip(op: Match) -> Value | None:
 
 def _dequantize_constant(op: Match) -> Value | None:
     """As the numbers less their zero point, times a scale that broadcasts to them."""
-    if any(each.const_value is None for each in op.node.inputs if each):
+    if any(operand.const_value is None for operand in op.node.inputs if operand):
         return None
-    stored, real = (each.const_value.dtype for each in op.inputs[:2])
+    stored, real = (operand.const_value.dtype for operand in op.inputs[:2])
     block = op.attribute("block_size")
     if not block and stored not in _FLOAT8 and real == TensorProto.FLOAT:
         return None

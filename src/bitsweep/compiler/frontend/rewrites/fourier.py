@@ -15,7 +15,7 @@ LONGEST_TRANSFORM = 4096
 
 def rewrite_fourier(op: Match) -> Value:
     shape, is_short = fixed_shape(op, op.inputs[0]), op.node.op_type == "STFT"
-    if not shape or any(each.const_value is None for each in op.inputs[1:] if each):
+    if not shape or any(operand.const_value is None for operand in op.inputs[1:] if operand):
         raise refusal(op.label, "its sizes and its window must be constants")
     length = (
         len(_window(op, shape)) if is_short else max(shape[_number(op, 2, -2)], _number(op, 1, 0))
@@ -75,9 +75,9 @@ def _whole(op: Match, shape: list[int], dtype: np.dtype) -> Value:
         spectra = (np.fft.ifft if is_inverse else np.fft.fft)(impulses, length)
         bins = spectra.shape[1] // 2 + 1 if is_half else None
         basis, parts = _as_pairs(spectra[:, :bins]), 2
-    others = [each for each in range(last) if each != axis]
+    others = [other for other in range(last) if other != axis]
     order = [*others, axis, last]
     rows = op("Reshape", op("Transpose", op.inputs[0], perm=order), [-1, len(basis)])
     product = op("MatMul", rows, basis.astype(dtype))
-    result = op("Reshape", product, [*(shape[each] for each in others), -1, parts])
+    result = op("Reshape", product, [*(shape[other] for other in others), -1, parts])
     return op("Transpose", result, perm=np.argsort(order).tolist())

@@ -21,7 +21,7 @@ def rewrite_resize(op: Match) -> Value:
     shape, dtype = fixed_shape(op, value), element_type(op, value)
     if op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise refusal(op.label, "it crops as it resizes")
-    if not shape or any(each.const_value is None for each in op.inputs[2:] if each):
+    if not shape or any(operand.const_value is None for operand in op.inputs[2:] if operand):
         raise refusal(op.label, "its sizes are not fixed")
     if op.attribute("mode", "nearest") != "nearest" and dtype.kind != "f":
         raise refusal(op.label, "it blends integers")
@@ -29,10 +29,10 @@ def rewrite_resize(op: Match) -> Value:
         if (scale, size) == (1, shape[axis]):
             continue
         indices, weights = _taps(op, _sources(op, shape[axis], size, scale), shape[axis], scale)
-        terms = [op("Gather", value, each, axis=axis) for each in indices]
+        terms = [op("Gather", value, taps, axis=axis) for taps in indices]
         value = terms[0]
-        for index, (term, each) in enumerate(zip(terms, weights, strict=False)):
-            part = op("Mul", term, each.reshape(-1, *[1] * (len(shape) - axis - 1)).astype(dtype))
+        for index, (term, weight) in enumerate(zip(terms, weights, strict=False)):
+            part = op("Mul", term, weight.reshape(-1, *[1] * (len(shape) - axis - 1)).astype(dtype))
             value = op("Add", value, part) if index else part
     return op("Identity", value)
 

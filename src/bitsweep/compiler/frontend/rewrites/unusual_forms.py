@@ -126,7 +126,7 @@ def _compare_with_classes(op: Match) -> Value:
 def _pad_for_output_shape(op: Match) -> Replacement:
     if not (wanted := op.attribute("output_shape")):
         return None
-    extent, size = (np.array(fixed_shape(op, each)[2:]) for each in op.inputs[:2])
+    extent, size = (np.array(fixed_shape(op, operand)[2:]) for operand in op.inputs[:2])
     if not extent.size:
         raise refusal(op.label, "the size of its input is not known")
     stride, dilation = (np.array(op.attribute(name, 1)) for name in ("strides", "dilations"))
