@@ -195,7 +195,8 @@ def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
         if metric == SNR:
             key, fix = f"mixed.least_snr_db ({search.limit:g})", "Raise mixed.least_snr_db"
         else:
-            lost = f"{'points of ' * (metric.unit == '%')}{metric.title} that it may lose"
+            amount = f"points of {metric.title}" if metric.unit == "%" else metric.title
+            lost = f"{amount} that it may lose"
             key, fix = f"mixed.limit, on the {lost} ({search.limit:g})", "Lower mixed.limit"
         return (
             f"{line.precision} was searched for a limit of its own, {key}. With "

@@ -84,7 +84,7 @@ def format_figure(value: Any, column: str) -> str:
         return "" if value is None else str(value)
     # Two decimals would show a small model's time, or a slow one's speedup, as nothing.
     if column != "top1_change" and 0 < value < (1 if column == "size_mb" else 0.1):
-        return f"{value:.2g}" + "x" * (column == "speedup")
+        return f"{value:.2g}x" if column == "speedup" else f"{value:.2g}"
     return (_FIGURES.get(column) or figure_columns()[column])[1].format(value)
 
 
@@ -114,7 +114,8 @@ def change(line: Line, base: Line, columns: Sequence[str]) -> str:
 def choice_name(line: Line) -> str:
     """What tells a row from the others of its model and target."""
     name = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
-    origin = ", ".join(filter(None, [line.sweep, "from an earlier sweep" * line.is_earlier]))
+    earlier = "from an earlier sweep" if line.is_earlier else ""
+    origin = ", ".join(filter(None, [line.sweep, earlier]))
     return f"{name} ({origin})" if origin else name
 
 

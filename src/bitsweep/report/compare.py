@@ -65,11 +65,8 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
             yield False, "speed is not compared, as the hardware differs"
         elif ratio(new, old) < 1 - tolerance and not is_tie(new, old):
             times = f"{old.latency_median_ms:.3g} ms, now {new.latency_median_ms:.3g} ms"
-            yield (
-                not is_disturbed,
-                f"{ratio(new, old):.2f} of its speed ({times})"
-                + ", but a timing was disturbed" * is_disturbed,
-            )
+            caveat = ", but a timing was disturbed" if is_disturbed else ""
+            yield not is_disturbed, f"{ratio(new, old):.2f} of its speed ({times}){caveat}"
         elif is_disturbed:
             yield False, "a timing was disturbed, so a loss of speed could be hidden"
     if old.revision and new.revision and old.revision != new.revision:

@@ -110,7 +110,7 @@ def _leaving_in_float(
     text = (
         f"{line.precision} {verdict}. The {subject} at fault, by share of the noise at the "
         f"output: {_named(layers)}. This command adds the row {entry.name}, which leaves {them} "
-        f"in float{' too' * bool(kept)} and {outlook}:"
+        f"in float{' too' if kept else ''} and {outlook}:"
     )
     return Cure(line, text, command_with(line.command, [*others, entry]), is_likely)
 

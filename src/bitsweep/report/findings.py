@@ -36,10 +36,8 @@ def _gain_over(line: Line, precision: str, group: Group) -> float | None:
 def _against_float(line: Line, group: Group) -> str:
     if (gain := _gain_over(line, "fp32", group)) is None:
         return ""
-    return (
-        f"{line.precision} is {'only ' * (gain < _GOOD_INTEGER_GAIN)}{gain:.2f} times as fast "
-        "as fp32: "
-    )
+    only = "only " if gain < _GOOD_INTEGER_GAIN else ""
+    return f"{line.precision} is {only}{gain:.2f} times as fast as fp32: "
 
 
 def _simulated(line: Line, details: Details, group: Group) -> str | None:
@@ -63,7 +61,7 @@ def _conversion(line: Line, details: Details, group: Group) -> str | None:
     share, moving = _share(details, "conversion"), _share(details, "layout")
     if share < _NOTABLE_SHARE or share + moving < _LARGE_SHARE:
         return None
-    more = f", and {moving:.0%} more to moving tensors" * (moving >= _NOTABLE_SHARE)
+    more = f", and {moving:.0%} more to moving tensors" if moving >= _NOTABLE_SHARE else ""
     return f"{share:.0%} of the time goes to converting between float and {line.precision}{more}."
 
 

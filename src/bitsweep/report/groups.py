@@ -128,7 +128,7 @@ def machine_of(line: Line) -> str:
         return str(line.cpu or "")
     features, threads = len(hardware.vector_features), line.threads or 1
     name = hardware.gpu or f"{hardware.cpu} ({hardware.cpu_id}; {features} vector features)"
-    return f"{name}, {threads} thread" + "s" * (threads > 1)
+    return f"{name}, {threads} threads" if threads > 1 else f"{name}, 1 thread"
 
 
 def grouped(lines: Sequence[Line]) -> list[Group]:

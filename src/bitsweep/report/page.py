@@ -61,7 +61,7 @@ def _effect(group: Group, line: Line, base: Line) -> str:
     if is_same_code(line, base):
         return "same code"
     verdict = "tie" if group.is_tie(line, base) else f"{ratio(base, line):.2f}x"
-    return verdict + " (disturbed)" * bool(line.disturbed or base.disturbed)
+    return f"{verdict} (disturbed)" if line.disturbed or base.disturbed else verdict
 
 
 def _write_figures(groups: Sequence[Group], folder: Path) -> list[list[tuple[str, str]]]:

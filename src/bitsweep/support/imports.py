@@ -27,8 +27,10 @@ def imported_names(source: str | bytes) -> Iterator[str]:
             case ast.Import(names):
                 yield from (alias.name for alias in names)
             case ast.ImportFrom(module, names, level):
-                yield (package := "." * level + (module or ""))
-                yield from (package + "." * bool(module) + alias.name for alias in names)
+                package = "." * level + (module or "")
+                yield package
+                prefix = f"{package}." if module else package
+                yield from (prefix + alias.name for alias in names)
             case ast.Call(
                 ast.Name(called) | ast.Attribute(attr=called), [ast.Constant(str(name)), *_]
             ) if called in _IMPORTING_CALLS:

@@ -49,10 +49,10 @@ def _matmul(op: Match) -> Value | None:
     weights = shapes[constants.index(True)]
     if (constants[1] and len(weights) == 2) or any(size != 1 for size in weights[:-2]):
         return None
-    left, right = (len(shape) > 1 for shape in shapes)
-    return _einsum(
-        op, f"{'...m' * left}k,{'...' * right}k{'n' * right}->...{'m' * left}{'n' * right}"
-    )
+    left_is_matrix, right_is_matrix = (len(shape) > 1 for shape in shapes)
+    left, rows = ("...mk", "m") if left_is_matrix else ("k", "")
+    right, columns = ("...kn", "n") if right_is_matrix else ("k", "")
+    return _einsum(op, f"{left},{right}->...{rows}{columns}")
 
 
 def _einsum(op: Match, equation: str = "") -> Value | None:
@@ -155,7 +155,7 @@ class _Contraction:
         kept, depth = [0] * len(batch + rows), prod(inner_sizes)
         first = self._arranged(left, batch + rows + inner)
         if len(inner) > 1 or not rows:
-            first = self.op("Reshape", first, [*kept, *[1] * (not rows), depth])
+            first = self.op("Reshape", first, [*kept, depth] if rows else [*kept, 1, depth])
         second = self._arranged(right, batch + inner + columns)
         spread = [1] * (len(rows) - 1) if batch else []
         if spread or len(inner) > 1 or len(columns) != 1:
