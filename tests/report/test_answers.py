@@ -234,7 +234,7 @@ def test_compare_reports_only_real_regressions(capsys, change, status, text):
     assert text in capsys.readouterr().out
 
 
-def test_a_faster_yardstick_is_no_regression(capsys):
+def test_a_faster_reference_is_no_regression(capsys):
     path = Path(edited("new", slower(3)), "summary.json")
     document = json.loads(path.read_text())
     document["versions"]["onnxruntime"] = "99"

@@ -69,6 +69,6 @@ def test_only_an_interval_past_the_limit_loses_too_much(pair, low, high, toleran
         LayerShare(layer=f"conv{i}", share=99 if i == 0 else 0.1) for i in range(9)
     ]
     result = answer(*grouped([line]), Limits())
-    assert result.cure.command and ("loses too much" in result.cure.text) == is_said
-    assert ("could be chance" in result.cure.text) != is_said
+    assert result.remedy.command and ("loses too much" in result.remedy.text) == is_said
+    assert ("could be chance" in result.remedy.text) != is_said
     assert any("is not settled" in text for text in result.advice) != is_said

@@ -45,7 +45,7 @@ def test_every_steps_notes_and_the_revision_are_shown():
     inputs = {"model": model, "dataset": "d", "calibration_notes": ["1 is cut"]}
     add(row, paths.CALIBRATION.output, {"count": 4}, count=4, inputs=inputs)
     add(row, paths.PROFILE.output, notes=["a kernel passes the peak"])
-    add(row, paths.LATENCY.output, {"threads": 1}, notes=["the yardstick ran another file"])
+    add(row, paths.LATENCY.output, {"threads": 1}, notes=["the reference ran another file"])
     counts = {"kernel_results": 12, "confirmed_results": 11, "error": 0.25, "float64_norms": True}
     add(
         row, paths.VERIFY.output, method="kernels", notes=["The inputs leave 'y' silent."], **counts
@@ -54,7 +54,7 @@ def test_every_steps_notes_and_the_revision_are_shown():
     notes = {
         *("2 files are skipped", "its processor differs", "1 is cut", "a kernel passes the peak"),
         *("has no prefill or decode, because it is no GPT-2", "the inputs leave 'y' silent"),
-        "the yardstick ran another file",
+        "the reference ran another file",
     }
     assert set(line["notes"].split("; ")) == notes and all(note in text for note in notes)
     assert (line["revision"], line["checked_by"]) == ("12fd25f", "kernels")

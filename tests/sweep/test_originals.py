@@ -1,4 +1,4 @@
-"""The baselines and the yardstick run the user's own ONNX file."""
+"""The baselines and the reference run the user's own ONNX file."""
 
 import numpy as np
 import onnx
@@ -32,8 +32,8 @@ def test_rows_hand_the_users_file_to_whatever_does_not_quantize_it(tmp_path, mon
         "float/int8/onnxruntime.onnx",
     ]
     for row in rows:
-        assert row.yardstick_file() == f"results/models/{row.model}/original-onnxruntime.onnx"
-        assert {row.yardstick_file(), *row.original_results()} <= set(row.results())
+        assert row.reference_file() == f"results/models/{row.model}/original-onnxruntime.onnx"
+        assert {row.reference_file(), *row.original_results()} <= set(row.results())
 
 
 def original_for(runtime, model, folder):

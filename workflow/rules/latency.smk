@@ -2,7 +2,7 @@ rule latency:
     input:
         artifact=artifact_file,
         verified=verification,
-        yardstick=lambda wildcards: row_of(wildcards).yardstick_file(),
+        reference=lambda wildcards: row_of(wildcards).reference_file(),
         originals=lambda wildcards: row_of(wildcards).original_results(),
         inputs=paths.CHECK.output,
         target=paths.PROBE.output,

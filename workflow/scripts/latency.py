@@ -9,7 +9,7 @@ from bitsweep.sweep.workflow.job import job
 with job(snakemake) as (inputs, outputs, params):
     measure_latency(
         Artifact(params.runtime, inputs.artifact, int(snakemake.wildcards.batch)),
-        inputs.yardstick,
+        inputs.reference,
         inputs.inputs,
         inputs.target,
         Latency(**params.least),

@@ -12,8 +12,8 @@ from bitsweep.report.criteria import (
     rests_on_decibels,
     straddle_text,
 )
-from bitsweep.report.cure import Cure, cure
 from bitsweep.report.groups import Group, drift_warning, ratio
+from bitsweep.report.remedy import Remedy, best_remedy
 from bitsweep.results.summary import Line, SearchLimit
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
@@ -33,7 +33,7 @@ class Answer:
     warnings: list[str]
     library: str | None = None
     advice: list[str] = field(default_factory=list)
-    cure: Cure | None = None
+    remedy: Remedy | None = None
 
     @property
     def export_command(self) -> str | None:
@@ -50,7 +50,7 @@ def answer(group: Group, limits: Limits) -> Answer:
         *_earlier(group),
         *_task_hint(group),
     ]
-    return replace(chosen, advice=advice, cure=cure(group, limits, chosen.best))
+    return replace(chosen, advice=advice, remedy=best_remedy(group, limits, chosen.best))
 
 
 def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
@@ -153,10 +153,10 @@ def _choose(group: Group, limits: Limits) -> Answer:
         sentences.append(f"The baseline {choice_name(rival)} {verdict}.")
     if best.disturbed:
         warnings.append(f"Its timing was disturbed: {best.disturbed}.")
-    yardstick = best.model_copy(
+    reference = best.model_copy(
         update={"speedup": 1, **dict.fromkeys(("speedup_low", "speedup_high", "code_digest"))}
     )
-    if best.speedup and best.speedup < 1 and not group.is_tie(best, yardstick):
+    if best.speedup and best.speedup < 1 and not group.is_tie(best, reference):
         warnings.append(
             f"ONNX Runtime on the float model is {1 / best.speedup:.2f} times as fast, so "
             "compiling gains no speed here."
@@ -176,7 +176,7 @@ def _unproven(line: Line) -> str:
 def _plainest(group: Group, allowed: list[Line]) -> Line:
     """A pass list that only ties with the one that it was made from has gained nothing."""
     best = fastest = allowed[0]
-    while best.base and (base := group.twin(best, passes=best.base)):
+    while best.base and (base := group.sibling(best, passes=best.base)):
         if base not in allowed or not group.is_tie(base, fastest):
             break
         best = base

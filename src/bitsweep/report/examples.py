@@ -18,7 +18,7 @@ def rows_with_examples(answers: Sequence[Answer]) -> list[Line]:
         named = [
             line
             for answer in of_model
-            for line in (answer.best, answer.cure and answer.cure.line)
+            for line in (answer.best, answer.remedy and answer.remedy.line)
             if line
         ]
         lines = [line for answer in of_model for line in answer.group.lines]

@@ -29,8 +29,10 @@ def _share(details: Details, kind: str) -> float:
 
 def _gain_over(line: Line, precision: str, group: Group) -> float | None:
     """Only from timings that noise does not explain."""
-    twin = group.twin(line, precision=precision)
-    return ratio(line, twin) if twin and is_well_timed(line) and is_well_timed(twin) else None
+    sibling = group.sibling(line, precision=precision)
+    return (
+        ratio(line, sibling) if sibling and is_well_timed(line) and is_well_timed(sibling) else None
+    )
 
 
 def _against_float(line: Line, group: Group) -> str:
@@ -120,7 +122,7 @@ def _no_byte_dot(line: Line, details: Details, group: Group) -> str | None:
 
 
 def _no_narrow_gain(line: Line, details: Details, group: Group) -> str | None:
-    wide = group.twin(line, precision="int8")
+    wide = group.sibling(line, precision="int8")
     if not (wide and wide.details and line.has_integers and (line.integer_share or 0) > 50):
         return None
     is_narrower = (line.size_mb or 0) < _NARROWER * (wide.size_mb or 0)

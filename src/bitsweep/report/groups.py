@@ -43,16 +43,16 @@ class Group:
     def slowed(self) -> Iterator[tuple[Line, float]]:
         """Rows whose time is at odds with their speedup, and how much slower the machine was."""
         rows = [x for x in self.timed if x.speedup and x.rounds >= FEWEST_TELLING_ROUNDS]
-        usual = median_low(list(map(_yardstick_ms, rows)) or [0])
+        usual = median_low(list(map(_reference_ms, rows)) or [0])
         for line in rows:
             overtaking = [
-                _yardstick_ms(other)
+                _reference_ms(other)
                 for other in rows
                 if ratio(line, other) > _LEAST_REAL_RATIO
                 and median_ms(line) > _LEAST_REAL_RATIO * median_ms(other)
             ]
-            if overtaking or _yardstick_ms(line) > _SLOWED * usual:
-                yield line, _yardstick_ms(line) / min([usual, *overtaking])
+            if overtaking or _reference_ms(line) > _SLOWED * usual:
+                yield line, _reference_ms(line) / min([usual, *overtaking])
 
     @cached_property
     def noise(self) -> float:
@@ -67,14 +67,14 @@ class Group:
         return is_same_code(line, other) or is_tie(line, other, max(self.noise, _LEAST_REAL_RATIO))
 
     @cached_property
-    def _yardstick_ms(self) -> list[float]:
+    def _reference_ms(self) -> list[float]:
         """ONNX Runtime's time beside each row. Only the machine makes these differ."""
-        return [_yardstick_ms(line) for line in self.timed if line.speedup]
+        return [_reference_ms(line) for line in self.timed if line.speedup]
 
     @property
     def drift(self) -> float:
         """How many times as fast the machine was for one row as for another, at most."""
-        return max(self._yardstick_ms, default=1) / min(self._yardstick_ms, default=1)
+        return max(self._reference_ms, default=1) / min(self._reference_ms, default=1)
 
     @cached_property
     def plotted(self) -> list[Line]:
@@ -82,19 +82,19 @@ class Group:
         return [line for line in self.timed if not line.is_slowed]
 
     @cached_property
-    def _own(self) -> dict[tuple[str, str, str], Line]:
+    def _by_choice(self) -> dict[tuple[str, str, str], Line]:
         return {(line.sweep, line.precision, line.passes): line for line in self.timed}
 
-    def twin(
+    def sibling(
         self, line: Line, precision: str | None = None, passes: str | None = None
     ) -> Line | None:
         """The timed row of the same sweep that differs only in this."""
-        return self._own.get((line.sweep, precision or line.precision, passes or line.passes))
+        return self._by_choice.get((line.sweep, precision or line.precision, passes or line.passes))
 
     @cached_property
     def effects(self) -> list[tuple[Line, Line]]:
         """Each row whose pass list was made from another, with the row of that one."""
-        pairs = ((line, self.twin(line, passes=line.base)) for line in self.timed if line.base)
+        pairs = ((line, self.sibling(line, passes=line.base)) for line in self.timed if line.base)
         return [(line, base) for line, base in pairs if base]
 
 
@@ -159,7 +159,7 @@ def median_ms(line: Line) -> float:
     return line.latency_median_ms or math.nan
 
 
-def _yardstick_ms(line: Line) -> float:
+def _reference_ms(line: Line) -> float:
     return (line.speedup or math.nan) * median_ms(line)
 
 

@@ -53,11 +53,11 @@ def print_table(lines: Sequence[Line]) -> None:
 def print_answers(answers: Sequence[Answer]) -> None:
     """The table's notes have given the warnings. A command is on one line, to be copied whole."""
     for answer in answers:
-        if answer.group.timed or answer.cure:
+        if answer.group.timed or answer.remedy:
             print(f"\n{answer.group.title}: {' '.join(answer.sentences)}")
             if answer.library:
                 print(f"Its library is {answer.library}. To ship it:\n  {answer.export_command}")
             for text in answer.advice:
                 print(text)
-            if answer.cure:
-                print(answer.cure.text, *filter(None, [answer.cure.command]), sep="\n  ")
+            if answer.remedy:
+                print(answer.remedy.text, *filter(None, [answer.remedy.command]), sep="\n  ")

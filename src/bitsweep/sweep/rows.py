@@ -102,7 +102,7 @@ class Row(RowName):
             return self.path(self._originals()[-1].output)
         return built[0] if built else self.source_onnx()
 
-    def yardstick_file(self) -> str:
+    def reference_file(self) -> str:
         """What ONNX Runtime runs in turns with the row, for its speedup."""
         return self.path([*self._originals(), paths.EXPORT][0].output)
 

@@ -21,7 +21,7 @@ _NAMED = 6
 
 
 @dataclass(frozen=True)
-class Cure:
+class Remedy:
     """There is no `command` if most layers would have to be left in float."""
 
     line: Line
@@ -30,16 +30,16 @@ class Cure:
     is_likely: bool = False
 
 
-def cure(group: Group, limits: Limits, best: Line | None) -> Cure | None:
+def best_remedy(group: Group, limits: Limits, best: Line | None) -> Remedy | None:
     """One for the group: that which promises the fastest row within the limit."""
 
-    def promise(remedy: Cure) -> tuple[bool, bool, float]:
+    def promise(remedy: Remedy) -> tuple[bool, bool, float]:
         pace = speed(remedy.line)[1] if remedy.line.latency_median_ms else 0
         gains = not best or pace > speed(best)[1]
         return gains and bool(remedy.command), remedy.is_likely, pace
 
-    cures = [found for line in _failing(group, limits) if (found := _cure_of(line, limits))]
-    return max(cures, key=promise, default=None)
+    remedies = [found for line in _failing(group, limits) if (found := _remedy_for(line, limits))]
+    return max(remedies, key=promise, default=None)
 
 
 def _failing(group: Group, limits: Limits) -> Iterator[Line]:
@@ -64,7 +64,7 @@ def _pattern(layer: LayerShare) -> str:
     return pattern_for(layer.name or layer.layer)
 
 
-def _cure_of(line: Line, limits: Limits) -> Cure | None:
+def _remedy_for(line: Line, limits: Limits) -> Remedy | None:
     kept, tolerated = _in_float(line), tolerated_noise(line, limits)
     layers = [layer for layer in line.details.layers if layer.share > 0] if line.details else []
     layers = [layer for layer in layers if _pattern(layer) not in kept]
@@ -80,7 +80,7 @@ def _cure_of(line: Line, limits: Limits) -> Cure | None:
     ):
         if chosen := _fewest(layers[: max(room, 0)], wanted):
             return _leaving_in_float(line, chosen, is_likely, verdict_text(line, limits))
-    return Cure(
+    return Remedy(
         line,
         f"The noise of {line.precision} is spread over many layers, led by {_named(layers[:3])}, "
         "so most of them would have to stay in float. Add a wider precision to `precisions`, or "
@@ -96,7 +96,7 @@ def _fewest(layers: Sequence[LayerShare], percent: float) -> Sequence[LayerShare
 
 def _leaving_in_float(
     line: Line, layers: Sequence[LayerShare], is_likely: bool, verdict: str
-) -> Cure:
+) -> Remedy:
     kept, precision = _in_float(line), _precision(line)
     patterns = (*kept, *map(_pattern, layers))
     entry = FloatLayers(model=line.model, precision=precision, layers=patterns)
@@ -112,7 +112,7 @@ def _leaving_in_float(
         f"output: {_named(layers)}. This command adds the row {entry.name}, which leaves {them} "
         f"in float{' too' if kept else ''} and {outlook}:"
     )
-    return Cure(line, text, command_with(line.command, [*others, entry]), is_likely)
+    return Remedy(line, text, command_with(line.command, [*others, entry]), is_likely)
 
 
 def _named(layers: Sequence[LayerShare]) -> str:

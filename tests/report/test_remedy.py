@@ -68,9 +68,9 @@ def with_rest(count=12, **shares):
 )
 def test_a_larger_loss_takes_more_layers(error, layers):
     result = answer_to(row("fp32", 1, 2), row("int8", 3, error, with_rest(b=10, a=85, c=4)))
-    assert result.best.precision == "fp32" and "a (85%)" in result.cure.text
+    assert result.best.precision == "fp32" and "a (85%)" in result.remedy.text
     entry = f'float_layers=[{{model:"m",precision:"int8",layers:[{layers}]}}]'
-    assert shlex.split(result.cure.command) == ["bitsweep", "run", "models=[m,n]", entry]
+    assert shlex.split(result.remedy.command) == ["bitsweep", "run", "models=[m,n]", entry]
 
 
 def test_the_next_command_keeps_the_earlier_layers_and_the_other_models():
@@ -79,22 +79,22 @@ def test_the_next_command_keeps_the_earlier_layers_and_the_other_models():
         row("int8", 2.5, 2.1, with_rest(a=0, **{"-b[0]": 95}), kept=["a"]),
         row("int8", 2.5, 2, kept=["z"], model="n"),
     ]
-    assert answer_to(*rows).cure.command.endswith(
+    assert answer_to(*rows).remedy.command.endswith(
         '=[{model:"n",precision:"int8",layers:["z"]},'
         '{model:"m",precision:"int8",layers:["a","-b[[]0]"]}]\''
     )
     result = answer_to(*rows, row("int8", 2.2, 2.01, kept=["a", "b"]))
-    assert result.best.precision == "int8+2float" and result.cure is None
+    assert result.best.precision == "int8+2float" and result.remedy is None
 
 
 def test_noise_that_is_spread_out_gets_a_wider_precision():
-    cure = answer_to(row("int8", 3, 2.5, with_rest())).cure
-    assert cure.command is None and "most of them" in cure.text and "`mixed`" in cure.text
+    remedy = answer_to(row("int8", 3, 2.5, with_rest())).remedy
+    assert remedy.command is None and "most of them" in remedy.text and "`mixed`" in remedy.text
 
 
 def test_a_curable_row_is_preferred_to_a_faster_hopeless_one():
     rows = row("w2a2", 9, 3.5, with_rest()), row("int8", 3, 2.1, with_rest(a=95))
-    assert answer_to(row("fp32", 1, 2), *rows).cure.line.precision == "int8"
+    assert answer_to(row("fp32", 1, 2), *rows).remedy.line.precision == "int8"
 
 
 @pytest.mark.parametrize(("snr", "count"), [(15, 1), (5, 2)])
@@ -102,7 +102,7 @@ def test_decibels_are_taken_as_noise_energy(snr, count):
     scores = {"metric": "snr_db", "metric_terms": None, "judged_by": ["snr_db"], "snr_db": snr}
     scores |= dict.fromkeys(["score_change", "score_change_low", "score_change_high"])
     result = answer_to(row("int8", 3, snr, with_rest(a=90, b=9), **scores))
-    assert f"int8+{count}float" in result.cure.text
+    assert f"int8+{count}float" in result.remedy.text
 
 
 @pytest.mark.parametrize(
