@@ -12,8 +12,8 @@ import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.settings import Split
+from bitsweep.models.dynamic_shapes import GivenShapes
 from bitsweep.models.export import export_model
-from bitsweep.models.ranges import GivenShapes
 from bitsweep.models.settings import Model
 from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths

@@ -22,8 +22,8 @@ _KEPT = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"),
 }
 _MOVES = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
-_OPEN = -(2**62)
-"""This number and those below it each stand for an open size, in a shape that is partly known."""
+_DYNAMIC = -(2**62)
+"""In a partly known shape, this number and those below it each stand for a dynamic dimension."""
 
 Dims = list[int | str | None]
 
@@ -96,7 +96,7 @@ class Folder:
         return self.types[name].tensor_type.elem_type if name in self.types else 0
 
     def dims(self, name: str) -> Dims | None:
-        """An open size is its name, or None. The whole is None if even the rank is unknown."""
+        """A dynamic dimension is its name, or None. The whole is None if the rank is unknown."""
         return _dims(self.types[name]) if name in self.types else None
 
     def run(self, node: onnx.NodeProto, given: Mapping[str, np.ndarray]) -> list[np.ndarray] | None:
@@ -132,7 +132,7 @@ class Folder:
                 self.types[name] = kind
 
     def _count(self, name: str) -> int:
-        """Of elements, taking open sizes for 1."""
+        """Of elements, taking dynamic dimensions for 1."""
         return prod(size for size in self.dims(name) or () if isinstance(size, int))
 
     def _computed(self, node: onnx.NodeProto) -> list[np.ndarray] | None:
@@ -153,18 +153,18 @@ class Folder:
         sizes = [
             size
             if isinstance(size, int)
-            else codes.setdefault(size or (name, i), _OPEN - len(codes))
+            else codes.setdefault(size or (name, i), _DYNAMIC - len(codes))
             for i, size in enumerate(dims)
         ]
         return np.array(sizes, np.int64)
 
     def _follow_shape(self, node: onnx.NodeProto) -> bool:
-        """Whether the outputs became constants, as the fixed sizes of an open shape do."""
+        """Whether the outputs became constants, as the fixed sizes of a dynamic shape do."""
         results, source = None, "".join(node.input[:1])
         if node.op_type == "Shape" and (shape := self._shape(source)) is not None:
             results = [shape[attribute(node, "start", 0) : attribute(node, "end", None)]]
         elif node.op_type == "Size" and (shape := self._shape(source)) is not None:
-            results = None if (shape <= _OPEN).any() else [np.asarray(shape.prod())]
+            results = None if (shape <= _DYNAMIC).any() else [np.asarray(shape.prod())]
         elif node.op_type == "Cast" and attribute(node, "to", 0) == TensorProto.INT64:
             results = [self._partial[source]] if source in self._partial else None
         elif node.op_type in _MOVES:
@@ -176,7 +176,7 @@ class Folder:
         if results is None:
             return False
         named = dict(zip(node.output, results, strict=True))
-        if any((array <= _OPEN).any() for array in results):
+        if any((array <= _DYNAMIC).any() for array in results):
             self._partial |= named
             return False
         for name, array in named.items():
@@ -184,13 +184,13 @@ class Folder:
         return True
 
     def _spell_open_shape(self, node: onnx.NodeProto) -> None:
-        """In a Reshape, 0 can stand for an open size that stays in place, and -1 for one more."""
+        """In a Reshape, 0 can stand for a dynamic dimension that stays put, and -1 for another."""
         wanted, had = self._partial.get(node.input[1]), self._shape(node.input[0])
         if wanted is None or had is None or 0 in wanted:
             return
         sizes = wanted.copy()
         for axis, (new, old) in enumerate(zip(wanted, had, strict=False)):
-            if new == old and new <= _OPEN:
+            if new == old and new <= _DYNAMIC:
                 sizes[axis] = 0
         if (sizes < 0).sum() <= 1:
             node.input[1] = self.define(self.fresh(node.input[1]), np.maximum(sizes, -1))

@@ -60,7 +60,7 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
 
 
 def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
-    """Fix open sizes by their names, in place, and fold what was computed from the shapes."""
+    """Fix dynamic dimensions by name, in place, and fold what was computed from the shapes."""
     for value in model.graph.input:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in sizes:
@@ -70,7 +70,7 @@ def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelPr
 
 
 def _with_known_steps(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An open batch can hide a recurrent layer's number of steps, which unrolling needs."""
+    """A dynamic batch can hide a recurrent layer's number of steps, which unrolling needs."""
     if None not in step_counts(model).values():
         return model
     single, double = (step_counts(with_batch(copy_of(model), batch)) for batch in (1, 2))

@@ -12,7 +12,7 @@ from bitsweep.graph.reading import attribute, nested_nodes, origin
 from bitsweep.support.errors import BitsweepError
 
 Shapes = Mapping[str, Sequence[int | str]]
-"""A size that stays open is its name."""
+"""A size that stays dynamic is its name."""
 
 TensorTypes = dict[str, tuple[int, list[int | None]]]
 MICROSOFT = "com.microsoft"
@@ -83,7 +83,7 @@ def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
-    """An open size is None. 0 is an empty axis, as in ONNX Runtime."""
+    """A dynamic dimension is None. 0 is an empty axis, as in ONNX Runtime."""
     dims = value.type.tensor_type.shape.dim
     return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims]
 
@@ -119,7 +119,7 @@ def names_batch(dim: onnx.TensorShapeProto.Dimension) -> bool:
 
 
 def declared_batch(model: onnx.ModelProto) -> int | None:
-    """None if the batch is open. Inputs that share no leading size make one sample together."""
+    """None if the batch is dynamic. Inputs that share no leading size make one sample together."""
     if any(map(is_batch_inside, real_inputs(model))):
         return 1
     leading = {(declared_shape(value) or [1])[0] for value in real_inputs(model)}

@@ -15,12 +15,12 @@ from bitsweep.graph.external import save_model
 from bitsweep.graph.fp16 import computes_in_halves
 from bitsweep.graph.normal_form import normalize
 from bitsweep.graph.rewrites.qoperators import to_qdq
+from bitsweep.models.dynamic_shapes import DynamicShapes, GivenShapes, image_shape, largest
 from bitsweep.models.export_check import Batch, Forward, exact_runner
 from bitsweep.models.export_facts import described
 from bitsweep.models.exported import Draw, Exported
 from bitsweep.models.first_axis import is_batch, trial_input
 from bitsweep.models.onnx_metadata import metadata_facts
-from bitsweep.models.ranges import GivenShapes, OpenShapes, image_shape, largest
 from bitsweep.models.settings import Model
 from bitsweep.results.model import require_size
 from bitsweep.support.numerics import FLOAT_TOLERANCE, HALF_TOLERANCE
@@ -62,7 +62,7 @@ def _from_file(model: Model, shapes: GivenShapes) -> Exported:
         return session()(arrays)
 
     has_batch = _has_batch(inputs, shapes, forward, is_quantized=original is not None)
-    sizes = OpenShapes.of(shapes, has_batch)
+    sizes = DynamicShapes.of(shapes, has_batch)
     return Exported(
         normalize(source, sizes.named, has_batch),
         forward,
@@ -93,7 +93,7 @@ def _shared(inputs: list[onnx.ValueInfoProto], shapes: GivenShapes) -> GivenShap
 def _has_batch(
     inputs: list[onnx.ValueInfoProto], shapes: GivenShapes, forward: Forward, is_quantized: bool
 ) -> bool:
-    """Whether their first axes count samples. They do, unless shapes gives an open one a size."""
+    """Whether their first axes count samples. They do, unless shapes gives a dynamic one a size."""
     if any(map(onnx_file.is_batch_inside, inputs)):
         return False
     trials, asked = [], {}

@@ -11,7 +11,7 @@ from bitsweep.results.model import BATCH_AXIS, ModelInfo, SizeRange
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
 
-_OPEN_BATCH = SizeRange(low=1, high=1024, usual=1)
+_DYNAMIC_BATCH = SizeRange(low=1, high=1024, usual=1)
 """As far as torch's guards are read for a batch that has no range."""
 _TRIED_BATCH = 3
 _LARGEST_RUN = 64
@@ -42,7 +42,7 @@ class Comparison:
         return verdict
 
     def largest_batch(self) -> int | None:
-        """For an open batch: the size up to which it is right, unless it always is."""
+        """For a dynamic batch: the size up to which it is right, unless it always is."""
         space = self._space
         faults = [self._batch_limit(space.usual, _TRIED_BATCH)]
         if space.highest != space.usual:
@@ -107,7 +107,7 @@ class Comparison:
                 raise BitsweepError("torch traced the module for other batches.")
 
         held = {name: SizeRange(low=size, high=size, usual=size) for name, size in lengths.items()}
-        ranges = {**held, BATCH_AXIS: _OPEN_BATCH}
+        ranges = {**held, BATCH_AXIS: _DYNAMIC_BATCH}
         space = replace(self._space, ranges=ranges, reach={BATCH_AXIS: reach})
         if not (fault := SizeSearch(space, check, self._exported.suspects).fault()):
             return None

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 
 from bitsweep.graph import onnx_file
+from bitsweep.models.dynamic_shapes import DynamicShapes
 from bitsweep.models.export_check import Batch, Forward
 from bitsweep.models.export_comparison import Comparison
 from bitsweep.models.exported import Draw, Exported, Samples, batch_of, sample_shape
 from bitsweep.models.index_spans import index_spans
 from bitsweep.models.outputs import class_facts, label_outputs, outputs_sized_by_values
-from bitsweep.models.ranges import OpenShapes
 from bitsweep.results.model import BATCH_AXIS, Export, ModelInfo, TensorInfo
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line, log
@@ -81,7 +81,7 @@ def _input_facts(exported: Exported) -> ModelInfo:
 
 
 def _input_info(
-    value: onnx.ValueInfoProto, batch: int, span: int | None, sizes: OpenShapes
+    value: onnx.ValueInfoProto, batch: int, span: int | None, sizes: DynamicShapes
 ) -> TensorInfo:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
     axes = sizes.axes(value.name)
@@ -131,7 +131,7 @@ def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
 
 
 def _runs_in_batches(run: Forward, inputs: Samples, one: Batch) -> bool:
-    """A graph can declare an open batch and still fix it inside, in a Reshape for one."""
+    """A graph can declare a dynamic batch and still fix it inside, in a Reshape for one."""
     try:
         outputs = run(inputs.batch_of([0, 0]))
     except BitsweepError as error:

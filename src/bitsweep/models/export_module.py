@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 
 from bitsweep.graph.normal_form import normalize
+from bitsweep.models.dynamic_shapes import DynamicShapes, GivenShapes, image_shape, largest
 from bitsweep.models.export_check import Forward
 from bitsweep.models.exported import Draw, Exported, sample_shape
 from bitsweep.models.first_axis import is_batch, trial_input
 from bitsweep.models.guards import Traces
-from bitsweep.models.ranges import GivenShapes, OpenShapes, image_shape, largest
 from bitsweep.models.settings import Model
 from bitsweep.models.size_search import Batched, Sizes, SizeSearch, SizeSpace
 from bitsweep.models.sources.create import create
@@ -33,7 +33,7 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
     source = create(model)
     forward, shapes = partial(run_module, source.module), _all_shapes(source, model, shapes)
     has_batch = not model.module or _has_batch(source, shapes, forward)
-    sizes = OpenShapes.of(shapes, has_batch)
+    sizes = DynamicShapes.of(shapes, has_batch)
     usual = {name: sizes.usual(shape) for name, shape in sizes.named.items()}
     require_size(usual)
     facts = {key: value for key, value in vars(source).items() if key in ModelInfo.model_fields}
@@ -126,7 +126,7 @@ def _traced(
 
 
 def _decoder(
-    source: Source, length: int, sizes: OpenShapes, scratch: Path
+    source: Source, length: int, sizes: DynamicShapes, scratch: Path
 ) -> tuple[onnx.ModelProto, Traces] | str:
     """The graph for any number of tokens, which `sizes` then says; or why there is none."""
     from bitsweep.models.decoder import export_decoder

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import onnx
 
+from bitsweep.models.dynamic_shapes import DynamicShapes
 from bitsweep.models.export_check import Batch, Forward
-from bitsweep.models.ranges import OpenShapes
 from bitsweep.models.size_search import Sizes, SizeSpace
 from bitsweep.results.model import ModelInfo
 from bitsweep.support.numerics import FLOAT_TOLERANCE
@@ -49,7 +49,7 @@ class Exported:
     tokenizer: str | None = None
     fixed_batch: int | None = None
     original: onnx.ModelProto | None = None
-    sizes: OpenShapes = field(default_factory=lambda: OpenShapes({}, {}))
+    sizes: DynamicShapes = field(default_factory=lambda: DynamicShapes({}, {}))
     suspects: Callable[[SizeSpace], Iterable[Sizes]] = lambda _: ()
     was_traced_for: Callable[[Sizes], bool] = lambda _: True
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from bitsweep.models.dynamic_shapes import DynamicShapes
 from bitsweep.models.export_check import Forward
-from bitsweep.models.ranges import OpenShapes
 from bitsweep.results.model import TensorInfo
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
@@ -17,7 +17,7 @@ _LEAK, _QUANTIZED_LEAK = 1e-3, 0.2
 
 def trial_input(name: str, dtype: str, shape: Sequence[int | str]) -> TensorInfo:
     """With a small size for each range."""
-    limits = OpenShapes.of({name: shape}, has_batch=False)
+    limits = DynamicShapes.of({name: shape}, has_batch=False)
     small = {key: min(max(x.low, _TRIED_ROWS), x.high) for key, x in limits.ranges.items()}
     sizes = tuple(small[size] if isinstance(size, str) else size for size in limits.named[name])
     return TensorInfo(name=name, dtype=dtype, shape=sizes)

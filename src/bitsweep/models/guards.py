@@ -1,4 +1,4 @@
-"""What torch assumed of the open sizes while it traced a module, such as each branch on one.
+"""What torch assumed of the dynamic dimensions while it traced a module, as in a branch on one.
 
 An ONNX graph keeps none of these guards. Outside them it may compute anything.
 """
@@ -17,7 +17,7 @@ from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.steplog import log
 
 Axes = Sequence[Mapping[int, str]]
-"""For each input, the names of the sizes of its open axes."""
+"""For each input, the names of the sizes of its dynamic axes."""
 
 _MODULES = {"math": math, "torch": torch}
 _MOST_TRACES = 4

@@ -39,7 +39,7 @@ class Batched(Protocol):
 
 @dataclass(frozen=True)
 class SizeSpace:
-    """`axes` are each input's open ones but for the batch, which is `batch` unless it has a range.
+    """`axes` are each input's dynamic ones but the batch, which is `batch` unless it has a range.
 
     A range that is too long to run is tried only up to its `reach`. A model that `is_slow` is
     tried only at the ends.
@@ -124,7 +124,7 @@ class SizeSpace:
             yield from (held | {name: size} for size in spans[name][::step])
 
     def inputs_at(self, samples: Batched, sizes: Sizes) -> list[np.ndarray]:
-        """Along an open axis, one sample follows another until it is long enough."""
+        """Along a dynamic axis, one sample follows another until it is long enough."""
         rows = range(sizes.get(BATCH_AXIS, self.batch))
         count = min(len(samples), _MOST_PIECES) if any(self.axes) else 1
         batches = [
@@ -151,7 +151,7 @@ class SizeSpace:
 
 
 def _attention_heads(model: onnx.ModelProto) -> int:
-    """The most in a softmax over pairs of open sizes, or 0 if there is none."""
+    """The most in a softmax over pairs of dynamic dimensions, or 0 if there is none."""
     scores = {node.input[0] for node in model.graph.node if node.op_type == "Softmax"}
     shapes = [declared_shape(value) for value in model.graph.value_info if value.name in scores]
     paired = (shape for shape in shapes if shape[2:] and shape[-2:] == [None, None])

@@ -102,7 +102,7 @@ def export_module(
     has_batch: bool,
     scratch: Path,
 ) -> tuple[onnx.ModelProto, Traces]:
-    """It is traced on `data`. The batch is left open, unless the module only works with its own."""
+    """It is traced on `data`. The batch is dynamic, unless the module works only with that one."""
 
     def examples(sizes: Sizes) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.tensor, space.inputs_at(data, space.usual | sizes)))

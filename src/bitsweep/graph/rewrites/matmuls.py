@@ -102,7 +102,7 @@ class _Contraction:
     sizes: dict[str, int | None]
 
     def emit(self, terms: list[_Term], result: str) -> Value | None:
-        """Multiplies from left to right. None if a size that it needs is open."""
+        """Multiplies from left to right. None if a size that it needs is dynamic."""
         product, *rest = terms
         while rest:
             other, *rest = rest
@@ -151,7 +151,7 @@ class _Contraction:
         )
         if not inner or not all(inner_sizes + column_sizes):
             return None
-        # In a Reshape, 0 keeps a size, which may be open.
+        # In a Reshape, 0 keeps a size, which may be dynamic.
         kept, depth = [0] * len(batch + rows), prod(inner_sizes)
         first = self._arranged(left, batch + rows + inner)
         if len(inner) > 1 or not rows:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bitsweep.models.ranges import largest
+from bitsweep.models.dynamic_shapes import largest
 from bitsweep.models.settings import Model, library_of
 from bitsweep.results.model import require_size
 from bitsweep.support.errors import BitsweepError, ConfigError, nearest, require_known

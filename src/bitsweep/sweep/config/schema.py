@@ -10,7 +10,7 @@ from bitsweep.baselines.table import BASELINES, Request
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.settings import Calibration, Dataset, Split
 from bitsweep.measure.settings import Latency
-from bitsweep.models.ranges import Size
+from bitsweep.models.dynamic_shapes import Size
 from bitsweep.models.settings import Input, Layer
 from bitsweep.quantize.settings import Precision, Reconstruction
 from bitsweep.results.model import fixed_batch_reason

@@ -1,4 +1,4 @@
-"""Sizes in `shapes` that are ranges, such as 1..512."""
+"""Dynamic dimensions: the sizes in `shapes` that are ranges, such as 1..512."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -45,16 +45,16 @@ def largest(shapes: GivenShapes) -> dict[str, tuple[int, ...]]:
 
 
 @dataclass
-class OpenShapes:
+class DynamicShapes:
     """In `named`, each range is the name of its entry in `ranges`. Equal ranges are one size."""
 
     named: dict[str, list[int | str]]
     ranges: dict[str, SizeRange]
 
     @staticmethod
-    def of(shapes: GivenShapes, has_batch: bool = True) -> "OpenShapes":
+    def of(shapes: GivenShapes, has_batch: bool = True) -> "DynamicShapes":
         lengths: dict[str, str] = {}
-        found = OpenShapes({name: list(shape) for name, shape in shapes.items()}, {})
+        found = DynamicShapes({name: list(shape) for name, shape in shapes.items()}, {})
         for shape in found.named.values():
             for axis, size in enumerate(shape):
                 if isinstance(size, int):
@@ -72,18 +72,17 @@ class OpenShapes:
         return found
 
     def usual(self, shape: Sequence[int | str | None]) -> tuple[int, ...]:
-        """With a batch of one, where that is open."""
-        return tuple(
-            self.ranges[size].usual
-            if isinstance(size, str) and size != BATCH_AXIS
-            else size
-            if isinstance(size, int)
-            else 1
-            for size in shape
-        )
+        """With a batch of one, where that is dynamic."""
+
+        def number(size: int | str | None) -> int:
+            if isinstance(size, int):
+                return size
+            return 1 if size is None or size == BATCH_AXIS else self.ranges[size].usual
+
+        return tuple(map(number, shape))
 
     def axes(self, name: str) -> dict[int, str]:
-        """Those of an input that are open, other than the batch."""
+        """Those of an input that are dynamic, other than the batch."""
         sizes = enumerate(self.named.get(name, ()))
         return {axis: size for axis, size in sizes if isinstance(size, str) and size != BATCH_AXIS}
 
