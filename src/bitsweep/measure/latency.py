@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -80,11 +80,7 @@ def _time_there(
     require_probed_device(device)
     library = TvmLibrary(artifact.path, device.probed.threads, artifact.batch, device)
     library.run(inputs)
-    call: Callable[[], float]
-    if library.cuda:
-        call = library.cuda.seconds
-    else:
-        call = partial(device.timer(library.machine.module, "invoke_stateful"), "main")
+    call = library.timer(inputs)
 
     def timer(seconds: float) -> list[float]:
         samples: list[float] = []

@@ -11,16 +11,12 @@ from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import decoder_of, generation_of, last_logits
 from bitsweep.measure.peaks import higher_peaks, measure_arithmetic, measure_peaks
 from bitsweep.results.compilation import Compilation, Work
-from bitsweep.results.library import read_info
 from bitsweep.results.measurements import KernelTime, Profile
 from bitsweep.results.target import Peaks, ProbedTarget
 from bitsweep.runtimes.device import Device, on_device
 from bitsweep.runtimes.instrument import (
     Workloads,
     listen,
-    time_apart,
-    time_calls,
-    time_native_calls,
     write_workloads,
 )
 from bitsweep.runtimes.tvm_library import TvmLibrary
@@ -52,15 +48,7 @@ def profile_artifact(
             write_workloads(
                 _workloads(artifact, library, inputs), result_path.with_name(_WORKLOADS)
             )
-        if library.cuda:
-            return roofline(library.cuda.time_calls(inputs), functions, None)
-        if program := read_info(library_path).program:
-            times = time_native_calls(library, program.main.functions, inputs, _SECONDS)
-        # A compiled virtual machine calls its kernels directly, where no watcher sees them.
-        elif probed.is_this_cpu and compiled.settings.get("vm") != "compiled":
-            times = time_calls(library.machine, lambda: library.run(inputs), _SECONDS)
-        else:
-            times = time_apart(library.module, functions, device)
+        times = library.time_steps(inputs, functions, _SECONDS)
         return roofline(times, functions, _present_peaks(probed, device, times, functions))
 
     result = on_device(probed, profile)

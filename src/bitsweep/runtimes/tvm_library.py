@@ -1,24 +1,36 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
+from collections.abc import Callable, Mapping
 from copy import copy
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
 from bitsweep.compiler.ir.markers import THREADS_FUNCTION
+from bitsweep.results.compilation import Work
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import read_info, require_whole
+from bitsweep.results.program import Program
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Extend
+from bitsweep.runtimes.instrument import time_apart, time_calls, time_native_calls
 from bitsweep.support.errors import InputError
 from bitsweep.support.watchdog import time_limit
 
 _WORTH_SHARING = 2**16
+
+
+class Description(Protocol):
+    """Of a library: what it says about itself, or what its build knows."""
+
+    program: Program | None
+    watched: str
 
 
 def _function_if_any(machine: VirtualMachine, name: str) -> Any:
@@ -52,16 +64,27 @@ def machine_extender(
 
 
 class TvmLibrary:
-    """The batch size was fixed when the library was compiled."""
+    """The batch size was fixed when it was compiled. Without a `description` it holds its own."""
 
-    def __init__(self, path: Path, threads: int, batch: int, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        threads: int,
+        batch: int,
+        device: Device | None = None,
+        description: Description | None = None,
+    ) -> None:
         require_whole(path)
-        self.device = device or Device()
+        self.device, self._path, self._description = device or Device(), path, description
         self.module, self._threads = self.device.load(path), threads
         self._start()
         self.cuda: Session | None = None
-        if self.device.probed.cuda and (program := read_info(path).program):
-            self.cuda = Session(self.machine, program, self.device)
+        if self.device.probed.cuda and self.description.program:
+            self.cuda = Session(self.machine, self.description.program, self.device)
+
+    @cached_property
+    def description(self) -> Description:
+        return self._description or read_info(self._path)
 
     def _start(self) -> None:
         with time_limit():
@@ -101,6 +124,29 @@ class TvmLibrary:
                 raise InputError(f"The library refuses its inputs: {error}.") from error
             outputs = [result] if isinstance(result, tvm.runtime.Tensor) else result
             return list(map(self._as_array, outputs))
+
+    def timer(self, inputs: list[np.ndarray]) -> Callable[[], float]:
+        """Runs `main` and gives the seconds, by the device's clock, with the inputs already there."""
+        if self.cuda:
+            self.cuda.write(self.cuda.main.parameters, inputs)
+            return self.cuda.seconds
+        self.machine.set_input("main", *map(self.device.tensor, inputs))
+        return partial(self.device.timer(self.machine.module, "invoke_stateful"), "main")
+
+    def time_steps(
+        self, inputs: list[np.ndarray], functions: Mapping[str, Work], seconds: float
+    ) -> dict[str, list[float]]:
+        """By function, the seconds of each of its calls in `main`. It runs for about `seconds`."""
+        if self.cuda:
+            return self.cuda.time_calls(inputs)
+        if program := self.description.program:
+            return time_native_calls(self, program.main.functions, inputs, seconds)
+        # A compiled virtual machine calls its kernels directly, where no watcher sees them.
+        if self.device.is_this_cpu and self.description.watched == "main":
+            # A machine that has been watched stays slow, so another one is.
+            watched = self.for_this_thread()
+            return time_calls(watched.machine, partial(watched.run, inputs), seconds)
+        return time_apart(self.module, functions, self.device)
 
     def extender(self, decoder: Decoder) -> Extend:
         on_machine = machine_extender(self.machine, decoder, self.device, bool(self.cuda))

@@ -7,19 +7,12 @@ import tvm
 from tvm import relax, tirx
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.emit.vm import build
+from bitsweep.compiler.emit.vm import build_library
 from bitsweep.compiler.ir.graph import parameter_types
 from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 
 _REPEATS = 10
-
-
-def open_session(installed: tvm.runtime.Module, context: Context, device: Device) -> Session:
-    """Of a library that was built with this context."""
-    if not context.program:
-        raise TypeError("the library is not for CUDA")
-    return Session(relax.VirtualMachine(installed, device.handle), context.program, device)
 
 
 class GpuProgram:
@@ -37,7 +30,10 @@ class GpuProgram:
             builder.emit_func_output(output)
         self.device, own = device, context.fresh()
         own.decoder = None
-        self._session = open_session(device.install(build(builder.get(), own)), own, device)
+        library = build_library(builder.get(), own)
+        assert library.program
+        machine = relax.VirtualMachine(device.install(library.executable), device.handle)
+        self._session = Session(machine, library.program, device)
         self._has_run = False
 
     def call(

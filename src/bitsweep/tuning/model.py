@@ -1,28 +1,29 @@
 """One model as the tuner sees it: its kernels, their times inside it, and its time as a whole."""
 
+import shutil
+import tempfile
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.emit.vm import build
+from bitsweep.compiler.emit.vm import build_library
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph, generic_functions, op_name
 from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.pipeline import lower_operators, plan_kernels
 from bitsweep.results.tuning import WholeModel
-from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
-from bitsweep.runtimes.instrument import time_apart, time_calls
+from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.watchdog import time_limit
 from bitsweep.tuning.generator_task import generator_tasks
-from bitsweep.tuning.gpu_bench import open_session
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import TuningTask
 
@@ -60,21 +61,6 @@ class TunedModel:
         for task in self.tasks:
             task.device = self._device
 
-    def _runner(self, machine: Any, context: Context) -> Callable[[], float]:
-        """Runs the whole model, and gives the seconds."""
-        if context.program:
-            session = Session(machine, context.program, self._device)
-            session.write(session.main.parameters, self._inputs)
-            return session.seconds
-        machine.set_input("main", *map(self._device.tensor, self._inputs))
-        main = self._device.timer(machine.module, "invoke_stateful")
-
-        def run() -> float:
-            with time_limit():
-                return main("main")
-
-        return run
-
     def _add_functions(self, module: tvm.IRModule) -> None:
         from bitsweep.tuning.metaschedule_task import MetaScheduleTask, is_searchable
 
@@ -89,25 +75,23 @@ class TunedModel:
                 self._task_of[name] = by_key.setdefault(task.key, task)
 
     @cached_property
-    def _untuned(self) -> tuple[Any, Context]:
+    def _untuned(self) -> tuple[TvmLibrary, Context]:
         context = self._context.fresh()
-        return self._built(context), context
+        return self._loaded(context), context
 
-    def _built(self, context: Context) -> Any:
-        # Only the bytecode machine can be watched.
-        context.plan = context.plan.model_copy(update={"vm": "bytecode"})
-        return self._device.install(build(self._module, context))
+    def _loaded(self, context: Context) -> TvmLibrary:
+        """Built and linked as the compile step does it, so it runs on the runtime that ships."""
+        folder = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, folder)
+        library, path = build_library(self._module, context), folder / "model.so"
+        with tempfile.TemporaryDirectory() as scratch:
+            library.link(path, Path(scratch), context.linker)
+        return TvmLibrary(path, context.threads, 1, self._device, library)
 
     def profile(self) -> float:
         """Set each task's time from a run of the untuned model, and return all kernels' time."""
-        executable, context = self._untuned
-        if context.is_gpu:
-            times = open_session(executable, context, self._device).time_calls(self._inputs)
-        elif self._device.is_this_cpu:
-            machine = relax.VirtualMachine(executable, tvm.cpu())
-            times = time_calls(machine, self._runner(machine, context), _PROFILE_SECONDS)
-        else:
-            times = time_apart(executable, context.work, self._device)
+        library, context = self._untuned
+        times = library.time_steps(self._inputs, context.work, _PROFILE_SECONDS)
         seconds: Counter[str] = Counter()
         for name, calls in times.items():
             keys = context.keys.get(name, [name])
@@ -122,15 +106,14 @@ class TunedModel:
         context = self._context.fresh()
         choices, context.schedules = split_by_search(chosen)
         context.tuned = {**context.tuned, **choices}
-        runs = [
-            self._runner(relax.VirtualMachine(each, self._device.handle), own)
-            for each, own in (self._untuned, (self._built(context), context))
-        ]
+        untuned_library, _ = self._untuned
+        runs = [library.timer(self._inputs) for library in (untuned_library, self._loaded(context))]
 
         def milliseconds(run: Callable[[], float]) -> float:
-            # The first call brings the weights back into the caches.
-            run()
-            return 1000 * run()
+            with time_limit():
+                # The first call brings the weights back into the caches.
+                run()
+                return 1000 * run()
 
         pairs: list[list[float]] = []
         deadline = time.monotonic() + _COMPARISON_SECONDS

@@ -37,28 +37,28 @@ _GENERATION = "prefill", "decode"
 class CudaLibrary(Library):
     """It leaves its program in the context, as an executable alone does not show it."""
 
-    program: Program
-
     def __init__(self, calls: tvm.IRModule, context: Context) -> None:
         functions, weights = lower_to_machine(calls, context), WeightStore(ALIGNMENT)
         with generating_code(context):
             launcher = CudaLauncher(functions, context)
-            self.program = context.program = _planned(calls, weights, launcher)
-            self._code = self.program.cuda = launcher.code
-            _require_shared_memory(self.program, self._code.arch)
+            program = self.program = context.program = _planned(calls, weights, launcher)
+            self._code = program.cuda = launcher.code
+            _require_shared_memory(program, self._code.arch)
             self._image = nvcc.build_image(self._code.source, self._code.arch)
-            runtime = self._runtime(weights, context)
-            wrappers = _wrappers(calls, self.program, bool(context.decoder))
+            runtime = self._runtime(program, weights, context)
+            wrappers = _wrappers(calls, program, bool(context.decoder))
             with context.target.host:
                 module = wrappers.with_attr("external_mods", [runtime])
                 self.executable = relax.build(module, context.target.host)
 
-    def _runtime(self, weights: WeightStore, context: Context) -> tvm.runtime.Module:
+    def _runtime(
+        self, program: Program, weights: WeightStore, context: Context
+    ) -> tvm.runtime.Module:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / IMAGE).write_bytes(self._image.fatbin)
             weights.write(folder)
-            (folder / TABLES_FILE).write_text(tables(self.program, context.decoder))
+            (folder / TABLES_FILE).write_text(tables(program, context.decoder))
             for header in HEADERS:
                 shutil.copy(header, folder)
             compiled = compile_object(context.linker, _ENTRY, folder)
