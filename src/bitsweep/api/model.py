@@ -32,7 +32,7 @@ class Model:
         self._own = threading.local()
         self._own.library = self._first
         # A GPU's library has one set of buffers.
-        self._turn = threading.Lock() if info.target.cuda else nullcontext()
+        self._turn = threading.Lock() if info.is_recorded else nullcontext()
 
     def __call__(
         self, /, *arrays: np.ndarray, **named: np.ndarray
@@ -93,5 +93,5 @@ class Model:
         if shape[:1] == [1]:
             shape[0] = BATCH_AXIS if BATCH_AXIS in model.ranges else self._info.batch
         for axis, name in tensor.open_axes.items():
-            shape[axis] = shape[axis] if self._info.target.cuda else name
+            shape[axis] = shape[axis] if self._info.is_recorded else name
         return shape

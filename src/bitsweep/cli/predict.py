@@ -56,7 +56,7 @@ def _require_options(info: LibraryInfo, options: Namespace, is_text: bool, gener
         raise BitsweepError(
             "--workloads needs a library compiled with record_workloads, as in passes=[workloads]."
         )
-    if options.workloads and info.target.cuda:
+    if options.workloads and info.is_recorded:
         raise BitsweepError("--workloads needs a library for a CPU, as a GPU's runs as one graph.")
     if options.pairs and (generates or not is_text or len(options.inputs) % 2):
         raise BitsweepError("--pairs needs a text encoder, and an even number of texts.")

@@ -53,10 +53,6 @@ class Context:
     program: Program | None = None
 
     @property
-    def is_gpu(self) -> bool:
-        return bool(self.target.kind.name == "cuda")
-
-    @property
     def threads(self) -> int:
         return self.backend.threads
 

@@ -30,7 +30,7 @@ from bitsweep.compiler.passes.legalize.view_reshapes import view_reshapes
 from bitsweep.compiler.passes.schedule.check_sizes import check_sizes
 from bitsweep.compiler.passes.schedule.record_workloads import record_workloads
 from bitsweep.compiler.passes.schedule.round_allocations import round_allocations
-from bitsweep.compiler.passes.schedule.schedule_generic import schedule_for_gpu, schedule_generic
+from bitsweep.compiler.passes.schedule.schedule_generic import schedule_generic
 from bitsweep.compiler.passes.schedule.use_tuned_schedules import use_tuned_schedules
 from bitsweep.compiler.passes.select.fuse_attention import fuse_attention
 from bitsweep.compiler.passes.select.fuse_epilogues import fuse_epilogues
@@ -68,7 +68,7 @@ def _graph_stages(context: Context) -> _Stages:
         ],
         "lower_integers": [
             lower_integers(backend.packs_integers, args.lower_integers.requantization == "fixed"),
-            *[lower_blocks()] * backend.packs_integers,
+            *([lower_blocks()] if backend.packs_integers else []),
         ],
         "lower_narrow_floats": [lower_narrow_floats(), lower_embeddings(backend.block)],
         "fuse_epilogues": [fuse_epilogues(args.fuse_epilogues.requantize)],
@@ -77,7 +77,7 @@ def _graph_stages(context: Context) -> _Stages:
         "cancel_layouts": [cancel_layouts()],
         # 3. Decide how they compute it.
         "choose_kernels": [
-            *[store_halves()] * backend.stores_halves,
+            *([store_halves()] if backend.stores_halves else []),
             choose_by_rule(context, with_winograd=False),
         ],
         "use_winograd": [choose_by_rule(context, with_winograd=True)],
@@ -96,7 +96,7 @@ def _lowering_stages(context: Context) -> _Stages:
             expand_group_norms(),
             lower_top_k(context),
             record_fallbacks(context),
-            *[lower_cumulative_sums()] * context.is_gpu,
+            *([] if context.backend.has_serial_loops else [lower_cumulative_sums()]),
             relax.backend.DispatchSortScan(),
             transform.LegalizeOps(),
             trace_fallbacks(context),
@@ -120,7 +120,7 @@ def _lowering_stages(context: Context) -> _Stages:
 def _final_stages(context: Context) -> _Stages:
     return {
         # 6. Schedule those, and lower to the virtual machine.
-        "schedule_first": [schedule_for_gpu() if context.is_gpu else use_tuned_schedules(context)],
+        "schedule_first": [context.backend.required_schedule() or use_tuned_schedules(context)],
         "schedule_generic": [schedule_generic(context)],
         "allocate": [
             transform.ToNonDataflow(),

@@ -42,11 +42,11 @@ class Arena:
 class Launcher(ABC):
     """What a backend says: how a step is launched.
 
-    With `fixed_addresses`, parameters and outputs are copied through the arena. The arena's first
+    If it `is_recorded`, parameters and outputs are copied through the arena. The arena's first
     `reserved_bytes` are the runtime's. Calls of the `ignored` packed functions are left out.
     """
 
-    fixed_addresses: ClassVar[bool] = False
+    is_recorded: ClassVar[bool] = False
     reserved_bytes: ClassVar[int] = 0
     ignored: ClassVar[tuple[str, ...]] = ()
     scratch_bytes = 0
@@ -81,6 +81,7 @@ def plan_program(
         scratch_bytes=launcher.scratch_bytes,
         weights_bytes=weights.size,
         weights_mark=WEIGHTS_MARK,
+        is_recorded=launcher.is_recorded,
     )
 
 
@@ -138,7 +139,7 @@ class _EntryPlanner:
         tensor = self._tensor(_Storage(place=("given", len(self._parameters))), parameter)
         if is_state:
             tensor.storage.place = "state", self._states[parameter.name].offset
-        elif self._launcher.fixed_addresses:
+        elif self._launcher.is_recorded:
             tensor.storage.place = self._allocate(self._buffer(tensor).bytes_at())
         self._values[parameter] = tensor
         self._parameters.append(tensor)
@@ -147,7 +148,7 @@ class _EntryPlanner:
         """Its position among the parameters and the outputs."""
         if not isinstance(tensor, _Tensor):
             raise NotStraightError
-        is_copied = self._launcher.fixed_addresses
+        is_copied = self._launcher.is_recorded
         if tensor in self._parameters and (not is_copied or self._buffer(tensor).space == "state"):
             return self._parameters.index(tensor)
         position = len(self._parameters) + len(self._outputs)

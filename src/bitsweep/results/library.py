@@ -66,8 +66,8 @@ def _one_program(document: Document) -> None:
         entry.update(
             steps=entry["calls"], parameters=parameters, outputs=entry["results"], results=results
         )
-    mark = cuda["weights_digest"]
-    document["program"] = {**cuda, "states": states, "weights_mark": mark, "cuda": cuda}
+    program = {"states": states, "weights_mark": cuda["weights_digest"], "is_recorded": True}
+    document["program"] = {**cuda, **program, "cuda": cuda}
 
 
 class LibraryInfo(Record):
@@ -92,6 +92,10 @@ class LibraryInfo(Record):
     code_digest: str | None = None
     program: Program | None = None
     checks_indices: bool = False
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.program and self.program.is_recorded)
 
 
 def append_info(library: Path, info: LibraryInfo) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from bitsweep.results.model import SizeRange
 from bitsweep.results.record import Fields, Result
 
-LINKAGE_FILE, KERNELS_FILE = "program.json", "kernels.o"
+LINKAGE_FILE, KERNELS_FILE, PTX_SUFFIX = "program.json", "kernels.o", ".ptx"
 COPY = "copy"
 """The step that has no kernel, and copies its first operand to its second."""
 
@@ -139,6 +139,9 @@ class Program(Fields):
     A state outlives a call, and every entry that names it may change it. No thread's kernel
     allocates more than `scratch_bytes` itself. The weights start with `weights_mark`, by which
     they are found in a library.
+
+    If it `is_recorded`, each entry is replayed as one graph. Its sizes and addresses are then
+    fixed, and one call runs at a time.
     """
 
     entries: dict[str, Entry]
@@ -147,6 +150,7 @@ class Program(Fields):
     scratch_bytes: int = 0
     weights_bytes: int = 0
     weights_mark: str = ""
+    is_recorded: bool = False
     cuda: CudaCode | None = None
 
     @property
@@ -191,6 +195,7 @@ class Linkage(Result):
     runtime: dict[str, str]
 
 
-def remove_linkage(library: Path) -> None:
+def remove_companions(library: Path) -> None:
+    library.with_suffix(PTX_SUFFIX).unlink(missing_ok=True)
     for name in (LINKAGE_FILE, KERNELS_FILE):
         library.with_name(name).unlink(missing_ok=True)

@@ -48,6 +48,16 @@ class ProbedTarget(Result):
     def is_this_cpu(self) -> bool:
         return not (self.cuda or self.rpc or self.qemu)
 
+    def timing_conditions(self) -> Document:
+        """What a kernel's time depends on."""
+        hardware = self.device or describe_hardware()
+        if self.cuda:
+            # The host does not change it.
+            gpu = [hardware.gpu] if hardware.gpu else []
+            return {"cpu": gpu, "target": {"cuda": self.cuda}, "threads": 1}
+        cpu = [hardware.cpu_id, *hardware.vector_features]
+        return {"cpu": cpu, "target": self.llvm, "threads": self.threads}
+
     def why_not_native(self) -> str | None:
         wanted = architecture_of(self.llvm.get("mtriple"))
         if wanted != architecture_of():

@@ -126,7 +126,7 @@ class TvmLibrary:
             return list(map(self._as_array, outputs))
 
     def timer(self, inputs: list[np.ndarray]) -> Callable[[], float]:
-        """Runs `main` and gives the seconds, by the device's clock, with the inputs already there."""
+        """It runs `main` on inputs that are already there, and gives the device's own seconds."""
         if self.cuda:
             self.cuda.write(self.cuda.main.parameters, inputs)
             return self.cuda.seconds

@@ -50,7 +50,7 @@ class GeneratorTask(TuningTask):
         return compare(programs, *self.arguments())
 
     def program(self, candidate: Candidate) -> Program | GpuProgram:
-        if self._context.is_gpu:
+        if not self._context.backend.kernels_are_tir:
             return GpuProgram(*self._generated(candidate), self._context, self.device)
         return Program(
             *self._generated(candidate), self._context.target, self._model_bytes, self.device

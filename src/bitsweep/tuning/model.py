@@ -55,7 +55,7 @@ class TunedModel:
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
             self._task_of.update(generator_tasks(Graph(planned), context))
-        if "metaschedule" in searches and not context.is_gpu:
+        if "metaschedule" in searches and context.backend.kernels_are_tir:
             self._add_functions(lower_operators(planned, context.fresh()))
         self.tasks = list(dict.fromkeys(self._task_of.values()))
         for task in self.tasks:

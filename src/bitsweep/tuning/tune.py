@@ -9,13 +9,11 @@ from typing import NamedTuple
 from bitsweep.compiler.emit.build import context_for, open_model
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.inputs import Inputs
-from bitsweep.results.record import Document
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices, Verdict, WholeModel
 from bitsweep.runtimes.device import Device, on_device
 from bitsweep.runtimes.remote.rpc_cpu import require_probed_device
 from bitsweep.support.steplog import terminal
-from bitsweep.targets.hardware import describe_hardware
 from bitsweep.tuning.model import TunedModel, split_by_search
 from bitsweep.tuning.records import Candidate, RecordStore, closest_verdict
 from bitsweep.tuning.search import Search
@@ -50,7 +48,7 @@ def tune_model(
 ) -> None:
     """Records are reused while `code_key`, which identifies the kernel generators, is the same."""
     context = context_for(probed := ProbedTarget.read(target_path), passes)
-    untimed, conditions = probed.not_timed(), _conditions(probed, code_key)
+    untimed, conditions = probed.not_timed(), probed.timing_conditions() | {"code": code_key}
     if untimed:
         terminal.info("nothing is measured, because %s", untimed["reason"])
         probed = ProbedTarget(absent=untimed["reason"])
@@ -86,20 +84,6 @@ def tune_model(
         notes=notes,
         records=[record.stored() for task in search.tasks for record in search.records(task)],
     ).write(choices_path)
-
-
-def _conditions(probed: ProbedTarget, code_key: str) -> Document:
-    hardware = probed.device or describe_hardware()
-    if probed.cuda:
-        # The host does not change a kernel's time.
-        gpu = list(filter(None, [hardware.gpu]))
-        return {"cpu": gpu, "target": {"cuda": probed.cuda}, "threads": 1, "code": code_key}
-    return {
-        "cpu": [hardware.cpu_id, *hardware.vector_features],
-        "target": probed.llvm,
-        "threads": probed.threads,
-        "code": code_key,
-    }
 
 
 def _search(model: TunedModel, passes: str, store: RecordStore, budget: Tuning | None) -> _Outcome:

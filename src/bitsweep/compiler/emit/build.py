@@ -20,7 +20,7 @@ from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export
-from bitsweep.results.program import remove_linkage
+from bitsweep.results.program import remove_companions
 from bitsweep.results.record import Document
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices
@@ -60,7 +60,7 @@ def compile_model(
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
-    remove_linkage(library_path)
+    remove_companions(library_path)
     context.dump_folder = dumps if dump_ir else None
     if choices_path:
         tuned = Choices.read(choices_path)

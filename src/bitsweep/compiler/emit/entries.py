@@ -29,23 +29,24 @@ def import_entries(
     ranges, decoder = dict(ranges), Decoder.of(model)
     if BATCH_AXIS in ranges:
         ranges[BATCH_AXIS] = ranges[BATCH_AXIS].model_copy(update={"usual": batch})
-    marks, is_gpu = DecoderGraph.of(model), bool(context and context.is_gpu)
+    marks = DecoderGraph.of(model)
+    is_static = bool(context and not context.backend.has_dynamic_shapes)
     if context:
         context.why_no_generation = marks.why_not
         if marks.attentions and "select_kernels" not in context.passes:
             context.why_no_generation = "select_kernels is not in the pass list"
         elif decoder and marks.attentions:
             context.decoder = decoder
-            if not is_gpu:
+            if not is_static:
                 return _open_body(model, decoder, ranges, batch)
             return _fixed_bodies(model, decoder, ranges[LENGTH_AXIS].usual, batch, context)
-    if is_gpu and ranges and not decoder:
+    if is_static and ranges and not decoder:
         raise BitsweepError("A CUDA graph has fixed sizes. Give one size in place of the range.")
-    if is_gpu:
+    if is_static:
         model, ranges = with_sizes(model, {name: each.usual for name, each in ranges.items()}), {}
     if BATCH_AXIS not in ranges:
         model = with_batch(model, batch)
-    return import_onnx(model, not is_gpu, ranges)
+    return import_onnx(model, not context or context.backend.has_serial_loops, ranges)
 
 
 def _open_body(

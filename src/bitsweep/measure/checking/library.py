@@ -39,6 +39,7 @@ class LibraryCheck:
         self._library, self._info, self._model = library, info, model
         self._probed, self._threads = probed, threads
         self._segments = Segments(model, threads) if info and not probed.rpc else None
+        self._is_recorded = bool(info and info.is_recorded)
         self._error, self._notes = 0.0, list[str]()
 
     def check(self, batches: Batches, is_large: bool = False) -> Batches:
@@ -49,7 +50,7 @@ class LibraryCheck:
         return got
 
     def check_ranges(self, space: SizeSpace, inputs: Inputs) -> None:
-        if self._probed.cuda:
+        if self._is_recorded:
             # There `main` has fixed sizes, and only the cache takes any length.
             names = [LENGTH_AXIS] if self._info and self._info.decoder else []
             space = replace(space, ranges={name: space.ranges[name] for name in names})
@@ -86,7 +87,7 @@ class LibraryCheck:
 
     def _check_resized(self, batches: Batches, is_large: bool) -> None:
         try:
-            if self._probed.cuda:
+            if self._is_recorded:
                 self._check_generation(WholeOutputs(self._model, batches, self._threads), batches)
             else:
                 self.check(batches, is_large)
@@ -109,7 +110,7 @@ class LibraryCheck:
                 if not self._segments:
                     raise
         got = list(map(self._check_kernels, batches))
-        if self._probed.cuda and not self._probed.emulates_gpu:
+        if self._is_recorded and not self._probed.emulates_gpu:
             self._require_same_as_graph(batches, got)
         return got
 

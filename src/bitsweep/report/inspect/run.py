@@ -34,8 +34,9 @@ class InspectedRun(TypedDict):
 
 
 def _code(folder: Path, compiled: Compilation) -> dict[str, str]:
-    if compiled.settings.get("cuda"):
-        return by_cuda_kernel((folder / "model.ptx").read_text())
+    ptx = folder / "model.ptx"
+    if ptx.exists():
+        return by_cuda_kernel(ptx.read_text())
     return assembly(folder / "model.so", compiled.settings.get("linker", "g++"), compiled.functions)
 
 

@@ -37,7 +37,7 @@ _FAULT = Buffer(space="arena", offset=0, shape=(FAULT_WORDS,), dtype="int64")
 
 
 class CudaLauncher(Launcher):
-    fixed_addresses, reserved_bytes, ignored = True, ALIGNMENT, (MARKER_FUNCTION,)
+    is_recorded, reserved_bytes, ignored = True, ALIGNMENT, (MARKER_FUNCTION,)
 
     def __init__(self, module: tvm.IRModule, context: Context) -> None:
         self._kernels: dict[str, CudaKernel] = {}

@@ -20,7 +20,7 @@ from bitsweep.program.planner import plan_program
 from bitsweep.program.sizes import NotStraightError
 from bitsweep.program.tables import TABLES_FILE
 from bitsweep.program.weights import WeightStore
-from bitsweep.results.program import Buffer, Program
+from bitsweep.results.program import PTX_SUFFIX, Buffer, Program
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
@@ -67,7 +67,7 @@ class CudaLibrary(Library):
     def write_companions(
         self, path: Path, scratch: Path, digest: str, probed: ProbedTarget
     ) -> None:
-        write_text(path.with_suffix(".ptx"), self._image.ptx)
+        write_text(path.with_suffix(PTX_SUFFIX), self._image.ptx)
 
     def dump_code(self, path: Path, folder: Path) -> None:
         dump_code(by_cuda_kernel(self._code.source), folder, ".cu")

@@ -15,7 +15,9 @@ def fold_constants(context: Context) -> tvm.transform.Pass:
 
     def is_for_the_target(name: str) -> bool:
         work = context.work.get(name)
-        return work is not None and (work.kind != "layout" or work.converts or context.is_gpu)
+        if work is None:
+            return False
+        return work.kind != "layout" or work.converts or not context.backend.kernels_are_tir
 
     @tvm.transform.module_pass(opt_level=0, name="FoldConstant")
     def fold(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:

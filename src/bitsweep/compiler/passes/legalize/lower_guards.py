@@ -13,7 +13,7 @@ from bitsweep.results.compilation import Work
 
 def lower_guards(context: Context) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        if context.is_gpu and _guards_in(module):
+        if not context.backend.kernels_can_fail and _guards_in(module):
             module = _for_gpu(module)
         for name in _guards_in(module):
             context.work[name] = Work("bounds check", kind="layout")

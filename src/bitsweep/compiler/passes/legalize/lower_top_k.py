@@ -10,7 +10,8 @@ from bitsweep.compiler.ir.graph import Graph, op_name, rewriting_pass
 
 def lower_top_k(context: Context) -> tvm.transform.Pass:
     def lower(graph: Graph, _var: Var, call: Call) -> Expr | None:
-        if context.is_gpu or op_name(call) != "topk" or call.attrs.ret_type != "both":
+        is_top_k = op_name(call) == "topk" and call.attrs.ret_type == "both"
+        if not (is_top_k and context.backend.has_serial_loops):
             return None
         how = call.attrs
         return graph.builder.call_te(top_k, call.args[0], how.k, how.axis, bool(how.largest))

@@ -18,7 +18,7 @@ from bitsweep.results.compilation import Implementation
 
 def record_fallbacks(context: Context) -> tvm.transform.Pass:
     schedule = "generic schedule" if "schedule_generic" in context.passes else "no schedule"
-    schedule = "its GPU schedule" if context.is_gpu else schedule
+    schedule = "its GPU schedule" if context.backend.required_schedule() else schedule
 
     def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         graph = Graph(module)

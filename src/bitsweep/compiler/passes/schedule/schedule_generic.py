@@ -5,7 +5,7 @@ from math import prod
 import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Expr, TensorLoad
-from tvm.s_tir.dlight import ApplyDefaultSchedule, gpu, try_inline
+from tvm.s_tir.dlight import try_inline
 from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
 from tvm.s_tir.schedule import SBlockRV
 from tvm_ffi import structural_walk
@@ -27,12 +27,6 @@ def schedule_generic(context: Context) -> tvm.transform.Pass:
         return result
 
     return tvm.transform.module_pass(transform, opt_level=0, name="ScheduleGeneric")
-
-
-def schedule_for_gpu() -> tvm.transform.Pass:
-    """TVM's rules. They are not optional, as a function without a schedule cannot run on a GPU."""
-    rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
-    return ApplyDefaultSchedule(*rules)
 
 
 def generic_schedule(function: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
