@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import tvm
 
-from bitsweep.compiler.backends.cuda.ops import attention
+from bitsweep.compiler.backends.algorithm import KernelData
 from bitsweep.compiler.backends.cuda.writer import carrier
 from bitsweep.compiler.emit.cuda import library
+from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.launch import CudaKernel
+from bitsweep.compiler.ir.plain import PlainKernel
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device
@@ -39,7 +41,12 @@ def test_attention_over_a_long_cache_fits_the_smallest_gpu():
     projected = rng.normal(size=(2, 3, heads, size)).astype(np.float32)
     inputs = projected.reshape(1, 2, -1), positions, np.zeros(1, np.int32), cache
     mixed = np.zeros((1, 2, heads * size), np.float32)
-    got = run_kernel(attention.cached_attention(decoder, 2), "sm_75", inputs, mixed)
+    op, shapes = Attention(heads, heads, size, size, size**-0.5), (inputs[0].shape,)
+    kernel = PlainKernel(op, shapes, shapes, decoder.cache_shape)
+    backend = context_of(Machine(cuda="sm_75"), "O3").backend
+    (choice,) = backend.choices(kernel, ())
+    signature, _ = backend.prepare(kernel, choice, KernelData(weights=()))
+    got = run_kernel(backend.function(signature, choice), "sm_75", inputs, mixed)
     for row, position in enumerate(positions[0]):
         cache[0, :, :, position] = projected[row, 1:]
         keys, values = cache[0, :, :, : position + 1].astype(np.float64)
