@@ -5,6 +5,7 @@ import transformers
 
 from bitsweep.baselines.llamacpp import build
 from bitsweep.baselines.llamacpp.convert import write_gguf
+from bitsweep.baselines.llamacpp.formats import nearest_format
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.settings import Model
@@ -21,10 +22,11 @@ def test_its_rows_need_a_gguf_file_in_the_nearest_format():
     assert text.artifact_file() == "results/models/gpt2/w4g32a8/llamacpp.gguf"
     assert not any("quantize" in step.name for step in text.steps())
     assert "language models" in image.unsupported
-    formats = [bundled(name).gguf_format for name in ("w4g32a8", "w4g32", "int8", "bf16")]
+    formats = [nearest_format(bundled(name)) for name in ("w4g32a8", "w4g32", "int8", "bf16")]
     assert formats == [("Q4_0", False), ("Q4_0", True), ("Q8_0", False), ("BF16", False)]
     # With a float embedding, our file is larger than any of pure Q4_0.
-    assert bundled("w4g32a8").model_copy(update={"embeddings": False}).gguf_format.has_wide_edges
+    float_tables = bundled("w4g32a8").model_copy(update={"embeddings": False})
+    assert nearest_format(float_tables).has_wide_edges
 
 
 @pytest.mark.skipif(

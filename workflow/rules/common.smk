@@ -1,6 +1,7 @@
 from contextlib import suppress
 from functools import cache
 
+from bitsweep.baselines.llamacpp.formats import nearest_format
 from bitsweep.targets.hardware import describe_hardware, physical_cores
 from bitsweep.sweep.rows import ONNX_BASELINES
 from bitsweep.sweep.workflow import paths
@@ -120,7 +121,7 @@ def precision_settings(wildcards):
 
 
 def gguf_format(wildcards):
-    return SWEEP.precision(wildcards.precision, wildcards.model).gguf_format
+    return nearest_format(SWEEP.precision(wildcards.precision, wildcards.model))
 
 
 def gguf_calibration(wildcards):

@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from bitsweep.formats import NumberFormat, format_of
 from bitsweep.quantize.methods.table import METHODS, QRONOS, RECONSTRUCTED
-from bitsweep.results.gguf import GgufFormat
 from bitsweep.support.settings import (
     Count,
     Finite,
@@ -231,17 +230,6 @@ class Precision(Settings):
         That makes Qronos of GPTQ. No bias is corrected, and a tied table is rounded with its layer.
         """
         return self.rounds_blocks or bool(self.weights and self.weights.rounding == QRONOS)
-
-    @property
-    def gguf_format(self) -> GgufFormat:
-        """llama.cpp's format that is nearest in bytes."""
-        if not (weights := self.weights):
-            return GgufFormat("F32")
-        if weights.bits > 8:
-            return GgufFormat("BF16" if weights.format == "bfloat" else "F16")
-        if weights.bits > 4:
-            return GgufFormat("Q8_0")
-        return GgufFormat("Q4_0", bool(self.first_and_last_bits) or not self.embeddings)
 
     @property
     def family(self) -> Family:
