@@ -33,7 +33,7 @@ from bitsweep.compiler.pipeline import plan_kernels
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.library import read_info
 from bitsweep.results.program import Program
-from bitsweep.results.summary import Line, Summary
+from bitsweep.results.summary import Summary, SummaryRow
 from bitsweep.results.target import ProbedTarget
 from bitsweep.ship.cuda import export_cuda
 from bitsweep.sweep.workflow.cache_keys import kernel_code_key
@@ -138,7 +138,7 @@ def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidate
         weights[recipe["offset"] : recipe["offset"] + recipe["bytes"]] = bytes(recipe["bytes"])
 
     compilation = Compilation.read(built.library.with_name("compile.json"))
-    line = Line(
+    line = SummaryRow(
         model=f"{spec.model}-seeded",
         target=probed.cuda,
         precision=spec.precision,

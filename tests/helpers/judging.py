@@ -55,7 +55,7 @@ def swept(exact, data=None, task=None, **narrow):
         write_result(Path(row.path(paths.LATENCY.output)), {"threads": 1}, latency)
     write_summary(collect(rows), {}, Path("results"))
     (group,) = grouped(merged([read_summary(Path("results"))]))
-    return {line.precision: line for line in group.lines}, answer(group, Limits())
+    return {line.precision: line for line in group.rows}, answer(group, Limits())
 
 
 def decibels(got, want):

@@ -19,7 +19,7 @@ from bitsweep.report.findings import findings
 from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import keep_in_history, read_summary
 from bitsweep.report.summary import collect
-from bitsweep.results.summary import Line, Summary
+from bitsweep.results.summary import Summary, SummaryRow
 from bitsweep.support.files import write_text
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.settings import Limits
@@ -69,7 +69,7 @@ def test_each_finding_appears_with_its_cause_and_only_then():
 
 def test_fewer_bits_that_gain_no_speed_are_explained():
     group = groups()["host"]
-    wide = next(x for x in group.lines if (x.precision, x.passes) == ("int8", "O3"))
+    wide = next(x for x in group.rows if (x.precision, x.passes) == ("int8", "O3"))
 
     def finding(size, gain):
         changes = {
@@ -84,7 +84,7 @@ def test_fewer_bits_that_gain_no_speed_are_explained():
 
 
 def row(precision, passes, speedup, top1, spread=0.01, **fields):
-    return Line(
+    return SummaryRow(
         model="m",
         target="t",
         batch=1,
@@ -184,7 +184,7 @@ def test_a_merged_report_keeps_machines_apart():
     other = edited("other", other_machine)
     both = grouped(merged([read_summary(Path(name)) for name in ("results", other)]))
     assert len(both) == 2 * len(groups()) and all(
-        len({line.sweep for line in g.lines}) == 1 for g in both
+        len({line.sweep for line in g.rows}) == 1 for g in both
     )
     assert main(["report", "results", other, "--model", "absent"]) == 2
     assert main(["report", "results", "--output", "results"]) == 2
@@ -284,7 +284,8 @@ def test_a_sweep_times_such_a_row_again_once(monkeypatch, capsys):
         for each in sweep.rows():
             write_text(Path(each.path(paths.LATENCY.output)), "x" * len(calls))
         lines = [
-            Line(**dict(x), status="ok", is_slowed=x.precision == "int8") for x in sweep.rows()
+            SummaryRow(**dict(x), status="ok", is_slowed=x.precision == "int8")
+            for x in sweep.rows()
         ]
         Summary(settings={}, rows=lines).write(Path(paths.SUMMARY_JSON))
         write_text(Path(paths.REPORT), "")

@@ -75,7 +75,7 @@ def test_the_figure_shows_paired_changes_and_no_label_covers_a_point(tmp_path, c
     figure.draw_without_rendering()
     (axes,), (legend,) = figure.axes, figure.legends
     bars = [each for own in axes.containers for each in own.lines[2][1].get_segments()]
-    expected = [(line.score_change_low, line.score_change_high) for line in group.lines]
+    expected = [(line.score_change_low, line.score_change_high) for line in group.rows]
     np.testing.assert_allclose(sorted(tuple(each[:, 1]) for each in bars), sorted(expected))
     boxes = [*map(Text.get_window_extent, axes.texts), legend.get_window_extent()]
     assert len(boxes) > 1 and all(figure.bbox.contains(*x) for box in boxes for x in box.corners())

@@ -94,7 +94,7 @@ def test_noise_that_is_spread_out_gets_a_wider_precision():
 
 def test_a_curable_row_is_preferred_to_a_faster_hopeless_one():
     rows = row("w2a2", 9, 3.5, with_rest()), row("int8", 3, 2.1, with_rest(a=95))
-    assert answer_to(row("fp32", 1, 2), *rows).remedy.line.precision == "int8"
+    assert answer_to(row("fp32", 1, 2), *rows).remedy.row.precision == "int8"
 
 
 @pytest.mark.parametrize(("snr", "count"), [(15, 1), (5, 2)])

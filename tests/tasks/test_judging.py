@@ -144,7 +144,7 @@ def test_compare_knows_data_by_its_content(capsys, data, status, text):
 
 def test_numbered_rows_without_a_digest_are_not_taken_for_the_same(capsys):
     swept(linear(EYE), arrays(), int8=linear(EYE + 0.01 * NOISE))
-    lines = read_summary(Path("results")).lines
+    lines = read_summary(Path("results")).rows
     for line in lines:
         line.inputs_digest = None
     write_summary(lines, {}, Path("before"))

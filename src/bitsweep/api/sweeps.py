@@ -24,8 +24,8 @@ def run(values: Mapping[str, Any]) -> pandas.DataFrame:
     before = fingerprint(summary := Path(paths.SUMMARY_JSON))
     if not run_sweep(sweep):
         return as_dataframe(paths.RESULTS)
-    lines = read_summary(summary).lines if fingerprint(summary) != before else []
-    causes = [f"{row_name(x)}: {x.reason}" for x in lines if x.status == "failed"]
+    rows = read_summary(summary).rows if fingerprint(summary) != before else []
+    causes = [f"{row_name(x)}: {x.reason}" for x in rows if x.status == "failed"]
     others = f'load_results("{paths.RESULTS}") has the other rows.'
     stopped = f"The sweep did not finish. {paths.WORKFLOW_LOG} says why."
     raise BitsweepError("\n".join([*causes, others]) if causes else stopped)

@@ -7,7 +7,7 @@ from pathlib import Path
 from bitsweep.data.inputs import Inputs
 from bitsweep.results.library import LibraryInfo, read_info
 from bitsweep.results.measurements import Verification
-from bitsweep.results.summary import Line, Summary
+from bitsweep.results.summary import Summary, SummaryRow
 from bitsweep.ship import cpu
 from bitsweep.ship.description import write_description
 from bitsweep.ship.interface import require_name
@@ -53,7 +53,7 @@ def _require_free(folder: Path, name: str) -> None:
         raise BitsweepError(f"{folder} holds other files. Give --output a new or empty folder.")
 
 
-def _measured(run: Path, info: LibraryInfo) -> Line | None:
+def _measured(run: Path, info: LibraryInfo) -> SummaryRow | None:
     """Its row in the latest summary, if that is still of this very code."""
     path = run.parents[_DEPTH - 2] / Path(paths.SUMMARY_JSON).name
     summary = Summary.read(path) if path.exists() else Summary(settings={}, rows=[])

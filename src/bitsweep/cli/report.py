@@ -20,13 +20,13 @@ def main(options: Namespace) -> int:
             f"{options.output} holds a sweep's own report. Give --output another folder."
         )
     if options.model:
-        models = {line.model for each in summaries for line in each.lines}
+        models = {row.model for each in summaries for row in each.rows}
         require_known("--model", options.model, models)
         summaries = [
             replace(
                 each,
-                lines=[line for line in each.lines if line.model == options.model],
-                earlier=[line for line in each.earlier if line.model == options.model],
+                rows=[row for row in each.rows if row.model == options.model],
+                earlier=[row for row in each.earlier if row.model == options.model],
             )
             for each in summaries
         ]

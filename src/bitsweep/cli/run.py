@@ -39,5 +39,5 @@ def run_sweep(sweep: Sweep, for_snakemake: Sequence[str] = (), is_verbose: bool 
 
 def _slowed(sweep: Sweep) -> list[str]:
     """That the machine was slow for a row shows only beside the others."""
-    lines = read_summary(Path(paths.SUMMARY_JSON)).lines
-    return [sweep.row_called(x).path(paths.LATENCY.output) for x in lines if x.is_slowed]
+    rows = read_summary(Path(paths.SUMMARY_JSON)).rows
+    return [sweep.row_called(x).path(paths.LATENCY.output) for x in rows if x.is_slowed]

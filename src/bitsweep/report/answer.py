@@ -14,7 +14,7 @@ from bitsweep.report.criteria import (
 )
 from bitsweep.report.groups import Group, drift_warning, ratio
 from bitsweep.report.remedy import Remedy, best_remedy
-from bitsweep.results.summary import Line, SearchLimit
+from bitsweep.results.summary import SearchLimit, SummaryRow
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import SNR, Signal
@@ -28,7 +28,7 @@ class Answer:
     """`advice` is on what the answer rests on, and on how to get a surer one."""
 
     group: Group
-    best: Line | None
+    best: SummaryRow | None
     sentences: list[str]
     warnings: list[str]
     library: str | None = None
@@ -53,22 +53,22 @@ def answer(group: Group, limits: Limits) -> Answer:
     return replace(chosen, advice=advice, remedy=best_remedy(group, limits, chosen.best))
 
 
-def _unsettled(group: Group, best: Line | None, limits: Limits) -> list[str]:
+def _unsettled(group: Group, best: SummaryRow | None, limits: Limits) -> list[str]:
     """Only the chosen row and those that are faster could change the answer."""
-    compiled = [line for line in group.ranked if line.passes]
+    compiled = [row for row in group.ranked if row.passes]
     contenders = compiled[: compiled.index(best) + 1] if best else compiled
-    by_precision = {line.precision: line for line in reversed(contenders)}
+    by_precision = {row.precision: row for row in reversed(contenders)}
     by_precision |= {best.precision: best} if best else {}
     return [
-        f"Whether {choice_name(line)} keeps the limit is not settled: {text}"
-        for line in by_precision.values()
-        if line.precision != "fp32" and (text := straddle_text(line, limits))
+        f"Whether {choice_name(row)} keeps the limit is not settled: {text}"
+        for row in by_precision.values()
+        if row.precision != "fp32" and (text := straddle_text(row, limits))
     ][:_NAMED]
 
 
 def _unranked(group: Group) -> list[str]:
     ranked = set(map(id, group.ranked))
-    left_out = [line for line in group.timed if line.passes and id(line) not in ranked]
+    left_out = [row for row in group.timed if row.passes and id(row) not in ranked]
     text = (
         f"This leaves out {_listed(left_out)}, whose timing stayed disturbed. On a quiet machine, "
         "run the sweep again with `-- --forcerun latency`."
@@ -77,7 +77,7 @@ def _unranked(group: Group) -> list[str]:
 
 
 def _earlier(group: Group) -> list[str]:
-    names = dict.fromkeys(line.precision for line in group.timed if line.is_earlier)
+    names = dict.fromkeys(row.precision for row in group.timed if row.is_earlier)
     text = (
         f"This also weighs rows of {listed([*names], _NAMED)} from earlier sweeps, which still "
         "hold for these settings. They are not in summary.csv."
@@ -88,7 +88,7 @@ def _earlier(group: Group) -> list[str]:
 def _task_hint(group: Group) -> list[str]:
     """A model that is judged by its classes needs none."""
     unlabelled = {metric.name for metric in Signal.metrics}
-    scored = [line for line in group.lines if line.metrics]
+    scored = [row for row in group.rows if row.metrics]
     text = (
         "It has no task, so it is only compared with the float model. For a score in its own "
         f"metric, give config/model/{group.model}.yaml the keys `source`, `data` and `task`, as "
@@ -96,20 +96,20 @@ def _task_hint(group: Group) -> list[str]:
         "model in `models`. If its outputs are signals, such as pictures or sound, `task: signal` "
         "lets decibels decide."
     )
-    is_needed = scored and all(line.lacks_task and {*line.metrics} <= unlabelled for line in scored)
+    is_needed = scored and all(row.lacks_task and {*row.metrics} <= unlabelled for row in scored)
     return [text] if is_needed else []
 
 
 def _choose(group: Group, limits: Limits) -> Answer:
-    compiled = [line for line in group.ranked if line.passes]
-    within = [line for line in compiled if is_accurate(line, limits)]
-    allowed = [line for line in within if not rests_on_decibels(line)]
-    warnings = [f"{choice_name(line)}: {line.collapsed}." for line in group.lines if line.collapsed]
-    doubts = dict.fromkeys(line.doubt for line in group.lines if line.doubt)
+    compiled = [row for row in group.ranked if row.passes]
+    within = [row for row in compiled if is_accurate(row, limits)]
+    allowed = [row for row in within if not rests_on_decibels(row)]
+    warnings = [f"{choice_name(row)}: {row.collapsed}." for row in group.rows if row.collapsed]
+    doubts = dict.fromkeys(row.doubt for row in group.rows if row.doubt)
     warnings = [*(f"{text[0].upper()}{text[1:]}." for text in doubts), *warnings]
     warnings += _missed_searches(compiled, limits)
     if not compiled:
-        statuses = ", ".join(dict.fromkeys(line.status for line in group.lines if line.passes))
+        statuses = ", ".join(dict.fromkeys(row.status for row in group.rows if row.passes))
         return Answer(
             group, None, [f"No combination was timed; their status is {statuses}."], warnings
         )
@@ -133,7 +133,7 @@ def _choose(group: Group, limits: Limits) -> Answer:
         *_gain(group, best),
         f"It has {accuracy_text(best)}, and a library of {cell(best, 'size_mb')} MB.",
     ]
-    if ties := [line for line in allowed if line is not best and group.is_tie(line, best)]:
+    if ties := [row for row in allowed if row is not best and group.is_tie(row, best)]:
         sentences.append(f"It is a tie with {_listed(ties)}: the difference is inside the noise.")
     if is_passed_over:
         sentences.append(_unproven(within[0]))
@@ -142,7 +142,7 @@ def _choose(group: Group, limits: Limits) -> Answer:
             f"{choice_name(fastest)} is {ratio(fastest, best):.2f} times as fast again, but "
             f"outside the limit, with {accuracy_text(fastest)}."
         )
-    baselines = (line for line in group.ranked if not line.passes)
+    baselines = (row for row in group.ranked if not row.passes)
     rivals = (x for x in baselines if is_accurate(x, limits) and not rests_on_decibels(x))
     if (rival := next(rivals, None)) and (group.is_tie(rival, best) or ratio(rival, best) > 1):
         verdict = (
@@ -165,15 +165,15 @@ def _choose(group: Group, limits: Limits) -> Answer:
     return Answer(group, best, sentences, warnings, _library(best))
 
 
-def _unproven(line: Line) -> str:
+def _unproven(row: SummaryRow) -> str:
     return (
-        f"{choice_name(line)} takes {format_figure(line.latency_median_ms, 'latency_median_ms')} "
-        f"ms and has {accuracy_text(line)}. That is within the limit, but decibels alone do not "
+        f"{choice_name(row)} takes {format_figure(row.latency_median_ms, 'latency_median_ms')} "
+        f"ms and has {accuracy_text(row)}. That is within the limit, but decibels alone do not "
         "show that it keeps the model's answers."
     )
 
 
-def _plainest(group: Group, allowed: list[Line]) -> Line:
+def _plainest(group: Group, allowed: list[SummaryRow]) -> SummaryRow:
     """A pass list that only ties with the one that it was made from has gained nothing."""
     best = fastest = allowed[0]
     while best.base and (base := group.sibling(best, passes=best.base)):
@@ -183,15 +183,15 @@ def _plainest(group: Group, allowed: list[Line]) -> Line:
     return best
 
 
-def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
+def _missed_searches(rows: list[SummaryRow], limits: Limits) -> list[str]:
     """A mixed precision is searched under a limit of its own, which may be the looser one."""
     missed = {
-        line.precision: (line, line.search)
-        for line in reversed(lines)
-        if line.search and line.search.is_met and not is_accurate(line, limits)
+        row.precision: (row, row.search)
+        for row in reversed(rows)
+        if row.search and row.search.is_met and not is_accurate(row, limits)
     }
 
-    def advice(line: Line, search: SearchLimit, metric: Metric) -> str:
+    def advice(row: SummaryRow, search: SearchLimit, metric: Metric) -> str:
         if metric == SNR:
             key, fix = f"mixed.least_snr_db ({search.limit:g})", "Raise mixed.least_snr_db"
         else:
@@ -199,36 +199,36 @@ def _missed_searches(lines: list[Line], limits: Limits) -> list[str]:
             lost = f"{amount} that it may lose"
             key, fix = f"mixed.limit, on the {lost} ({search.limit:g})", "Lower mixed.limit"
         return (
-            f"{line.precision} was searched for a limit of its own, {key}. With "
-            f"{accuracy_text(line)}, it is not one that {limit_text(line, limits)}. {fix}, or "
+            f"{row.precision} was searched for a limit of its own, {key}. With "
+            f"{accuracy_text(row)}, it is not one that {limit_text(row, limits)}. {fix}, or "
             "change the report's limit."
         )
 
     return [
-        advice(line, search, metric)
-        for line, search in missed.values()
-        for metric in metrics_named([search.metric], line)
+        advice(row, search, metric)
+        for row, search in missed.values()
+        for metric in metrics_named([search.metric], row)
     ]
 
 
-def _gain(group: Group, best: Line) -> list[str]:
+def _gain(group: Group, best: SummaryRow) -> list[str]:
     gains = (
         [f"{best.speedup:.2f} times as fast as ONNX Runtime on the float model"]
         if best.speedup
         else []
     )
-    floats = (line for line in group.ranked if line.passes and line.precision == "fp32")
+    floats = (row for row in group.ranked if row.passes and row.precision == "fp32")
     if best.precision != "fp32" and (plain := next(floats, None)) and not group.is_tie(best, plain):
         gains.append(f"{ratio(best, plain):.2f} times as fast as the best fp32 combination")
     return [f"That is {', and '.join(gains)}."] if gains else []
 
 
-def _listed(lines: list[Line]) -> str:
-    return listed(list(map(choice_name, lines)), _NAMED)
+def _listed(rows: list[SummaryRow]) -> str:
+    return listed(list(map(choice_name, rows)), _NAMED)
 
 
-def _library(line: Line) -> str | None:
+def _library(row: SummaryRow) -> str | None:
     """A summary in the history has outlived its library, which a later sweep may have replaced."""
-    if not line.details or line.folder.parent.name == "history":
+    if not row.details or row.folder.parent.name == "history":
         return None
-    return os.path.normpath(line.folder / line.details.library.partition("/")[2])
+    return os.path.normpath(row.folder / row.details.library.partition("/")[2])

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.tables import format_table
 from bitsweep.tasks.table import all_metrics
 
@@ -54,18 +54,18 @@ def heading(column: str) -> str:
     return NAMES.get(column) or figure_columns()[column][0]
 
 
-def variant(line: Line) -> str:
-    return line.passes or line.runtime
+def variant(row: SummaryRow) -> str:
+    return row.passes or row.runtime
 
 
-def cell(line: Line, column: str) -> str:
+def cell(row: SummaryRow, column: str) -> str:
     if column == "variant":
-        return variant(line)
-    if column.startswith("latency") and line.is_slowed:
+        return variant(row)
+    if column.startswith("latency") and row.is_slowed:
         return "disturbed"
-    if column in SCORE_COLUMNS and (value := line.get(column)) is not None:
-        return f"{value:{'z' if column == 'score' else '+z'}.{_decimals(line.score)}f}"
-    return format_figure(line.get(column), column)
+    if column in SCORE_COLUMNS and (value := row.get(column)) is not None:
+        return f"{value:{'z' if column == 'score' else '+z'}.{_decimals(row.score)}f}"
+    return format_figure(row.get(column), column)
 
 
 def _decimals(score: float | None) -> int:
@@ -75,8 +75,8 @@ def _decimals(score: float | None) -> int:
     return min(max(2 - math.floor(math.log10(abs(score))), 1), _MOST_DECIMALS)
 
 
-def repeats_the_score(column: str, lines: Sequence[Line]) -> bool:
-    return all(line.metric == column for line in lines if line.get(column) is not None)
+def repeats_the_score(column: str, rows: Sequence[SummaryRow]) -> bool:
+    return all(row.metric == column for row in rows if row.get(column) is not None)
 
 
 def format_figure(value: Any, column: str) -> str:
@@ -88,34 +88,32 @@ def format_figure(value: Any, column: str) -> str:
     return (_FIGURES.get(column) or figure_columns()[column])[1].format(value)
 
 
-def shown_columns(lines: Sequence[Line]) -> list[str]:
+def shown_columns(rows: Sequence[SummaryRow]) -> list[str]:
     """Those in which some row has something."""
     *first, metric, last = NAMES
     figures = [
         column
         for column in figure_columns()
-        if column in _FIGURES or not repeats_the_score(column, lines)
+        if column in _FIGURES or not repeats_the_score(column, rows)
     ]
     figures.insert(figures.index("score"), metric)
-    return [
-        column for column in (*first, *figures, last) if any(cell(line, column) for line in lines)
-    ]
+    return [column for column in (*first, *figures, last) if any(cell(row, column) for row in rows)]
 
 
-def change(line: Line, base: Line, columns: Sequence[str]) -> str:
+def change(row: SummaryRow, base: SummaryRow, columns: Sequence[str]) -> str:
     """In the first of these columns that both have."""
     for column in columns:
-        if None not in (line.get(column), base.get(column)):
+        if None not in (row.get(column), base.get(column)):
             decimals = _decimals(base.score) if column == base.metric else 1
-            return f"{line.get(column) - base.get(column):+z.{decimals}f}"
+            return f"{row.get(column) - base.get(column):+z.{decimals}f}"
     return ""
 
 
-def choice_name(line: Line) -> str:
+def choice_name(row: SummaryRow) -> str:
     """What tells a row from the others of its model and target."""
-    name = f"{line.precision} {'with' if line.passes else 'on'} {variant(line)}"
-    earlier = "from an earlier sweep" if line.is_earlier else ""
-    origin = ", ".join(filter(None, [line.sweep, earlier]))
+    name = f"{row.precision} {'with' if row.passes else 'on'} {variant(row)}"
+    earlier = "from an earlier sweep" if row.is_earlier else ""
+    origin = ", ".join(filter(None, [row.sweep, earlier]))
     return f"{name} ({origin})" if origin else name
 
 
@@ -123,28 +121,28 @@ def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def row_name(line: Line) -> str:
-    parts = line.model, line.target, line.precision, variant(line), f"b{line.batch}"
+def row_name(row: SummaryRow) -> str:
+    parts = row.model, row.target, row.precision, variant(row), f"b{row.batch}"
     return "/".join(parts)
 
 
-def remarks(lines: Sequence[Line]) -> list[tuple[str, str]]:
+def remarks(rows: Sequence[SummaryRow]) -> list[tuple[str, str]]:
     """Each distinct reason or note once, after the rows or the model that it is about."""
-    subjects: dict[str, list[Line]] = defaultdict(list)
-    for line in lines:
-        for text in (line.reason, *line.remarks):
+    subjects: dict[str, list[SummaryRow]] = defaultdict(list)
+    for row in rows:
+        for text in (row.reason, *row.remarks):
             if text:
-                subjects[text].append(line)
-    result, rows_of = [], Counter(line.model for line in lines)
+                subjects[text].append(row)
+    result, rows_of = [], Counter(row.model for row in rows)
     for text, about in subjects.items():
-        models = dict.fromkeys(line.model for line in about)
+        models = dict.fromkeys(row.model for row in about)
         is_whole = len(about) == sum(rows_of[model] for model in models)
         result.append((", ".join(models if is_whole else map(row_name, about)), text))
     return result
 
 
-def as_table(lines: Sequence[Line], style: Literal["pipe", "latex"]) -> str:
-    columns = shown_columns(lines)
-    rows = ([cell(line, column) for column in columns] for line in lines)
+def as_table(rows: Sequence[SummaryRow], style: Literal["pipe", "latex"]) -> str:
+    columns = shown_columns(rows)
+    texts = ([cell(row, column) for column in columns] for row in rows)
     figures = [heading(column) for column in columns if column not in NAMES]
-    return format_table(list(map(heading, columns)), rows, style, figures) + "\n"
+    return format_table(list(map(heading, columns)), texts, style, figures) + "\n"

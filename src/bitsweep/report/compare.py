@@ -9,7 +9,7 @@ from bitsweep.report.cells import row_name
 from bitsweep.report.criteria import known_metrics, watched_metrics
 from bitsweep.report.groups import is_tie, machine_of, ratio
 from bitsweep.report.history import IDENTITY, StoredSweep
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.errors import BitsweepError
 from bitsweep.tasks.signal import Signal
 
@@ -28,7 +28,7 @@ class Comparison:
 def compare(old: StoredSweep, new: StoredSweep, tolerance: float) -> Comparison:
     """A row may lose the share `tolerance` of its speed."""
     before, after = (
-        {tuple(map(line.get, IDENTITY)): line for line in summary.lines} for summary in (old, new)
+        {tuple(map(row.get, IDENTITY)): row for row in summary.rows} for summary in (old, new)
     )
     if before.keys().isdisjoint(after):
         raise BitsweepError(f"{old.path} and {new.path} have no row in common.")
@@ -37,23 +37,23 @@ def compare(old: StoredSweep, new: StoredSweep, tolerance: float) -> Comparison:
         result.remarks.append(
             "the versions of ONNX Runtime differ, so times are compared instead of speedups"
         )
-        for lines in (before, after):
-            lines.update(
-                {key: line.model_copy(update={"speedup": None}) for key, line in lines.items()}
+        for rows in (before, after):
+            rows.update(
+                {key: row.model_copy(update={"speedup": None}) for key, row in rows.items()}
             )
-    for key, line in before.items():
+    for key, row in before.items():
         if key not in after:
-            result.remarks.append(f"{row_name(line)}: not in the new sweep")
+            result.remarks.append(f"{row_name(row)}: not in the new sweep")
             continue
         result.compared += 1
-        for is_regression, text in _changes(line, after[key], tolerance):
+        for is_regression, text in _changes(row, after[key], tolerance):
             (result.regressions if is_regression else result.remarks).append(
-                f"{row_name(line)}: {text}"
+                f"{row_name(row)}: {text}"
             )
     return result
 
 
-def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str]]:
+def _changes(old: SummaryRow, new: SummaryRow, tolerance: float) -> Iterator[tuple[bool, str]]:
     if _RANKS.get(new.status, 0) < _RANKS.get(old.status, 0):
         yield (
             new.status not in _RANKS,
@@ -91,10 +91,10 @@ def _changes(old: Line, new: Line, tolerance: float) -> Iterator[tuple[bool, str
     yield from ((True, text) for text in losses)
 
 
-def _why_other_inputs(old: Line, new: Line) -> str | None:
+def _why_other_inputs(old: SummaryRow, new: SummaryRow) -> str | None:
     if old.inputs_digest and new.inputs_digest:
         return None if old.inputs_digest == new.inputs_digest else "the inputs differ"
     # Without a digest there are only the inputs' names, and rows and windows are just numbered.
-    if any(kind_of_data(line.dataset).form != ImageKind.form for line in (old, new)):
+    if any(kind_of_data(row.dataset).form != ImageKind.form for row in (old, new)):
         return "a sweep did not record the content of its inputs"
     return None if old.inputs_key == new.inputs_key else "the inputs differ"

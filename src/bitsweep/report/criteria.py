@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from bitsweep.results.accuracy import Scores
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.tasks.metric import ROUNDING, Estimate, HitRate, Metric
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.signal import AGREEMENT, SNR, UNCHANGED
@@ -14,10 +14,10 @@ _MOST_INPUTS = 1_000_000
 _UNROUNDED = ("fp32", "source")
 
 
-def scored_metrics(line: Line) -> list[Metric]:
+def scored_metrics(row: SummaryRow) -> list[Metric]:
     """Those that decide, and that it has: a row without noise has no signal-to-noise ratio."""
     return [
-        metric for metric in metrics_named(line.metrics, line) if line.get(metric.name) is not None
+        metric for metric in metrics_named(row.metrics, row) if row.get(metric.name) is not None
     ]
 
 
@@ -36,39 +36,37 @@ def watched_metrics(judged_by: Sequence[str], *rows: Scores) -> list[Metric]:
     return [metric for metric in present if metric in rates or not isinstance(metric, HitRate)]
 
 
-def is_accurate(line: Line, limits: Limits) -> bool:
-    return not line.collapsed and all(
-        metric.is_kept(line, limits) for metric in scored_metrics(line)
-    )
+def is_accurate(row: SummaryRow, limits: Limits) -> bool:
+    return not row.collapsed and all(metric.is_kept(row, limits) for metric in scored_metrics(row))
 
 
-def limit_text(line: Line, limits: Limits) -> str:
+def limit_text(row: SummaryRow, limits: Limits) -> str:
     """It follows "a combination that"."""
-    metrics = metrics_named(line.metrics, line) or [SNR]
+    metrics = metrics_named(row.metrics, row) or [SNR]
     return " and ".join(metric.limit_text(limits) for metric in metrics)
 
 
-def accuracy_text(line: Line) -> str:
+def accuracy_text(row: SummaryRow) -> str:
     """It follows "it has"."""
-    if scores := [metric.score_text(line) for metric in scored_metrics(line)]:
+    if scores := [metric.score_text(row) for metric in scored_metrics(row)]:
         return " and ".join(scores)
-    return "outputs that cannot be scored" if line.collapsed else "the float model's outputs"
+    return "outputs that cannot be scored" if row.collapsed else "the float model's outputs"
 
 
-def rests_on_decibels(line: Line) -> bool:
+def rests_on_decibels(row: SummaryRow) -> bool:
     """Whether only a signal-to-noise ratio speaks for an output that may be no signal.
 
     A row that rounds nothing needs no other evidence.
     """
-    is_rounded = line.precision not in _UNROUNDED and line.snr_db is not None
-    is_unknown = (line.lacks_task or bool(line.doubt)) and not line.counts_decisions
-    return is_rounded and is_unknown and SNR.name in line.metrics
+    is_rounded = row.precision not in _UNROUNDED and row.snr_db is not None
+    is_unknown = (row.lacks_task or bool(row.doubt)) and not row.counts_decisions
+    return is_rounded and is_unknown and SNR.name in row.metrics
 
 
-def verdict_text(line: Line, limits: Limits) -> str:
+def verdict_text(row: SummaryRow, limits: Limits) -> str:
     """On a row outside the limit, and no more than its intervals show. It follows its name."""
-    missed = [metric for metric in scored_metrics(line) if not metric.is_kept(line, limits)]
-    shown = [metric for metric in missed if not _could_be_chance(metric, line, limits)]
+    missed = [metric for metric in scored_metrics(row) if not metric.is_kept(row, limits)]
+    shown = [metric for metric in missed if not _could_be_chance(metric, row, limits)]
     if not shown:
         return "misses the limit on these inputs, which could be chance"
     if set(shown) <= {AGREEMENT, UNCHANGED}:
@@ -76,49 +74,45 @@ def verdict_text(line: Line, limits: Limits) -> str:
     return "loses too much"
 
 
-def _loss_interval(metric: Metric, line: Line) -> tuple[float, float] | None:
-    low, high = line.score_change_low, line.score_change_high
-    if metric.name != line.metric or low is None or high is None:
+def _loss_interval(metric: Metric, row: SummaryRow) -> tuple[float, float] | None:
+    low, high = row.score_change_low, row.score_change_high
+    if metric.name != row.metric or low is None or high is None:
         return None
     least, most = sorted(-metric.direction * bound for bound in (low, high))
     return least, most
 
 
-def _could_be_chance(metric: Metric, line: Line, limits: Limits) -> bool:
-    bounds = _loss_interval(metric, line)
-    return bounds is not None and bounds[0] <= metric.allowed_loss(line, limits)
+def _could_be_chance(metric: Metric, row: SummaryRow, limits: Limits) -> bool:
+    bounds = _loss_interval(metric, row)
+    return bounds is not None and bounds[0] <= metric.allowed_loss(row, limits)
 
 
-def tolerated_noise(line: Line, limits: Limits) -> float | None:
+def tolerated_noise(row: SummaryRow, limits: Limits) -> float | None:
     """The share of its noise with which it would keep the limit, if its loss is proportional."""
     shares = [
-        10 ** ((metric.of(line) - limits.least_snr_db) / 10)
+        10 ** ((metric.of(row) - limits.least_snr_db) / 10)
         if metric == SNR
-        else metric.allowed_loss(line, limits) / max(metric.loss(line), ROUNDING)
-        for metric in scored_metrics(line)
-        if not metric.is_kept(line, limits)
+        else metric.allowed_loss(row, limits) / max(metric.loss(row), ROUNDING)
+        for metric in scored_metrics(row)
+        if not metric.is_kept(row, limits)
     ]
     return min(shares, default=None)
 
 
-def straddle_text(line: Line, limits: Limits) -> str | None:
+def straddle_text(row: SummaryRow, limits: Limits) -> str | None:
     """If chance could have put it on the wrong side of the limit. It follows the row's name."""
-    metric = metric_of(line)
-    if (
-        not metric
-        or metric.name not in line.metrics
-        or not (bounds := _loss_interval(metric, line))
-    ):
+    metric = metric_of(row)
+    if not metric or metric.name not in row.metrics or not (bounds := _loss_interval(metric, row)):
         return None
     least, most = bounds
-    low, high = line.score_change_low, line.score_change_high
-    loss, allowed = metric.loss(line), metric.allowed_loss(line, limits)
-    if not line.images or not least < allowed < most:
+    low, high = row.score_change_low, row.score_change_high
+    loss, allowed = metric.loss(row), metric.allowed_loss(row, limits)
+    if not row.images or not least < allowed < most:
         return None
     # An interval narrows with the square root of the count.
     reach = most - loss if loss <= allowed else loss - least
     ratio = reach / max(abs(allowed - loss), reach / _MOST_INPUTS)
-    more = line.images * (ratio**2 - 1)
+    more = row.images * (ratio**2 - 1)
     remedy = (
         f"About {_rounded_up(more):,} more inputs would settle it"
         if more < _MOST_INPUTS

@@ -10,7 +10,7 @@ from bitsweep.report.summary import TEXT_COLUMNS, columns
 
 
 def as_dataframe(folder: str | os.PathLike[str]) -> pandas.DataFrame:
-    names, lines = columns(), read_summary(Path(folder)).lines
-    frame = pandas.DataFrame([list(map(line.get, names)) for line in lines], columns=names)
+    names, rows = columns(), read_summary(Path(folder)).rows
+    frame = pandas.DataFrame([list(map(row.get, names)) for row in rows], columns=names)
     numbers = [column for column in names if column not in (*TEXT_COLUMNS, "batch")]
     return frame.astype(dict.fromkeys(numbers, float))

@@ -13,7 +13,7 @@ from bitsweep.formats import label_of
 from bitsweep.report.cells import cell, choice_name
 from bitsweep.report.criteria import known_metrics, scored_metrics
 from bitsweep.report.groups import Group, median_ms, ratio, speed
-from bitsweep.results.summary import Details, Line
+from bitsweep.results.summary import Details, SummaryRow
 from bitsweep.support.tables import shortened
 from bitsweep.tasks.metric import Metric
 from bitsweep.tasks.signal import Signal
@@ -63,27 +63,27 @@ def _logarithmic(axis: Any) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _by_precision(group: Group, lines: Sequence[Line]) -> Iterator[tuple[str, str, list[Line]]]:
-    for index, name in enumerate(dict.fromkeys(line.precision for line in group.lines)):
-        if members := [line for line in lines if line.precision == name]:
+def _by_precision(
+    group: Group, rows: Sequence[SummaryRow]
+) -> Iterator[tuple[str, str, list[SummaryRow]]]:
+    for index, name in enumerate(dict.fromkeys(row.precision for row in group.rows)):
+        if members := [row for row in rows if row.precision == name]:
             yield shortened(name, _LONGEST_NAME), f"C{index}", members
 
 
-def _bars(lines: Sequence[Line], middle: str, low: str, high: str) -> np.ndarray:
+def _bars(rows: Sequence[SummaryRow], middle: str, low: str, high: str) -> np.ndarray:
     ends = [
-        [line.get(middle) if line.get(end) is None else line.get(end) for line in lines]
+        [row.get(middle) if row.get(end) is None else row.get(end) for row in rows]
         for end in (low, high)
     ]
-    return abs(np.array(ends) - [line.get(middle) for line in lines])
+    return abs(np.array(ends) - [row.get(middle) for row in rows])
 
 
-def _change(line: Line, metric: Metric) -> tuple[float, float, float] | None:
+def _change(row: SummaryRow, metric: Metric) -> tuple[float, float, float] | None:
     """From the float model's score, with the paired interval around it."""
-    if line.metric != metric.name or (middle := line.score_change) is None:
+    if row.metric != metric.name or (middle := row.score_change) is None:
         return None
-    low, high = (
-        middle if x is None else x for x in (line.score_change_low, line.score_change_high)
-    )
+    low, high = (middle if x is None else x for x in (row.score_change_low, row.score_change_high))
     return low, middle, high
 
 
@@ -91,24 +91,24 @@ def _tradeoff(group: Group) -> Figure | None:
     """Each row's change in score from the float model, with its paired 95% interval, against its
     latency. Hollow marks are baselines.
     """
-    scored = {metric for line in group.plotted for metric in scored_metrics(line)}
+    scored = {metric for row in group.plotted for metric in scored_metrics(row)}
     # Any task's own metric says more than those that every model has.
     known = sorted(known_metrics(*group.timed), key=lambda metric: metric in Signal.metrics)
     if not (metric := next((metric for metric in known if metric in scored), None)):
         return None
-    points = [line for line in group.plotted if line.get(metric.name) is not None]
+    points = [row for row in group.plotted if row.get(metric.name) is not None]
     # A signal-to-noise ratio has no float score to change from.
-    are_changes = all(_change(line, metric) for line in points)
+    are_changes = all(_change(row, metric) for row in points)
 
-    def height(line: Line) -> tuple[float, float, float]:
-        score = metric.of(line)
-        return (are_changes and _change(line, metric)) or (score, score, score)
+    def height(row: SummaryRow) -> tuple[float, float, float]:
+        score = metric.of(row)
+        return (are_changes and _change(row, metric)) or (score, score, score)
 
     figure = _figure(4)
     axes = figure.subplots()
-    for name, colour, lines in _by_precision(group, points):
-        for runtime in dict.fromkeys(line.runtime for line in lines):
-            members = [line for line in lines if line.runtime == runtime]
+    for name, colour, rows in _by_precision(group, points):
+        for runtime in dict.fromkeys(row.runtime for row in rows):
+            members = [row for row in rows if row.runtime == runtime]
             low, middle, high = np.transpose(list(map(height, members)))
             axes.errorbar(
                 list(map(median_ms, members)),
@@ -120,13 +120,13 @@ def _tradeoff(group: Group) -> Figure | None:
                 markerfacecolor=colour if runtime == "tvm" else "white",
                 elinewidth=0.8,
                 capsize=2,
-                label=name if runtime == lines[0].runtime else None,
+                label=name if runtime == rows[0].runtime else None,
             )
-    for runtime in dict.fromkeys(line.runtime for line in points if not line.passes):
+    for runtime in dict.fromkeys(row.runtime for row in points if not row.passes):
         axes.plot(
             [], [], _MARKS.get(runtime, "^"), color=_GREY, markerfacecolor="white", label=runtime
         )
-    positions = [(median_ms(line), height(line)[1]) for line in points]
+    positions = [(median_ms(row), height(row)[1]) for row in points]
     front = pareto_front([(ms, metric.direction * score) for ms, score in positions])
     times, scores = zip(*(positions[index] for index in front), strict=True)
     axes.step(times, scores, where="post", color="k", linewidth=1, label="Pareto front", zorder=1)
@@ -177,23 +177,23 @@ def _legend(figure: Figure) -> None:
 
 def _bit_widths(group: Group) -> Figure | None:
     """Each precision's fastest combination."""
-    compiled = [line for line in group.plotted if line.passes]
-    fastest = [(name, colour, lines[0]) for name, colour, lines in _by_precision(group, compiled)][
+    compiled = [row for row in group.plotted if row.passes]
+    fastest = [(name, colour, rows[0]) for name, colour, rows in _by_precision(group, compiled)][
         :_MOST_BARS
     ]
     if len(fastest) < 2:
         return None
-    names, colours, lines = zip(*fastest, strict=True)
-    figure = _figure(1 + 0.3 * len(lines))
+    names, colours, rows = zip(*fastest, strict=True)
+    figure = _figure(1 + 0.3 * len(rows))
     columns = {
         "latency_median_ms": "latency (ms)",
         "size_mb": "library (MB)",
         "peak_memory_mb": "peak memory (MB)",
     }
     for axes, (key, label) in zip(figure.subplots(1, 3, sharey=True), columns.items(), strict=True):
-        values = [line.get(key) or 0 for line in lines]
+        values = [row.get(key) or 0 for row in rows]
         bars = axes.barh(range(len(names)), values, color=colours, tick_label=names)
-        axes.bar_label(bars, [cell(line, key) for line in lines], padding=2, fontsize=8)
+        axes.bar_label(bars, [cell(row, key) for row in rows], padding=2, fontsize=8)
         axes.set(xlabel=label, xticks=[], xlim=(0, 1.35 * max(values) or 1))
         axes.set_ylim(len(names) - 0.4, -0.6)
     return figure
@@ -206,11 +206,11 @@ def _pass_effects(group: Group) -> Figure | None:
         return None
     figure = _figure(1 + 0.2 * len(effects))
     axes = figure.subplots()
-    times = np.array([[speed(base)[1] / bound for bound in speed(line)] for line, base in effects])
+    times = np.array([[speed(base)[1] / bound for bound in speed(row)] for row, base in effects])
     colours = [
         _GREY if group.is_tie(*pair) else "C3" if ratio(*pair) < 1 else "C2" for pair in effects
     ]
-    names = [shortened(choice_name(line), _LONGEST_NAME) for line, _ in effects]
+    names = [shortened(choice_name(row), _LONGEST_NAME) for row, _ in effects]
     errors = abs(times[:, [2, 0]] - times[:, [1]]).T
     bars = axes.barh(range(len(names)), times[:, 1] - 1, left=1, color=colours, tick_label=names)
     axes.errorbar(times[:, 1], range(len(bars)), xerr=errors, fmt="none", ecolor="k", linewidth=0.6)
@@ -222,18 +222,18 @@ def _pass_effects(group: Group) -> Figure | None:
     return figure
 
 
-def _details(lines: Sequence[Line]) -> list[Details]:
-    return [line.details for line in lines if line.details]
+def _details(rows: Sequence[SummaryRow]) -> list[Details]:
+    return [row.details for row in rows if row.details]
 
 
 def _roofline(group: Group) -> Figure | None:
     """Each combination's rate under the measured peaks. The slope is the fastest cache's."""
-    lines = [
-        line
-        for line in group.timed
-        if line.details and line.details.bandwidth and line.details.operations
+    rows = [
+        row
+        for row in group.timed
+        if row.details and row.details.bandwidth and row.details.operations
     ]
-    if not (details := _details(lines)):
+    if not (details := _details(rows)):
         return None
     figure, bandwidth = _figure(), details[0].bandwidth
     axes, intensities = (
@@ -249,8 +249,10 @@ def _roofline(group: Group) -> Figure | None:
         axes.plot(along, roof, dashes, color="black", linewidth=1, label=f"{kind} peak")
     from_memory = np.minimum(roof, along * bandwidth[-1] / 1e9)
     axes.plot(along, from_memory, ":", color=_GREY, label="from main memory")
-    for name, colour, rows in _by_precision(group, lines):
-        work, moved, ms = np.array([(d.operations, d.bytes, d.kernel_ms) for d in _details(rows)]).T
+    for name, colour, members in _by_precision(group, rows):
+        work, moved, ms = np.array(
+            [(d.operations, d.bytes, d.kernel_ms) for d in _details(members)]
+        ).T
         axes.plot(work / moved, work / ms / 1e6, "o", color=colour, label=name)
     for axis in (axes.xaxis, axes.yaxis):
         _logarithmic(axis)
@@ -261,16 +263,16 @@ def _roofline(group: Group) -> Figure | None:
 
 def _tuning(group: Group) -> Figure | None:
     """The model's time as estimated from the best kernels so far."""
-    lines = [line for line in group.timed if line.details and line.details.tuning][:_MOST_CURVES]
-    if not lines:
+    rows = [row for row in group.timed if row.details and row.details.tuning][:_MOST_CURVES]
+    if not rows:
         return None
     figure = _figure(3)
     axes = figure.subplots()
-    for line, details in zip(lines, _details(lines), strict=True):
+    for row, details in zip(rows, _details(rows), strict=True):
         axes.step(
             *np.transpose(details.tuning),
             where="post",
-            label=shortened(choice_name(line), _LONGEST_NAME),
+            label=shortened(choice_name(row), _LONGEST_NAME),
         )
     axes.set(xlabel="trials", ylabel="estimated time (ms)", ylim=(0, 1.1 * axes.get_ylim()[1]))
     _legend(figure)

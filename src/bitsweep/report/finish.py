@@ -22,25 +22,25 @@ def finish(sweep: Sweep, unfinished: Collection[str], key: RowKey | None = None)
     `key` if Snakemake had nothing to do.
     """
     rows = sweep.rows()
-    lines, results = collect(rows, unfinished), Path(paths.RESULTS)
-    is_whole = all(line.status != "failed" for line in lines)
-    print_table(lines)
+    outcomes, results = collect(rows, unfinished), Path(paths.RESULTS)
+    is_whole = all(outcome.status != "failed" for outcome in outcomes)
+    print_table(outcomes)
     try:
-        for row, line in zip(rows, lines, strict=True):
-            if key and line.status == "ok":
+        for row, outcome in zip(rows, outcomes, strict=True):
+            if key and outcome.status == "ok":
                 record(row, key(row))
         if paths.SUMMARY in unfinished or not is_whole:
             # Without this output, the summary rule is due again, whatever the next sweep is.
             Path(paths.SUMMARY_MARK).unlink(missing_ok=True)
             earlier = earlier_rows(sweep, key) if key else []
-            write_summary(lines, sweep.summary_settings(), results, earlier)
+            write_summary(outcomes, sweep.summary_settings(), results, earlier)
         summary = read_summary(results)
         print_answers([answer(group, summary.limits) for group in grouped(merged([summary]))])
         if paths.REPORT in unfinished or not is_whole:
             from bitsweep.report.page import write_report
 
             write_report([summary], results)
-        if any(line.status != "failed" for line in lines):
+        if any(outcome.status != "failed" for outcome in outcomes):
             keep_in_history(sweep.model_dump_json(indent=1))
     except (OSError, BitsweepError) as error:
         print(

@@ -9,7 +9,7 @@ from statistics import median_low
 
 from bitsweep.measure.settings import FEWEST_TELLING_ROUNDS
 from bitsweep.report.history import IDENTITY, StoredSweep
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 
 _LEAST_REAL_RATIO = 1.05
 """Rows are timed at different moments, so less than this is noise whatever their own spread."""
@@ -22,54 +22,54 @@ class Group:
     target: str
     batch: int
     machine: str
-    lines: list[Line]
+    rows: list[SummaryRow]
 
     @property
     def title(self) -> str:
         return f"{self.model} on {self.target}, batch {self.batch}"
 
     @cached_property
-    def timed(self) -> list[Line]:
+    def timed(self) -> list[SummaryRow]:
         """Fastest first."""
-        timed = [line for line in self.lines if line.latency_median_ms]
-        return sorted(timed, key=lambda line: -speed(line)[1])
+        timed = [row for row in self.rows if row.latency_median_ms]
+        return sorted(timed, key=lambda row: -speed(row)[1])
 
     @cached_property
-    def ranked(self) -> list[Line]:
+    def ranked(self) -> list[SummaryRow]:
         """The timed rows that were not disturbed, unless that leaves none of bitsweep's."""
-        steady = [line for line in self.timed if not line.disturbed]
-        return steady if any(line.passes for line in steady) else self.timed
+        steady = [row for row in self.timed if not row.disturbed]
+        return steady if any(row.passes for row in steady) else self.timed
 
-    def slowed(self) -> Iterator[tuple[Line, float]]:
+    def slowed(self) -> Iterator[tuple[SummaryRow, float]]:
         """Rows whose time is at odds with their speedup, and how much slower the machine was."""
         rows = [x for x in self.timed if x.speedup and x.rounds >= FEWEST_TELLING_ROUNDS]
         usual = median_low(list(map(_reference_ms, rows)) or [0])
-        for line in rows:
+        for row in rows:
             overtaking = [
                 _reference_ms(other)
                 for other in rows
-                if ratio(line, other) > _LEAST_REAL_RATIO
-                and median_ms(line) > _LEAST_REAL_RATIO * median_ms(other)
+                if ratio(row, other) > _LEAST_REAL_RATIO
+                and median_ms(row) > _LEAST_REAL_RATIO * median_ms(other)
             ]
-            if overtaking or _reference_ms(line) > _SLOWED * usual:
-                yield line, _reference_ms(line) / min([usual, *overtaking])
+            if overtaking or _reference_ms(row) > _SLOWED * usual:
+                yield row, _reference_ms(row) / min([usual, *overtaking])
 
     @cached_property
     def noise(self) -> float:
         """The largest ratio between rows that have the same code, which only noise can cause."""
         speeds = defaultdict(list)
-        for line in self.timed:
-            if line.code_digest and not line.disturbed:
-                speeds[line.code_digest].append(speed(line)[1])
+        for row in self.timed:
+            if row.code_digest and not row.disturbed:
+                speeds[row.code_digest].append(speed(row)[1])
         return max((max(alike) / min(alike) for alike in speeds.values()), default=1)
 
-    def is_tie(self, line: Line, other: Line) -> bool:
-        return is_same_code(line, other) or is_tie(line, other, max(self.noise, _LEAST_REAL_RATIO))
+    def is_tie(self, row: SummaryRow, other: SummaryRow) -> bool:
+        return is_same_code(row, other) or is_tie(row, other, max(self.noise, _LEAST_REAL_RATIO))
 
     @cached_property
     def _reference_ms(self) -> list[float]:
         """ONNX Runtime's time beside each row. Only the machine makes these differ."""
-        return [_reference_ms(line) for line in self.timed if line.speedup]
+        return [_reference_ms(row) for row in self.timed if row.speedup]
 
     @property
     def drift(self) -> float:
@@ -77,37 +77,37 @@ class Group:
         return max(self._reference_ms, default=1) / min(self._reference_ms, default=1)
 
     @cached_property
-    def plotted(self) -> list[Line]:
+    def plotted(self) -> list[SummaryRow]:
         """The rows whose time the table shows."""
-        return [line for line in self.timed if not line.is_slowed]
+        return [row for row in self.timed if not row.is_slowed]
 
     @cached_property
-    def _by_choice(self) -> dict[tuple[str, str, str], Line]:
-        return {(line.sweep, line.precision, line.passes): line for line in self.timed}
+    def _by_choice(self) -> dict[tuple[str, str, str], SummaryRow]:
+        return {(row.sweep, row.precision, row.passes): row for row in self.timed}
 
     def sibling(
-        self, line: Line, precision: str | None = None, passes: str | None = None
-    ) -> Line | None:
+        self, row: SummaryRow, precision: str | None = None, passes: str | None = None
+    ) -> SummaryRow | None:
         """The timed row of the same sweep that differs only in this."""
-        return self._by_choice.get((line.sweep, precision or line.precision, passes or line.passes))
+        return self._by_choice.get((row.sweep, precision or row.precision, passes or row.passes))
 
     @cached_property
-    def effects(self) -> list[tuple[Line, Line]]:
+    def effects(self) -> list[tuple[SummaryRow, SummaryRow]]:
         """Each row whose pass list was made from another, with the row of that one."""
-        pairs = ((line, self.sibling(line, passes=line.base)) for line in self.timed if line.base)
-        return [(line, base) for line, base in pairs if base]
+        pairs = ((row, self.sibling(row, passes=row.base)) for row in self.timed if row.base)
+        return [(row, base) for row, base in pairs if base]
 
 
-def merged(summaries: Sequence[StoredSweep]) -> list[Line]:
+def merged(summaries: Sequence[StoredSweep]) -> list[SummaryRow]:
     """Each row is told its sweep. Among several, its library's path starts from where we stand.
 
     A row that a sweep took over from an earlier one is there only once.
     """
 
-    def measurement(line: Line) -> tuple[object, ...]:
-        return *map(line.get, IDENTITY), line.latency_median_ms
+    def measurement(row: SummaryRow) -> tuple[object, ...]:
+        return *map(row.get, IDENTITY), row.latency_median_ms
 
-    lines, seen = [], {measurement(line) for summary in summaries for line in summary.lines}
+    rows, seen = [], {measurement(row) for summary in summaries for row in summary.rows}
     for summary in summaries:
         name = (summary.label or str(summary.path.parent)) if len(summaries) > 1 else ""
         origin: dict[str, object] = {
@@ -116,33 +116,33 @@ def merged(summaries: Sequence[StoredSweep]) -> list[Line]:
             "command": summary.command,
         }
         origin |= {"sweep_float_layers": summary.float_layers}
-        earlier = [line for line in summary.earlier if measurement(line) not in seen]
+        earlier = [row for row in summary.earlier if measurement(row) not in seen]
         seen.update(map(measurement, earlier))
-        lines += [line.model_copy(update=origin) for line in summary.lines]
-        lines += [line.model_copy(update=origin | {"is_earlier": True}) for line in earlier]
-    return lines
+        rows += [row.model_copy(update=origin) for row in summary.rows]
+        rows += [row.model_copy(update=origin | {"is_earlier": True}) for row in earlier]
+    return rows
 
 
-def machine_of(line: Line) -> str:
-    if not (hardware := line.hardware):
-        return str(line.cpu or "")
-    features, threads = len(hardware.vector_features), line.threads or 1
+def machine_of(row: SummaryRow) -> str:
+    if not (hardware := row.hardware):
+        return str(row.cpu or "")
+    features, threads = len(hardware.vector_features), row.threads or 1
     name = hardware.gpu or f"{hardware.cpu} ({hardware.cpu_id}; {features} vector features)"
     return f"{name}, {threads} threads" if threads > 1 else f"{name}, 1 thread"
 
 
-def grouped(lines: Sequence[Line]) -> list[Group]:
+def grouped(rows: Sequence[SummaryRow]) -> list[Group]:
     """A row without times goes with the timed rows of its own sweep."""
 
-    def subject(line: Line) -> tuple[str, str, int]:
-        return line.model, line.target, line.batch
+    def subject(row: SummaryRow) -> tuple[str, str, int]:
+        return row.model, row.target, row.batch
 
-    machines = {(line.sweep, subject(line)): name for line in lines if (name := machine_of(line))}
+    machines = {(row.sweep, subject(row)): name for row in rows if (name := machine_of(row))}
     members = defaultdict(list)
-    for line in lines:
-        machine = machine_of(line) or machines.get((line.sweep, subject(line)), "")
-        members[*subject(line), machine].append(line)
-    return [Group(*key, rows) for key, rows in members.items()]
+    for row in rows:
+        machine = machine_of(row) or machines.get((row.sweep, subject(row)), "")
+        members[*subject(row), machine].append(row)
+    return [Group(*key, alike) for key, alike in members.items()]
 
 
 def drift_warning(groups: Sequence[Group]) -> list[str]:
@@ -154,44 +154,44 @@ def drift_warning(groups: Sequence[Group]) -> list[str]:
     return [text] if drift > _NOTABLE_DRIFT else []
 
 
-def median_ms(line: Line) -> float:
+def median_ms(row: SummaryRow) -> float:
     """Of a row that was timed."""
-    return line.latency_median_ms or math.nan
+    return row.latency_median_ms or math.nan
 
 
-def _reference_ms(line: Line) -> float:
-    return (line.speedup or math.nan) * median_ms(line)
+def _reference_ms(row: SummaryRow) -> float:
+    return (row.speedup or math.nan) * median_ms(row)
 
 
-def speed(line: Line) -> tuple[float, float, float]:
+def speed(row: SummaryRow) -> tuple[float, float, float]:
     """Low, middle and high. The paired speedup where there is one, since it cancels drift."""
-    if line.speedup:
-        middle = line.speedup
-        return line.speedup_low or middle, middle, line.speedup_high or middle
-    middle = median_ms(line)
+    if row.speedup:
+        middle = row.speedup
+        return row.speedup_low or middle, middle, row.speedup_high or middle
+    middle = median_ms(row)
     return (
-        1 / (line.latency_high_ms or middle),
+        1 / (row.latency_high_ms or middle),
         1 / middle,
-        1 / (line.latency_low_ms or middle),
+        1 / (row.latency_low_ms or middle),
     )
 
 
-def ratio(line: Line, other: Line) -> float:
+def ratio(row: SummaryRow, other: SummaryRow) -> float:
     """How many times as fast as the other."""
-    return speed(line)[1] / speed(other)[1]
+    return speed(row)[1] / speed(other)[1]
 
 
-def is_well_timed(line: Line) -> bool:
+def is_well_timed(row: SummaryRow) -> bool:
     """Whether its time can tell a cause from noise. The first summaries did not count rounds."""
-    is_brief = 0 < line.rounds < FEWEST_TELLING_ROUNDS
-    return bool(line.latency_median_ms) and not line.disturbed and not is_brief
+    is_brief = 0 < row.rounds < FEWEST_TELLING_ROUNDS
+    return bool(row.latency_median_ms) and not row.disturbed and not is_brief
 
 
-def is_same_code(line: Line, other: Line) -> bool:
-    return bool(line.code_digest) and line.code_digest == other.code_digest
+def is_same_code(row: SummaryRow, other: SummaryRow) -> bool:
+    return bool(row.code_digest) and row.code_digest == other.code_digest
 
 
-def is_tie(line: Line, other: Line, least_ratio: float = _LEAST_REAL_RATIO) -> bool:
-    (low, _, high), (other_low, _, other_high) = speed(line), speed(other)
+def is_tie(row: SummaryRow, other: SummaryRow, least_ratio: float = _LEAST_REAL_RATIO) -> bool:
+    (low, _, high), (other_low, _, other_high) = speed(row), speed(other)
     overlaps = low <= other_high and other_low <= high
-    return overlaps or abs(math.log(ratio(line, other))) < math.log(least_ratio)
+    return overlaps or abs(math.log(ratio(row, other))) < math.log(least_ratio)

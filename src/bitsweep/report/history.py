@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from bitsweep.results.summary import FloatLayers, Line, Summary
+from bitsweep.results.summary import FloatLayers, Summary, SummaryRow
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
 from bitsweep.sweep.workflow import paths
@@ -22,12 +22,12 @@ _LONGEST_LABEL = 60
 @dataclass(frozen=True)
 class StoredSweep:
     path: Path
-    lines: list[Line]
+    rows: list[SummaryRow]
     limits: Limits
     label: str | None
     command: str
     versions: dict[str, str | None]
-    earlier: Sequence[Line] = ()
+    earlier: Sequence[SummaryRow] = ()
     float_layers: Sequence[FloatLayers] = ()
 
 

@@ -14,7 +14,7 @@ from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
 from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
 from bitsweep.report.history import StoredSweep
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.files import write_text
 from bitsweep.tasks.settings import Limits
 
@@ -28,7 +28,7 @@ def write_report(
 ) -> None:
     """`limits` default to those of the first sweep."""
     weighed = merged(summaries)
-    groups, lines = grouped(weighed), [line for line in weighed if not line.is_earlier]
+    groups, rows = grouped(weighed), [row for row in weighed if not row.is_earlier]
     answers = [answer(group, limits or summaries[0].limits) for group in groups]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -38,30 +38,30 @@ def write_report(
     )
     page = environment.get_template("page.html").render(
         summaries=summaries,
-        lines=lines,
+        rows=rows,
         answers=answers,
         examples=rows_with_examples(answers),
         examples_template="examples.html",
         hue_of=hue_of,
         figures=_write_figures(groups, folder / "figures"),
-        columns=cells.shown_columns(lines),
-        remarks=cells.remarks(lines),
+        columns=cells.shown_columns(rows),
+        remarks=cells.remarks(rows),
         cells=cells,
         cell=cells.cell,
         findings=findings,
         memory_bound_share=memory_bound_share,
         effect=_effect,
     )
-    write_text(folder / "summary.md", cells.as_table(lines, "pipe"))
-    write_text(folder / "summary.tex", cells.as_table(lines, "latex"))
+    write_text(folder / "summary.md", cells.as_table(rows, "pipe"))
+    write_text(folder / "summary.tex", cells.as_table(rows, "latex"))
     write_text(folder / "report.html", page)
 
 
-def _effect(group: Group, line: Line, base: Line) -> str:
-    if is_same_code(line, base):
+def _effect(group: Group, row: SummaryRow, base: SummaryRow) -> str:
+    if is_same_code(row, base):
         return "same code"
-    verdict = "tie" if group.is_tie(line, base) else f"{ratio(base, line):.2f}x"
-    return f"{verdict} (disturbed)" if line.disturbed or base.disturbed else verdict
+    verdict = "tie" if group.is_tie(row, base) else f"{ratio(base, row):.2f}x"
+    return f"{verdict} (disturbed)" if row.disturbed or base.disturbed else verdict
 
 
 def _write_figures(groups: Sequence[Group], folder: Path) -> list[list[tuple[str, str]]]:

@@ -16,7 +16,7 @@ from bitsweep.results.measurements import Profile, Speed, Times, Verification
 from bitsweep.results.model import Export, ModelInfo
 from bitsweep.results.quantization import MixedSearch
 from bitsweep.results.record import Document, Result
-from bitsweep.results.summary import Line, SearchLimit, Summary
+from bitsweep.results.summary import SearchLimit, Summary, SummaryRow
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices
 from bitsweep.support.errors import BitsweepError
@@ -51,45 +51,45 @@ def columns() -> list[str]:
     return list(dict.fromkeys([*_COLUMNS, *all_metrics()]))
 
 
-def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[Line]:
+def collect(rows: Sequence[Row], unfinished: Collection[str] = ()) -> list[SummaryRow]:
     """`unfinished` names outputs that were due and not made, whose old versions are stale."""
-    lines, illustrated = [], set()
+    outcomes, illustrated = [], set()
     for row in rows:
-        line = _line(row, unfinished)
+        outcome = _outcome(row, unfinished)
         # A precision's other rows would show the same pictures.
         if (key := (row.model, row.precision)) in illustrated:
-            line.examples = []
-        elif line.examples:
+            outcome.examples = []
+        elif outcome.examples:
             illustrated.add(key)
-        lines.append(line)
-    for line, factor in [slowed for group in grouped(lines) for slowed in group.slowed()]:
+        outcomes.append(outcome)
+    for outcome, factor in [slowed for group in grouped(outcomes) for slowed in group.slowed()]:
         cause = f"the machine was {factor:.1f} times as slow as for other rows"
-        line.is_slowed, line.disturbed = True, line.disturbed or cause
-        line.remarks = [*line.remarks, f"its time is not shown, as {cause}"]
-    return lines
+        outcome.is_slowed, outcome.disturbed = True, outcome.disturbed or cause
+        outcome.remarks = [*outcome.remarks, f"its time is not shown, as {cause}"]
+    return outcomes
 
 
-def still_valid(earlier: Sequence[Row], lines: Sequence[Line]) -> list[Line]:
+def still_valid(earlier: Sequence[Row], outcomes: Sequence[SummaryRow]) -> list[SummaryRow]:
     """Those earlier rows whose files this sweep left alone, and that were timed beside its own."""
-    machines = {(line.target, machine_of(line)) for line in lines if line.hardware}
+    machines = {(outcome.target, machine_of(outcome)) for outcome in outcomes if outcome.hardware}
     timed = {target for target, _ in machines}
     return [
-        line
-        for line in collect(list(filter(is_intact, earlier)))
-        if line.status == "ok"
-        and (line.target not in timed or (line.target, machine_of(line)) in machines)
+        outcome
+        for outcome in collect(list(filter(is_intact, earlier)))
+        if outcome.status == "ok"
+        and (outcome.target not in timed or (outcome.target, machine_of(outcome)) in machines)
     ]
 
 
-def _line(row: Row, unfinished: Collection[str]) -> Line:
+def _outcome(row: Row, unfinished: Collection[str]) -> SummaryRow:
     if row.unsupported:
-        return Line(**dict(row), status="unsupported", reason=row.unsupported)
+        return SummaryRow(**dict(row), status="unsupported", reason=row.unsupported)
     try:
         if not (reason := _failure(row, unfinished)):
             return _measured(row)
     except BitsweepError as error:
         reason = str(error)
-    return Line(**dict(row), status="failed", reason=reason)
+    return SummaryRow(**dict(row), status="failed", reason=reason)
 
 
 def _failure(row: Row, unfinished: Collection[str]) -> str | None:
@@ -111,41 +111,46 @@ def _read(kind: type[_Stored], row: Row, pattern: str) -> _Stored:
     return kind.read(Path(row.path(pattern)))
 
 
-def _measured(row: Row) -> Line:
+def _measured(row: Row) -> SummaryRow:
     times = _read(Times, row, paths.LATENCY.output)
     accuracy = _read(Accuracy, row, paths.ACCURACY.output)
     if row.is_baseline and times.status != "ok":
-        return Line(**dict(row), status="unsupported", reason=times.reason)
+        return SummaryRow(**dict(row), status="unsupported", reason=times.reason)
     cells = accuracy.model_dump(include={*Scores.model_fields}) | times.model_dump(
         include={*Speed.model_fields}
     )
     cells |= {
         f"latency_{name}_ms": getattr(times, f"{name}_ms") for name in (*_STATISTICS, "low", "high")
     }
-    line = Line(**dict(row), **cells, status=times.status, reason=times.reason)
+    outcome = SummaryRow(**dict(row), **cells, status=times.status, reason=times.reason)
     model = _read(Export, row, paths.MODEL_INFO).model
-    line.metrics, line.collapsed = accuracy.judged_by, notes.collapse(accuracy)
-    line.lacks_task = accuracy.lacks_task
-    line.revision, line.inputs_key = model.revision, _inputs_key(accuracy)
-    line.examples = [] if row.is_baseline or row.precision == "fp32" else accuracy.examples
+    outcome.metrics, outcome.collapsed = accuracy.judged_by, notes.collapse(accuracy)
+    outcome.lacks_task = accuracy.lacks_task
+    outcome.revision, outcome.inputs_key = model.revision, _inputs_key(accuracy)
+    outcome.examples = [] if row.is_baseline or row.precision == "fp32" else accuracy.examples
     remarks = [accuracy.doubt, *accuracy.notes, *model.notes, *notes.on_precision(row)]
     if row.family == "mixed":
         search = _read(MixedSearch, row, paths.MIXED_SEARCH)
-        line.search = SearchLimit(limit=search.limit, is_met=search.limit_met, metric=search.metric)
+        outcome.search = SearchLimit(
+            limit=search.limit, is_met=search.limit_met, metric=search.metric
+        )
         remarks += notes.on_search(search, accuracy)
-    remarks += [line.collapsed, accuracy.warning, *times.notes]
-    remarks += notes.on_baseline(row) if row.is_baseline else _add_compilation(line, row, model)
+    remarks += [outcome.collapsed, accuracy.warning, *times.notes]
+    remarks += notes.on_baseline(row) if row.is_baseline else _add_compilation(outcome, row, model)
     if times.status == "ok":
         hardware = _read(ProbedTarget, row, paths.PROBE.output).device or times.hardware
-        line.threads, line.rounds = times.settings.get("threads"), len(times.samples_per_round)
-        line.cpu = hardware.gpu or hardware.cpu
-        line.hardware = hardware
+        outcome.threads, outcome.rounds = (
+            times.settings.get("threads"),
+            len(times.samples_per_round),
+        )
+        outcome.cpu = hardware.gpu or hardware.cpu
+        outcome.hardware = hardware
     if times.disturbed:
         remarks.append(
             f"its timing was disturbed in all {times.attempts} attempts: {times.disturbed}"
         )
-    line.remarks = list(dict.fromkeys(filter(None, remarks)))
-    return line
+    outcome.remarks = list(dict.fromkeys(filter(None, remarks)))
+    return outcome
 
 
 def _inputs_key(accuracy: Accuracy) -> str:
@@ -154,17 +159,17 @@ def _inputs_key(accuracy: Accuracy) -> str:
     return hashlib.sha256(ascii((names, accuracy.labels)).encode()).hexdigest()[:16]
 
 
-def _add_compilation(line: Line, row: Row, model: ModelInfo) -> list[str]:
+def _add_compilation(outcome: SummaryRow, row: Row, model: ModelInfo) -> list[str]:
     """Returns the remarks."""
     compiled = _read(Compilation, row, paths.COMPILE_RESULT)
     profile = _read(Profile, row, paths.PROFILE.output)
     verified = _read(Verification, row, paths.VERIFY.output)
-    line.integer_share, line.code_digest = compiled.integer_share, compiled.code_digest
-    line.arithmetic = " + ".join(
+    outcome.integer_share, outcome.code_digest = compiled.integer_share, compiled.code_digest
+    outcome.arithmetic = " + ".join(
         f"{_as_share(part)} {kind}" for kind, part in compiled.arithmetic.items()
     )
-    line.roofline_share, line.checked_by = profile.roofline_share, verified.method
-    line.details = details_of(row, compiled, profile, verified)
+    outcome.roofline_share, outcome.checked_by = profile.roofline_share, verified.method
+    outcome.details = details_of(row, compiled, profile, verified)
     return [
         *(note for file in row.files(paths.TUNE) for note in Choices.read(Path(file)).notes),
         *notes.on_library(row, model, compiled),
@@ -178,10 +183,12 @@ def _as_share(percent: float) -> str:
 
 
 def write_summary(
-    lines: list[Line], settings: Document, folder: Path, earlier: Sequence[Row] = ()
+    outcomes: list[SummaryRow], settings: Document, folder: Path, earlier: Sequence[Row] = ()
 ) -> None:
     """Only summary.json holds the `earlier` rows."""
     names = columns()
-    write_table(folder / Path(paths.SUMMARY).name, names, (map(line.get, names) for line in lines))
-    summary = Summary(settings=settings, rows=lines, earlier=still_valid(earlier, lines))
+    write_table(
+        folder / Path(paths.SUMMARY).name, names, (map(outcome.get, names) for outcome in outcomes)
+    )
+    summary = Summary(settings=settings, rows=outcomes, earlier=still_valid(earlier, outcomes))
     summary.write(folder / Path(paths.SUMMARY_JSON).name)

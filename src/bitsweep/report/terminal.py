@@ -7,7 +7,7 @@ from rich.console import Console
 from bitsweep.report.answer import Answer
 from bitsweep.report.cells import NAMES, SCORE_COLUMNS, cell, heading, remarks, repeats_the_score
 from bitsweep.report.groups import drift_warning, grouped
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.tables import format_table
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.table import all_metrics
@@ -24,28 +24,28 @@ _METRICS_FIRST = ("top1", "agreement", "snr_db")
 _UNLIMITED = 10_000
 
 
-def print_table(lines: Sequence[Line]) -> None:
+def print_table(rows: Sequence[SummaryRow]) -> None:
     others = (*_METRICS_FIRST, *all_metrics())
-    further = [name for name in others if not repeats_the_score(name, lines)]
+    further = [name for name in others if not repeats_the_score(name, rows)]
     scores = ("metric", *SCORE_COLUMNS, *further, *_LANGUAGE)
     wanted = ("latency_median_ms", "speedup", *scores, "size_mb", "arithmetic")
-    present = (name for name in wanted if any(line.get(name) is not None for line in lines))
+    present = (name for name in wanted if any(row.get(name) is not None for row in rows))
     columns = {name: _HEADINGS.get(name, heading(name)) for name in (*_NAMES, *present)}
-    rows = ([cell(line, column) for column in columns] for line in lines)
+    texts = ([cell(row, column) for column in columns] for row in rows)
     figures = [title for column, title in columns.items() if column not in NAMES]
-    head, rule, *body = format_table([*columns.values()], rows, "simple", figures).splitlines()
+    head, rule, *body = format_table([*columns.values()], texts, "simple", figures).splitlines()
     # A narrow terminal wraps the lines; it must not cut a figure short.
     console = Console(width=_UNLIMITED, markup=False, highlight=False, emoji=False)
     console.print(f"\n{head}\n{rule}")
-    for text, line in zip(body, lines, strict=True):
-        console.print(text, style="red" if line.status == "failed" else None)
+    for text, row in zip(body, rows, strict=True):
+        console.print(text, style="red" if row.status == "failed" else None)
     console.print(
         "\nspeedup is against ONNX Runtime on the float model; change and agree are against that "
         "model."
     )
-    for text in drift_warning(grouped(lines)):
+    for text in drift_warning(grouped(rows)):
         console.print(text)
-    for subject, text in remarks(lines):
+    for subject, text in remarks(rows):
         console.print(f"{subject}: {text}")
     console.print(f"Full results: {paths.SUMMARY} and {paths.REPORT}")
 

@@ -84,7 +84,7 @@ class RowName(Fields):
     float_layers: FloatLayers | None = None
 
 
-class Line(Scores, Speed, RowName):
+class SummaryRow(Scores, Speed, RowName):
     """`metrics` decide whether it is accurate enough.
 
     It `is_slowed` if the machine was slower for it than for the rows beside it. Its model
@@ -181,5 +181,5 @@ class Summary(Result):
 
     MIGRATIONS = (_list_metrics_and_remarks,)
 
-    rows: list[Line]
-    earlier: list[Line] = []
+    rows: list[SummaryRow]
+    earlier: list[SummaryRow] = []

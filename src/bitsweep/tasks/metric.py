@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from bitsweep.results.accuracy import MetricTerms, Scores
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.tasks.settings import Limits
 from bitsweep.tasks.statistics import mean_interval, paired_interval, percent, unpacked
 
@@ -105,7 +105,7 @@ class Metric:
             f"{self.title} {self._text(score)}, against {self._text(reference)} for the float model"
         )
 
-    def regression(self, old: Line, new: Line) -> str | None:
+    def regression(self, old: SummaryRow, new: SummaryRow) -> str | None:
         """Between one row's scores in two sweeps, on the same inputs."""
         before, after = self.of(old), self.of(new)
         if self._keeps(1 / (1 + self.noise), after, before):
@@ -153,7 +153,7 @@ class HitRate(Metric):
     def fill_hits(self, scores: Scores, hits: np.ndarray, reference: np.ndarray) -> None:
         self.fill(scores, percent(hits), percent(reference), paired_interval(hits, reference))
 
-    def regression(self, old: Line, new: Line) -> str | None:
+    def regression(self, old: SummaryRow, new: SummaryRow) -> str | None:
         before, after = self.of(old), self.of(new)
         if all(hits := [self._hits(row) for row in (new, old)]):
             has_fallen = (

@@ -9,7 +9,7 @@ import numpy as np
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, Scores
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.settings import Settings
 from bitsweep.tasks.decisions import Decisions, Labels
 from bitsweep.tasks.metric import HitRate, Metric
@@ -68,7 +68,7 @@ class _SignalToNoise(Metric):
     def collapse(self, scores: Scores) -> None:
         return None
 
-    def regression(self, old: Line, new: Line) -> str | None:
+    def regression(self, old: SummaryRow, new: SummaryRow) -> str | None:
         before, after = self.of(old), self.of(new)
         # A float row's noise is only that of rounding, which any change of order moves.
         if old.precision == "fp32" or after >= before - _NOISE_DECIBELS:

@@ -14,7 +14,7 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.data.kinds.array import ArraySamples
 from bitsweep.data.sentences.settings import TextOptions
 from bitsweep.results.accuracy import Accuracy, MetricTerms
-from bitsweep.results.summary import Line
+from bitsweep.results.summary import SummaryRow
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line, log
 from bitsweep.support.user_code import loading
@@ -26,7 +26,7 @@ from bitsweep.tasks.statistics import bootstrap_interval, resamples
 from bitsweep.tasks.task import Arrays, one_input
 
 _NAME = re.compile(r"[^\W\d][\w@. -]{0,39}")
-_TAKEN = {*Line.model_fields, *Line.model_computed_fields}
+_TAKEN = {*SummaryRow.model_fields, *SummaryRow.model_computed_fields}
 
 
 class CustomOptions(TextOptions):
