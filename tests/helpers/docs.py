@@ -1,11 +1,15 @@
-"""The examples in the manual."""
+"""The examples and links in the manual."""
 
 import re
 import shlex
 
 from bitsweep.sweep.config.config_files import bundle_root
 
-PAGES = [bundle_root() / "README.md", *sorted((bundle_root() / "docs").glob("*.md"))]
+PAGES = [
+    bundle_root() / "README.md",
+    bundle_root() / "CHANGELOG.md",
+    *sorted((bundle_root() / "docs").glob("*.md")),
+]
 
 
 def blocks(page, *languages):
@@ -26,3 +30,25 @@ def commands(page):
     """The arguments of each bitsweep command."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("bitsweep ")]
+
+
+def without_blocks(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.+)", without_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    """The page's links that name no file, or no heading in it. Web addresses are not followed."""
+    prose = re.sub(r"`[^`]*`", "", without_blocks(page))
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
