@@ -6,7 +6,9 @@ from bitsweep.report.groups import Group, is_well_timed, ratio
 from bitsweep.results.summary import Details, SummaryRow
 
 _LARGE_SHARE, _NOTABLE_SHARE = 0.15, 0.05
+"""Of the time: a cost that is worth a finding, and one that is worth naming beside it."""
 _GOOD_INTEGER_GAIN, _NOTABLE_GAIN = 2.5, 1.15
+"""Int8 with a dot product beats fp32 by the first. Fewer bits must beat int8 by the second."""
 _EXPLAINED = 0.6
 """Of the ratio of two peaks."""
 _NARROWER = 0.8

@@ -14,7 +14,7 @@ from bitsweep.tasks.settings import Limits
 _MARGIN = 0.5
 """The loss is only roughly proportional to the noise, so aim at this much of what is allowed."""
 _MOST, _FEW = 0.5, 0.25
-"""Shares of the layers."""
+"""The most layers to leave in float, as shares: to keep the limit, and merely to try."""
 _DOMINANT = 80
 """Percent of the noise. A few layers that make so much are worth a try, though more may follow."""
 _NAMED = 6

@@ -10,6 +10,7 @@ from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.task import TuningTask, standings
 
 _TRIALS_PER_VISIT = 4
+"""Few, so that even a small budget reaches many kernels."""
 _TIMES_TO_CONFIRM = 3
 
 

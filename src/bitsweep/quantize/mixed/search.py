@@ -26,6 +26,7 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import terminal
 
 _SHARES = 3
+"""Inputs fit, choose or judge, as a loss that is estimated on those that chose is too low."""
 _FEWEST_TO_SPLIT = 24
 """A third of fewer inputs would fit too badly to choose by."""
 _FEWEST_TO_JUDGE = 8
