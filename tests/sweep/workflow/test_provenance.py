@@ -17,6 +17,7 @@ AXES = ["passes=[O3]", "baselines=[]", "precisions=[fp32]"]
 @pytest.fixture(autouse=True)
 def earlier(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path(paths.FROZEN_SWEEPS).mkdir(parents=True)
     row = finished_row("resnet18", "fp16")
     Path("mine.py").write_text("1")
     for step in row.steps():
