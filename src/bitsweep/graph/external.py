@@ -41,7 +41,7 @@ def is_serializable(model: onnx.ModelProto) -> bool:
 
 
 def is_large_in_floats(model: onnx.ModelProto) -> bool:
-    return 4 * sum(prod(each.dims) for each in model.graph.initializer) > MOST_INLINE_BYTES
+    return 4 * sum(prod(tensor.dims) for tensor in model.graph.initializer) > MOST_INLINE_BYTES
 
 
 def require_small(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -139,8 +139,8 @@ def move_to_disk(model: onnx.ModelProto, path: Path) -> None:
 def _relative(model: onnx.ModelProto) -> Iterator[Path | None]:
     """As ONNX wants the paths. It gives the folder that they start from."""
     tensors = on_disk(model)
-    paths = [Path(ExternalDataInfo(each).location) for each in tensors]
-    folder = Path(os.path.commonpath([each.parent for each in paths])) if paths else None
+    paths = [Path(ExternalDataInfo(tensor).location) for tensor in tensors]
+    folder = Path(os.path.commonpath([path.parent for path in paths])) if paths else None
     for tensor, path in zip(tensors, paths, strict=True):
         _locate(tensor, path.relative_to(folder or ""))
     try:
@@ -165,7 +165,8 @@ def as_inputs(model: onnx.ModelProto) -> Iterator[list[onnx.ModelProto]]:
             del model.graph.initializer[index]
     count = len(model.graph.input)
     model.graph.input.extend(
-        helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in hidden
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in hidden
     )
     result = [model]
     yield result
