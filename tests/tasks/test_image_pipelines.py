@@ -114,11 +114,20 @@ def ssd(_):
     return Case(source, prepare, detector)
 
 
+NO_NAMED_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+
+
+def processor_class(kind):
+    if not hasattr(transformers, f"{kind}ImageProcessor"):
+        pytest.skip(f"this release of transformers has no {kind}")
+    return getattr(transformers, f"{kind}ImageProcessor")
+
+
 def from_transformers(head, config, kind, settings, folder, is_square=False):
     torch.manual_seed(0)
     head = getattr(transformers, head)
     if "backbone_config" in config:
-        config = config | {"backbone_config": config["backbone_config"]()}
+        config = config | {"backbone_config": config["backbone_config"](), **NO_NAMED_BACKBONE}
     network = head(head.config_class(**config, id2label=LABELS))
     for name, values in network.named_parameters():
         # Untrained heads give every query and pixel the same answer.
@@ -128,7 +137,7 @@ def from_transformers(head, config, kind, settings, folder, is_square=False):
         usual = network.eval()(torch.randn(1, 3, 32, 32)).logits.mean((0, 2, 3))
         network.decode_head.classifier.bias.data -= usual.detach()
     network.save_pretrained(folder)
-    getattr(transformers, f"{kind}ImageProcessor")().save_pretrained(folder)
+    processor_class(kind)().save_pretrained(folder)
     file = folder / "preprocessor_config.json"
     saved = json.loads(file.read_text())
     saved.pop("do_reduce_labels", None)
@@ -363,7 +372,7 @@ def test_a_resize_without_antialiasing_is_torchs(mode, size):
 
 @pytest.mark.parametrize(("kind", "antialias"), [("RTDetr", None), ("RfDetr", False)])
 def test_a_processor_that_enlarges_most_images_shows_its_antialiasing(kind, antialias):
-    processor = getattr(transformers, f"{kind}ImageProcessor")(**side(512))
+    processor = processor_class(kind)(**side(512))
 
     def process(image):
         return processor(image, return_tensors="np")["pixel_values"][0]

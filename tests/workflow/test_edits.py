@@ -14,7 +14,6 @@ from helpers.sweeps import QUICK, jobs, run, summary, sweep
 
 ARGUMENTS = [*QUICK, "models=[net]", "precisions=[mine]", "passes=[mine]", "threads=1"]
 RUN = "results/runs/net/host/mine/mine/b1"
-TIMELESS = "status", "metric", "score", "agreement", "images", "arithmetic", "judged_by"
 PETS = ["bird", "cat", "dog"]
 
 
@@ -64,10 +63,9 @@ def outcome(folder):
     library = read_info(folder / RUN / "model.so")
     accuracy = json.loads((folder / RUN / "accuracy.json").read_text())
     return {
-        "rows": [[row[column] for column in TIMELESS] for row in summary(folder)],
         "library": library.model_dump(exclude={"code_digest"}),
         "quantized": (folder / "results/models/net/mine/model.onnx").read_bytes(),
-        "predictions": accuracy["predictions"],
+        "accuracy": {key: value for key, value in accuracy.items() if key != "hardware"},
     }
 
 
@@ -108,8 +106,11 @@ def test_one_run_after_an_edit_leaves_nothing_stale(tmp_path, edits):
         sweep(project.folder, *ARGUMENTS)
         assert not jobs(run(project.folder, "bitsweep", "run", *ARGUMENTS, "--", "-n")), name
         shutil.copytree(project.folder / "config", tmp_path / name / "config")
-        sweep(tmp_path / name, *ARGUMENTS)
+        # Times never repeat, so the fresh folder takes none.
+        sweep(tmp_path / name, *ARGUMENTS, "--", f"{RUN}/accuracy.json")
         after = outcome(project.folder)
         assert after == outcome(tmp_path / name), name
         assert after != before, f"the edit of the {name} shows nowhere"
+        (row,) = summary(project.folder)
+        assert float(row["score"]) == pytest.approx(after["accuracy"]["score"], 1e-4), name
         before = after
