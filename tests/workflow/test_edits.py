@@ -14,17 +14,19 @@ from helpers.sweeps import QUICK, jobs, run, summary, sweep
 
 ARGUMENTS = [*QUICK, "models=[net]", "precisions=[mine]", "passes=[mine]", "threads=1"]
 RUN = "results/runs/net/host/mine/mine/b1"
+FLOAT = "weights: null\nactivations: null"
+INT8 = "weights: {bits: 8}\nactivations: {bits: 8}"
 PETS = ["bird", "cat", "dog"]
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, precision):
         self.root, self.folder = root, root / "project"
         self.write_model(0)
         self.write_images(0)
         self.write_labels(PETS)
         self.write_task("{name: classification}")
-        self.write("precision/mine", "weights: {bits: 8}\nactivations: {bits: 8}")
+        self.write("precision/mine", precision)
         self.write("pass_list/mine", "base: O3")
 
     def write(self, name, text):
@@ -64,7 +66,7 @@ def outcome(folder):
     accuracy = json.loads((folder / RUN / "accuracy.json").read_text())
     return {
         "library": library.model_dump(exclude={"code_digest"}),
-        "quantized": (folder / "results/models/net/mine/model.onnx").read_bytes(),
+        "source": json.loads((folder / RUN / "verify.json").read_text())["source_digest"],
         "accuracy": {key: value for key, value in accuracy.items() if key != "hardware"},
     }
 
@@ -88,17 +90,18 @@ FILES = {
 SETTINGS = {
     "task": lambda project: project.state_classes(["dog", "bird", "cat"]),
     "classes": lambda project: project.write_classes(["bird", "dog", "cat"]),
-    "precision": lambda project: project.write(
-        "precision/mine", "weights: {bits: 4}\nactivations: {bits: 8}"
-    ),
-    "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: use_winograd"),
     "classes and pass list": two_settings,
+    "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: use_winograd"),
+    "precision": lambda project: project.write("precision/mine", INT8),
 }
 
 
-@pytest.mark.parametrize("edits", [FILES, SETTINGS], ids=["files", "settings"])
-def test_one_run_after_an_edit_leaves_nothing_stale(tmp_path, edits):
-    project = Project(tmp_path)
+# A quantized row is compiled again for any new calibration, which would hide a stale task.
+@pytest.mark.parametrize(
+    ("edits", "precision"), [(FILES, INT8), (SETTINGS, FLOAT)], ids=["files", "settings"]
+)
+def test_one_run_after_an_edit_leaves_nothing_stale(tmp_path, edits, precision):
+    project = Project(tmp_path, precision)
     sweep(project.folder, *ARGUMENTS)
     before = outcome(project.folder)
     for name, edit in edits.items():
