@@ -91,7 +91,7 @@ SETTINGS = {
     "task": lambda project: project.state_classes(["dog", "bird", "cat"]),
     "classes": lambda project: project.write_classes(["bird", "dog", "cat"]),
     "classes and pass list": two_settings,
-    "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: use_winograd"),
+    "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: plan_memory"),
     "precision": lambda project: project.write("precision/mine", INT8),
 }
 
