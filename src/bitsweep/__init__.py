@@ -27,6 +27,9 @@ __all__ = [
     "run",
 ]
 
+# Otherwise importing ONNX Runtime starts a thread that stores an identifier and reports on its use.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def __getattr__(name: str) -> object:
     # Every command imports this package, and most never need NumPy.
