@@ -164,6 +164,7 @@ onstart:
     else:
         announce_the_sweep()
         remove_partial_files()
+        snakemake_patches.fork_scripts_from_a_server()
         snakemake_patches.stop_limiting_the_job_rate(workflow.scheduler)
     post_progress(workflow)
 

@@ -3,9 +3,12 @@
 import gc
 import logging
 import os
+import subprocess
+import threading
 from typing import Any
 
 from bitsweep.support.stamps import changed_since_stamp, stamp
+from bitsweep.sweep.workflow.fork_server import ForkServer, Script
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -78,6 +81,28 @@ def look_for_each_script_once() -> None:
             found.add(key)
 
     ScriptProcessor.process_job = process_job
+
+
+def fork_scripts_from_a_server() -> None:
+    """Snakemake would start a new interpreter for each. One with its own environment still does."""
+    from snakemake.script import PythonScript
+
+    execute = PythonScript.execute_script
+    server, lock = ForkServer(), threading.Lock()
+
+    def execute_script(self: Any, fname: str, edit: bool = False) -> None:
+        nonlocal server
+        if self.conda_env or self.container_img or self.env_modules:
+            execute(self, fname, edit)
+            return
+        with lock:
+            if not server.is_alive:
+                server = ForkServer()
+        environment = {**os.environ, "TMPDIR": self.resources.tmpdir}
+        if status := server.run(Script(fname, self.source, self.threads, environment)):
+            raise subprocess.CalledProcessError(status, fname)
+
+    PythonScript.execute_script = execute_script
 
 
 def collect_garbage_less_often() -> None:
