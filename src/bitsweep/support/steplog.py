@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bitsweep.support.errors import DISK_FULL, BitsweepError, is_disk_full
 from bitsweep.support.events import Posting, has_display, step_name
-from bitsweep.support.watchdog import TIMEOUT_MARK, exit_at_once
+from bitsweep.support.watchdog import HUNG, TIMEOUT_MARK, exit_at_once
 
 log = logging.getLogger("bitsweep")
 """Goes to the step's log file."""
@@ -74,10 +74,7 @@ def logged_cause(log_path: Path) -> str:
         if line.startswith(_ERROR):
             return line.removeprefix(_ERROR)
         if line.startswith(TIMEOUT_MARK):
-            return (
-                "a kernel hung, or the device stopped answering. If it is only slow, raise "
-                "`timeout`"
-            )
+            return HUNG
         if line.startswith("Fatal Python error: "):
             return f"the process crashed ({line.partition(': ')[2]})"
     last_words = f", after it wrote {lines[-1][:_LONGEST_QUOTE]!r}" if lines else ""

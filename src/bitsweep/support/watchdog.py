@@ -16,6 +16,7 @@ import psutil
 
 TIMEOUT_MARK = "Timeout ("
 """How faulthandler starts its last words in the log."""
+HUNG = "a kernel hung, or the device stopped answering. If it is only slow, raise `timeout`"
 _SET_PARENT_DEATH_SIGNAL = 1
 _SWEEP_VARIABLE = "BITSWEEP_SWEEP_PROCESS"
 _POLL_SECONDS = 1.0
@@ -25,6 +26,10 @@ _seconds: float | None = None
 def set_time_limit(seconds: float | None) -> None:
     global _seconds
     _seconds = seconds
+
+
+def time_limit_seconds() -> float | None:
+    return _seconds
 
 
 @contextmanager

@@ -34,8 +34,8 @@ def code_key(*modules: str) -> str:
     """Covers these modules, all that they import, their data files, and the libraries."""
     files, libraries = reached_from(*modules)
     digest = hashlib.sha256()
-    for path in sorted(files):
-        digest.update(path.read_bytes())
+    for path in sorted(files, key=str):
+        digest.update(_content(path))
     for name in sorted(libraries):
         digest.update(_library_state(name, False).encode())
     return digest.hexdigest()[:16]
@@ -70,6 +70,17 @@ def reached_from(*modules: str) -> tuple[set[Path], set[str]]:
     return files, libraries
 
 
+@cache
+def _content(path: Path) -> bytes:
+    return path.read_bytes()
+
+
+@cache
+def _data_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.suffix != ".py"]
+
+
+@cache
 def _file_of(module: str) -> Path:
     path = _PACKAGE.joinpath(*module.split("."))
     return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
@@ -90,15 +101,11 @@ def _imports(path: Path) -> tuple[list[Path], set[str]]:
     """A data file counts as imported by the neighbouring module that names it."""
     if path.suffix != ".py":
         return [], set()
-    text = path.read_text(encoding="utf-8")
+    text = _content(path).decode()
     package = ".".join(path.parent.relative_to(_PACKAGE.parent).parts)
     modules = {absolute_name(name, package) for name in imported_names(text)}
     files = [_file_of(m.removeprefix("bitsweep.")) for m in modules if m.startswith("bitsweep.")]
-    data = [
-        other
-        for other in path.parent.iterdir()
-        if other.suffix != ".py" and f'"{other.name}"' in text
-    ]
+    data = [other for other in _data_files(path.parent) if f'"{other.name}"' in text]
     libraries = {module.partition(".")[0] for module in modules} & _DISTRIBUTIONS.keys()
     return list(filter(_has_code, files + data)), libraries
 

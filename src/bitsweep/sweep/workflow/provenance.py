@@ -1,6 +1,7 @@
 """Which rows of earlier sweeps are still what this sweep's settings would make of them."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -27,7 +28,8 @@ def row_keys(workflow: Any) -> RowKey:
     def params(rule_name: str, output: str) -> str:
         rule = workflow.get_rule(rule_name)
         wildcards = Wildcards(fromdict=rule.get_wildcards(output))
-        values = [param(wildcards) if callable(param) else param for param in rule.params]
+        settings = filter(_is_setting, rule.params)
+        values = [param(wildcards) if callable(param) else param for param in settings]
         return json.dumps(values, default=str)
 
     def key(row: Row) -> str:
@@ -35,6 +37,11 @@ def row_keys(workflow: Any) -> RowKey:
         return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 
     return key
+
+
+def _is_setting(param: object) -> bool:
+    """Snakemake reruns nothing for a param that is a function of the job's resources."""
+    return not (callable(param) and "resources" in inspect.signature(param).parameters)
 
 
 def record(row: Row, key: str) -> None:
