@@ -71,6 +71,24 @@ def test_a_terminal_shows_what_is_done_what_runs_and_the_time_left(wait, capsys,
     assert "m/export: 4 s" not in shown
 
 
+def test_the_time_left_comes_from_earlier_steps_and_from_how_many_run_at_once(
+    wait, capsys, monkeypatch
+):
+    for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    display = Display()
+    display.take(Event("planned", counts={"compile": 6}, seconds={"compile": 10, "export": 99}))
+    display.refresh()
+    for step in "ab":
+        display.take(Event("started", step, "compile"))
+    wait(5)
+    display.refresh()
+    display.close()
+    shown = capsys.readouterr().err
+    assert "about 0:01:00 left" in shown
+    assert "about 0:00:25 left" in shown
+
+
 def test_half_a_line_waits_for_its_end(tmp_path):
     with (tmp_path / "events").open("ab", 0) as written, (tmp_path / "events").open("rb") as read:
         written.write(b'{"kind": "started"}\n{"kind": "fin')

@@ -37,45 +37,49 @@ class Display:
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._untold: dict[str, list[str]] = defaultdict(list)
         self._due: list[str] = []
-        self._told = time.monotonic()
+        self._earlier: dict[str, float] = {}
+        self._told = self._planned = time.monotonic()
 
     @property
     def _is_live(self) -> bool:
         return self._console.is_interactive
 
     def take(self, event: Event) -> None:
-        own = self._running.get(event.step)
+        step = self._running.get(event.step)
         if event.kind == "planned":
             self._left, self.has_started = Counter(event.counts), True
             self._total = self._left.total()
+            self._earlier, self._planned = event.seconds, time.monotonic()
             if self._is_live:
                 self._live.start()
         elif event.kind == "started":
             self._running[event.step] = _Running(event.rule, time.monotonic())
         elif event.kind == "warning":
             self._print(f"{event.step}: {event.text}")
-        elif own and event.kind == "progress":
-            own.progress = event.text
-        elif own:
+        elif step and event.kind == "progress":
+            step.progress = event.text
+        elif step:
             del self._running[event.step]
-            self._left[own.rule] -= 1
+            self._left[step.rule] -= 1
             self.has_failed |= event.kind == "failed"
             if event.kind == "finished":
-                self._seconds[own.rule].append(time.monotonic() - own.started)
-                self._untold[own.rule].append(event.step)
-            if self._left[own.rule] <= 0:
-                self._sum_up(own.rule)
+                self._seconds[step.rule].append(time.monotonic() - step.started)
+                self._untold[step.rule].append(event.step)
+            if self._left[step.rule] <= 0:
+                self._sum_up(step.rule)
 
     def refresh(self) -> None:
+        steps = self._running.items()
         if self._is_live:
-            running = [f"  {x}  {own.progress}" for x, own in self._running.items()][:_MOST_SHOWN]
+            running = [f"  {name}  {step.progress}" for name, step in steps][:_MOST_SHOWN]
             lines = "\n".join([f"{self._count()} steps done{self._time_left()}", *running])
             self._live.update(Text(lines, no_wrap=True, overflow="ellipsis"), refresh=True)
         elif time.monotonic() > self._told + _LONGEST_SILENCE:
             for rule in list(self._untold):
                 self._sum_up(rule)
-            steps = self._running.items()
-            self._tell(self._due or [f"{x}: {own.progress or 'running'}" for x, own in steps])
+            self._tell(
+                self._due or [f"{name}: {step.progress or 'running'}" for name, step in steps]
+            )
         elif time.monotonic() > self._told + _SHORTEST_SILENCE:
             self._tell(self._due)
 
@@ -89,13 +93,21 @@ class Display:
         return f"{self._total - self._left.total()}/{self._total}"
 
     def _time_left(self) -> str:
-        """A step is taken to last as long as those of its rule did, or else as the others did."""
-        if not (every := [each for own in self._seconds.values() for each in own]):
+        """A step is taken to last as long as its rule's did, now or in an earlier sweep.
+
+        One of a rule that has never run is taken to last as long as the others did.
+        """
+        finished = [seconds for times in self._seconds.values() for seconds in times]
+        if not (known := finished or list(self._earlier.values())):
             return ""
-        usual = {rule: fmean(self._seconds.get(rule) or every) for rule in self._left}
-        spent = (min(time.monotonic() - x.started, usual[x.rule]) for x in self._running.values())
-        left = sum(count * usual[rule] for rule, count in self._left.items()) - sum(spent)
-        return f", about {timedelta(seconds=max(round(left), 1))} left"
+        means = self._earlier | {rule: fmean(times) for rule, times in self._seconds.items()}
+        expected = {rule: means.get(rule, fmean(known)) for rule in self._left}
+        now, running = time.monotonic(), self._running.values()
+        spent = sum(min(now - step.started, expected[step.rule]) for step in running)
+        left = sum(count * expected[rule] for rule, count in self._left.items()) - spent
+        worked = sum(finished) + sum(now - step.started for step in running)
+        side_by_side = max(worked / max(now - self._planned, 1), 1)
+        return f", about {timedelta(seconds=max(round(left / side_by_side), 1))} left"
 
     def _sum_up(self, rule: str) -> None:
         if (steps := self._untold.pop(rule, None)) and not self._is_live:

@@ -13,13 +13,17 @@ EVENTS_VARIABLE = "BITSWEEP_EVENTS"
 
 @dataclass(frozen=True)
 class Event:
-    """A `step` is named by its log. The first event has the number of steps for each rule."""
+    """A `step` is named by its log.
+
+    The first event has, by rule, the `counts` of its steps and the `seconds` that one took before.
+    """
 
     kind: Literal["planned", "started", "finished", "failed", "progress", "warning"]
     step: str = ""
     rule: str = ""
     text: str = ""
     counts: dict[str, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def step_name(log_path: str | os.PathLike[str]) -> str:

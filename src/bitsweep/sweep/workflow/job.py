@@ -2,12 +2,16 @@
 
 import gc
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from bitsweep.results.step_time import StepTime
+from bitsweep.support.events import step_name
+from bitsweep.support.files import write_text
 from bitsweep.support.stamps import stamp
 from bitsweep.support.steplog import logged
 from bitsweep.support.user_files import used_files
@@ -36,9 +40,28 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
     if snakemake.resources.get(TIMED) is None:
         # A spinning worker gives its turn away, so on busy cores every kernel waits for the next.
         os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
-    with logged(Path(snakemake.log[0])):
+    log = str(snakemake.log[0])
+    with logged(Path(log)), _timed(snakemake.rule, log):
         yield named(snakemake.input), named(snakemake.output), snakemake.params
-        stamp(str(snakemake.log[0]), used_files())
+        stamp(log, used_files())
+
+
+@contextmanager
+def _timed(rule: str, log: str) -> Iterator[None]:
+    started, cpu_started = time.perf_counter(), _cpu_seconds()
+    yield
+    record = StepTime(
+        step=step_name(log),
+        rule=rule,
+        seconds=time.perf_counter() - started,
+        cpu_seconds=_cpu_seconds() - cpu_started,
+    )
+    write_text(StepTime.path(log), record.as_json())
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def runtime_threads(snakemake: Any) -> int:

@@ -1,10 +1,12 @@
 """Passes Snakemake's own events on to the display, if there is one."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+from bitsweep.results.step_time import StepTime
 from bitsweep.support.events import Event, has_display, post, step_name
 
 
@@ -29,5 +31,9 @@ def post_progress(workflow: Any) -> None:
 
     if has_display():
         rules = Counter(job.rule.name for job in workflow.dag.needrun_jobs() if job.log)
-        post(Event("planned", counts=dict(rules)))
+        earlier = defaultdict(list)
+        for step in StepTime.of_logs(str(job.log[0]) for job in workflow.dag.jobs if job.log):
+            earlier[step.rule].append(step.seconds)
+        seconds = {rule: fmean(times) for rule, times in earlier.items()}
+        post(Event("planned", counts=dict(rules), seconds=seconds))
         logger.addHandler(_Relay())
