@@ -13,6 +13,7 @@ from bitsweep.sweep.workflow.freeze import (
     remove_partial_files,
     sweep_for_workflow,
 )
+from bitsweep.sweep.workflow.job import collect_garbage_less_often
 from bitsweep.sweep.workflow.progress import post_progress
 from bitsweep.sweep.workflow.provenance import earlier_rows, row_keys
 from bitsweep.sweep.workflow.resources import require_names_for_a_cluster, rule_resources
@@ -40,7 +41,7 @@ if workflow.is_main_process:
     snakemake_patches.redo_what_was_altered()
     snakemake_patches.keep_quiet_about_an_unwritable_log()
     snakemake_patches.look_for_each_script_once()
-    snakemake_patches.collect_garbage_less_often()
+    collect_garbage_less_often()
 
 
 wildcard_constraints:
@@ -164,7 +165,7 @@ onstart:
     else:
         announce_the_sweep()
         remove_partial_files()
-        snakemake_patches.fork_scripts_from_a_server()
+        snakemake_patches.fork_scripts_from_a_server(workflow)
         snakemake_patches.stop_limiting_the_job_rate(workflow.scheduler)
     post_progress(workflow)
 

@@ -1,8 +1,8 @@
 """Starts each step's script by forking a process that has already imported its libraries.
 
 A fresh interpreter spends about a second on them, which is more than most steps' own work.
-multiprocessing's forkserver must be told every module at its start, where this one imports a
-script's when that script first runs, so that no sweep waits for a library that it never uses.
+multiprocessing's forkserver imports every module before its first fork, where this one lets the
+first step start and imports the later steps' libraries meanwhile.
 """
 
 import ast
@@ -16,8 +16,9 @@ import tempfile
 import threading
 import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import takewhile
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -32,12 +33,16 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 
 class Script(NamedTuple):
-    """The imports that `source` starts with are run in the server, and the file in a fork of it."""
+    """The imports that `source` starts with are run in the server, and the file in a fork of it.
+
+    While that runs, the server goes on to those of the `upcoming` sources.
+    """
 
     path: str
     source: str
     threads: int
     environment: Mapping[str, str]
+    upcoming: Sequence[str] = ()
 
 
 class ForkServer:
@@ -99,6 +104,8 @@ def _serve(requests: Connection) -> NoReturn:
             os._exit(0)
         connection.close()
         _reap()
+        for source in script.upcoming:
+            _run_leading_imports(source)
 
 
 def _reap() -> None:
@@ -107,6 +114,7 @@ def _reap() -> None:
             pass
 
 
+@cache
 def _run_leading_imports(source: str) -> None:
     # An import that fails here fails again in the script, whose error that is.
     with suppress(Exception):

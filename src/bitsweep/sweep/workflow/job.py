@@ -1,5 +1,6 @@
 """What surrounds every step when Snakemake runs it."""
 
+import ctypes
 import gc
 import os
 import time
@@ -20,6 +21,8 @@ from bitsweep.targets.hardware import physical_cores
 
 TIMED = "timed"
 """The resource that marks a rule which measures time."""
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -40,10 +43,27 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
     if snakemake.resources.get(TIMED) is None:
         # A spinning worker gives its turn away, so on busy cores every kernel waits for the next.
         os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+        _keep_freed_memory()
+        collect_garbage_less_often()
     log = str(snakemake.log[0])
     with logged(Path(log)), _timed(snakemake.rule, log):
         yield named(snakemake.input), named(snakemake.output), snakemake.params
         stamp(log, used_files())
+
+
+def collect_garbage_less_often() -> None:
+    """A plan's objects, or a graph's, stay alive, so Python would search them again for nothing."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives a large array's pages back when it is freed, and the next must fault them in.
+
+    A timed step is left as it is, so that it measures what a user's own process would get.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 @contextmanager

@@ -1,16 +1,15 @@
 """What bitsweep needs of Snakemake and no setting gives. Most reach into its internals."""
 
-import gc
 import logging
 import os
 import subprocess
 import threading
+from pathlib import Path
 from typing import Any
 
 from bitsweep.support.stamps import changed_since_stamp, stamp
 from bitsweep.sweep.workflow.fork_server import ForkServer, Script
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+from bitsweep.sweep.workflow.job import TIMED
 
 
 def redo_outputs_without_a_record() -> None:
@@ -83,12 +82,14 @@ def look_for_each_script_once() -> None:
     ScriptProcessor.process_job = process_job
 
 
-def fork_scripts_from_a_server() -> None:
+def fork_scripts_from_a_server(workflow: Any) -> None:
     """Snakemake would start a new interpreter for each. One with its own environment still does."""
     from snakemake.script import PythonScript
 
     execute = PythonScript.execute_script
     server, lock = ForkServer(), threading.Lock()
+    due = dict.fromkeys(job.rule for job in workflow.dag.needrun_jobs() if job.rule.script)
+    sources = [Path(str(rule.basedir), rule.script).read_text(encoding="utf-8") for rule in due]
 
     def execute_script(self: Any, fname: str, edit: bool = False) -> None:
         nonlocal server
@@ -99,15 +100,12 @@ def fork_scripts_from_a_server() -> None:
             if not server.is_alive:
                 server = ForkServer()
         environment = {**os.environ, "TMPDIR": self.resources.tmpdir}
-        if status := server.run(Script(fname, self.source, self.threads, environment)):
+        upcoming = () if self.resources.get(TIMED) else sources
+        status = server.run(Script(fname, self.source, self.threads, environment, upcoming))
+        if status:
             raise subprocess.CalledProcessError(status, fname)
 
     PythonScript.execute_script = execute_script
-
-
-def collect_garbage_less_often() -> None:
-    """A plan's objects all stay alive, so Python would search them again and again for nothing."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def stop_limiting_the_job_rate(scheduler: Any) -> None:
