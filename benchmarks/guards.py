@@ -17,7 +17,7 @@ from ranges import TIMED, compiled
 from bitsweep.compiler.frontend.guards.checker import Guard
 from bitsweep.data.tokens import token_arrays
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import time_in_turns
+from bitsweep.measure.together import time_in_turns
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.instrument import time_native_calls
 from bitsweep.sweep.config.resolve import resolve_sweep

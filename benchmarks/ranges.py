@@ -17,7 +17,7 @@ from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.tokens import token_arrays
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import time_in_turns
+from bitsweep.measure.together import time_in_turns
 from bitsweep.models.settings import Model
 from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget

@@ -22,7 +22,8 @@ from common import build, print_row, sample_inputs
 
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import Timing, time_in_turns
+from bitsweep.measure.timing import Timing
+from bitsweep.measure.together import time_in_turns
 from bitsweep.measure.worker import Worker
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.library import read_info
@@ -49,8 +50,8 @@ def runnable(row: Row, threads: int, notes: list[str]) -> Iterator[Artifact]:
         artifact = Artifact(row.runner, Path(file), row.batch)
         try:
             if row.runtime in _RIVALS:
-                with closing(Worker(artifact, threads, sample_inputs(row))):
-                    pass
+                with closing(Worker(artifact)) as worker:
+                    worker.load(threads, [sample_inputs(row)])
             yield artifact
         except BitsweepError as error:
             notes.append(str(error))

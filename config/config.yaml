@@ -40,10 +40,12 @@ tuning:
   # Folders or files of records from elsewhere. With seconds=0, nothing is measured again.
   records: []
 
-# The least that is timed.
 latency:
+  # The least that is timed.
   rounds: 10
-  seconds: 3
+  seconds: 0.5
+  # A row whose interval is wider than 4% gets more rounds, up to this time.
+  most_seconds: 1.5
 
 # The report recommends the fastest row that keeps this share of the float model's top-1.
 report:

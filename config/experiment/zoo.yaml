@@ -21,6 +21,3 @@ dataset:
   limit: 16
 calibration:
   count: 8
-latency:
-  rounds: 5
-  seconds: 1

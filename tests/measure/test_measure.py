@@ -9,7 +9,8 @@ from bitsweep.measure.accuracy import measure_accuracy, predict_reference
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.latency import measure_latency
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import Timing, time_in_turns
+from bitsweep.measure.timing import Timing
+from bitsweep.measure.together import time_in_turns
 from bitsweep.measure.verify import verify
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import relative_error

@@ -23,7 +23,7 @@ from types import SimpleNamespace
 from bitsweep.sweep.workflow.job import job
 from bitsweep.support.watchdog import time_limit
 step = SimpleNamespace(log=["step.log"], input={}, output={}, params=None, resources={})
-step.config = {"timeout": 0.2}
+step.config, step.rule = {"timeout": 0.2}, "step"
 with job(step), time_limit():
     exec(sys.argv[1])
 """
@@ -39,14 +39,15 @@ def test_a_wide_spread_is_repeated_and_marked_if_it_stays(noisy_rounds, attempts
         index = -1 if seconds else next(rounds)
         return [1 + index % 2 * (index < noisy_rounds)]
 
-    (result,) = timing.time_undisturbed([timer], LEAST)
+    [[result]] = timing.time_undisturbed([[timer]], LEAST)
     assert (result.attempts, bool(result.disturbed)) == (attempts, is_marked)
 
 
 def test_a_busy_machine_is_noticed(monkeypatch):
     monkeypatch.setattr("bitsweep.measure.load._SHORTEST_LOAD_SECONDS", 0)
     monkeypatch.setattr("bitsweep.measure.load._foreign_seconds", itertools.count().__next__)
-    assert "other processes" in timing.time_undisturbed([lambda _: [1.0]], LEAST, 2)[0].disturbed
+    [[result]] = timing.time_undisturbed([[lambda _: [1.0]]], LEAST, 2)
+    assert "other processes" in result.disturbed
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ threading.Thread(target=threading.Event().wait).start()
 print("last words", end="")
 """
     subprocess.run([sys.executable, "-c", STEP, code], cwd=tmp_path, timeout=50, check=True)
-    assert {path.name for path in tmp_path.iterdir()} == {"step.log", ".snakemake"}
+    assert {path.name for path in tmp_path.iterdir()} == {"step.log", "step.seconds", ".snakemake"}
     assert (tmp_path / "step.log").read_text() == "last words"
 
 

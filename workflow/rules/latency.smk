@@ -1,3 +1,6 @@
+from bitsweep.sweep.workflow.timed_together import rows_timed_together
+
+
 rule latency:
     input:
         artifact=artifact_file,
@@ -12,12 +15,15 @@ rule latency:
         paths.LATENCY.log,
     conda:
         CONDA
+    # Timings come last, when all of a model's rows can be timed together.
+    priority: -1
     threads: ALL_CORES
     resources:
         **needs("run", on_target=True, is_timed=True),
     params:
         runtime=runtime_name,
-        least=SWEEP.latency.model_dump(),
+        latency=SWEEP.latency.model_dump(),
+        other_rows=rows_timed_together(workflow, SWEEP),
         code=code_key("measure.latency"),
     script:
         "../scripts/latency.py"

@@ -3,6 +3,7 @@ from pathlib import Path
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.latency import measure_latency
 from bitsweep.measure.settings import Latency
+from bitsweep.measure.together import OtherRows
 from bitsweep.results.model import Original
 from bitsweep.sweep.workflow.job import job
 
@@ -12,7 +13,8 @@ with job(snakemake) as (inputs, outputs, params):
         inputs.reference,
         inputs.inputs,
         inputs.target,
-        Latency(**params.least),
+        Latency(**params.latency),
         outputs.result,
         [note for file in snakemake.input.originals for note in Original.read(Path(file)).notes],
+        OtherRows.model_validate(params.other_rows),
     )

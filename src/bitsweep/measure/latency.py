@@ -15,7 +15,8 @@ from bitsweep.data.inputs import Inputs
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.generation import generates, time_generation
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import Timing, median_interval, time_in_turns, time_undisturbed
+from bitsweep.measure.timing import Timing, median_interval, time_undisturbed
+from bitsweep.measure.together import NO_OTHER_ROWS, OtherRows, time_against
 from bitsweep.results.measurements import Times
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.watchdog import time_limit
@@ -31,47 +32,57 @@ def measure_latency(
     float_path: Path,
     inputs_path: Path,
     target_path: Path,
-    least: Latency,
+    latency: Latency,
     result_path: Path,
     notes: Sequence[str] = (),
+    other_rows: OtherRows = NO_OTHER_ROWS,
 ) -> None:
     """`float_path` is the model as its user has it, and `notes` are kept with the times."""
     probed, batch = ProbedTarget.read(target_path), artifact.batch
     conditions = {"runtime": artifact.runtime, "batch": batch, "threads": probed.threads}
-    settings = conditions | dict(least)
+    settings = conditions | dict(latency)
     size = artifact.path.stat().st_size / _MEGABYTE
     if untimed := artifact.not_run_on(probed) or probed.not_timed():
         return Times(settings=settings, size_mb=size, **untimed).write(result_path)
     drawn = Inputs.read(inputs_path)
-    batches = (arrays for arrays, _ in drawn.batches(batch))
-    inputs, *others = batches if drawn.has_own_lengths else [next(batches)]
+    every_batch = (arrays for arrays, _ in drawn.batches(batch))
+    batches = list(every_batch) if drawn.has_own_lengths else [next(every_batch)]
     result = Times(settings=settings, size_mb=size, notes=notes)
     if probed.is_this_cpu:
-        artifacts = list(dict.fromkeys([artifact, Artifact(REFERENCE, float_path, batch)]))
-        timings = time_in_turns(artifacts, inputs, probed.threads, least, others)
-        own, yardstick = timings[0], timings[-1]
-        result.speedup, result.yardstick_rounds_ms = own.speedup_over(yardstick), yardstick.rounds
-        result.speedup_low, result.speedup_high = median_interval(own.ratios_over(yardstick))
-        result.peak_memory_mb = own.peak_memory_bytes / _MEGABYTE
+        timing, reference = time_against(
+            Artifact(REFERENCE, float_path, batch),
+            artifact,
+            batches,
+            probed.threads,
+            latency,
+            other_rows,
+        )
+        result.speedup = timing.speedup_over(reference)
+        result.speedup_low, result.speedup_high = median_interval(timing.ratios_over(reference))
+        result.yardstick_rounds_ms = reference.rounds
+        result.peak_memory_mb = timing.peak_memory_bytes / _MEGABYTE
     else:
         import bitsweep.runtimes.lean_tvm  # noqa: F401
         from bitsweep.runtimes.device import on_device
 
-        middle = sorted([inputs, *others], key=lambda arrays: arrays[0].size)[len(others) // 2]
-        own = on_device(probed, partial(_time_there, artifact, middle, least))
+        middle = sorted(batches, key=lambda arrays: arrays[0].size)[(len(batches) - 1) // 2]
+        timing = on_device(probed, partial(_time_there, artifact, middle, latency))
     if not probed.rpc and generates(artifact):
-        timing = partial(time_generation, artifact=artifact, tokens=inputs[0][0], least=least)
-        artifact.use(probed, probed.threads, partial(timing, result=result))
-    result = result.model_copy(update=(statistics := own.statistics()))
+        generate = partial(
+            time_generation, artifact=artifact, tokens=batches[0][0][0], least=latency
+        )
+        artifact.use(probed, probed.threads, partial(generate, result=result))
+    statistics = timing.statistics()
+    result = result.model_copy(update=statistics)
     result.throughput = 1000 * batch / statistics["median_ms"]
-    result.attempts, result.disturbed = own.attempts, own.disturbed
-    result.samples_ms, result.warm_up_ms = own.samples, own.warm_up
-    result.samples_per_round = [len(each) for each in own.rounds]
+    result.attempts, result.disturbed = timing.attempts, timing.disturbed
+    result.samples_ms, result.warm_up_ms = timing.samples, timing.warm_up
+    result.samples_per_round = list(map(len, timing.rounds))
     result.write(result_path)
 
 
 def _time_there(
-    artifact: Artifact, inputs: list[np.ndarray], least: Latency, device: Device
+    artifact: Artifact, inputs: list[np.ndarray], latency: Latency, device: Device
 ) -> Timing:
     """By the device's own clock, with the inputs already on it."""
     from bitsweep.runtimes.remote.rpc_cpu import require_probed_device
@@ -90,4 +101,4 @@ def _time_there(
                 samples.append(1000 * call())
         return samples
 
-    return time_undisturbed([timer], least)[0]
+    return time_undisturbed([[timer]], latency)[0][0]

@@ -7,5 +7,8 @@ FEWEST_TELLING_ROUNDS = 5
 
 
 class Latency(Settings):
+    """`rounds` and `seconds` are the least. Up to `most_seconds`, a wide interval gets more."""
+
     rounds: Count
     seconds: Seconds
+    most_seconds: Seconds = 0

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,24 +20,32 @@ import numpy as np
 from bitsweep.measure.artifact import Artifact
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
-from bitsweep.support.watchdog import die_with_parent, time_limit
+from bitsweep.support.watchdog import HUNG, die_with_parent, time_limit_seconds
+
+Batches = Sequence[list[np.ndarray]]
+
+
+class WorkerError(BitsweepError):
+    """The `artifact` cannot be timed. Other workers are unharmed."""
+
+    def __init__(self, artifact: Artifact, message: str) -> None:
+        super().__init__(message)
+        self.artifact = artifact
 
 
 class Worker:
-    def __init__(
-        self, artifact: Artifact, threads: int, inputs: list[np.ndarray], *others: list[np.ndarray]
-    ) -> None:
-        self._artifact = artifact
+    """It dies with the thread that made it."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
         self._connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
         # A group with a stopped member is hung up on when the shell that started it ends.
         self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
-        try:
-            self._ask((artifact, threads, [inputs, *others]))
-        except BaseException:
-            self.close()
-            raise
+
+    def load(self, threads: int, batches: Batches) -> None:
+        self._ask((self.artifact, threads, batches))
 
     def time(self, seconds: float) -> list[float]:
         """Milliseconds of each call, NumPy in and NumPy out, over at least this long.
@@ -56,15 +65,21 @@ class Worker:
         self._connection.close()
 
     def _ask(self, request: object) -> Any:
+        artifact, limit = self.artifact, time_limit_seconds()
+        if limit and isinstance(request, float):
+            limit += request
         self._process.send_signal(signal.SIGCONT)
         try:
-            with time_limit(request if isinstance(request, float) else 0):
-                self._connection.send(request)
-                answer = self._connection.recv()
+            self._connection.send(request)
+            if not self._connection.poll(limit):
+                self._process.kill()
+                raise WorkerError(artifact, HUNG)
+            answer = self._connection.recv()
         except (EOFError, OSError) as error:
-            raise BitsweepError(
-                f"{self._artifact.runtime} ended with status {self._process.wait()} "
-                f"while running {self._artifact.path}."
+            raise WorkerError(
+                artifact,
+                f"{artifact.runtime} ended with status {self._process.wait()} "
+                f"while running {artifact.path}.",
             ) from error
         self._process.send_signal(signal.SIGSTOP)
         os.waitpid(self._process.pid, os.WUNTRACED)
