@@ -24,7 +24,6 @@ from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import time_in_turns
 from bitsweep.results.target import ProbedTarget
-from bitsweep.runtimes.device import use_threads
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.workflow import paths
 from bitsweep.tuning.model import TunedModel, split_by_search
@@ -52,7 +51,6 @@ def main(scratch: Path) -> None:
     probe, check = (row.path(step.output) for step in (paths.PROBE, paths.CHECK))
     common.build(overrides, [row.source_onnx(), probe, check])
     context = context_for(ProbedTarget.read(Path(probe)), sweep.pass_list(row.passes))
-    use_threads(context.threads)
 
     started, inputs = time.monotonic(), common.sample_inputs(row)
     module = open_model(Path(row.source_onnx()), Path(row.path(paths.MODEL_INFO)), row.batch)

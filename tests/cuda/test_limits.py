@@ -17,7 +17,7 @@ from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets import nvcc
-from bitsweep.tuning.gpu_bench import GpuProgram
+from bitsweep.tuning.bench import Bench, Trial
 from helpers.compiling import Machine, context_of
 from helpers.cuda import needs_nvcc, target, without_nvcc  # noqa: F401
 
@@ -25,7 +25,9 @@ from helpers.cuda import needs_nvcc, target, without_nvcc  # noqa: F401
 def run_kernel(function, arch, inputs, result):
     context, device = context_of(Machine(cuda=arch), "O3"), Device(ProbedTarget(**target(arch)))
     result = tvm.runtime.tensor(result)
-    GpuProgram(function, [], context, device).call(list(map(tvm.runtime.tensor, inputs)), [result])
+    trial = Trial(function, [], list(map(tvm.runtime.tensor, inputs)), [result])
+    with Bench(context, device=device).timers([trial]) as (run,):
+        run()
     return result.numpy()
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.pipeline import lower_operators, plan_kernels
+from bitsweep.tuning.bench import Bench
 from bitsweep.tuning.generator_task import generator_tasks
 from helpers.compiling import context_of, imported
 from helpers.graphs import Builder, attention
@@ -25,7 +26,7 @@ def lstm():
 def test_another_choice_gives_the_same_result_and_is_compiled(model, algorithm):
     context = context_of()
     planned = plan_kernels(imported(model()), context)
-    tasks = generator_tasks(Graph(planned), context).values()
+    tasks = generator_tasks(Graph(planned), Bench(context)).values()
     (task,) = (task for task in tasks if task.rule.algorithm == algorithm)
     other = task.choices[-1]
     assert other != task.rule and all(task.measure([other]))

@@ -5,22 +5,27 @@ import pickle
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 from bitsweep.compiler.emit.build import compile_model
+from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.pipeline import plan_kernels
 from bitsweep.measure.artifact import Artifact
 from bitsweep.results.tuning import WholeModel
 from bitsweep.support.numerics import relative_error
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import why_not_runnable
-from bitsweep.tuning.generator_task import GeneratorTask
+from bitsweep.tuning.bench import Bench
+from bitsweep.tuning.generator_task import GeneratorTask, generator_tasks
 from bitsweep.tuning.model import TunedModel
 from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.tune import tune_model
-from helpers.compiling import THREADS, pass_list
+from helpers.compiling import THREADS, context_of, imported, pass_list
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, reference, residual_network
 from helpers.precisions import bundled, quantize
@@ -43,7 +48,7 @@ class Run:
 
     def arguments(self, trials, seconds=1000, **settings):
         folder, budget = self.folder, Tuning(seconds=seconds, trials=trials, **settings)
-        files = self.onnx, self.info, folder / "check.json", self.target
+        files = self.onnx, self.info, self.target
         return (
             *files,
             self.passes,
@@ -147,6 +152,25 @@ def test_a_candidate_that_computes_something_else_does_not_count(tmp_path, monke
     wrong, right = result["records"]
     assert wrong["seconds"] is None and right["seconds"] > 0
     assert wrong["choice"] not in result["choices"].values()
+
+
+def test_candidates_run_on_the_pool_that_ships_and_leave_no_threads(tmp_path, monkeypatch):
+    def threads():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    def count_while_timing(timers):
+        seconds = [run() for run in timers]
+        during.append(threads())
+        return seconds
+
+    monkeypatch.setattr("bitsweep.tuning.bench.time_in_rounds", count_while_timing)
+    context, during = context_of(), []
+    context.backend = replace(context.backend, threads=5)
+    planned = Graph(plan_kernels(imported(one_convolution()), context))
+    (task,) = generator_tasks(planned, Bench(context)).values()
+    for choice in task.choices[1:3]:
+        assert all(task.measure([choice]))
+    assert during[0] == during[1] == threads() + 4
 
 
 def test_a_killed_run_loses_no_finished_measurement(tmp_path):

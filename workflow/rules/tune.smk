@@ -2,7 +2,6 @@ rule tune:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        inputs=paths.CHECK.output,
         target=paths.PROBE.output,
     output:
         result=paths.TUNE.output,

@@ -11,7 +11,6 @@ with job(snakemake) as (inputs, outputs, params):
     tune_model(
         inputs.onnx,
         inputs.info,
-        inputs.inputs,
         inputs.target,
         PassPlan.model_validate_json(params.passes),
         int(snakemake.wildcards.batch),

@@ -1,6 +1,7 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property, partial
 from math import prod
@@ -107,9 +108,9 @@ class TvmLibrary:
         """A virtual machine serves one thread, and a GPU's library has one set of buffers."""
         if self.cuda:
             return self
-        own = copy(self)
-        own._start()
-        return own
+        other = copy(self)
+        other._start()
+        return other
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         if [tuple(each.shape) for each in self._tensors] != [each.shape for each in inputs]:
@@ -132,6 +133,23 @@ class TvmLibrary:
             return self.cuda.seconds
         self.machine.set_input("main", *map(self.device.tensor, inputs))
         return partial(self.device.timer(self.machine.module, "invoke_stateful"), "main")
+
+    @contextmanager
+    def entry_timers(self) -> Iterator[dict[str, Callable[..., float]]]:
+        """Each runs its entry on the caller's parameters and outputs, and gives the seconds.
+
+        The library's threads end afterwards, as a loaded library stays for good.
+        """
+        program = self.description.program
+        assert program
+        if self.cuda:
+            yield {name: partial(self.cuda.time_entry, name) for name in program.entries}
+            return
+        runtime: Any = self.device.kernels_of(self.module)
+        runtime[f"bitsweep_{THREADS_FUNCTION}"](self._threads)
+        run = self.device.timer(runtime, "bitsweep_run")
+        yield {name: partial(run, program.number_of(name)) for name in program.entries}
+        runtime["bitsweep_release"]()
 
     def time_steps(
         self, inputs: list[np.ndarray], functions: Mapping[str, Work], seconds: float

@@ -1,18 +1,25 @@
 """Builds, checks and times a few candidates for one kernel, as it would run inside its model."""
 
 import itertools
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tvm
-from tvm import tirx
-from tvm.target import Target
+from tvm import relax, tirx
 
+from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.vm import build_library
 from bitsweep.runtimes.device import Device
+from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.numerics import FLOAT_TOLERANCE, relative_error
 from bitsweep.support.watchdog import time_limit
-from bitsweep.tuning.gpu_bench import GpuProgram
 
 _ROUNDS = 11
 _ROUND_SECONDS = 0.003
@@ -21,67 +28,113 @@ _HOPELESS_RATIO = 1.5
 _MOST_COPIES = 48
 _PAST_THE_CACHES = 96 * 2**20
 
-_Tensors = Sequence[tvm.runtime.Tensor]
+Timer = Callable[[], float]
+"""Runs something, and gives its seconds."""
+KernelCode = tuple[tirx.PrimFunc, list[np.ndarray]]
+"""A function, and the constants that it takes between its inputs and its outputs."""
 
 
-class Program:
-    """Takes turns among copies of its weights, as other layers would push them out of the cache.
+class Trial(NamedTuple):
+    function: tirx.PrimFunc
+    constants: list[np.ndarray]
+    inputs: list[tvm.runtime.Tensor]
+    outputs: list[tvm.runtime.Tensor]
 
-    `model_bytes` is the size of all the model's weights.
-    """
 
-    def __init__(
+def linked(module: tvm.IRModule, context: Context, device: Device) -> TvmLibrary:
+    """Built and linked as the compile step does it, so it runs on the runtime that ships."""
+    folder, built = tempfile.TemporaryDirectory(), build_library(module, context)
+    path = Path(folder.name, "model.so")
+    with tempfile.TemporaryDirectory() as scratch:
+        built.link(path, Path(scratch), context.linker)
+    library = TvmLibrary(path, context.threads, 1, device, built)
+    weakref.finalize(library, folder.cleanup)
+    return library
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`model_bytes` is the size of all the model's weights."""
+
+    context: Context
+    model_bytes: int = 0
+    device: Device = field(default_factory=Device)
+
+    def compare(
         self,
-        function: tirx.PrimFunc,
-        constants: list[np.ndarray],
-        target: Target,
-        model_bytes: int,
-        device: Device,
-    ) -> None:
-        self.device = device
-        self.library = device.install(
-            tirx.build(function.with_attr("global_symbol", "kernel"), target)
-        )
-        self._kernel = device.timer(self.library, "kernel")
-        own_bytes = max(sum(array.nbytes for array in constants), 1)
-        copies = max(min(min(model_bytes, _PAST_THE_CACHES) // own_bytes, _MOST_COPIES), 1)
-        # Any other device warms a kernel up before it times it, so copies would be wasted.
-        turns = range(copies if device.is_this_cpu else 1)
-        self._constants = itertools.cycle([list(map(device.tensor, constants)) for _ in turns])
+        kernels: Sequence[KernelCode],
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+    ) -> list[float | None]:
+        """Seconds for each kernel, or None if its result is not the first one's.
 
-    def call(self, inputs: _Tensors, outputs: _Tensors) -> float:
-        return self._kernel(*inputs, *next(self._constants), *outputs)
+        `outputs` hold what a kernel finds in its outputs, which shows any place that it skips.
+        """
+        sources, results = self.tensors(inputs), self.tensors(outputs)
+
+        def answer(run: Timer) -> list[np.ndarray]:
+            for result, before in zip(results, outputs, strict=True):
+                result.copyfrom(before)
+            with time_limit():
+                run()
+            return [result.numpy() for result in results]
+
+        with self.timers([Trial(*kernel, sources, results) for kernel in kernels]) as timers:
+            first, *others = timers
+            expected = answer(first)
+            right = [first, *(run for run in others if all(map(_agree, answer(run), expected)))]
+            seconds = dict(zip(right, time_in_rounds(right), strict=True))
+        return [seconds.get(run) for run in timers]
+
+    def tensors(self, arrays: Sequence[np.ndarray]) -> list[tvm.runtime.Tensor]:
+        return list(map(self.device.tensor, arrays))
+
+    @contextmanager
+    def timers(self, trials: Sequence[Trial]) -> Iterator[list[Timer]]:
+        """The trials are the entries of one library, so they share one link and one pool."""
+        names = ["main", *(f"trial{number}" for number in range(1, len(trials)))]
+        builder = relax.BlockBuilder()
+        for name, trial in zip(names, trials, strict=True):
+            self._add_entry(builder, name, trial)
+        plan = self.context.plan.model_copy(update={"vm": "native", "extras": ()})
+        context = replace(self.context.fresh(), passes=(), plan=plan, schedules={}, decoder=None)
+        with linked(builder.get(), context, self.device).entry_timers() as runs:
+            yield [
+                self._timer(runs[name], trial) for name, trial in zip(names, trials, strict=True)
+            ]
+
+    def _add_entry(self, builder: relax.BlockBuilder, name: str, trial: Trial) -> None:
+        """On this CPU the constants are parameters too, so that copies can take turns."""
+        given, embedded = trial.inputs, trial.constants
+        if self.device.is_this_cpu:
+            given, embedded = [*given, *embedded], []
+        parameters = [relax.Var("input", _type_of(tensor)) for tensor in given]
+        constants = (relax.const(array, array.dtype.name) for array in embedded)
+        types = list(map(_type_of, trial.outputs))
+        with builder.function(name, parameters):
+            kernel = builder.add_func(trial.function.without_attr("global_symbol"), "candidate")
+            call = relax.call_tir(
+                kernel, [*parameters, *constants], types if types[1:] else types[0]
+            )
+            builder.emit_func_output(builder.emit(call))
+
+    def _timer(self, run: Callable[..., float], trial: Trial) -> Timer:
+        """Takes turns among copies of the weights, as other layers push them out of the cache."""
+        if not self.device.is_this_cpu:
+            # Any other device warms a kernel up before it times it, so copies would be wasted.
+            return lambda: run(*trial.inputs, *trial.outputs)
+        kernel_bytes = max(sum(array.nbytes for array in trial.constants), 1)
+        count = max(min(min(self.model_bytes, _PAST_THE_CACHES) // kernel_bytes, _MOST_COPIES), 1)
+        copies = itertools.cycle([self.tensors(trial.constants) for _ in range(count)])
+        return lambda: run(*trial.inputs, *next(copies), *trial.outputs)
 
 
-def compare(
-    programs: Sequence[Program | GpuProgram],
-    inputs: Sequence[np.ndarray],
-    outputs: Sequence[np.ndarray],
-) -> list[float | None]:
-    """Seconds for each program, or None if its result is not the first one's.
-
-    `outputs` hold what the program finds in its outputs, which shows any place that it skips.
-    """
-    sources, results = (
-        list(map(programs[0].device.tensor, arrays)) for arrays in (inputs, outputs)
-    )
-
-    def answer(program: Program | GpuProgram) -> list[np.ndarray]:
-        for result, before in zip(results, outputs, strict=True):
-            result.copyfrom(before)
-        with time_limit():
-            program.call(sources, results)
-        return [result.numpy() for result in results]
-
-    expected = answer(programs[0])
-    right = [programs[0], *(p for p in programs[1:] if all(map(_agree, answer(p), expected)))]
-    calls = [lambda program=program: program.call(sources, results) for program in right]
-    seconds = dict(zip(right, time_in_rounds(calls), strict=True))
-    return [seconds.get(program) for program in programs]
+def _type_of(tensor: np.ndarray | tvm.runtime.Tensor) -> relax.TensorType:
+    return relax.TensorType(tuple(tensor.shape), str(tensor.dtype))
 
 
-def time_in_rounds(calls: Sequence[Callable[..., float]]) -> list[float]:
-    """Each call returns its own time. Ratios within a round are steadier than times across them."""
+def time_in_rounds(calls: Sequence[Timer]) -> list[float]:
+    """Ratios within a round are steadier than times across them."""
     medians = np.full((_ROUNDS, len(calls)), np.nan)
     running, deadline = list(range(len(calls))), time.monotonic() + _LONGEST_SECONDS
     for round_index in range(_ROUNDS):

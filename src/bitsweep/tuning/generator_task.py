@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 import numpy as np
 from tvm import tirx
 
-from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
@@ -15,8 +14,7 @@ from bitsweep.compiler.ir.operands import LARGEST_SMALL
 from bitsweep.compiler.ir.plain import PlainCall
 from bitsweep.compiler.passes.generate.emit_kernels import data_of
 from bitsweep.compiler.passes.generate.emit_plain_kernels import plain_call
-from bitsweep.tuning.bench import Program, compare
-from bitsweep.tuning.gpu_bench import GpuProgram
+from bitsweep.tuning.bench import Bench, KernelCode, Trial
 from bitsweep.tuning.records import Candidate, TuningRecord
 from bitsweep.tuning.task import TuningTask
 
@@ -26,11 +24,9 @@ _UNWRITTEN = 77
 class GeneratorTask(TuningTask):
     """Proposes in turn the cost model's next choice, and the one nearest to the best so far."""
 
-    def __init__(
-        self, graph: Graph, call: KernelCall | PlainCall, context: Context, model_bytes: int
-    ) -> None:
-        self._graph, self._call, self._context = graph, call, context
-        self._model_bytes = model_bytes
+    def __init__(self, graph: Graph, call: KernelCall | PlainCall, bench: Bench) -> None:
+        self._graph, self._call, self._bench = graph, call, bench
+        context = bench.context
         self.choices = context.backend.choices(call.kernel, context.passes)
         super().__init__(call.key, call.kernel.label, context.tuned.get(call.key, self.choices[0]))
 
@@ -46,17 +42,13 @@ class GeneratorTask(TuningTask):
         return list(dict.fromkeys(in_turn))[:count]
 
     def measure(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        programs = [self.program(candidate) for candidate in (self.rule, *candidates)]
-        return compare(programs, *self.arguments())
+        kernels = [self._generated(candidate) for candidate in (self.rule, *candidates)]
+        return self._bench.compare(kernels, *self._arguments())
 
-    def program(self, candidate: Candidate) -> Program | GpuProgram:
-        if not self._context.backend.kernels_are_tir:
-            return GpuProgram(*self._generated(candidate), self._context, self.device)
-        return Program(
-            *self._generated(candidate), self._context.target, self._model_bytes, self.device
-        )
+    def untuned_trial(self) -> Trial:
+        return Trial(*self._generated(self.rule), *map(self._bench.tensors, self._arguments()))
 
-    def arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def _arguments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Seeded inputs, and the outputs as the kernel finds them."""
         rng = np.random.default_rng(0)
         if isinstance(self._call, PlainCall):
@@ -79,8 +71,8 @@ class GeneratorTask(TuningTask):
     def function(self, candidate: Candidate) -> tirx.PrimFunc:
         return self._generated(candidate)[0]
 
-    def _generated(self, candidate: Candidate) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
-        backend, choice = self._context.backend, self._choice(candidate)
+    def _generated(self, candidate: Candidate) -> KernelCode:
+        backend, choice = self._bench.context.backend, self._choice(candidate)
         signature, constants = backend.prepare(
             self._call.kernel, choice, data_of(self._graph, self._call)
         )
@@ -90,15 +82,15 @@ class GeneratorTask(TuningTask):
         return self.choices[self.choices.index(candidate)]
 
 
-def generator_tasks(graph: Graph, context: Context) -> dict[str, GeneratorTask]:
+def generator_tasks(graph: Graph, bench: Bench) -> dict[str, GeneratorTask]:
     """By key, for the kernels that have a choice. A plain one must have no dynamic dimension."""
     blocked = KernelCall.all_in(graph)
     plain = filter(None, (plain_call(graph, value) for _, value in graph.calls()))
     static = [call for call in plain if call.kernel.forms == call.kernel.shapes]
-    model_bytes = sum(call.kernel.weight_bytes for call in blocked)
+    bench = replace(bench, model_bytes=sum(call.kernel.weight_bytes for call in blocked))
     calls: list[KernelCall | PlainCall] = [*blocked, *static]
     distinct = {call.key: call for call in calls}.values()
-    tasks = [GeneratorTask(graph, call, context, model_bytes) for call in distinct]
+    tasks = [GeneratorTask(graph, call, bench) for call in distinct]
     return {task.key: task for task in tasks if len(task.choices) > 1}
 
 

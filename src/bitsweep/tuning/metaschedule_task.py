@@ -16,12 +16,11 @@ from tvm import tirx
 from tvm.s_tir import meta_schedule
 from tvm.target import Target
 
-from bitsweep.compiler.context import Context
 from bitsweep.compiler.ir.graph import parameter_types
 from bitsweep.compiler.passes.schedule.schedule_generic import generic_schedule
 from bitsweep.compiler.passes.schedule.use_tuned_schedules import applied, function_key, replayed
 from bitsweep.support.steplog import last_line, log
-from bitsweep.tuning.bench import Program, compare
+from bitsweep.tuning.bench import Bench, KernelCode
 from bitsweep.tuning.records import Candidate, TuningRecord
 from bitsweep.tuning.task import TuningTask
 
@@ -41,9 +40,10 @@ def is_searchable(function: tirx.PrimFunc) -> bool:
 class MetaScheduleTask(TuningTask):
     """The function's last `outputs` arguments are its results."""
 
-    def __init__(self, name: str, function: tirx.PrimFunc, outputs: int, context: Context) -> None:
+    def __init__(self, name: str, function: tirx.PrimFunc, outputs: int, bench: Bench) -> None:
         super().__init__(function_key(function), name, _GENERIC)
-        self._function, self._outputs, self._context = function, outputs, context
+        self._function, self._outputs, self._bench = function, outputs, bench
+        context = self._context = bench.context
         self._target = Target({**context.target.export(), "num-cores": context.threads})
         self._learned = 0
 
@@ -58,19 +58,18 @@ class MetaScheduleTask(TuningTask):
         search.pre_tuning(count, count, search.generate_design_space(), self._database, self._model)
         found = search.generate_measure_candidates() or []
         search.post_tuning()
-        traces = (json.dumps(each.sch.trace.as_json(), default=_plain) for each in found)
+        traces = (json.dumps(option.sch.trace.as_json(), default=_plain) for option in found)
         tried = {record.choice for record in records}
         return [trace for trace in dict.fromkeys(traces) if trace not in tried][:count]
 
     def measure(self, candidates: Sequence[Candidate]) -> list[float | None]:
-        programs = {
-            self.rule: Program(self.function(self.rule), [], self._context.target, 0, self.device)
-        }
+        functions = {self.rule: self.function(self.rule)}
         for candidate in candidates:
             try:
-                programs[candidate] = Program(
-                    self.function(candidate), [], self._context.target, 0, self.device
-                )
+                # One that does not build would take the whole library with it.
+                function = self.function(candidate)
+                tirx.build(function.with_attr("global_symbol", "kernel"), self._context.target)
+                functions[candidate] = function
             except (RuntimeError, ValueError) as error:
                 log.info("%s: a schedule does not build: %s", self.label, last_line(error))
         rng = np.random.default_rng(0)
@@ -79,8 +78,9 @@ class MetaScheduleTask(TuningTask):
             rng.uniform(1, 2 if dtype == "float32" else 127, shape).astype(dtype)
             for shape, dtype in parameter_types(self._function) or ()
         ]
-        times = compare([*programs.values()], arrays[: -self._outputs], arrays[-self._outputs :])
-        seconds = dict(zip(programs, times, strict=True))
+        kernels: list[KernelCode] = [(function, []) for function in functions.values()]
+        times = self._bench.compare(kernels, arrays[: -self._outputs], arrays[-self._outputs :])
+        seconds = dict(zip(functions, times, strict=True))
         return [seconds.get(candidate) for candidate in (self.rule, *candidates)]
 
     def function(self, candidate: Candidate) -> tirx.PrimFunc:

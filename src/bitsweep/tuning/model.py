@@ -1,20 +1,15 @@
 """One model as the tuner sees it: its kernels, their times inside it, and its time as a whole."""
 
-import shutil
-import tempfile
 import time
-import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.emit.vm import build_library
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph, generic_functions, op_name
 from bitsweep.compiler.ir.kernel import Choice
@@ -23,6 +18,7 @@ from bitsweep.results.tuning import WholeModel
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.watchdog import time_limit
+from bitsweep.tuning.bench import Bench, Timer, linked
 from bitsweep.tuning.generator_task import generator_tasks
 from bitsweep.tuning.records import Candidate
 from bitsweep.tuning.task import TuningTask
@@ -43,7 +39,7 @@ class TunedModel:
         searches: Collection[str],
         device: Device | None = None,
     ) -> None:
-        self._device = device or Device()
+        self._bench = Bench(context, device=device or Device())
         self._module, self._context, self._inputs = module, context, inputs
         planned = plan_kernels(module, context.fresh())
         self.operators = [
@@ -54,12 +50,10 @@ class TunedModel:
         self._task_of: dict[str, TuningTask] = {}
         """By a kernel's key, or by a generic function's name."""
         if "generators" in searches:
-            self._task_of.update(generator_tasks(Graph(planned), context))
+            self._task_of.update(generator_tasks(Graph(planned), self._bench))
         if "metaschedule" in searches and context.backend.kernels_are_tir:
             self._add_functions(lower_operators(planned, context.fresh()))
         self.tasks = list(dict.fromkeys(self._task_of.values()))
-        for task in self.tasks:
-            task.device = self._device
 
     def _add_functions(self, module: tvm.IRModule) -> None:
         from bitsweep.tuning.metaschedule_task import MetaScheduleTask, is_searchable
@@ -71,22 +65,13 @@ class TunedModel:
             name = variable.name_hint
             if name in inputs and is_searchable(function):
                 outputs = len(function.params) - inputs[name]
-                task = MetaScheduleTask(name, function, outputs, self._context)
+                task = MetaScheduleTask(name, function, outputs, self._bench)
                 self._task_of[name] = by_key.setdefault(task.key, task)
 
     @cached_property
     def _untuned(self) -> tuple[TvmLibrary, Context]:
         context = self._context.fresh()
-        return self._loaded(context), context
-
-    def _loaded(self, context: Context) -> TvmLibrary:
-        """Built and linked as the compile step does it, so it runs on the runtime that ships."""
-        folder = Path(tempfile.mkdtemp())
-        weakref.finalize(self, shutil.rmtree, folder)
-        library, path = build_library(self._module, context), folder / "model.so"
-        with tempfile.TemporaryDirectory() as scratch:
-            library.link(path, Path(scratch), context.linker)
-        return TvmLibrary(path, context.threads, 1, self._device, library)
+        return linked(self._module, context, self._bench.device), context
 
     def profile(self) -> float:
         """Set each task's time from a run of the untuned model, and return all kernels' time."""
@@ -106,10 +91,10 @@ class TunedModel:
         context = self._context.fresh()
         choices, context.schedules = split_by_search(chosen)
         context.tuned = {**context.tuned, **choices}
-        untuned_library, _ = self._untuned
-        runs = [library.timer(self._inputs) for library in (untuned_library, self._loaded(context))]
+        libraries = self._untuned[0], linked(self._module, context, self._bench.device)
+        runs = [library.timer(self._inputs) for library in libraries]
 
-        def milliseconds(run: Callable[[], float]) -> float:
+        def milliseconds(run: Timer) -> float:
             with time_limit():
                 # The first call brings the weights back into the caches.
                 run()
@@ -132,6 +117,6 @@ def split_by_search(
 ) -> tuple[dict[str, Choice], dict[str, str]]:
     """The generators' choices and MetaSchedule's traces, by key."""
     return (
-        {task.key: each for task, each in chosen.items() if isinstance(each, Choice)},
-        {task.key: each for task, each in chosen.items() if isinstance(each, str) and each},
+        {task.key: choice for task, choice in chosen.items() if isinstance(choice, Choice)},
+        {task.key: trace for task, trace in chosen.items() if isinstance(trace, str) and trace},
     )

@@ -40,12 +40,12 @@ class Search:
     def run(self, budget: Tuning) -> None:
         """Trials that are already in the store count towards the budget."""
         deadline, done = time.monotonic() + budget.seconds, self.trials
-        each = min(max(budget.trials // max(len(self.tasks), 1), 1), _TRIALS_PER_VISIT)
+        per_visit = min(max(budget.trials // max(len(self.tasks), 1), 1), _TRIALS_PER_VISIT)
         progress = Progress(budget.trials, "trials")
         waiting = {task: self._promise(task) for task in self.tasks}
         while waiting and done < budget.trials and time.monotonic() < deadline:
             task = max(waiting, key=waiting.__getitem__)
-            if tried := self._visit(task, min(each, budget.trials - done)):
+            if tried := self._visit(task, min(per_visit, budget.trials - done)):
                 waiting[task], done = self._promise(task), done + tried
                 progress.update(done, f"{max(deadline - time.monotonic(), 0):.0f} s left")
             else:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from bitsweep.runtimes.device import Device
 from bitsweep.tuning.records import Candidate, TuningRecord
 
 _WORTHWHILE_RATIO = 0.98
@@ -20,7 +19,6 @@ class TuningTask(ABC):
     def __init__(self, key: str, label: str, rule: Candidate) -> None:
         self.key, self.label, self.rule = key, label, rule
         self.seconds = 0.0
-        self.device = Device()
 
     @abstractmethod
     def accepts(self, candidate: Candidate) -> bool:
@@ -52,5 +50,5 @@ def standings(records: Sequence[TuningRecord]) -> list[tuple[float, Candidate]]:
     ratios = defaultdict(list)
     for record in records:
         ratios[record.choice].append(record.ratio)
-    means = [(float(np.mean(each)), candidate) for candidate, each in ratios.items()]
+    means = [(float(np.mean(found)), candidate) for candidate, found in ratios.items()]
     return sorted((pair for pair in means if np.isfinite(pair[0])), key=lambda pair: pair[0])

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from bitsweep.compiler.emit.build import context_for, open_model
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.data.inputs import Inputs
+from bitsweep.data.kinds.seeded import SeededSamples
+from bitsweep.results.model import Export
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices, Verdict, WholeModel
 from bitsweep.runtimes.device import Device, on_device
@@ -36,7 +38,6 @@ class _Outcome(NamedTuple):
 def tune_model(
     onnx_path: Path,
     info_path: Path,
-    inputs_path: Path,
     target_path: Path,
     passes: Sequence[str] | PassPlan,
     batch: int,
@@ -55,13 +56,14 @@ def tune_model(
     store = RecordStore(store_folder, conditions, context.backend.stored_choice)
     # What cannot run here is built for the machine that its records come from.
     must_match = ["target", "threads"] + ["cpu"] * (not untimed)
-    notes = store.consult([Path(each) for each in budget.records], must_match)
-    inputs, _ = next(Inputs.read(inputs_path).at_usual_sizes().batches(batch))
+    notes = store.consult(list(map(Path, budget.records)), must_match)
+    # Real inputs would tie the search to the data and its preprocessing.
+    seeded = Inputs(model=Export.read(info_path).model, samples=SeededSamples(items=(0,)))
+    inputs, _ = next(seeded.batches(batch))
     module = open_model(onnx_path, info_path, batch, context)
 
     def tune(device: Device) -> _Outcome:
         require_probed_device(device)
-        device.use_threads(context.threads)
         model = TunedModel(module, context, inputs, budget.searches, device)
         is_measured = not untimed and budget.seconds and budget.trials
         return _search(model, _digest(context.plan), store, budget if is_measured else None)
@@ -96,7 +98,7 @@ def _search(model: TunedModel, passes: str, store: RecordStore, budget: Tuning |
     terminal.info(
         "%d of %d kernels tuned in %d trials", len(chosen), len(model.tasks), search.trials
     )
-    changed = sorted((task.key, str(each)) for task, each in chosen.items() if each != task.rule)
+    changed = sorted((task.key, str(best)) for task, best in chosen.items() if best != task.rule)
     if not changed:
         return _Outcome(search, chosen, untuned_seconds, None)
     subject = _digest(model.operators), passes, _digest(changed)

@@ -22,6 +22,7 @@ class Session:
 
     def __init__(self, machine: Any, program: Program, device: Device) -> None:
         self._machine, self._device, self.main = machine, device, program.main
+        self._program, self._has_run = program, set[str]()
         self._whole = program.launch_range("main")
         self._steps = list(zip(self.main.steps, program.launch_ranges("main"), strict=True))
         if device.probed.emulates_gpu:
@@ -51,6 +52,18 @@ class Session:
     def seconds(self, repeats: int = 1) -> float:
         """Runs `main` as one graph, on what the arena holds."""
         return self._launch(self._whole, repeats)
+
+    def time_entry(self, name: str, *tensors: Any) -> float:
+        """The tensors are its parameters and outputs. They travel only on its first run."""
+        entry, launches = self._program.entries[name], self._program.launch_range(name)
+        if name in self._has_run:
+            return self._launch(launches, _REPEATS)
+        self._has_run.add(name)
+        self.write(entry.buffers, [tensor.numpy() for tensor in tensors])
+        seconds = self._launch(launches)
+        for place, output in zip(entry.outputs, tensors[len(entry.parameters) :], strict=True):
+            output.copyfrom(self.read(place))
+        return seconds
 
     def _launch(self, launches: range, repeats: int = 1) -> float:
         return float(self._call("run_launches", launches.start, len(launches), repeats))

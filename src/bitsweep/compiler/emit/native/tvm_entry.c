@@ -108,6 +108,11 @@ int __tvm_ffi_bitsweep_use_threads(void *self, const TVMFFIAny *arguments, int c
   return 0;
 }
 
+/* Ends the sessions that no call is using. */
+int __tvm_ffi_bitsweep_release(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
+  return unload(), 0;
+}
+
 int __tvm_ffi_bitsweep_run(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
   return run(arguments, count, NULL);
 }
