@@ -11,7 +11,7 @@ from bitsweep.cli import main
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.cuda.discovery import local_gpu
 from bitsweep.runtimes.cuda.emulator import build_driver
-from bitsweep.targets.machine_code import by_cuda_kernel, telling_instructions
+from bitsweep.targets.machine_code import ptx_listing, telling_instructions
 from bitsweep.targets.nvcc import build_image
 from bitsweep.targets.toolchain import require_nvcc
 from helpers.compiling import Compiled, Machine
@@ -95,9 +95,11 @@ def test_each_convolution_has_its_instruction_and_spills_nothing(
     tmp_path, precision, arch, passes, instruction
 ):
     model, _ = quantized(residual_network(), tmp_path, bundled(precision))
-    source = Compiled(model, Machine(cuda=arch), passes).context.program.cuda.source
-    ptx = build_image(source, arch).ptx
-    convolutions = [code for name, code in by_cuda_kernel(ptx).items() if name.startswith("conv")]
+    program = Compiled(model, Machine(cuda=arch), passes).context.program
+    ptx = build_image(program.cuda.source, arch).ptx
+    launchers = {launch.kernel: step.function for step in program.steps for launch in step.launches}
+    listing = ptx_listing(ptx, launchers)
+    convolutions = [code for name, code in listing.items() if name.startswith("conv")]
     found = [{"wgmma", "mma", "dp4a"} & {*telling_instructions(code)} for code in convolutions]
     assert found == [{instruction}] * 5
     (tmp_path / "model.ptx").write_text(ptx)

@@ -7,22 +7,18 @@ import tvm
 
 from bitsweep.measure.peaks import measure_peaks
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes.cuda.probing import find_gpu
 from bitsweep.runtimes.device import Device, on_device
 from bitsweep.runtimes.remote.qemu import runner_program
 from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
 from bitsweep.targets import toolchain
 from bitsweep.targets.cpu_features import required_flags, resolve
 from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
-from bitsweep.targets.nvcc import capability_of, require_arch
 from bitsweep.targets.settings import Llvm, Target
-
-_GPU_WHEN_ABSENT = "sm_90"
 
 
 def probe(target: Target, target_path: Path) -> None:
     toolchain.require_linker(linker := toolchain.linker_of(target))
-    if target.cuda:
-        toolchain.require_nvcc()
     bare = resolve("generic", target.triple)
     reached = ProbedTarget(
         settings=target.model_dump(), llvm=bare, linker=linker, rpc=target.rpc, cuda=target.cuda
@@ -32,10 +28,8 @@ def probe(target: Target, target_path: Path) -> None:
 
 def _probe(target: Target, device: Device) -> ProbedTarget:
     probed = (_remote if target.rpc else _local)(target, device)
-    if target.cuda:
-        _find_gpu(target, probed, device)
-        require_arch(probed.cuda or target.cuda)
-    if not (probed.absent or probed.qemu or probed.cuda):
+    find_gpu(target, probed, device)
+    if probed.has_peaks:
         device.probed = probed
         probed.peaks = measure_peaks(tvm.target.Target(probed.llvm), probed.threads, device)
     return probed
@@ -70,17 +64,3 @@ def _remote(target: Target, device: Device) -> ProbedTarget:
         probed.absent = f"the device at {target.rpc} lacks {missing}"
     probed.device = describe_remote(device, fields)
     return probed
-
-
-def _find_gpu(target: Target, probed: ProbedTarget, device: Device) -> None:
-    gpu = device.gpu()
-    if probed.cuda == "native":
-        probed.cuda = gpu.arch if gpu else _GPU_WHEN_ABSENT
-    if gpu and capability_of(gpu.arch) == capability_of(probed.cuda or ""):
-        probed.device = (probed.device or probed.hardware).model_copy(update={"gpu": gpu.name})
-        return
-    reason = f"the GPU is {gpu.arch}, not {probed.cuda}" if gpu else "no CUDA GPU is attached"
-    if probed.rpc or probed.absent:
-        probed.absent = probed.absent or reason
-    else:
-        probed.emulates_gpu, probed.emulated_inputs = reason, target.emulated_inputs

@@ -126,8 +126,7 @@ def merged(summaries: Sequence[StoredSweep]) -> list[SummaryRow]:
 def machine_of(row: SummaryRow) -> str:
     if not (hardware := row.hardware):
         return str(row.cpu or "")
-    features, threads = len(hardware.vector_features), row.threads or 1
-    name = hardware.gpu or f"{hardware.cpu} ({hardware.cpu_id}; {features} vector features)"
+    name, threads = hardware.full_name, row.threads or 1
     return f"{name}, {threads} threads" if threads > 1 else f"{name}, 1 thread"
 
 

@@ -143,7 +143,7 @@ def _measured(row: Row) -> SummaryRow:
             times.settings.get("threads"),
             len(times.samples_per_round),
         )
-        outcome.cpu = hardware.gpu or hardware.cpu
+        outcome.cpu = hardware.name
         outcome.hardware = hardware
     if times.disturbed:
         remarks.append(

@@ -48,6 +48,15 @@ class ProbedTarget(Result):
     def is_this_cpu(self) -> bool:
         return not (self.cuda or self.rpc or self.qemu)
 
+    @property
+    def is_emulated(self) -> bool:
+        return bool(self.qemu or self.emulates_gpu)
+
+    @property
+    def has_peaks(self) -> bool:
+        """They are measured on a real CPU only."""
+        return not (self.absent or self.qemu or self.cuda)
+
     def timing_conditions(self) -> Document:
         """What a kernel's time depends on."""
         hardware = self.device or describe_hardware()

@@ -17,6 +17,17 @@ class Hardware(BaseModel, frozen=True):
     vector_features: list[str]
     gpu: str | None = None
 
+    @property
+    def name(self) -> str:
+        """Of what computes."""
+        return self.gpu or self.cpu
+
+    @property
+    def full_name(self) -> str:
+        """It also tells CPUs of one name apart."""
+        features = len(self.vector_features)
+        return self.gpu or f"{self.cpu} ({self.cpu_id}; {features} vector features)"
+
 
 @cache
 def _cpu_fields() -> dict[str, str]:

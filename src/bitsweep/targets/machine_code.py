@@ -3,17 +3,14 @@
 import re
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.toolchain import run_tool
 
 _SYMBOL = re.compile(r"^[0-9a-f]+ <(.+)>:$")
-_CUDA_KERNEL = re.compile(
-    r"(?:\.entry|^struct|__global__ void(?: __launch_bounds__\(.*?\))?) (\w+?)_kernel"
-    r"(?:_\d+)?(?:\(|_arguments)"
-)
+_PTX_ENTRY = re.compile(r"\.entry (\w+)\(")
 _TELLING = re.compile(
     r"\b(vpdpbusd|vpdpwssd|v?pmaddubsw|v?pmaddwd|vdpbf16ps|vpopcnt[dq]|vfmadd|v?mulps|v?pmulld"
     r"|[su]dot|usdot|[su]mmla|usmmla|smull|smlal|fmla|vcnt|vpadal|vmull|vfma|vmla|dp4a|wgmma(?=\.mma)|(?<!\.)mma|fma(?=\.rn))"
@@ -42,11 +39,11 @@ def assembly(library: Path, linker: str, kernels: Collection[str]) -> dict[str, 
     return {name: "\n".join(lines[name]) + "\n" for name in kernels if name in lines}
 
 
-def by_cuda_kernel(text: str) -> dict[str, str]:
-    """Cuts CUDA source or PTX by the functions that launch its kernels."""
-    lines, owner = defaultdict(list), ""
-    for line in text.splitlines():
-        if (match := _CUDA_KERNEL.search(line)) and not line.endswith(";"):
-            owner = match[1]
+def ptx_listing(ptx: str, launchers: Mapping[str, str]) -> dict[str, str]:
+    """By function. `launchers` names the one that launches each kernel."""
+    lines, owner = defaultdict(list), None
+    for line in ptx.splitlines():
+        if match := _PTX_ENTRY.search(line):
+            owner = launchers.get(match[1])
         lines[owner].append(line)
-    return {name: "\n".join(own) + "\n" for name, own in lines.items() if name}
+    return {name: "\n".join(code) + "\n" for name, code in lines.items() if name}

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TypedDict
 
 from bitsweep.results.compilation import Compilation, PassTime, Work
+from bitsweep.results.library import read_info
 from bitsweep.results.measurements import KernelTime, Profile
 from bitsweep.support.errors import BitsweepError, nearest
-from bitsweep.targets.machine_code import assembly, by_cuda_kernel, telling_instructions
+from bitsweep.targets.machine_code import assembly, ptx_listing, telling_instructions
 
 
 class InspectedKernel(TypedDict):
@@ -36,7 +37,10 @@ class InspectedRun(TypedDict):
 def _code(folder: Path, compiled: Compilation) -> dict[str, str]:
     ptx = folder / "model.ptx"
     if ptx.exists():
-        return by_cuda_kernel(ptx.read_text())
+        program = read_info(folder / "model.so").program
+        steps = program.steps if program else []
+        launchers = {launch.kernel: step.function for step in steps for launch in step.launches}
+        return ptx_listing(ptx.read_text(), launchers)
     return assembly(folder / "model.so", compiled.settings.get("linker", "g++"), compiled.functions)
 
 

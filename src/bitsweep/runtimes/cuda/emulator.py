@@ -1,6 +1,5 @@
 """Builds a library's CUDA source for this CPU, as a stand-in for NVIDIA's driver."""
 
-import re
 from pathlib import Path
 
 from bitsweep.results.program import Program
@@ -11,7 +10,6 @@ from bitsweep.targets.toolchain import run_tool
 _HEADERS = "threads.h", "language.h", "instructions.h", "driver.h"
 _TOOLKIT_HEADERS = "cuda.h", "cuda_fp16.h", "math_constants.h", "sm_61_intrinsics.h"
 """language.h has what is needed of these."""
-_DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[\];")
 _OPTIONS = (
     *("-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-fno-math-errno", "-w"),
     *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
@@ -25,13 +23,11 @@ def build_driver(program: Program, folder: Path) -> Path:
     kernels = dict.fromkeys(launch.kernel for launch in program.launches)
     for name in _TOOLKIT_HEADERS:
         (folder / name).touch()
-    # C++ cannot spell an array that is sized at launch.
-    source = _DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::shared;", program.cuda.source)
     parts = [
         f"#define BITSWEEP_MOST_SHARED {most_shared_bytes(program.cuda.arch)}",
         *(f'#include "{name}"' for name in _HEADERS),
         *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.cuda.arch) == 90),
-        source,
+        program.cuda.source,
         *(f'bool has_{name} = emulator::add_kernel("{name}", {name});' for name in kernels),
     ]
     (code := folder / "driver.cc").write_text("\n".join(parts))

@@ -53,7 +53,9 @@ class CudaLauncher(Launcher):
         self._guards = {name: fault for name, fault in faults.items() if fault}
         self._hosts, source_by_tvm = _split(lowered_by_tvm, context)
         helpers = (text for kernel in self._kernels.values() for text in kernel.helpers)
-        sources = (kernel.source(f"{name}_kernel") for name, kernel in self._kernels.items())
+        self.sources = {name: k.source(f"{name}_kernel") for name, k in self._kernels.items()}
+        """Of our own kernels, by function."""
+        sources = self.sources.values()
         parts = context.backend.prelude(), *dict.fromkeys(helpers), *sources, source_by_tvm
         self.code = CudaCode(
             arch=context.backend.machine.name,

@@ -26,7 +26,6 @@ from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
 from bitsweep.targets import nvcc
 from bitsweep.targets.gpu_limits import most_shared_bytes
-from bitsweep.targets.machine_code import by_cuda_kernel
 
 _ENTRY = Path(__file__).with_name("tvm_entry.cc")
 _TOOLS = {"use_driver": 1, "run_launches": 3, "read_memory": 3, "write_memory": 3}
@@ -43,6 +42,7 @@ class CudaLibrary(Library):
             launcher = CudaLauncher(functions, context)
             program = self.program = context.program = _planned(calls, weights, launcher)
             self._code = program.cuda = launcher.code
+            self._sources = launcher.sources
             _require_shared_memory(program, self._code.arch)
             self._image = nvcc.build_image(self._code.source, self._code.arch)
             runtime = self._runtime(program, weights, context)
@@ -70,7 +70,9 @@ class CudaLibrary(Library):
         write_text(path.with_suffix(PTX_SUFFIX), self._image.ptx)
 
     def dump_code(self, path: Path, folder: Path) -> None:
-        dump_code(by_cuda_kernel(self._code.source), folder, ".cu")
+        """TVM gives the source of its kernels only as a whole, so `model.cu` has those."""
+        dump_code(self._sources, folder, ".cu")
+        write_text(folder / "model.cu", self._code.source)
 
 
 def _planned(calls: tvm.IRModule, weights: WeightStore, launcher: CudaLauncher) -> Program:
