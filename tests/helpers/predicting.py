@@ -6,6 +6,7 @@ from bitsweep.cli import main
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.data.inputs import Inputs
 from bitsweep.data.settings import Split
+from bitsweep.results.description import describe_library
 from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.library import LibraryInfo, append_info
 from bitsweep.results.task import StatedTask
@@ -29,8 +30,9 @@ def compile_library(folder):
     """Of the folder's model.onnx, described by its check.json."""
     write_result(target := folder / "host.json", {}, _HOST)
     sources = folder / "model.onnx", folder / "model.json", target
-    results = folder / "model.so", folder / "compile.json"
-    compile_model(*sources, None, pass_list("O3"), 1, *results, folder / "check.json")
+    results = folder / "model.code", folder / "compile.json"
+    compile_model(*sources, None, pass_list("O3"), 1, *results)
+    describe_library(folder / "model.code", folder / "check.json", folder / "model.so")
     return folder / "model.so"
 
 

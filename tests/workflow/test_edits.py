@@ -94,6 +94,7 @@ SETTINGS = {
     "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: plan_memory"),
     "precision": lambda project: project.write("precision/mine", INT8),
 }
+ONLY_DESCRIBED = {"task", "classes"}
 
 
 # A quantized row is compiled again for any new calibration, which would hide a stale task.
@@ -106,7 +107,9 @@ def test_one_run_after_an_edit_leaves_nothing_stale(tmp_path, edits, precision):
     before = outcome(project.folder)
     for name, edit in edits.items():
         edit(project)
-        sweep(project.folder, *ARGUMENTS)
+        redone = jobs(sweep(project.folder, *ARGUMENTS))
+        if name in ONLY_DESCRIBED:
+            assert redone["describe"] and not redone.keys() & {"export", "tune", "compile"}, name
         assert not jobs(run(project.folder, "bitsweep", "run", *ARGUMENTS, "--", "-n")), name
         shutil.copytree(project.folder / "config", tmp_path / name / "config")
         # Times never repeat, so the fresh folder takes none.

@@ -127,7 +127,7 @@ np.save("scores", vm["main"](tvm.runtime.tensor(np.load("images.npy"))).numpy())
 
 def test_one_result_file_builds_only_its_combination(folder):
     wanted = RUN.replace("tuned", "O2") + "/latency.json"
-    assert planned(folder, wanted) == {"compile": 1, "verify": 1, "latency": 1}
+    assert planned(folder, wanted) == {"compile": 1, "describe": 1, "verify": 1, "latency": 1}
 
 
 def test_forcing_a_result_reruns_only_it_and_the_report(folder):
@@ -143,17 +143,17 @@ def test_forcing_a_result_reruns_only_it_and_the_report(folder):
         ("baselines=[]", {}),
         (
             "precisions=[fp32,int8,w4a8]",
-            {"quantize": 1, "tune": 1, "compile": 1, "verify": 1, "profile": 1}
+            {"quantize": 1, "tune": 1, "compile": 1, "describe": 1, "verify": 1, "profile": 1}
             | {"latency": 2, "accuracy": 2},
         ),
         (
             "passes=[tuned,O1]",
-            {"compile": 2, "verify": 2, "profile": 2, "latency": 2, "accuracy": 2},
+            {"compile": 2, "describe": 2, "verify": 2, "profile": 2, "latency": 2, "accuracy": 2},
         ),
         (
             "calibration.count=3",
             {"preprocess": 1, "quantize": 1, "quantize_for_onnxruntime": 1, "tune": 1}
-            | {"compile": 1, "verify": 1, "profile": 1, "latency": 2, "accuracy": 2},
+            | {"compile": 1, "describe": 1, "verify": 1, "profile": 1, "latency": 2, "accuracy": 2},
         ),
     ],
 )
@@ -180,14 +180,21 @@ def test_a_missing_step_is_redone_even_if_old_results_follow_it(folder):
         kept.rename(path)
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[::-1]])
-def test_a_damaged_library_is_built_again_whatever_its_time_says(folder, damage):
-    path = folder / RUN / "model.so"
+@pytest.mark.parametrize(
+    ("file", "steps", "damage"),
+    [
+        ("model.so", ["describe"], lambda data: data[:9000]),
+        ("model.so", ["describe"], lambda data: data[::-1]),
+        ("model.code", ["compile", "describe"], lambda data: data[::-1]),
+    ],
+)
+def test_a_damaged_library_is_built_again_whatever_its_time_says(folder, file, steps, damage):
+    path = folder / RUN / file
     kept = path.rename(folder / "kept")
     path.write_bytes(damage(kept.read_bytes()))
     shutil.copystat(kept, path)
     try:
-        rules = dict.fromkeys(["compile", "verify", "profile", "latency", "accuracy"], 1)
+        rules = dict.fromkeys([*steps, "verify", "profile", "latency", "accuracy"], 1)
         assert planned(folder) == {**rules, **REPORTING}
     finally:
         kept.replace(path)

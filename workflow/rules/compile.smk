@@ -1,23 +1,46 @@
+from bitsweep.sweep.workflow.resources import compiling_share
+
+COMPILING_THREADS, COMPILING_PROCESSES = compiling_share(workflow, SWEEP)
+
+
 rule compile:
     input:
         onnx=source_onnx,
         info=paths.MODEL_INFO,
-        # The library describes its task and preprocessing as these inputs do.
-        inputs=paths.CHECK.output,
         target=paths.PROBE.output,
         choices=tuned_choices,
     output:
-        library=paths.COMPILE.output,
+        code=paths.COMPILE.output,
         result=paths.COMPILE_RESULT,
     log:
         paths.COMPILE.log,
     conda:
         CONDA
+    threads: COMPILING_THREADS
     resources:
         **needs("compile"),
+        processes=COMPILING_PROCESSES,
     params:
         passes=pass_plan,
         dump_ir=SWEEP.dump_ir,
         code=code_key("compiler.emit.build"),
     script:
         "../scripts/compile.py"
+
+
+rule describe:
+    input:
+        code=paths.COMPILE.output,
+        inputs=paths.CHECK.output,
+    output:
+        library=paths.DESCRIBE.output,
+    log:
+        paths.DESCRIBE.log,
+    conda:
+        CONDA
+    resources:
+        **needs("light"),
+    params:
+        code=code_key("results.description"),
+    script:
+        "../scripts/describe.py"

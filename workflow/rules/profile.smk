@@ -1,6 +1,6 @@
 rule profile:
     input:
-        library=paths.COMPILE.output,
+        library=paths.DESCRIBE.output,
         compiled=paths.COMPILE_RESULT,
         verified=paths.VERIFY.output,
         inputs=paths.CHECK.output,

@@ -1,6 +1,6 @@
 rule verify:
     input:
-        library=paths.COMPILE.output,
+        library=paths.DESCRIBE.output,
         float_onnx=paths.EXPORT.output,
         onnx=source_onnx,
         inputs=paths.CHECK.output,

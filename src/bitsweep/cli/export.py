@@ -16,7 +16,7 @@ from bitsweep.support.files import file_digest
 from bitsweep.support.owned_files import is_empty, owned_files, writing_set
 from bitsweep.sweep.workflow import paths
 
-_LIBRARY = Path(paths.COMPILE.output)
+_LIBRARY = Path(paths.DESCRIBE.output)
 _DEPTH = len(_LIBRARY.parts) - 1
 _KIND = "export"
 

@@ -50,6 +50,10 @@ class Context:
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     why_no_generation: str = DecoderGraph().why_not
     linker: str = "g++"
+    cache_folder: Path | None = None
+    """Where machine code is kept for other compilations."""
+    processes: int = 1
+    """How many generate machine code at once."""
     program: Program | None = None
 
     @property

@@ -1,10 +1,12 @@
 """A program's constants as one block of bytes, which a library embeds."""
 
+import ctypes
 import hashlib
 import mmap
+from math import prod
 from pathlib import Path
+from typing import BinaryIO
 
-import numpy as np
 import tvm
 
 from bitsweep.results.program import Program
@@ -31,7 +33,7 @@ class WeightStore:
 
     def offset_of(self, tensor: tvm.runtime.Tensor) -> int:
         if tensor not in self._offsets:
-            data = tensor.numpy().ravel().view(np.uint8)
+            data = bytes_in(tensor)
             digest = hashlib.sha256(data).digest()
             if digest not in self._by_digest:
                 self._by_digest[digest] = self.size, tensor
@@ -41,11 +43,22 @@ class WeightStore:
 
     def write(self, folder: Path) -> None:
         with (folder / WEIGHTS_FILE).open("wb") as file:
-            file.write(WEIGHTS_MARK.encode())
-            for offset, tensor in self._by_digest.values():
-                file.seek(offset)
-                file.write(tensor.numpy().tobytes())
+            self.write_into(file, 0)
             file.truncate(self.size)
+
+    def write_into(self, file: BinaryIO, start: int) -> None:
+        """The gaps between the tensors are left as they are."""
+        file.seek(start)
+        file.write(WEIGHTS_MARK.encode())
+        for offset, tensor in self._by_digest.values():
+            file.seek(start + offset)
+            file.write(bytes_in(tensor))
+
+
+def bytes_in(tensor: tvm.runtime.Tensor) -> memoryview:
+    """A view, which the tensor must outlive."""
+    size = prod(tensor.shape) * tvm.DataType(str(tensor.dtype)).itemsize
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()))
 
 
 def copy_weights(library: Path, program: Program, folder: Path) -> None:

@@ -104,6 +104,16 @@ def append_info(library: Path, info: LibraryInfo) -> None:
         file.write(packed + _END.pack(len(packed), _MARK))
 
 
+def code_bytes(library: Path) -> int:
+    """Where its info starts."""
+    with library.open("rb") as file:
+        end = file.seek(-_END.size, os.SEEK_END)
+        size, mark = _END.unpack(file.read())
+    if mark != _MARK or size > end:
+        raise ValueError("no mark")
+    return int(end - size)
+
+
 def has_info(library: Path) -> bool:
     with library.open("rb") as file:
         file.seek(max(0, library.stat().st_size - len(_MARK)))
@@ -118,12 +128,8 @@ def read_info(library: Path) -> LibraryInfo:
         raise BitsweepError(f"{library} is not compiled yet. `bitsweep compile` makes its library.")
     try:
         with library.open("rb") as file:
-            file.seek(-_END.size, os.SEEK_END)
-            size, mark = _END.unpack(file.read())
-            if mark != _MARK:
-                raise ValueError("no mark")
-            file.seek(-_END.size - size, os.SEEK_END)
-            text = zlib.decompress(file.read(size))
+            file.seek(code_bytes(library))
+            text = zlib.decompress(file.read()[: -_END.size])
         # The first release stored no digest, under the same format number.
         if "code_digest" not in json.loads(text):
             raise BitsweepError(

@@ -72,7 +72,7 @@ class Row(RowName):
         """The steps that make the file that it runs, where that is not ONNX."""
         if not self.is_baseline:
             tuning = [paths.TUNE] if self.is_tuned else []
-            return [*tuning, paths.COMPILE, paths.VERIFY, paths.PROFILE]
+            return [*tuning, paths.COMPILE, paths.DESCRIBE, paths.VERIFY, paths.PROFILE]
         match BASELINES[self.runtime].reads:
             case "torch":
                 return [paths.EXPORT_TORCH]
@@ -97,7 +97,7 @@ class Row(RowName):
         return self.path((self._quantizing() or paths.EXPORT).output)
 
     def artifact_file(self) -> str:
-        built = self.files(paths.COMPILE) + self.files(paths.EXPORT_TORCH) + self.files(paths.GGUF)
+        built = self.files(paths.DESCRIBE) + self.files(paths.EXPORT_TORCH) + self.files(paths.GGUF)
         if not built and self.is_file and not self._quantizing():
             return self.path(self._originals()[-1].output)
         return built[0] if built else self.source_onnx()

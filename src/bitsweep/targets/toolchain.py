@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from bitsweep.support.errors import BitsweepError
@@ -61,3 +62,13 @@ def run_tool(command: Sequence[str | Path]) -> str:
         cause = next((line for line in lines if "error" in line.lower()), lines[-1])
         raise BitsweepError(f"{Path(command[0]).name} failed: {cause}")
     return done.stdout
+
+
+def run_binutil(linker: str, tool: str, *arguments: str | Path) -> str:
+    """Runs the objcopy, nm or ar that goes with a C++ compiler."""
+    return run_tool([_binutil_of(linker, tool), *arguments])
+
+
+@cache
+def _binutil_of(linker: str, tool: str) -> str:
+    return run_tool([linker, f"-print-prog-name={tool}"]).strip()

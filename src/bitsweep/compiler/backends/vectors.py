@@ -14,7 +14,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
-from bitsweep.compiler.ir.graph import OPAQUE_PATTERN
+from bitsweep.compiler.ir.graph import GENERATED, OPAQUE_PATTERN
 
 Index: TypeAlias = Expr | int
 
@@ -27,12 +27,18 @@ def prim_func() -> Iterator[IRBuilder]:
     """Open a PrimFunc that TVM will neither fuse nor schedule. Call `.get()` after the block."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": OPAQUE_PATTERN})
+        T.func_attr({GENERATED: True})
         yield builder
 
 
-def body() -> AbstractContextManager[None]:
+@contextmanager
+def body() -> Iterator[None]:
     """The block after the arguments. RewriteDataflowReshape crashes on a function without one."""
-    return T.sblock("root")
+    with T.sblock("root"):
+        # Unless they are stated, TVM works them out at length, only to drop them for a root block.
+        T.reads([])
+        T.writes([])
+        yield
 
 
 def argument(name: str, count: int, dtype: str) -> Buffer:

@@ -18,7 +18,6 @@ from bitsweep.compiler.settings import PassPlan
 from bitsweep.graph.external import load_model
 from bitsweep.results import library
 from bitsweep.results.compilation import Compilation
-from bitsweep.results.inputs import DrawnInputs
 from bitsweep.results.model import Export
 from bitsweep.results.program import remove_companions
 from bitsweep.results.record import Document
@@ -53,15 +52,17 @@ def compile_model(
     batch: int,
     library_path: Path,
     result_path: Path,
-    inputs_path: Path | None = None,
     dump_ir: bool = False,
+    cache_folder: Path | None = None,
+    processes: int = 1,
 ) -> None:
-    """The library describes its task and preprocessing as `inputs_path` does, if it is given."""
+    """The library describes its model as the export does, until `describe_library` says more."""
     started, probed = time.monotonic(), ProbedTarget.read(target_path)
     context, dumps = context_for(probed, passes), library_path.with_name("ir")
     shutil.rmtree(dumps, ignore_errors=True)
     remove_companions(library_path)
     context.dump_folder = dumps if dump_ir else None
+    context.cache_folder, context.processes = cache_folder, processes
     if choices_path:
         tuned = Choices.read(choices_path)
         context.tuned = {
@@ -75,7 +76,7 @@ def compile_model(
             log.info("%s: %s; %s", entry.operator, entry.implementation, entry.reason)
     with atomically(library_path) as partial, tempfile.TemporaryDirectory() as scratch:
         built.link(partial, Path(scratch), probed.linker)
-        info = _library_info(info_path, inputs_path, probed, batch, context)
+        info = _library_info(info_path, probed, batch, context)
         info.watched, info.program = built.watched, built.program
         info.code_digest = library.code_digest(partial, partial.stat().st_size)
         library.append_info(partial, info)
@@ -91,20 +92,15 @@ def compile_model(
 
 
 def _library_info(
-    info_path: Path,
-    inputs_path: Path | None,
-    probed: ProbedTarget,
-    batch: int,
-    context: Context,
+    info_path: Path, probed: ProbedTarget, batch: int, context: Context
 ) -> library.LibraryInfo:
     exported = Export.read(info_path)
-    drawn = DrawnInputs.read(inputs_path) if inputs_path else None
     return library.LibraryInfo(
-        model=drawn.inputs.model if drawn else exported.model,
-        tokenizer=(drawn and drawn.tokenizer) or exported.tokenizer,
+        model=exported.model,
+        tokenizer=exported.tokenizer,
         decoder=context.decoder,
         why_no_generation=None if context.decoder else context.why_no_generation,
-        preprocessing=(drawn.inputs if drawn else exported.model).preprocessing,
+        preprocessing=exported.model.preprocessing,
         batch=batch,
         passes=context.passes,
         target=library.Requirements(**dict(probed)),

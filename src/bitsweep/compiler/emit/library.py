@@ -38,8 +38,10 @@ class Library(ABC):
 
     def link(self, path: Path, scratch: Path, linker: str) -> None:
         addons = list(map(str, self.object_files(scratch)))
+        # TVM gives these options only to a file whose name ends in .so.
+        options = ["-shared", "-fPIC"]
         self.executable.export_library(
-            str(path), cc=linker, addons=addons, workspace_dir=str(scratch)
+            str(path), cc=linker, addons=addons, workspace_dir=str(scratch), options=options
         )
 
     @abstractmethod

@@ -16,6 +16,8 @@ from bitsweep.program.entries import entries_of
 
 OPAQUE_PATTERN = 8
 """As a function's `op_pattern`, it keeps TVM from fusing the function."""
+GENERATED = "bitsweep.generated"
+"""The attribute of a function that one of our generators wrote."""
 
 
 def op_name(value: Expr | None) -> str:

@@ -67,6 +67,18 @@ def rule_resources(
     return mark | {name: partial(value, name, request) for name, request in asked.items()}
 
 
+def compiling_share(workflow: Any, sweep: Sweep) -> tuple[int, int]:
+    """The threads that a compile step books, and the processes that it may start.
+
+    For about half its time it runs only one, so it may start twice as many as it books.
+    """
+    if is_on_cluster(workflow):
+        return 1, 1
+    libraries = sum(not row.is_baseline for row in sweep.rows())
+    threads = max(workflow.cores // max(libraries, 2), 1)
+    return threads, min(2 * threads, workflow.cores)
+
+
 def require_names_for_a_cluster(sweep: Sweep) -> None:
     axes = sweep.axes
     for name in (*axes.models, *axes.targets, *axes.precisions, *axes.passes):

@@ -3,17 +3,14 @@
 TVM would serialize them with the machine, and copy them three times as it loads that.
 """
 
-from pathlib import Path
-
 import tvm
 from tvm import relax, tirx
 from tvm.ir import Call, Expr, GenericConst, GlobalVar, Var
 
-from bitsweep.compiler.emit.objects import compile_object
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.markers import WEIGHT_FUNCTION
 from bitsweep.program.tables import braced
-from bitsweep.program.weights import WEIGHTS_SYMBOL, WeightStore, embedding
+from bitsweep.program.weights import WEIGHTS_SYMBOL, WeightStore, bytes_in
 
 _FEWEST_BYTES = 2**14
 """The virtual machine keeps smaller ones itself, as looking one up is a call at every run."""
@@ -42,29 +39,24 @@ class MappedConstants:
         if not (isinstance(value, GenericConst) and isinstance(value.ty, relax.TensorType)):
             return value
         tensor = value.value
-        if tensor not in self._weights and tensor.numpy().nbytes < _FEWEST_BYTES:
+        if tensor not in self._weights and bytes_in(tensor).nbytes < _FEWEST_BYTES:
             return value
         key = self._weights.offset_of(tensor), tuple(tensor.shape), str(tensor.dtype)
         number = tirx.const(self._numbers.setdefault(key, len(self._numbers)), "int64")
         return graph.emit(Call(relax.ExternFunc(WEIGHT_FUNCTION), [number], ty_args=[value.ty]))
 
-    def object_file(self, folder: Path, compiler: str) -> Path:
-        """With all the weights, and the function that gives a constant by its number."""
+    def source(self) -> str:
+        """C for the function that gives a constant by its number."""
         shapes, tensors = [], []
         for number, (offset, shape, dtype) in enumerate(self._numbers):
             kind = tvm.DataType(dtype)
             shapes.append(f"static int64_t shape{number}[] = {braced(*shape, 0)};")
-            place = f"{WEIGHTS_SYMBOL} + {offset}", braced("kDLCPU", 0)
+            place = f"(char *){WEIGHTS_SYMBOL} + {offset}", braced("kDLCPU", 0)
             layout = len(shape), braced(kind.type_code, kind.bits, 1), f"shape{number}"
             tensors.append(braced(*place, *layout) + ",")
         table = "\n".join([*shapes, "static DLTensor TENSORS[] = {", *tensors, "{0}};"])
-        self._weights.write(folder)
-        source = folder / "weights.c"
-        source.write_text(
-            f"""\
+        return f"""\
 #include <tvm/ffi/c_api.h>
-{embedding(WEIGHTS_SYMBOL, self._weights.alignment)}
-extern char {WEIGHTS_SYMBOL}[] __attribute__((visibility("hidden")));
 {table}
 int __tvm_ffi_{WEIGHT_FUNCTION}(void *self, const TVMFFIAny *number, int count, TVMFFIAny *found) {{
   found->type_index = kTVMFFIDLTensorPtr;
@@ -72,5 +64,3 @@ int __tvm_ffi_{WEIGHT_FUNCTION}(void *self, const TVMFFIAny *number, int count, 
   return 0;
 }}
 """
-        )
-        return compile_object(compiler, source, folder)

@@ -6,13 +6,15 @@ from pathlib import Path
 import tvm
 from tvm import relax
 from tvm.relax import vm_build
-from tvm.target import Target
 
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit import lowering
 from bitsweep.compiler.emit.library import Library, generating_code
+from bitsweep.compiler.emit.native import weight_section
 from bitsweep.compiler.emit.native.constants import MappedConstants
+from bitsweep.compiler.emit.native.kernels import compile_kernels, join_objects
 from bitsweep.compiler.emit.native.launcher import ALIGNMENT, HEADERS, CpuLauncher, tables
-from bitsweep.compiler.emit.objects import compile_object
+from bitsweep.compiler.emit.objects import compile_cached_object, compile_object
 from bitsweep.compiler.emit.wrappers import call_entry, dimensions_of, wrap_entry, wrap_tool
 from bitsweep.compiler.ir.dumps import dump_code
 from bitsweep.compiler.ir.markers import THREADS_FUNCTION, TIMED, TWIN
@@ -20,7 +22,6 @@ from bitsweep.compiler.pipeline import lower_to_machine
 from bitsweep.program.entries import state_allocators
 from bitsweep.program.planner import plan_program
 from bitsweep.program.sizes import NotStraightError
-from bitsweep.program.tables import TABLES_FILE
 from bitsweep.program.weights import WeightStore
 from bitsweep.results.program import KERNELS_FILE, LINKAGE_FILE, Linkage, Program
 from bitsweep.results.target import ProbedTarget
@@ -28,16 +29,13 @@ from bitsweep.support.steplog import log
 from bitsweep.targets.machine_code import assembly
 
 _ENTRY = Path(__file__).with_name("tvm_entry.c")
-_TVM_OBJECT = "lib0.o"
-_NO_KERNELS = b"!<arch>\n"
-"""An empty archive, which links as an object would, for a model that only passes tensors on."""
 
 
 class CpuLibrary(Library):
     def __init__(self, calls: tvm.IRModule, context: Context) -> None:
-        self._context, weights = context, WeightStore(ALIGNMENT)
-        self._constants = MappedConstants(weights)
-        self.program = _planned(calls, context, weights)
+        self._context, self._weights = context, WeightStore(ALIGNMENT)
+        self._constants = MappedConstants(self._weights)
+        self.program = _planned(calls, context, self._weights)
         self.watched = TWIN if self.program or context.plan.vm == "compiled" else "main"
         module = _with_allocators(calls)
         for name, function in _wrappers(calls, self.program).items():
@@ -45,30 +43,56 @@ class CpuLibrary(Library):
         # Compiled code does not find the C functions of its own library.
         if context.plan.vm != "compiled":
             module = self._constants.taken_from(module)
-        self.executable = _machine(module, context)
+        lowered = lower_to_machine(module, context)
+        with generating_code(context):
+            machine, functions = _machine_and_functions(lowered, context)
+            self._kernels = compile_kernels(functions, context)
+            # It stands for the library, in which the machine finds its kernels.
+            empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(context.target), "kernels")
+            linked = relax._ffi_api.VMLink(machine, context.target, empty, [], {})
+        self.executable = relax.VMExecutable(linked)
 
     @classmethod
     def in_process(cls, calls: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
-        return _machine(_with_allocators(calls), context)
+        lowered = lower_to_machine(_with_allocators(calls), context)
+        with generating_code(context):
+            machine, functions = _machine_and_functions(lowered, context)
+            return vm_build._vmlink(machine, context.target, functions, lowering.PIPELINE)
 
     def object_files(self, folder: Path) -> list[Path]:
-        # Without a program, the runtime only lends its threads to the machine's kernels.
-        source, threads = tables(self.program or Program(entries={})), self._context.threads
-        (folder / TABLES_FILE).write_text(f"{source}enum {{ COMPILED_THREADS = {threads} }};\n")
         for header in HEADERS:
             shutil.copy(header, folder)
-        compiler = self._context.linker
-        weights = self._constants.object_file(folder, compiler)
-        return [weights, compile_object(compiler, _ENTRY, folder)]
+        compiler, source = self._context.linker, folder / "model.c"
+        source.write_text(self._model_source())
+        model = compile_object(compiler, source, folder)
+        weight_section.make_read_only(model, compiler)
+        runtime = compile_cached_object(
+            compiler, _ENTRY, HEADERS, folder, self._context.cache_folder
+        )
+        join_objects(self._kernels, compiler, folder / KERNELS_FILE)
+        return [model, runtime, folder / KERNELS_FILE]
+
+    def _model_source(self) -> str:
+        # Without a program, the runtime only lends its threads to the machine's kernels.
+        return f"""\
+#define _GNU_SOURCE
+#define SYMBOL_PREFIX ""
+{tables(self.program or Program(entries={}))}
+__attribute__((visibility("hidden"))) const Program *const MODEL_PROGRAM = &PROGRAM;
+__attribute__((visibility("hidden"))) const int COMPILED_THREADS = {self._context.threads};
+{self._constants.source()}
+{weight_section.reservation(self._weights)}"""
+
+    def link(self, path: Path, scratch: Path, linker: str) -> None:
+        super().link(path, scratch, linker)
+        weight_section.fill(path, self._weights)
 
     def write_companions(
         self, path: Path, scratch: Path, digest: str, probed: ProbedTarget
     ) -> None:
         if not self.program:
             return
-        kernels = scratch / _TVM_OBJECT
-        code = kernels.read_bytes() if kernels.exists() else _NO_KERNELS
-        path.with_name(KERNELS_FILE).write_bytes(code)
+        shutil.copy(scratch / KERNELS_FILE, path.with_name(KERNELS_FILE))
         runtime = {header.name: header.read_text() for header in HEADERS}
         Linkage(
             settings={}, code_digest=digest, linker=probed.linker, qemu=probed.qemu, runtime=runtime
@@ -107,8 +131,8 @@ def _wrappers(calls: tvm.IRModule, program: Program | None) -> dict[str, relax.F
         seconds = relax.TensorType([len(program.main.steps)], "float64")
         values = call_entry(builder, main, program, "main", "bitsweep_time", seconds)
         builder.emit_func_output(values[-1])
-    lowering = relax.transform.CallTIRRewrite(), relax.transform.LowerAllocTensor()
-    lowered = tvm.transform.Sequential(lowering)(builder.get())
+    passes = relax.transform.CallTIRRewrite(), relax.transform.LowerAllocTensor()
+    lowered = tvm.transform.Sequential(passes)(builder.get())
     functions = {
         var.name_hint: relax.utils.copy_with_new_vars(function)
         for var, function in lowered.functions_items()
@@ -116,22 +140,20 @@ def _wrappers(calls: tvm.IRModule, program: Program | None) -> dict[str, relax.F
     return {**functions, TWIN: main.with_attr("global_symbol", TWIN)}
 
 
-def _machine(calls: tvm.IRModule, context: Context) -> tvm.runtime.Executable:
-    lowered = lower_to_machine(calls, context)
-    with generating_code(context):
-        if context.plan.vm == "compiled":
-            return _build_with_bytecode_twin(lowered, context.target)
-        return relax.build(lowered, context.target, relax_pipeline=None)
-
-
-def _build_with_bytecode_twin(lowered: tvm.IRModule, target: Target) -> tvm.runtime.Executable:
-    """Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights."""
-    twin, builder = vm_build._filter_tir(lowered) or tvm.IRModule(), relax.ExecBuilder()
-    twin[TWIN] = lowered["main"].with_attr("global_symbol", TWIN)
-    if THREADS_FUNCTION in lowered:
-        # It calls the library's C, which only bytecode can.
-        lowered, twin[THREADS_FUNCTION] = lowered.clone(), lowered[THREADS_FUNCTION]
-        del lowered[THREADS_FUNCTION]
-    vm_build._vmcodegen(builder, twin, "bytecode")
-    functions = vm_build._filter_tir(vm_build._vmcodegen(builder, lowered, "compiled"))
-    return vm_build._vmlink(builder, target, functions)
+def _machine_and_functions(
+    lowered: tvm.IRModule, context: Context
+) -> tuple[relax.ExecBuilder, tvm.IRModule]:
+    """The virtual machine's program, and the TIR that it calls."""
+    machine = relax.ExecBuilder()
+    if context.plan.vm == "compiled":
+        # Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights.
+        twin = vm_build._filter_tir(lowered) or tvm.IRModule()
+        twin[TWIN] = lowered["main"].with_attr("global_symbol", TWIN)
+        if THREADS_FUNCTION in lowered:
+            # It calls the library's C, which only bytecode can.
+            lowered, twin[THREADS_FUNCTION] = lowered.clone(), lowered[THREADS_FUNCTION]
+            del lowered[THREADS_FUNCTION]
+        vm_build._vmcodegen(machine, twin, "bytecode")
+    mode = "compiled" if context.plan.vm == "compiled" else "bytecode"
+    rest = vm_build._vmcodegen(machine, lowered, mode)
+    return machine, vm_build._filter_tir(rest) or tvm.IRModule()

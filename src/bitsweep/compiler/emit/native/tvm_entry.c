@@ -3,8 +3,11 @@
 #include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
-#define SYMBOL_PREFIX ""
-#include "program.h"
+#include "session.h"
+
+/* All that depends on the model is in another object, so that this one is compiled only once. */
+extern __attribute__((visibility("hidden"))) const Program *const MODEL_PROGRAM;
+extern __attribute__((visibility("hidden"))) const int COMPILED_THREADS;
 
 typedef struct Idle { Session *session; pid_t process; struct Idle *next; } Idle;
 static Idle *idle;
@@ -41,7 +44,7 @@ static Idle *borrow(void) {
   pthread_mutex_unlock(&turn);
   if (own && own->process == getpid()) return own;
   if (own) discard(own);
-  if ((own = malloc(sizeof(Idle))) && (own->session = session_open(&PROGRAM, threads)))
+  if ((own = malloc(sizeof(Idle))) && (own->session = session_open(MODEL_PROGRAM, threads)))
     return own->process = getpid(), own;
   free(own);
   fail("MemoryError", "the system gives the model no memory or no threads");

@@ -1,0 +1,34 @@
+"""TVM's lowering of TIR, without the passes that our own kernels do not need."""
+
+import tvm
+from tvm import tirx
+from tvm.ir.transform import Pass, PassContext
+
+from bitsweep.compiler.ir.graph import GENERATED
+
+PIPELINE = "bitsweep"
+"""Its name, for `tirx.build`."""
+_NEVER = ["tirx.AnnotateEntryFunc"]
+"""It would export a function that is compiled alone as `main` too."""
+_NOT_FOR_GENERATED = ["s_tir.CompactBufferAllocation"]
+"""A generator sizes its own buffers, and finding each one's extent is half of all lowering."""
+
+
+def _pipeline() -> tuple[Pass, ...]:
+    standard, *finishing = tirx.get_tir_pipeline("default")
+
+    def lower(module: tvm.IRModule, outer: PassContext) -> tvm.IRModule:
+        generated = tirx.transform.Filter(lambda function: GENERATED in function.attrs)
+        others = tirx.transform.Filter(lambda function: GENERATED not in function.attrs)
+        lowered = tvm.IRModule(attrs=module.attrs)
+        for select, skipped in ((generated, _NOT_FOR_GENERATED), (others, [])):
+            disabled = [*outer.disabled_pass, *_NEVER, *skipped]
+            if (selected := select(module)).functions:
+                with PassContext(outer.opt_level, list(outer.required_pass), disabled):
+                    lowered.update(standard(selected))
+        return lowered
+
+    return tvm.transform.module_pass(lower, opt_level=0, name="LowerTir"), *finishing
+
+
+tirx.register_tir_pipeline(PIPELINE, _pipeline)
