@@ -80,7 +80,11 @@ class Part:
     """Stands for a flat buffer from one of its elements on."""
 
     def __init__(self, whole: Buffer, start: Index) -> None:
-        self.whole, self.start, self.dtype = whole, start, whole.dtype
+        if isinstance(whole, Part):
+            whole, start = whole.whole, whole.start + start
+        self.whole: Buffer = whole
+        self.start: Index = start
+        self.dtype = whole.dtype
 
     def __getitem__(self, at: Index) -> Expr:
         if isinstance(at, tirx.Ramp):
@@ -129,6 +133,14 @@ def join(vectors: Sequence[Expr]) -> Expr:
     """Concatenate vectors, or scalars."""
     lanes = list(range(sum(map(lanes_of, vectors))))
     return vectors[0] if len(vectors) == 1 else tirx.Shuffle(list(vectors), lanes)
+
+
+def split(vector: Expr, lanes: int) -> list[Expr]:
+    """Cut a vector that is held into some of so many lanes."""
+    starts = range(0, lanes_of(vector), lanes)
+    if len(starts) == 1:
+        return [vector]
+    return [tirx.Shuffle([vector], list(range(at, at + lanes))) for at in starts]
 
 
 def round_to_int32(value: Expr, has_instruction: bool) -> Expr:
