@@ -1,5 +1,6 @@
 """Softmax, layer norm and RMS norm, over the channels of each pixel."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import add
@@ -16,18 +17,18 @@ from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctio
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.operators.normalize import PATTERN, Normalize
-from bitsweep.compiler.ir.kernel import Kernel
+from bitsweep.compiler.ir.kernel import AnyOperator, Kernel
 from bitsweep.compiler.ir.layout import Layout
 
-_Blocks = Callable[[V.Index], Expr]
+Blocks = Callable[[V.Index], Expr]
 """One pixel's value in each channel block."""
 
 
 @dataclass(frozen=True)
-class _Channels:
+class Channels:
     layout: Layout
 
-    def reduce(self, values: _Blocks, combine: Callable[..., Expr], neutral: float) -> Expr:
+    def reduce(self, values: Blocks, combine: Callable[..., Expr], neutral: float) -> Expr:
         """Every lane of the result holds the reduction over all channels."""
         size = self.layout.block
         whole, tail = divmod(self.layout.channels, size)
@@ -39,12 +40,12 @@ class _Channels:
             total.set(combine(total.get(), tirx.Shuffle([V.held(values(whole)), filler], lanes)))
         return V.across_lanes(total, combine)
 
-    def mean(self, values: _Blocks) -> Expr:
+    def mean(self, values: Blocks) -> Expr:
         total = self.reduce(values, add, 0)
         return V.held(total / V.splat(self.layout.channels, "float32", self.layout.block))
 
 
-def _layer_norm(channels: _Channels, read: _Blocks, op: Normalize) -> _Blocks:
+def _layer_norm(channels: Channels, read: Blocks, op: Normalize) -> Blocks:
     is_centred = op.function == "layer_norm"
     mean = channels.mean(read) if is_centred else V.splat(0, "float32", channels.layout.block)
 
@@ -56,7 +57,7 @@ def _layer_norm(channels: _Channels, read: _Blocks, op: Normalize) -> _Blocks:
     return lambda block: (read(block) - mean) * gain
 
 
-def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
+def _softmax(channels: Channels, read: Blocks) -> Blocks:
     largest, lanes = channels.reduce(read, tirx.Max, -np.inf), channels.layout.block
     powers = T.alloc_buffer((channels.layout.blocks * lanes,), "float32")
     with T.serial(channels.layout.blocks) as block:
@@ -71,15 +72,17 @@ def _softmax(channels: _Channels, read: _Blocks) -> _Blocks:
     return lambda block: V.load(powers, block * lanes, lanes) * gain
 
 
-class Normalization(RowAlgorithm[Normalize]):
-    operator = Normalize
-    patterns = (PATTERN,)
+class OverChannels(RowAlgorithm[AnyOperator]):
+    """One that reduces over all the channels of each pixel."""
 
-    def choices(self, kernel: Kernel[Normalize]) -> Iterator[Ranked[RowChunks]]:
+    @abstractmethod
+    def result(self, channels: Channels, read: Blocks, op: AnyOperator) -> Blocks: ...
+
+    def choices(self, kernel: Kernel[AnyOperator]) -> Iterator[Ranked[RowChunks]]:
         yield 1, RowChunks(self.name, min(self.threads, kernel.dst.pixels))
 
-    def emit(self, writer: Writer, kernel: Kernel[Normalize], choice: RowChunks) -> None:
-        src, op, channels = kernel.src, kernel.op, _Channels(kernel.src)
+    def emit(self, writer: Writer, kernel: Kernel[AnyOperator], choice: RowChunks) -> None:
+        src, dst = kernel.src, kernel.dst
         pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
         with V.tasks(chunks, src.count) as chunk:
             bounds = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
@@ -89,11 +92,18 @@ class Normalization(RowAlgorithm[Normalize]):
                 def read(block: V.Index) -> Expr:
                     return load_block(writer.source, src, block, pixel)
 
-                if op.function == "softmax":
-                    result = _softmax(channels, read)
-                else:
-                    result = _layer_norm(channels, read, op)
-                with T.serial(src.blocks) as block:
+                result = self.result(Channels(src), read, kernel.op)
+                with T.serial(dst.blocks) as block:
                     writer.writer(block)(result(block), pixel)
-            with T.serial(src.blocks) as block:
+            with T.serial(dst.blocks) as block:
                 writer.fill_halo(block, chunk, choice.chunks)
+
+
+class Normalization(OverChannels[Normalize]):
+    operator = Normalize
+    patterns = (PATTERN,)
+
+    def result(self, channels: Channels, read: Blocks, op: Normalize) -> Blocks:
+        if op.function == "softmax":
+            return _softmax(channels, read)
+        return _layer_norm(channels, read, op)
