@@ -3,6 +3,6 @@ from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow.job import job
 
 with job(snakemake) as (_, outputs, params):
-    lines = collect([Row(**row) for row in params.rows])
+    rows = [Row(**row) for row in params.rows]
     earlier = [Row(**row) for row in params.earlier]
-    write_summary(lines, params.settings, outputs.csv.parent, earlier)
+    write_summary(collect(rows), params.settings, outputs.csv.parent, earlier, rows)

@@ -33,7 +33,7 @@ def finish(sweep: Sweep, unfinished: Collection[str], key: RowKey | None = None)
             # Without this output, the summary rule is due again, whatever the next sweep is.
             Path(paths.SUMMARY_MARK).unlink(missing_ok=True)
             earlier = earlier_rows(sweep, key) if key else []
-            write_summary(outcomes, sweep.summary_settings(), results, earlier)
+            write_summary(outcomes, sweep.summary_settings(), results, earlier, rows)
         summary = read_summary(results)
         print_answers([answer(group, summary.limits) for group in grouped(merged([summary]))])
         if paths.REPORT in unfinished or not is_whole:

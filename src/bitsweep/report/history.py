@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from bitsweep.results.step_time import StepTime
 from bitsweep.results.summary import FloatLayers, Summary, SummaryRow
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
@@ -29,6 +30,7 @@ class StoredSweep:
     versions: dict[str, str | None]
     earlier: Sequence[SummaryRow] = ()
     float_layers: Sequence[FloatLayers] = ()
+    steps: Sequence[StepTime] = ()
 
 
 def read_summary(named: Path) -> StoredSweep:
@@ -47,7 +49,15 @@ def read_summary(named: Path) -> StoredSweep:
         raise BitsweepError(f"{path} is damaged, or no summary. Run its sweep again.") from error
     label, command = summary.settings.get("label"), summary.settings.get("command", "")
     return StoredSweep(
-        path, summary.rows, limits, label, command, summary.versions, summary.earlier, entries
+        path,
+        summary.rows,
+        limits,
+        label,
+        command,
+        summary.versions,
+        summary.earlier,
+        entries,
+        summary.steps,
     )
 
 

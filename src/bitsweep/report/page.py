@@ -14,6 +14,7 @@ from bitsweep.report.figures import figures_of
 from bitsweep.report.findings import findings, memory_bound_share
 from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
 from bitsweep.report.history import StoredSweep
+from bitsweep.report.step_times import by_rule
 from bitsweep.results.summary import SummaryRow
 from bitsweep.support.files import write_text
 from bitsweep.tasks.settings import Limits
@@ -51,6 +52,7 @@ def write_report(
         findings=findings,
         memory_bound_share=memory_bound_share,
         effect=_effect,
+        by_rule=by_rule,
     )
     write_text(folder / "summary.md", cells.as_table(rows, "pipe"))
     write_text(folder / "summary.tex", cells.as_table(rows, "latex"))

@@ -16,6 +16,7 @@ from bitsweep.results.measurements import Profile, Speed, Times, Verification
 from bitsweep.results.model import Export, ModelInfo
 from bitsweep.results.quantization import MixedSearch
 from bitsweep.results.record import Document, Result
+from bitsweep.results.step_time import StepTime
 from bitsweep.results.summary import SearchLimit, Summary, SummaryRow
 from bitsweep.results.target import ProbedTarget
 from bitsweep.results.tuning import Choices
@@ -183,12 +184,22 @@ def _as_share(percent: float) -> str:
 
 
 def write_summary(
-    outcomes: list[SummaryRow], settings: Document, folder: Path, earlier: Sequence[Row] = ()
+    outcomes: list[SummaryRow],
+    settings: Document,
+    folder: Path,
+    earlier: Sequence[Row] = (),
+    rows: Sequence[Row] = (),
 ) -> None:
-    """Only summary.json holds the `earlier` rows."""
+    """Only summary.json holds the `earlier` rows, and the seconds of the steps of `rows`."""
     names = columns()
     write_table(
         folder / Path(paths.SUMMARY).name, names, (map(outcome.get, names) for outcome in outcomes)
     )
-    summary = Summary(settings=settings, rows=outcomes, earlier=still_valid(earlier, outcomes))
+    logs = (row.path(step.log) for row in rows if not row.unsupported for step in row.steps())
+    summary = Summary(
+        settings=settings,
+        rows=outcomes,
+        earlier=still_valid(earlier, outcomes),
+        steps=list(StepTime.of_logs(logs)),
+    )
     summary.write(folder / Path(paths.SUMMARY_JSON).name)

@@ -10,6 +10,7 @@ from bitsweep.results.accuracy import Scores
 from bitsweep.results.measurements import Check, KernelTime, Speed
 from bitsweep.results.predictions import Example
 from bitsweep.results.record import Document, Fields, Result
+from bitsweep.results.step_time import StepTime
 from bitsweep.support.settings import Settings, Several
 from bitsweep.targets.hardware import Hardware
 
@@ -177,9 +178,13 @@ def _list_metrics_and_remarks(document: Document) -> None:
 
 
 class Summary(Result):
-    """`earlier` are the rows of earlier sweeps that still held for this one's settings."""
+    """`earlier` are the rows of earlier sweeps that still held for this one's settings.
+
+    `steps` made its rows, in this sweep or in an earlier one.
+    """
 
     MIGRATIONS = (_list_metrics_and_remarks,)
 
     rows: list[SummaryRow]
     earlier: list[SummaryRow] = []
+    steps: list[StepTime] = []
