@@ -42,6 +42,7 @@ class Machine:
     isa: InstructionSet | None = None
     triple: str | None = None
     cuda: str | None = None
+    attributes: tuple[str, ...] = ()
 
 
 HOST = Machine()
@@ -62,10 +63,8 @@ def pass_list(name):
 def context_of(machine=HOST, passes="tuned"):
     """`passes` is a bundled list's name, the names of our passes, or a plan."""
     plan = bundled_plan(passes) if isinstance(passes, str) else passes
-    context = context_for(
-        ProbedTarget(llvm=resolve(machine.cpu, machine.triple), threads=THREADS, cuda=machine.cuda),
-        plan,
-    )
+    llvm = resolve(machine.cpu, machine.triple, machine.attributes)
+    context = context_for(ProbedTarget(llvm=llvm, threads=THREADS, cuda=machine.cuda), plan)
     if machine.isa:
         context.backend = replace(context.backend, machine=machine.isa)
     return context

@@ -12,8 +12,8 @@ from bitsweep.runtimes.device import Device, on_device
 from bitsweep.runtimes.remote.qemu import runner_program
 from bitsweep.runtimes.remote.rpc_cpu import describe_remote, remote_fields
 from bitsweep.targets import toolchain
-from bitsweep.targets.cpu_features import required_flags, resolve
-from bitsweep.targets.hardware import describe_hardware, flags_in, physical_cores
+from bitsweep.targets.cpu_features import TILE_FLAGS, required_flags, resolve
+from bitsweep.targets.hardware import cpu_flags, describe_hardware, flags_in, physical_cores
 from bitsweep.targets.settings import Llvm, Target
 
 
@@ -48,6 +48,8 @@ def _local(target: Target, device: Device) -> ProbedTarget:
     probed = _described(target, device, llvm, physical_cores())
     if not (reason := probed.why_not_native()):
         probed.device = describe_hardware()
+    elif set(probed.cpu_flags) - cpu_flags() == TILE_FLAGS:
+        probed.emulates_tiles, probed.emulated_inputs = reason, target.emulated_inputs
     elif not target.qemu or not shutil.which(toolchain.EMULATOR):
         probed.absent = f"{reason}, and {toolchain.NO_EMULATOR}" if target.qemu else reason
     else:

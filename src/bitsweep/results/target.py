@@ -25,7 +25,7 @@ class Peaks(Fields):
 class ProbedTarget(Result):
     """`absent` says why nothing can run, and `qemu` is set only where it is needed.
 
-    Where it `emulates_gpu`, that says why there is no real one.
+    Where it `emulates_gpu`, or `emulates_tiles` of AMX, that says why there are no real ones.
 
     `hardware` is the machine that probed, and `device` the one that runs the code.
     """
@@ -39,6 +39,7 @@ class ProbedTarget(Result):
     rpc: Rpc | None = None
     qemu: str | None = None
     emulates_gpu: str | None = None
+    emulates_tiles: str | None = None
     emulated_inputs: int | None = None
     absent: str | None = None
     device: Hardware | None = None
@@ -46,7 +47,7 @@ class ProbedTarget(Result):
 
     @property
     def is_this_cpu(self) -> bool:
-        return not (self.cuda or self.rpc or self.qemu)
+        return not (self.cuda or self.rpc or self.qemu or self.emulates_tiles)
 
     @property
     def is_emulated(self) -> bool:
@@ -55,7 +56,7 @@ class ProbedTarget(Result):
     @property
     def has_peaks(self) -> bool:
         """They are measured on a real CPU only."""
-        return not (self.absent or self.qemu or self.cuda)
+        return not (self.absent or self.qemu or self.emulates_tiles or self.cuda)
 
     def timing_conditions(self) -> Document:
         """What a kernel's time depends on."""
@@ -74,7 +75,7 @@ class ProbedTarget(Result):
         return why_not_runnable(self.cpu_flags)
 
     def why_not_runnable(self) -> str | None:
-        if self.absent or self.rpc or self.qemu:
+        if self.absent or self.rpc or self.qemu or self.emulates_tiles:
             return self.absent
         if reason := self.why_not_native():
             require_same_cpu(self.hardware, describe_hardware())
@@ -86,6 +87,9 @@ class ProbedTarget(Result):
             return {"status": "compiled", "reason": reason}
         if self.qemu:
             return {"status": "emulated", "reason": "it ran under QEMU, whose times mean nothing"}
+        if self.emulates_tiles:
+            reason = f"{self.emulates_tiles}, so it ran on modelled tiles, and is untimed"
+            return {"status": "emulated", "reason": reason}
         if self.emulates_gpu:
             reason = f"{self.emulates_gpu}, so its kernels were emulated on the CPU"
             return {"status": "emulated", "reason": reason}

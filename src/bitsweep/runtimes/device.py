@@ -18,6 +18,7 @@ from tvm import rpc
 
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.cuda.discovery import FoundGpu, local_gpu
+from bitsweep.runtimes.modelled_tiles import model_tiles
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import cache_folder
 from bitsweep.support.steplog import last_line, log, terminal
@@ -51,6 +52,8 @@ def _spelled_for_its_file(path: Path) -> str:
 class Device:
     def __init__(self, probed: ProbedTarget | None = None, session: Any = None) -> None:
         self.probed, self._session = probed or ProbedTarget(), session
+        if self.probed.emulates_tiles:
+            model_tiles()
         self._uploads: list[tuple[int, Path]] = []
         self._scratch = tempfile.TemporaryDirectory() if session else None
         # A CUDA library copies its inputs and outputs itself.

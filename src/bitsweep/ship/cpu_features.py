@@ -1,6 +1,6 @@
 """How a C program asks its CPU for each feature, by the name that /proc/cpuinfo has for it."""
 
-_VECTORS, _WIDE_VECTORS = 0x6, 0xE6
+_VECTORS, _WIDE_VECTORS, _TILES = 0x6, 0xE6, 0x60000
 """The registers that the system must save, as bits of XCR0."""
 _X86 = {
     (1, 0, "ECX", 0): {"pni": 0, "ssse3": 9, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23},
@@ -24,6 +24,7 @@ _X86 = {
         "avx512_vpopcntdq": 14,
     },
     (7, 0, "EDX", _WIDE_VECTORS): {"avx512_fp16": 23},
+    (7, 0, "EDX", _TILES): {"amx_bf16": 22, "amx_tile": 24, "amx_int8": 25},
     (7, 1, "EAX", _VECTORS): {"avx_vnni": 4},
     (7, 1, "EAX", _WIDE_VECTORS): {"avx512_bf16": 5},
     (0x80000001, 0, "ECX", 0): {"abm": 5, "sse4a": 6, "tbm": 21},

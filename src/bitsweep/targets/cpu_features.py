@@ -1,5 +1,6 @@
 """From a target's settings to the description that TVM takes, and the features that it needs."""
 
+import ctypes
 from collections.abc import Collection, Sequence
 
 from tvm.target import Target, codegen
@@ -8,6 +9,9 @@ from bitsweep.support.errors import BitsweepError, nearest
 from bitsweep.targets.hardware import architecture_of, cpu_flags
 from bitsweep.targets.settings import Llvm
 
+TILE_FLAGS = frozenset({"amx_tile", "amx_int8", "amx_bf16"})
+TILE_REQUEST = 158, 0x1023, 18
+"""The system call that asks for AMX: arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA."""
 _SAME_NAME = "ssse3 sse4a popcnt avx avx2 fma fma4 xop f16c bmi2 movbe gfni tbm"
 _SAME_AVX512 = "f cd bw dq vl vbmi ifma"
 _LINUX_FLAGS = {
@@ -24,6 +28,7 @@ _LINUX_FLAGS = {
         "bmi": "bmi1",
         "lzcnt": "abm",
         "avxvnni": "avx_vnni",
+        **{flag.replace("_", "-"): flag for flag in TILE_FLAGS},
     },
     "aarch64": {
         **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sha3")},
@@ -69,7 +74,7 @@ def resolve(
                 raise BitsweepError(
                     f"This machine is not {triple}. Give the target a `cpu`, or `generic`."
                 )
-            llvm["mcpu"], device_flags = str(codegen.llvm_get_system_cpu()), cpu_flags()
+            llvm["mcpu"], device_flags = str(codegen.llvm_get_system_cpu()), _usable_flags()
         # A virtual machine can hide some of a model's features, or report an older model.
         implied = _features(llvm)
         present = {name for name, flag in _flags(llvm).items() if flag in device_flags}
@@ -81,6 +86,18 @@ def resolve(
         llvm["mcpu"] = cpu
     changes += _unchecked_turned_off(llvm, changes)
     return {**llvm, "mattr": changes} if changes else llvm
+
+
+def _usable_flags() -> frozenset[str]:
+    """A sandbox can list AMX, and refuse it."""
+    flags = cpu_flags()
+    if flags & TILE_FLAGS and not _is_granted_tiles():
+        return flags - TILE_FLAGS
+    return flags
+
+
+def _is_granted_tiles() -> bool:
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST)) == 0)
 
 
 def _unchecked_turned_off(llvm: Llvm, changes: list[str]) -> list[str]:

@@ -167,9 +167,16 @@ def nearest_bfloat(value: Expr) -> Expr:
     return reinterpret("float32", quiet & like(bits, 0xFFFF0000))
 
 
-def prefetch(buffer: Buffer, offset: Index) -> None:
-    """Pull one cache line in for reading. The call's type must be void."""
-    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(buffer[offset]), 0, 3, 1))
+def prefetch(buffer: Buffer, offset: Index, level: int = 1) -> None:
+    """Pull one line into the cache of this `level`, for reading. The call's type must be void."""
+    address = tirx.address_of(buffer[offset])
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 4 - level, 1))
+
+
+def import_llvm(source: str) -> None:
+    """Once in each function that calls what this LLVM IR defines."""
+    with T.attr(0, "pragma_import_llvm", source):
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))
 
 
 def element_and_lanes(value: Expr) -> tuple[str, int]:

@@ -23,6 +23,7 @@ from bitsweep.compiler.backends.cpu.ops import (
     gemv,
     group_norm,
     normalize,
+    packed_gemm,
     pick,
     pooling,
     positions,
@@ -39,6 +40,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     gemv.NAME: gemv.Gemv,
     "blockwise": blockwise.Blockwise,
     "direct": direct.Direct,
+    "packed GEMM": packed_gemm.PackedGemm,
     "depthwise": depthwise.Depthwise,
     "bit-serial": bit_serial.BitSerial,
     "winograd": winograd.Winograd,
@@ -83,4 +85,8 @@ class Cpu(interface.Backend):
         return peaks.reading_trial(memory, size, self.machine.lanes, self.threads)
 
     def trial_order(self, options: list[Ranked[Choice]]) -> tuple[Choice, ...]:
-        return varied(options)
+        # The costs of tiles are untimed, so the best with them and the best without are both tried.
+        sides: dict[bool, Choice] = {}
+        for _, choice in options:
+            sides.setdefault(isinstance(choice, packed_gemm.GemmChoice), choice)
+        return tuple(dict.fromkeys([*sides.values(), *varied(options)]))

@@ -17,6 +17,8 @@ from bitsweep.compiler.ir.layout import Layout
 
 CACHE_BYTES_PER_LANE = 24 * 1024
 """What a task may keep rereading: part of the level-2 cache that comes with such vectors."""
+FIRST_CACHE_BYTES = 40 * 1024
+"""What a matrix unit's operands may take of the level-1 cache."""
 SHARED_CACHE_BYTES = 4 * 2**20
 ADDRESS_REGISTERS = 8
 MOST_PIXELS, MOST_BLOCKS = 14, 8
@@ -38,6 +40,10 @@ UNPACKED_VECTOR = 5
 INPUT_TRANSFORM, OUTPUT_TRANSFORM, WEIGHT_TRANSFORM, ROW_TRANSFORM = 9, 10, 3.5, 16
 LATE_WEIGHTS = 0.04
 """The share by which weights that were only just transformed slow their multiplications."""
+MATRIX_PRODUCT, MATRIX_LOAD = 64, 60
+"""One AMX instruction, untimed. A product could take 32, but whole layers reach half of that."""
+# What AMX adds: a vector of sums that passes through memory, a packed cell, and a task's set-up.
+MATRIX_SUM, PACKED_CELL, MATRIX_TASK = 5, 6, 1000
 
 # These are no times. They order choices that the model cannot tell apart.
 LIKELY_GAIN, NEAR_TIE, UNLIKELY_GAIN, REPEATED_FAMILY = 0.97, 1.01, 1.02, 1.06

@@ -22,7 +22,7 @@ class InstructionSet:
     `widening` multiplies int8 into int16, and then adds pairs into int32.
     `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
     A set that `rounds` can convert a vector of floats to the nearest integers, and one that
-    `counts_bits` has a population count of whole lanes.
+    `counts_bits` has a population count of whole lanes. One that `has_tiles` has AMX.
     """
 
     name: str
@@ -42,6 +42,7 @@ class InstructionSet:
     count_pairs: tuple[str, str] | None = None
     rounds: bool = True
     counts_bits: bool = False
+    has_tiles: bool = False
 
 
 _AVX2 = InstructionSet(
@@ -125,6 +126,9 @@ def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
     best = next(isa for isa in fitting if all(map(has, isa.features)))
     if best.byte_pairs and codegen.target_has_features("avx512vpopcntdq", target):
         best = replace(best, counts_bits=True)
-    if best.lanes == _AVX512.lanes and codegen.target_has_features("avx512bf16", target):
-        return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")
-    return best
+    if best.lanes != _AVX512.lanes or not has("avx512bf16"):
+        return best
+    if has("amx-int8") and has("amx-bf16"):
+        # On these CPUs the vectors' bfloat16 dot product is slower than float32.
+        return replace(best, name="amx", has_tiles=True)
+    return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")

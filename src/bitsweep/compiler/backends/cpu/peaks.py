@@ -1,5 +1,7 @@
 """Functions that only multiply, or only read, as fast as this CPU can."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels import amx
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import (
     bfloat_dot,
     floats,
@@ -39,7 +42,39 @@ def arithmetic_trials(isa: InstructionSet, threads: int) -> dict[str, PeakTrial]
         types[codes.own_peak] = (codes, "int8", "int8")
     if isa.bfloat_dot:
         types["bf16"] = (bfloat_dot(isa), "uint16", "uint16")
-    return {kind: _multiplying(*operands, isa, threads) for kind, operands in types.items()}
+    trials = {kind: _multiplying(*operands, isa, threads) for kind, operands in types.items()}
+    if isa.has_tiles:
+        for unit, w_type in (amx.byte_tiles(isa), "int8"), (amx.bfloat_tiles(isa), "uint16"):
+            trials[unit.peak] = _multiplying_tiles(unit, w_type, threads)
+    return trials
+
+
+def _multiplying_tiles(unit: amx.MatrixUnit, w_type: str, threads: int) -> PeakTrial:
+    """The largest tile, whose operands stay in the first cache."""
+    side, inputs = 2 * amx.ROWS, _STEPS * unit.depth
+    arrays = [
+        np.ones(side * inputs, unit.element),
+        np.ones(side * inputs, w_type),
+        np.zeros(threads * side * side, unit.accumulator),
+    ]
+
+    def operands(step: V.Index) -> Offsets:
+        return [row * inputs + step * unit.depth for row in range(side)], step * side * unit.depth
+
+    def runs() -> Iterator[Run]:
+        with T.serial(_REPEATS):
+            yield Run(_STEPS, operands)
+
+    with V.prim_func() as builder:
+        x, w, out = (V.argument("array", array.size, array.dtype.name) for array in arrays)
+        with V.body():
+            unit.declare()
+            with T.parallel(threads) as thread, unit.configured():
+                zeros = [V.splat(0, unit.accumulator, unit.lanes)] * (side // unit.lanes)
+                tile = unit.multiply([zeros] * side, x, w, runs())
+                for index, sums in enumerate(chain(*tile)):
+                    V.store(out, thread * side * side + index * unit.lanes, sums.get())
+    return PeakTrial(builder.get(), arrays, 2 * threads * _REPEATS * side * side * inputs)
 
 
 def _multiplying(

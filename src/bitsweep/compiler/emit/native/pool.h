@@ -156,6 +156,8 @@ static int pool_open(Pool *pool, int threads) {
   /* Signals are the application's. A thread inherits its creator's mask. */
   sigset_t all, before;
   sigfillset(&all);
+  /* A fault is the thread's own, and the model of AMX's tiles handles this one. */
+  sigdelset(&all, SIGILL);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   int started = 1;
   while (started < threads && !pthread_create(&pool->shares[started].thread, NULL, serve, pool->shares + started))

@@ -1,10 +1,11 @@
-"""The bfloat16 dot product. TVM has no such LLVM type, so a function in LLVM IR calls it."""
+"""AVX-512's bfloat16 instructions. TVM has no such LLVM type, so functions in LLVM IR call them."""
 
 from tvm import tirx
 from tvm.ir import Expr
-from tvm.tirx.script import builder as T
 
-_SOURCE = """
+from bitsweep.compiler.backends import vectors as V
+
+_DOT = """
 declare <{n} x float> @{intrinsic}(<{n} x float>, <{pairs} x bfloat>, <{pairs} x bfloat>)
 
 define <{n} x float> @bitsweep_bfloat_dot(<{n} x float> %sum, <{n} x i32> %x, <{n} x i32> %w) {{
@@ -15,16 +16,33 @@ define <{n} x float> @bitsweep_bfloat_dot(<{n} x float> %sum, <{n} x i32> %x, <{
   ret <{n} x float> %more
 }}
 """
+_ROUNDING = """
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+
+define <16 x i16> @bitsweep_bfloat_bits(<16 x float> %x) {
+  %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %x)
+  %bits = bitcast <16 x bfloat> %rounded to <16 x i16>
+  ret <16 x i16> %bits
+}
+"""
 
 
 def define_dot(intrinsic: str, lanes: int) -> None:
     """Once in each function that calls `dot`."""
-    source = _SOURCE.format(intrinsic=intrinsic, n=lanes, pairs=2 * lanes)
-    with T.attr(0, "pragma_import_llvm", source):
-        T.evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))
+    V.import_llvm(_DOT.format(intrinsic=intrinsic, n=lanes, pairs=2 * lanes))
 
 
 def dot(total: Expr, x: Expr, w: Expr, lanes: int) -> Expr:
     """Each lane of x and of w holds two bfloat16 numbers."""
     x, w = (tirx.reinterpret(f"int32x{lanes}", value) for value in (x, w))
     return tirx.call_pure_extern(f"float32x{lanes}", "bitsweep_bfloat_dot", total, x, w)
+
+
+def define_rounding() -> None:
+    """Once in each function that calls `rounded_bits`."""
+    V.import_llvm(_ROUNDING)
+
+
+def rounded_bits(value: Expr) -> Expr:
+    """Of the nearest bfloat16 to each of 16 floats. As in the products, denormals are zero."""
+    return tirx.call_pure_extern("uint16x16", "bitsweep_bfloat_bits", value)

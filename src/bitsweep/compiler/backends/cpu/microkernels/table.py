@@ -1,10 +1,10 @@
 """Which microkernel a convolution or a dense layer gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
-from bitsweep.compiler.backends.cpu.microkernels import arithmetic, neon
+from bitsweep.compiler.backends.cpu.microkernels import amx, arithmetic, neon
 from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.ir.kernel import Conv, Kernel
@@ -42,7 +42,17 @@ def _has_bytes(kernel: Kernel[Conv]) -> bool:
     return kernel.op.weights.dtype == "int8"
 
 
+def _has_bfloat_tiles(kernel: Kernel[Conv], isa: InstructionSet) -> bool:
+    return isa.has_tiles and kernel.half_source == "bfloat16"
+
+
+def _has_byte_tiles(kernel: Kernel[Conv], isa: InstructionSet) -> bool:
+    return isa.has_tiles and _has_bytes(kernel) and kernel.op.sums.bits <= 32
+
+
 MICROKERNELS = [
+    MicrokernelRow(_has_bfloat_tiles, amx.bfloat_tiles),
+    MicrokernelRow(_has_byte_tiles, amx.byte_tiles),
     MicrokernelRow(_has_bfloats, arithmetic.bfloat_dot),
     MicrokernelRow(lambda kernel, _: kernel.op.weights.dtype == "float32", arithmetic.floats),
     MicrokernelRow(lambda kernel, _: kernel.op.sums.bits > 32, _long_sums),
@@ -55,4 +65,15 @@ MICROKERNELS = [
 
 
 def microkernel_for(kernel: Kernel[Conv], isa: InstructionSet) -> Microkernel:
-    return next(row.make(isa) for row in MICROKERNELS if row.suits(kernel, isa))
+    """One that reads the source where it lies."""
+    return next(made for made in _suiting(kernel, isa) if not isinstance(made, amx.MatrixUnit))
+
+
+def matrix_unit_for(kernel: Kernel[Conv], isa: InstructionSet) -> amx.MatrixUnit | None:
+    """One that needs the source packed. The cost model or the tuner says whether that pays."""
+    first = next(_suiting(kernel, isa))
+    return first if isinstance(first, amx.MatrixUnit) else None
+
+
+def _suiting(kernel: Kernel[Conv], isa: InstructionSet) -> Iterator[Microkernel]:
+    return (row.make(isa) for row in MICROKERNELS if row.suits(kernel, isa))
