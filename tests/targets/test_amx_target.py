@@ -81,9 +81,9 @@ def test_a_decoder_passes_its_check(tmp_path):
     save_decoder(tmp_path / "source", "llama", num_hidden_layers=1)
     files = tmp_path / "model.onnx", tmp_path / "model.json"
     export_model(Model(source=f"hf:{tmp_path / 'source'}"), {"input_ids": [1, 16]}, *files)
-    row = row_for(files, tmp_path, "bf16").compile()
+    row = row_for(files, tmp_path, "w4g32a8").compile()
     assert row.verify()["method"] == "kernels"
-    assert share_with(row, "tdpbf16ps") > 0.9
+    assert share_with(row, "tdpbsud") > 0.9
 
 
 def test_a_wrong_stride_fails_the_check(tmp_path, monkeypatch):

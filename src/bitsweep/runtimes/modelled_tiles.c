@@ -16,7 +16,7 @@ enum { TILES = 8, ROWS = 16, ROW_BYTES = 64, COLUMNS = 16, DENORMALS_ARE_ZERO = 
 enum {
   LDTILECFG_OR_TILERELEASE = 0x490, TILEZERO = 0x493,
   TILELOADDT1 = 0x4B1, TILESTORED = 0x4B2, TILELOADD = 0x4B3,
-  TDPBF16PS = 0x5C2, TDPBUSD = 0x5E1, TDPBSSD = 0x5E3,
+  TDPBF16PS = 0x5C2, TDPBUSD = 0x5E1, TDPBSUD = 0x5E2,
 };
 
 typedef struct { uint8_t palette, start_row, reserved[14]; uint16_t row_bytes[16]; uint8_t rows[16]; } Shapes;
@@ -89,12 +89,14 @@ static void add_bfloats(Row *sums, const Row *x, const Row *weights, int steps, 
   for (int n = 0; n < columns; ++n) sums->floats[n] += even[n] + odd[n];
 }
 
-static void add_bytes(Row *sums, const Row *x, const Row *weights, int steps, int is_signed) {
+/* One operand is signed, and the other is not. */
+static void add_bytes(Row *sums, const Row *x, const Row *weights, int steps, int x_is_signed) {
   Row total = *sums;
   for (int k = 0; k < steps; ++k)
     for (int i = 0; i < 4; ++i) {
-      const int value = is_signed ? (int8_t)x->bytes[4 * k + i] : x->bytes[4 * k + i];
-      for (int n = 0; n < COLUMNS; ++n) total.words[n] += value * ((int32_t)(weights[k].words[n] << (24 - 8 * i)) >> 24);
+      const int value = x_is_signed ? (int8_t)x->bytes[4 * k + i] : x->bytes[4 * k + i];
+      const int sign = x_is_signed ? 0 : 0x80;
+      for (int n = 0; n < COLUMNS; ++n) total.words[n] += value * (((weights[k].words[n] >> 8 * i & 0xFF) ^ sign) - sign);
     }
   *sums = total;
 }
@@ -108,7 +110,7 @@ static const char *multiply(int code, int sums, int x, int weights) {
   for (int m = 0; m < rows[sums]; ++m) {
     Row *row = unit.tiles[sums] + m;
     if (code == TDPBF16PS) add_bfloats(row, unit.tiles[x] + m, unit.tiles[weights], rows[weights], row_bytes[sums] / 4);
-    else add_bytes(row, unit.tiles[x] + m, unit.tiles[weights], rows[weights], code == TDPBSSD);
+    else add_bytes(row, unit.tiles[x] + m, unit.tiles[weights], rows[weights], code == TDPBSUD);
   }
   return NULL;
 }
@@ -129,7 +131,7 @@ static const char *execute(const Instruction *given) {
     case TILESTORED:
       for (int i = 0; i < rows; ++i) memcpy(given->address + i * given->stride, tile + i, bytes);
       return NULL;
-    case TDPBF16PS: case TDPBUSD: case TDPBSSD:
+    case TDPBF16PS: case TDPBUSD: case TDPBSUD:
       return multiply(given->code, given->reg, given->rm, given->third);
   }
   return "this instruction is not modelled";

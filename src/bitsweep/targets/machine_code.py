@@ -12,7 +12,7 @@ from bitsweep.targets.toolchain import run_tool
 _SYMBOL = re.compile(r"^[0-9a-f]+ <(.+)>:$")
 _PTX_ENTRY = re.compile(r"\.entry (\w+)\(")
 _TELLING = re.compile(
-    r"\b(tdpb[su]sd|tdpbf16ps"
+    r"\b(tdpbusd|tdpbsud|tdpbf16ps"
     r"|vpdpbusd|vpdpwssd|v?pmaddubsw|v?pmaddwd|vdpbf16ps|vpopcnt[dq]|vfmadd|v?mulps|v?pmulld"
     r"|[su]dot|usdot|[su]mmla|usmmla|smull|smlal|fmla|vcnt|vpadal|vmull|vfma|vmla|dp4a|wgmma(?=\.mma)|(?<!\.)mma|fma(?=\.rn))"
 )

@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from bitsweep.formats import SMALLEST_BLOCK_SCALE
 from bitsweep.results.model import SizeRange
+from helpers.amx import AMX, tiles  # noqa: F401
 from helpers.arm import TARGETS, run_on_arm
 from helpers.compiling import Compiled
 from helpers.graphs import Builder
@@ -16,10 +17,10 @@ INPUTS, OUTPUTS = 128, 40
 FORMS = [(ml_dtypes.int4, 32, False), (ml_dtypes.uint4, 64, True), (np.int8, 32, False)]
 
 
-def layers(rows, forms=FORMS):
+def layers(rows, forms=FORMS, outputs=OUTPUTS):
     """The graph, and the real weights of each of its layers."""
     rng, g = np.random.default_rng(0), Builder()
-    x, outputs, real = g.input([rows, INPUTS]), [], []
+    x, results, real = g.input([rows, INPUTS]), [], []
     parted = g("Reshape", x, g.constant([0, -1, 32], "int64"))
     largest = g("ReduceMax", g("Abs", parted), g.constant([-1], "int64"), keepdims=0)
     scale, blocks = g("Max", g("Div", largest, 127), SMALLEST_BLOCK_SCALE), {"block_size": 32}
@@ -27,16 +28,16 @@ def layers(rows, forms=FORMS):
     rounded = g("DequantizeLinear", steps, scale, **blocks)
     for dtype, group, has_zeros in forms:
         low, high, groups = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max, INPUTS // group
-        codes = rng.integers(low, high + 1, (INPUTS, OUTPUTS))
+        codes = rng.integers(low, high + 1, (INPUTS, outputs))
         # The ends of the range would show a sum that saturates.
         codes[:, :2] = low, high
-        zeros = rng.integers(low, high + 1, (groups, OUTPUTS)) * has_zeros
-        scales = rng.normal(0, 1 / high, (groups, OUTPUTS)).astype(np.float16)
+        zeros = rng.integers(low, high + 1, (groups, outputs)) * has_zeros
+        scales = rng.normal(0, 1 / high, (groups, outputs)).astype(np.float16)
         stored = g.constant(codes, dtype), scales, g.constant(zeros, dtype)
         weights = g("DequantizeLinear", *stored, axis=0, block_size=group)
-        outputs.append(g("MatMul", rounded, weights))
+        results.append(g("MatMul", rounded, weights))
         real.append((codes - zeros.repeat(group, 0)) * scales.repeat(group, 0).astype(float))
-    return g.model(*outputs), real
+    return g.model(*results), real
 
 
 def sample(rows):
@@ -58,6 +59,17 @@ def test_any_number_of_rows_on_every_instruction_set(machine):
     assert compiled.is_all_integer and compiled.count("blockwise") == len(FORMS)
     assert not compiled.count("TVM's lowering")
     for x in map(sample, (1, 2, 13, 131)):
+        for got, weights in zip(compiled(x), real, strict=True):
+            require_right(got, x, weights)
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("outputs", [40, 64])
+def test_any_number_of_rows_on_tiles(outputs):
+    model, real = layers("rows", outputs=outputs)
+    compiled = Compiled(model, AMX, ranges={"rows": SizeRange(low=1, high=200, usual=20)})
+    assert compiled.count("int8 tiles") == len(FORMS)
+    for x in map(sample, (1, 2, 33, 131)):
         for got, weights in zip(compiled(x), real, strict=True):
             require_right(got, x, weights)
 

@@ -17,6 +17,7 @@ from bitsweep.compiler.backends.cpu.ops import (
     batched_matmul,
     bit_serial,
     blockwise,
+    blockwise_tiles,
     concat,
     depthwise,
     direct,
@@ -38,7 +39,8 @@ from bitsweep.results.decoder import Decoder
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     gemv.NAME: gemv.Gemv,
-    "blockwise": blockwise.Blockwise,
+    "blockwise tiles": blockwise_tiles.BlockwiseTiles,
+    blockwise.NAME: blockwise.Blockwise,
     "direct": direct.Direct,
     "packed GEMM": packed_gemm.PackedGemm,
     "depthwise": depthwise.Depthwise,

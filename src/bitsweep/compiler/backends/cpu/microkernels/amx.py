@@ -5,7 +5,7 @@ These are LLVM's numbered intrinsics. It allocates no tile, and keeps the calls 
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
@@ -20,6 +20,7 @@ from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel, Run, Tile
+from bitsweep.formats import ACTIVATION_BLOCK
 from bitsweep.targets.cpu_features import TILE_REQUEST
 
 ROWS, ROW_BYTES = 16, 64
@@ -69,6 +70,11 @@ def _declare_for_bfloats() -> None:
     bfloat.define_rounding()
 
 
+def tile_memory(count: int, dtype: str) -> Buffer:
+    """TVM sees only the first element of a tile, and must not shrink the buffer to what it sees."""
+    return T.decl_buffer((count,), dtype, data=T.alloc_buffer((count,), dtype).data)
+
+
 def _call(name: str, *arguments: Expr | int) -> None:
     """A number names a tile register."""
     given = (tirx.const(x, "int8") if isinstance(x, int) else x for x in arguments)
@@ -86,6 +92,7 @@ class MatrixUnit(Microkernel):
     """One `instruction` takes `steps` of a run at once, so a run has a multiple of those.
 
     A row's activations are neighbours. The `streamed` operand is not kept in the first cache.
+    With a `column_stride`, the weights of a step's vectors lie so far apart.
     """
 
     instruction: str
@@ -93,6 +100,7 @@ class MatrixUnit(Microkernel):
     accumulator: str
     steps: int = ROWS
     streamed: Literal["activations", "weights"] | None = None
+    column_stride: int = 0
 
     gathers_rows = False
 
@@ -128,7 +136,7 @@ class MatrixUnit(Microkernel):
         self, starts: Sequence[Sequence[Expr]], x: Buffer, w: Buffer, runs: Iterable[Run]
     ) -> Tile:
         rows, vectors = len(starts), len(starts[0])
-        sums = T.alloc_buffer((rows * vectors * self.lanes,), self.accumulator)
+        sums = tile_memory(rows * vectors * self.lanes, self.accumulator)
         self.multiply_into(sums, rows, vectors, x, w, runs)
         return [self.row_of(sums, row, row_starts) for row, row_starts in enumerate(starts)]
 
@@ -167,7 +175,7 @@ class MatrixUnit(Microkernel):
             if j == 0:
                 _move(load_x, _ACTIVATIONS[i], x, rows[i * ROWS], rows[1] - rows[0])
             if i == 0:
-                first = weights + j * self.lanes * self.depth
+                first = weights + j * (self.column_stride or self.lanes * self.depth)
                 _move(load_w, _WEIGHTS[j], w, first, next_weights - weights)
             _call(self.instruction, _SUMS[i][j], _ACTIVATIONS[i], _WEIGHTS[j])
 
@@ -183,6 +191,14 @@ def byte_tiles(_isa: InstructionSet) -> MatrixUnit:
         kind="int8",
         own_peak="int8 tiles",
         declare=_require_permission,
+    )
+
+
+def code_tiles(isa: InstructionSet) -> MatrixUnit:
+    """For one block of activations that are signed bytes, and weights' unsigned codes."""
+    unit = byte_tiles(isa)
+    return replace(
+        unit, instruction="tdpbsud", element="int8", steps=ACTIVATION_BLOCK // unit.depth
     )
 
 

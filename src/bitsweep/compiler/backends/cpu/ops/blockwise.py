@@ -6,10 +6,12 @@ The weights are [channel block][input block][step][channel][depth], and two step
 share their bytes.
 """
 
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Generic, TypeVar
 
 import numpy as np
 from tvm import te, tirx
@@ -24,7 +26,7 @@ from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.block_rounding import RoundedBlocks, rounded_blocks
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
-from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
+from bitsweep.compiler.backends.cpu.microkernels.interface import Microkernel, Tile
 from bitsweep.compiler.backends.cpu.microkernels.signed_bytes import code_arithmetic, lowest_code
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.tiles import PixelTiles, row_chunks, tile_pixels
@@ -33,10 +35,12 @@ from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.packing import own_offsets
 from bitsweep.formats import ACTIVATION_BLOCK
 
+NAME = "blockwise"
 _CACHE_LINE = 64
 _BYTES_AHEAD = 1536
 _MOST_ROWS = 8
 _STEPS_TOGETHER = 2
+_Microkernel = TypeVar("_Microkernel", bound=Microkernel)
 
 
 class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
@@ -44,13 +48,20 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
     choice_type = PixelTiles
     is_exclusive = True
 
-    def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
+    def multiplier(self, kernel: Kernel[Conv]) -> Microkernel:
+        return self._arithmetic(kernel)
+
+    def _arithmetic(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
         return code_arithmetic(kernel.op.weights.stored.bits, self.machine)
+
+    def on_vectors(self) -> "Blockwise":
+        """It reads the same constants as any subclass."""
+        return Blockwise(NAME, self.machine, self.threads, self.block)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[PixelTiles]]:
         if not kernel.op.source.rounds_blocks:
             return
-        ukernel, rows = self.multiplier(kernel), kernel.dst.batch
+        ukernel, rows = self._arithmetic(kernel), kernel.dst.batch
         chunks = -(-rows * kernel.src.channels // (costs.CACHE_BYTES_PER_LANE * self.machine.lanes))
         # Where there are registers enough, the float totals stay in them too.
         copies = 2 if self.machine.registers > 16 else 1
@@ -112,10 +123,10 @@ class Blockwise(CpuAlgorithm[Conv, PixelTiles]):
         return tirx.Cast("float32", code) * tirx.Cast("float32", constants["scales"][entry])
 
     def for_one_row(self, kernel: Kernel[Conv], choice: PixelTiles) -> tuple[CpuAlgorithm, Choice]:
-        return self, PixelTiles(self.name, blocks=choice.blocks)
+        return self.on_vectors(), PixelTiles(NAME, blocks=choice.blocks)
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: PixelTiles) -> None:
-        _Emitter(writer, kernel, choice, self.machine, self.multiplier(kernel)).emit()
+        _VectorEmitter(writer, kernel, choice, self.machine, self._arithmetic(kernel)).emit()
 
 
 def _by_block(values: np.ndarray, size: int) -> np.ndarray:
@@ -129,9 +140,10 @@ def _nibble(both: Expr, half: int) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Panel:
+class Panel:
     """The codes under a tile's channels, with so many `bits` each, and a channel block's `size`."""
 
+    first_block: V.Index
     codes: Buffer
     start: V.Index
     bits: int
@@ -139,12 +151,14 @@ class _Panel:
 
 
 @dataclass(frozen=True)
-class _Emitter:
+class Emitter(ABC, Generic[_Microkernel]):
+    """Rounds the source, and shares the panels and the tiles among the tasks."""
+
     writer: Writer
     kernel: Kernel
     choice: PixelTiles
     isa: InstructionSet
-    ukernel: VectorMicrokernel
+    ukernel: _Microkernel
 
     @property
     def _offset(self) -> int | None:
@@ -154,97 +168,109 @@ class _Emitter:
         )
 
     @property
-    def _vectors(self) -> int:
+    def vectors(self) -> int:
+        """In a block of channels."""
         return self.kernel.block // self.ukernel.lanes
 
     @property
-    def _step_bytes(self) -> int:
+    def step_bytes(self) -> int:
         return self.kernel.block * self.ukernel.depth
 
+    @property
+    def rows(self) -> V.Index:
+        return self.kernel.dst.batch if self.writer.rows is None else self.writer.rows
+
+    @abstractmethod
+    def task(self, source: RoundedBlocks, panel: Panel, first: V.Index, last: V.Index) -> None:
+        """Computes and writes these tiles of rows."""
+
     def emit(self) -> None:
-        writer, kernel, choice, bits = (
-            self.writer,
-            self.kernel,
-            self.choice,
-            self.kernel.conv.weights.stored.bits,
-        )
-        factor = 1 if self._offset is None else self._offset
+        writer, kernel, choice = self.writer, self.kernel, self.choice
+        bits, factor = kernel.conv.weights.stored.bits, 1 if self._offset is None else self._offset
         source = rounded_blocks(writer, kernel.src, self.isa, choice.pixels, factor)
         tiles, chunks = row_chunks(kernel, choice, writer.rows)
-        panels, size = (
-            kernel.dst.blocks // choice.blocks,
-            kernel.src.channels * kernel.block * bits // 8,
-        )
-        rows = kernel.dst.batch if writer.rows is None else writer.rows
+        panels = kernel.dst.blocks // choice.blocks
+        size = kernel.src.channels * kernel.block * bits // 8
         with V.tasks(chunks * panels, costs.work(kernel, self.ukernel)) as task:
             first_block = T.Bind(task % panels * choice.blocks)
-            panel = _Panel(writer.constants["weights"], first_block * size, bits, size)
+            panel = Panel(first_block, writer.constants["weights"], first_block * size, bits, size)
             if bits == 4 and choice.pixels > 1:
                 panel = self._unpacked(panel)
-            with T.serial(*share(tiles, task // panels, chunks)) as tile:
-                totals = self._totals(source, tile, panel, first_block)
-                writer.write_tile(totals, tile_pixels(kernel.dst, choice, tile, rows), first_block)
+            self.task(source, panel, *share(tiles, task // panels, chunks))
 
-    def _unpacked(self, stored: _Panel) -> _Panel:
+    def _unpacked(self, stored: Panel) -> Panel:
         """With a byte for each code, which pays when many rows use it."""
-        size, step = self.choice.blocks * stored.size, self._step_bytes
+        size, step = self.choice.blocks * stored.size, self.step_bytes
         codes = T.alloc_buffer((2 * size,), "int8")
         with T.serial(self.writer.hidden(size // step)) as pair:
             both = V.held(V.load(stored.codes, stored.start + pair * step, step))
             V.prefetch(stored.codes, stored.start + pair * step + _BYTES_AHEAD)
             for half in (0, 1):
                 V.store(codes, (2 * pair + half) * step, _nibble(both, half))
-        return _Panel(codes, 0, 8, 2 * stored.size)
+        return Panel(stored.first_block, codes, 0, 8, 2 * stored.size)
+
+    def scaler(
+        self, source: RoundedBlocks, panel: Panel, block: V.Index, vector: int
+    ) -> Callable[[Expr, V.Index], Expr]:
+        """Loads a vector's tables. The result takes a row's sums, and its entry in the source."""
+        inputs, group = self.kernel.src.channels, self.kernel.conv.weights.stored.group
+        (which, part), lanes = divmod(vector, self.vectors), self.ukernel.lanes
+        row = (panel.first_block + which) * (inputs // group) + block * ACTIVATION_BLOCK // group
+        at = row * self.kernel.block + part * lanes
+
+        def table(name: str, dtype: str) -> Expr:
+            return V.held(V.cast(dtype, V.load(self.writer.constants[name], at, lanes)))
+
+        if self.choice.pixels == 1 and not part:
+            V.prefetch(self.writer.constants["scales"], at + _BYTES_AHEAD // 8)
+        gain = table("scales", "float32")
+        offsets = table("offsets", "int32") if self._offset is None else None
+
+        def scaled(whole: Expr, entry: V.Index) -> Expr:
+            if self._offset != 0:
+                rest = tirx.Broadcast(source.sums[entry], lanes)
+                whole += rest if offsets is None else rest * offsets
+            return V.cast("float32", whole) * gain * tirx.Broadcast(source.scales[entry], lanes)
+
+        return scaled
+
+
+class _VectorEmitter(Emitter[VectorMicrokernel]):
+    def task(self, source: RoundedBlocks, panel: Panel, first: V.Index, last: V.Index) -> None:
+        with T.serial(first, last) as tile:
+            totals = self._totals(source, tile, panel)
+            pixels = tile_pixels(self.kernel.dst, self.choice, tile, self.rows)
+            self.writer.write_tile(totals, pixels, panel.first_block)
 
     def _zeros(self, dtype: str) -> Tile:
         zero = V.splat(0, dtype, self.ukernel.lanes * 4 // np.dtype(dtype).itemsize)
-        vectors = range(self.choice.blocks * self._vectors)
+        vectors = range(self.choice.blocks * self.vectors)
         return [[V.Register(zero) for _ in vectors] for _ in range(self.choice.pixels)]
 
-    def _totals(
-        self, source: RoundedBlocks, tile: V.Index, panel: _Panel, first_block: V.Index
-    ) -> Tile:
-        inputs, group = self.kernel.src.channels, self.kernel.conv.weights.stored.group
-        totals, lanes = self._zeros("float32"), self.ukernel.lanes
-        blocks, groups = inputs // ACTIVATION_BLOCK, inputs // group
-
-        def table(name: str, entry: V.Index, dtype: str) -> Expr:
-            return V.held(V.cast(dtype, V.load(self.writer.constants[name], entry, lanes)))
-
+    def _totals(self, source: RoundedBlocks, tile: V.Index, panel: Panel) -> Tile:
+        totals, blocks = self._zeros("float32"), self.kernel.src.channels // ACTIVATION_BLOCK
         with T.serial(self.writer.hidden(blocks)) as block:
             first = (tile * blocks + block) * self.choice.pixels
             sums = self._sums(source.steps, first * ACTIVATION_BLOCK, panel, block)
             for vector in range(len(totals[0])):
-                which, part = divmod(vector, self._vectors)
-                table_row = (first_block + which) * groups + block * ACTIVATION_BLOCK // group
-                entry = table_row * self.kernel.block + part * lanes
-                if self.choice.pixels == 1 and not part:
-                    V.prefetch(self.writer.constants["scales"], entry + _BYTES_AHEAD // 8)
-                gain = table("scales", entry, "float32")
-                offsets = table("offsets", entry, "int32") if self._offset is None else None
+                scaled = self.scaler(source, panel, block, vector)
                 for row, total in enumerate(row_totals[vector] for row_totals in totals):
                     whole = sums[row][vector].get()
                     whole = self.ukernel.total(whole) if self.ukernel.total else whole
-                    if self._offset != 0:
-                        rest = tirx.Broadcast(source.sums[first + row], lanes)
-                        whole += rest if offsets is None else rest * offsets
-                    scaled = V.cast("float32", whole) * gain
-                    total.set(
-                        total.get() + scaled * tirx.Broadcast(source.scales[first + row], lanes)
-                    )
+                    total.set(total.get() + scaled(whole, first + row))
         return totals
 
-    def _sums(self, steps: Buffer, first: V.Index, panel: _Panel, block: V.Index) -> Tile:
+    def _sums(self, steps: Buffer, first: V.Index, panel: Panel, block: V.Index) -> Tile:
         """Of one block's products."""
         ukernel, tile, halves = self.ukernel, self._zeros(self.ukernel.accumulator), 8 // panel.bits
         count = ACTIVATION_BLOCK // (halves * ukernel.depth)
-        start = panel.start + block * count * self._step_bytes
+        start = panel.start + block * count * self.step_bytes
 
         def step(index: V.Index, half: int) -> None:
             def weight(codes: Buffer, at: int) -> Expr:
-                which, within = divmod(at, self._step_bytes)
+                which, within = divmod(at, self.step_bytes)
                 loaded = ukernel.weight(
-                    codes, start + index * self._step_bytes + which * panel.size + within
+                    codes, start + index * self.step_bytes + which * panel.size + within
                 )
                 return _nibble(loaded, half) if halves > 1 else loaded
 
@@ -252,7 +278,7 @@ class _Emitter:
             positions = [column + row * ACTIVATION_BLOCK for row in range(len(tile))]
             replace(ukernel, weight=weight).step(tile, steps, positions, panel.codes, 0)
 
-        lines = range(0, count * self._step_bytes, _CACHE_LINE) if len(tile) == 1 else ()
+        lines = range(0, count * self.step_bytes, _CACHE_LINE) if len(tile) == 1 else ()
         for which, line in product(range(self.choice.blocks), lines):
             V.prefetch(panel.codes, start + which * panel.size + line + _BYTES_AHEAD)
         # Unrolled, the steps' loads are all moved to the front, and a larger tile spills.

@@ -22,7 +22,7 @@ from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.cells import PIECE, Cells
 from bitsweep.compiler.backends.cpu.dequantize import unpacked
 from bitsweep.compiler.backends.cpu.microkernels import bfloat
-from bitsweep.compiler.backends.cpu.microkernels.amx import ROW_BYTES, MatrixUnit
+from bitsweep.compiler.backends.cpu.microkernels.amx import ROW_BYTES, MatrixUnit, tile_memory
 from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
 from bitsweep.compiler.backends.cpu.microkernels.table import matrix_unit_for
 from bitsweep.compiler.backends.cpu.tiles import Tiles
@@ -179,8 +179,8 @@ class _Emitter:
         self, first_tile: V.Index, last_tile: V.Index, first_panel: V.Index, last_panel: V.Index
     ) -> None:
         plan, unit, pixels = self._plan, self._unit, self._choice.pixels
-        band = _whole_buffer(plan.band_bytes // ROW_BYTES * unit.inputs, unit.element)
-        sums = _whole_buffer(pixels * plan.panels.width, unit.accumulator)
+        band = tile_memory(plan.band_bytes // ROW_BYTES * unit.inputs, unit.element)
+        sums = tile_memory(pixels * plan.panels.width, unit.accumulator)
         # A tile's rows do not mix, so those past the last position may hold anything.
         first = T.Bind(first_tile * pixels)
         count = T.Bind(tirx.min(last_tile * pixels, self._positions) - first + self._cells.reach)
@@ -268,8 +268,3 @@ class _Emitter:
                 ]
                 tile = [unit.row_of(sums, row, starts)]
                 writer.write_tile(tile, [pixel], panel * self._choice.blocks)
-
-
-def _whole_buffer(count: int, dtype: str) -> Buffer:
-    """TVM sees only the first element of a tile, and must not shrink the buffer to what it sees."""
-    return T.decl_buffer((count,), dtype, data=T.alloc_buffer((count,), dtype).data)
