@@ -31,11 +31,15 @@ def write_listed(folder, labels):
     return folder
 
 
-def export_model(model, shapes, onnx_path, info_path, check=None, overrides=None):
-    """By default it is checked on the model's own `data`, with its own `preprocessing`."""
+def drawing(model, check=None, overrides=None):
+    """By default from the model's own `data`, with its own `preprocessing`."""
     split = check or Split(name="check", path=model.data, count=4)
     stated = model.preprocessing.model_dump(exclude_unset=True) | (overrides or {})
-    exporting.export_model(model, shapes, partial(draw_inputs, split, stated), onnx_path, info_path)
+    return partial(draw_inputs, split, stated)
+
+
+def export_model(model, shapes, onnx_path, info_path, check=None, overrides=None):
+    exporting.export_model(model, shapes, drawing(model, check, overrides), onnx_path, info_path)
 
 
 def export(model, folder, shapes=None):

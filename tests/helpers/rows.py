@@ -34,6 +34,7 @@ def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
         "functions": {},
     }
     write_result(Path(row.path(paths.MODEL_INFO)), {}, {"model": MODEL})
+    write_result(Path(row.path(paths.CHECK_EXPORT.output)), {}, {})
     write_result(Path(row.path(paths.VERIFY.output)), {}, {})
     write_text(Path(row.path(paths.LAYER_TABLE)), "")
     write_result(Path(row.path(paths.PROBE.output)), {}, {})

@@ -1,7 +1,5 @@
 """Export runs on the user's data, passes right models and fails wrong ones."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -9,9 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bitsweep.models import export as exporting
 from bitsweep.models.settings import Model
-from bitsweep.results.model import Export
+from bitsweep.results.model import Export, ExportCheck
 from bitsweep.support.errors import BitsweepError
-from helpers.data import export, export_model
+from helpers.data import drawing, export, export_model
 from helpers.graphs import Builder, reference
 
 
@@ -19,6 +17,14 @@ def export_with(folder, shapes=None, **settings):
     paths = folder / "model.onnx", folder / "model.json"
     export_model(Model(**settings), shapes or {}, *paths)
     return onnx.load(paths[0]), Export.read(paths[1]).model
+
+
+def checked(folder, **settings):
+    """The step that follows the export in this folder, which had `source.onnx` by default."""
+    model = Model(**settings or {"source": str(folder / "source.onnx")})
+    files = folder / "model.onnx", folder / "model.json", folder / "export_check.json"
+    exporting.check_export(model, drawing(model), *files)
+    return ExportCheck.read(files[2])
 
 
 def spoiled(monkeypatch, change):
@@ -107,10 +113,46 @@ def test_a_right_model_with_a_silent_output_passes_with_a_note(tmp_path, monkeyp
     )
     monkeypatch.chdir(tmp_path)
     module, inputs = {"_target_": "blind_detector.net"}, {"x": [1, 2, 8, 8]}
-    normal, info = export_with(tmp_path, module=module, inputs=inputs)
+    normal, _ = export_with(tmp_path, module=module, inputs=inputs)
     (scores,) = reference(normal, np.zeros((1, 2, 8, 8), np.float32))
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(14)), atol=2e-7)
-    assert "stays near zero on seeded random inputs" in info.notes[0]
+    (note,) = checked(tmp_path, module=module, inputs=inputs).notes
+    assert "stays near zero on seeded random inputs" in note
+    np.savez("d.npz", x=np.ones((2, 2, 8, 8), np.float32))
+    (note,) = checked(tmp_path, module=module, inputs=inputs, data="d.npz").notes
+    assert "stays near zero on d.npz" in note
+
+
+def clipped_on(tmp_path, values):
+    """The settings of a model that clips at 10, with data of these values."""
+    g = Builder()
+    onnx.save(g.model(g("Min", g.input(["N", 2]), 10)), tmp_path / "m.onnx")
+    np.savez(tmp_path / "d.npz", input0=np.float32(values))
+    return {"source": str(tmp_path / "m.onnx"), "data": str(tmp_path / "d.npz")}
+
+
+def test_other_data_is_compared_again_and_can_show_a_fault(tmp_path, monkeypatch):
+    spoiled(monkeypatch, lambda values: values * 2)
+    export_with(tmp_path, **clipped_on(tmp_path, [[1, 2], [3, 4]]))
+    assert checked(tmp_path, **clipped_on(tmp_path, [[5, 6], [7, 8]])).error == 0
+    with pytest.raises(BitsweepError, match=r"differs from the source on d\.npz.* has 15"):
+        checked(tmp_path, **clipped_on(tmp_path, [[1, 2], [3, 15]]))
+
+
+def test_the_same_data_is_not_compared_twice(tmp_path):
+    settings = clipped_on(tmp_path, [[1, 2], [3, 4]])
+    export_with(tmp_path, **settings)
+    (tmp_path / "m.onnx").unlink()
+    assert checked(tmp_path, **settings).checked_on == "d.npz"
+
+
+def test_other_data_is_compared_in_the_larger_batches_too(tmp_path):
+    settings = clipped_on(tmp_path, [[1, 2], [3, 4]])
+    export_with(tmp_path, **settings)
+    other, g = clipped_on(tmp_path, [[5, 6], [7, 8]]), Builder()
+    onnx.save(g.model(g("CumSum", g.input(["N", 2]), g.constant(0, "int64"))), other["source"])
+    with pytest.raises(BitsweepError, match=r"fails at batch 3\. Its export differs"):
+        checked(tmp_path, **other)
 
 
 def test_large_values_do_not_hide_wrong_small_ones(tmp_path, monkeypatch):
@@ -142,21 +184,20 @@ def misread(monkeypatch):
 
 
 def test_a_quantized_file_is_checked_against_the_original(tmp_path, monkeypatch):
-    assert not json.loads(export(quantized_product(), tmp_path)[1].read_text())["model"].get(
-        "notes"
-    )
+    export(quantized_product(), tmp_path)
+    assert not checked(tmp_path).notes
     misread(monkeypatch)
     with pytest.raises(BitsweepError, match="differs from the source"):
         export(quantized_product(), tmp_path)
 
 
 def test_an_original_that_cannot_be_the_reference_gets_a_note(tmp_path, monkeypatch):
-    info = Export.read(export(quantized_product("uint8", "int8"), tmp_path)[1]).model
-    assert "not the file itself, as ONNX Runtime cannot run it" in info.notes[0]
+    export(quantized_product("uint8", "int8"), tmp_path)
+    assert "not the file itself, as ONNX Runtime cannot run it" in checked(tmp_path).notes[0]
     misread(monkeypatch)
     monkeypatch.setattr("bitsweep.models.export_check.may_saturate", lambda _: True)
-    info = Export.read(export(quantized_product("int8"), tmp_path)[1]).model
-    assert "sums saturate on this CPU" in info.notes[0]
+    export(quantized_product("int8"), tmp_path)
+    assert "sums saturate on this CPU" in checked(tmp_path).notes[0]
 
 
 @pytest.mark.parametrize(

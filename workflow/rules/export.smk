@@ -4,6 +4,31 @@ rule export:
         info=paths.MODEL_INFO,
     log:
         paths.EXPORT.log,
+    priority: 1
+    conda:
+        CONDA
+    resources:
+        **needs("export"),
+    params:
+        source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
+        # The graph is the same on any valid inputs. Snakemake reruns no job for the value of a
+        # function that takes `input`, so other data only runs check_export again.
+        check=lambda wildcards, input=None: SWEEP.split(wildcards.model, "check").model_dump(),
+        preprocessing=lambda wildcards, input=None: SWEEP.model(wildcards.model).preprocessing,
+        code=code_key("models.export", "tasks.preprocess"),
+    script:
+        "../scripts/export.py"
+
+
+rule check_export:
+    input:
+        onnx=paths.EXPORT.output,
+        info=paths.MODEL_INFO,
+    output:
+        result=paths.CHECK_EXPORT.output,
+    log:
+        paths.CHECK_EXPORT.log,
+    priority: 1
     conda:
         CONDA
     resources:
@@ -14,7 +39,7 @@ rule export:
         preprocessing=lambda wildcards: SWEEP.model(wildcards.model).preprocessing,
         code=code_key("models.export", "tasks.preprocess"),
     script:
-        "../scripts/export.py"
+        "../scripts/check_export.py"
 
 
 rule export_torch:

@@ -5,6 +5,7 @@ rule preprocess:
         result=paths.PREPROCESS.output,
     log:
         paths.PREPROCESS.log,
+    priority: 1
     conda:
         CONDA
     resources:

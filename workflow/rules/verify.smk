@@ -3,6 +3,7 @@ rule verify:
         library=paths.DESCRIBE.output,
         float_onnx=paths.EXPORT.output,
         onnx=source_onnx,
+        export_check=paths.CHECK_EXPORT.output,
         inputs=paths.CHECK.output,
         target=paths.PROBE.output,
     output:

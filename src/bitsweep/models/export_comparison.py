@@ -1,13 +1,16 @@
 """Compares an export with its source: on the data, throughout its ranges, and in larger batches."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from bitsweep.models import export_check
 from bitsweep.models.export_check import Batch, ExportVerdict
-from bitsweep.models.exported import Exported, Samples
+from bitsweep.models.exported import Exported, Samples, batch_of
 from bitsweep.models.size_search import Sizes, SizeSearch, SizeSpace
-from bitsweep.results.model import BATCH_AXIS, ModelInfo, SizeRange
+from bitsweep.results.model import BATCH_AXIS, ExportCheck, ModelInfo, SizeRange
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import log
 
@@ -18,8 +21,16 @@ _LARGEST_RUN = 64
 """A larger batch may not fit in memory, so from there on a guard is taken at its word."""
 
 
+def inputs_digest(inputs: Samples) -> str:
+    digest = hashlib.sha256()
+    for arrays, _ in inputs.batches():
+        for array in arrays:
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
 class Comparison:
-    """`run` runs the export, and `ranges` searches its sizes. `notes` say what it could not see."""
+    """`run` runs the export, and `ranges` searches its sizes."""
 
     def __init__(self, exported: Exported, info: ModelInfo, inputs: Samples) -> None:
         self._exported, self._inputs = exported, inputs
@@ -27,19 +38,52 @@ class Comparison:
         self._source = exported.forward
         self._output_shapes: list[tuple[Sizes, list[tuple[int, ...]]]] = []
         self.run = export_check.exact_runner(exported.normal)
-        self.ranges = SizeSearch(self._space, self._check_at, exported.suspects)
-        self.notes: list[str] = []
+        self.ranges = SizeSearch(self._space, self.check_at, exported.suspects)
+        self._notes: list[str] = []
 
-    def check_samples(self) -> ExportVerdict:
+    @property
+    def compared_sizes(self) -> list[Sizes]:
+        """Those at which the export was right so far."""
+        return [sizes for sizes, _ in self._output_shapes]
+
+    def first_outputs(self) -> Batch:
+        """Of the smallest batch, at the optimal shapes."""
+        inputs = self._inputs
+        samples = batch_of(inputs.at_usual_sizes(), self._space.batch)
+        try:
+            outputs = self.run(samples)
+        except BitsweepError as error:
+            fix = "Check the data"
+            if inputs.is_random:
+                fix = "Give valid inputs in an .npz, as dataset.path"
+            raise BitsweepError(
+                f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
+            ) from error
+        if not all(isinstance(x, np.ndarray) and x.dtype.kind != "O" for x in outputs):
+            raise BitsweepError(
+                "An output is a sequence, a map or text. Export the model with tensors of numbers "
+                "only."
+            )
+        if not any(array.size for array in (*samples, *outputs)):
+            raise BitsweepError("Every input and output is empty. Give sizes above 0 in shapes.")
+        return outputs
+
+    def check_samples(self) -> ExportCheck:
         verdict = self._against_original() or self._against(self._source, self._batches())
         log.info("relative error against the source model: %.2e", verdict.error)
         export_check.require_right(verdict, self._inputs.dataset)
-        self.notes += [
+        self._notes += [
             f"output {name!r} stays near zero on {self._inputs.dataset}, so its export is hardly "
             "checked: give data that it responds to"
             for name in verdict.silent
         ]
-        return verdict
+        return ExportCheck(
+            settings={},
+            error=verdict.error if np.isfinite(verdict.error) else None,
+            checked_on=self._inputs.dataset,
+            inputs_digest=inputs_digest(self._inputs),
+            notes=self._notes,
+        )
 
     def largest_batch(self) -> int | None:
         """For a dynamic batch: the size up to which it is right, unless it always is."""
@@ -84,12 +128,12 @@ class Comparison:
         except BitsweepError as error:
             log.info("%s", error)
             reason = "ONNX Runtime cannot run it"
-        self.notes.append(
+        self._notes.append(
             f"is checked against bitsweep's QDQ form of the file, not the file itself, as {reason}"
         )
         return None
 
-    def _check_at(self, sizes: Sizes) -> None:
+    def check_at(self, sizes: Sizes) -> None:
         log.info("comparing with the source model at %s", sizes)
         arrays = self._space.inputs_at(self._inputs, sizes)
         # First, so that the error is the source's own where neither can run.
@@ -102,7 +146,7 @@ class Comparison:
     def _batch_limit(self, lengths: Sizes, reach: int) -> int | None:
         def check(sizes: Sizes) -> None:
             if sizes[BATCH_AXIS] <= _LARGEST_RUN:
-                self._check_at(sizes)
+                self.check_at(sizes)
             elif not self._exported.was_traced_for(sizes):
                 raise BitsweepError("torch traced the module for other batches.")
 

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import onnx
 
 from bitsweep.graph import onnx_file
 from bitsweep.models.dynamic_shapes import DynamicShapes
 from bitsweep.models.export_check import Batch, Forward
 from bitsweep.models.export_comparison import Comparison
-from bitsweep.models.exported import Draw, Exported, Samples, batch_of, sample_shape
+from bitsweep.models.exported import Draw, Exported, Samples, sample_shape
 from bitsweep.models.index_spans import index_spans
 from bitsweep.models.outputs import class_facts, label_outputs, outputs_sized_by_values
 from bitsweep.results.model import BATCH_AXIS, Export, ModelInfo, TensorInfo
@@ -24,8 +23,8 @@ def described(exported: Exported, draw: Draw) -> Export:
     inputs = draw(info, exported.tokenizer)
     comparison = Comparison(exported, info, inputs)
     with comparison.ranges.explaining():
-        arrays = _first_outputs(comparison.run, inputs.at_usual_sizes(), batch)
-        verdict = comparison.check_samples()
+        arrays = comparison.first_outputs()
+        first_check = comparison.check_samples()
     facts: dict[str, Any] = {}
     if info.fixed_batch is None and batch == 1:
         if not _runs_in_batches(comparison.run, inputs.at_usual_sizes(), arrays):
@@ -53,14 +52,13 @@ def described(exported: Exported, draw: Draw) -> Export:
             strict=True,
         )
     )
-    notes = (*info.notes, *comparison.notes)
-    facts |= {"outputs": outputs, "notes": notes, **class_facts(normal, outputs)}
+    facts |= {"outputs": outputs, **class_facts(normal, outputs)}
     return Export(
         settings={},
         model=info.model_copy(update=facts),
-        error=verdict.error if np.isfinite(verdict.error) else None,
-        checked_on=inputs.dataset,
         tokenizer=exported.tokenizer,
+        first_check=first_check,
+        compared_sizes=comparison.compared_sizes,
     )
 
 
@@ -108,26 +106,6 @@ def _require_ranges(info: ModelInfo) -> None:
             f"Input {image.name!r} is an image, whose kernels need one size. Only its batch can "
             "have a range."
         )
-
-
-def _first_outputs(run: Forward, inputs: Samples, batch: int) -> Batch:
-    samples = batch_of(inputs, batch)
-    try:
-        outputs = run(samples)
-    except BitsweepError as error:
-        fix = "Check the data"
-        if inputs.is_random:
-            fix = "Give valid inputs in an .npz, as dataset.path"
-        raise BitsweepError(
-            f"{str(error).rstrip('.')}. It ran on {inputs.dataset}. {fix}."
-        ) from error
-    if not all(isinstance(output, np.ndarray) and output.dtype.kind != "O" for output in outputs):
-        raise BitsweepError(
-            "An output is a sequence, a map or text. Export the model with tensors of numbers only."
-        )
-    if not any(array.size for array in (*samples, *outputs)):
-        raise BitsweepError("Every input and output is empty. Give sizes above 0 in shapes.")
-    return outputs
 
 
 def _runs_in_batches(run: Forward, inputs: Samples, one: Batch) -> bool:

@@ -78,6 +78,10 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
     )
 
 
+def module_runner(model: Model) -> Forward:
+    return partial(run_module, create(model).module)
+
+
 def _all_shapes(source: Source, model: Model, shapes: GivenShapes) -> GivenShapes:
     """Of every input, in their order."""
     if unknown := sorted(shapes.keys() - source.inputs.keys()):

@@ -13,7 +13,7 @@ from bitsweep.report.history import IDENTITY
 from bitsweep.results.accuracy import Accuracy, Scores
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.measurements import Profile, Speed, Times, Verification
-from bitsweep.results.model import Export, ModelInfo
+from bitsweep.results.model import Export, ExportCheck, ModelInfo
 from bitsweep.results.quantization import MixedSearch
 from bitsweep.results.record import Document, Result
 from bitsweep.results.step_time import StepTime
@@ -129,7 +129,8 @@ def _measured(row: Row) -> SummaryRow:
     outcome.lacks_task = accuracy.lacks_task
     outcome.revision, outcome.inputs_key = model.revision, _inputs_key(accuracy)
     outcome.examples = [] if row.is_baseline or row.precision == "fp32" else accuracy.examples
-    remarks = [accuracy.doubt, *accuracy.notes, *model.notes, *notes.on_precision(row)]
+    remarks = [accuracy.doubt, *accuracy.notes, *model.notes]
+    remarks += [*_read(ExportCheck, row, paths.CHECK_EXPORT.output).notes, *notes.on_precision(row)]
     if row.family == "mixed":
         search = _read(MixedSearch, row, paths.MIXED_SEARCH)
         outcome.search = SearchLimit(

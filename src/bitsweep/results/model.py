@@ -192,13 +192,25 @@ class ModelInfo(Settings):
         require_size({each.name: each.shape for each in self.inputs}, batch)
 
 
-class Export(Result):
-    """`error` is the relative one against the source model, on the inputs `checked_on`."""
+class ExportCheck(Result):
+    """export_check.json. `error` is the relative one against the source model.
 
-    model: ModelInfo
+    It was found on the data set `checked_on`, whose encoded inputs have the `inputs_digest`.
+    """
+
     error: float | None = None
     checked_on: str | None = None
+    inputs_digest: str | None = None
+    notes: Sequence[str] = ()
+
+
+class Export(Result):
+    """`first_check` is on the data that the sweep had then. It also ran at the `compared_sizes`."""
+
+    model: ModelInfo
     tokenizer: str | None = None
+    first_check: ExportCheck | None = None
+    compared_sizes: Sequence[dict[str, int]] = ()
 
 
 class Original(Result):

@@ -83,7 +83,7 @@ class Row(RowName):
 
     def steps(self) -> list[paths.Step]:
         """Each comes after those that it needs."""
-        steps = [paths.EXPORT, paths.PROBE, paths.CHECK]
+        steps = [paths.EXPORT, paths.CHECK_EXPORT, paths.PROBE, paths.CHECK]
         if quantize := self._quantizing():
             steps += [paths.CALIBRATION, quantize]
         steps += self._building() + self._originals()

@@ -35,6 +35,7 @@ _MEASURED = f"{RESULTS}/{{tree}}/{_COMBINATION}"
 
 EXPORT = _step("export", _MODEL, "model.onnx")
 MODEL_INFO = f"{_MODEL}/model.json"
+CHECK_EXPORT = _step("check_export", _DATA, "export_check.json")
 EXPORT_TORCH = _step("export_torch", _MODEL, "module.pt")
 _ORIGINAL = _MODEL + "/original-{baseline}"
 ORIGINAL = Step("export_original", _ORIGINAL + ".onnx", _ORIGINAL + ".log")
