@@ -110,7 +110,7 @@ class LibraryCheck:
                 if not self._segments:
                     raise
         got = list(map(self._check_kernels, batches))
-        if self._is_recorded and not self._probed.emulates_gpu:
+        if self._is_recorded and not self._probed.is_emulated:
             self._require_same_as_graph(batches, got)
         return got
 
