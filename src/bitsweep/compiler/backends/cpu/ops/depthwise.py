@@ -15,8 +15,9 @@ from bitsweep.compiler.backends.algorithm import Constants, KernelData, Ranked
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.dequantize import codes_in, rounded_source
-from bitsweep.compiler.backends.cpu.microkernels.arithmetic import lane_arithmetic
+from bitsweep.compiler.backends.cpu.microkernels.arithmetic import byte_dot, lane_arithmetic
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
+from bitsweep.compiler.backends.cpu.ops import depthwise_quads
 from bitsweep.compiler.backends.cpu.tiles import Tiles
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
@@ -41,7 +42,7 @@ def _packing(kernel: Kernel) -> Packing | None:
     )
 
 
-def _own_weights(writer: Writer, kernel: Kernel, block: V.Index) -> tuple[Buffer, V.Index]:
+def _block_weights(writer: Writer, kernel: Kernel, block: V.Index) -> tuple[Buffer, V.Index]:
     """Where a block's weights are, once unpacked, and the row that they start at."""
     taps, lanes, stored = kernel.conv.window.taps, kernel.block, writer.constants["weights"]
     if not (packing := _packing(kernel)):
@@ -85,6 +86,8 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
     choice_type = DepthwiseChoice
 
     def multiplier(self, kernel: Kernel[Conv]) -> VectorMicrokernel:
+        if depthwise_quads.suits(kernel, self.machine):
+            return byte_dot(self.machine)
         return lane_arithmetic(kernel.op, self.machine)
 
     def choices(self, kernel: Kernel[Conv]) -> Iterator[Ranked[DepthwiseChoice]]:
@@ -103,8 +106,10 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
     def constants(
         self, kernel: Kernel[Conv], choice: DepthwiseChoice, data: KernelData
     ) -> Constants:
-        """The weights are [block][tap][lane]."""
+        """The weights are [block][tap][lane], unless they are multiplied in quads."""
         (weights,) = data.weights
+        if depthwise_quads.suits(kernel, self.machine):
+            return {"weights": depthwise_quads.ordered(kernel, weights)}
         taps = np.pad(
             weights.reshape(len(weights), -1), ((0, -len(weights) % kernel.block), (0, 0))
         )
@@ -119,34 +124,21 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
 
     def emit(self, writer: Writer, kernel: Kernel[Conv], choice: DepthwiseChoice) -> None:
         src, dst, window = kernel.src, kernel.dst, kernel.conv.window
-        ukernel, count, taps = self.multiplier(kernel), choice.pixels, held_taps(kernel)
-        (height, width), (down, right) = window.size, window.dilation
+        ukernel, count = self.multiplier(kernel), choice.pixels
         source = rounded_source(writer, kernel, choice.chunks)
-        uses = defaultdict(list)
-        for pixel, tap in np.ndindex(count, taps):
-            uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
+        in_quads = depthwise_quads.suits(kernel, self.machine)
 
-        def accumulate(block: V.Index, corner: V.Index, lane: V.Index) -> list[V.Register]:
+        def starting_sums(block: V.Index, lane: V.Index) -> list[V.Register]:
             initial = V.splat(0, "float32", ukernel.lanes)
             if kernel.is_integer:
                 initial = V.load(
                     writer.constants["starts"], block * kernel.block + lane, ukernel.lanes
                 )
-            sums = [V.Register(initial) for _ in range(count)]
-            with T.serial(height) as ky, T.serial(width // taps) as run:
-                first = (first_row + ky * width + run * taps) * kernel.block + lane
-                weights = [
-                    V.held(ukernel.weight(stored, first + i * kernel.block)) for i in range(taps)
-                ]
-                start = corner + (ky * down * src.pitch + run * taps * right) * kernel.block + lane
-                for column in sorted(uses):
-                    value = V.held(ukernel.activation(source, start + column * kernel.block))
-                    for pixel, tap in uses[column]:
-                        ukernel.add_product(sums[pixel], value, weights[tap])
-            return sums
+            return [V.Register(initial) for _ in range(count)]
 
         with writer.row_tasks(choice.chunks, kernel.multiply_adds // ukernel.lanes) as task:
-            stored, first_row = _own_weights(writer, kernel, task.block)
+            stored, first_row = _block_weights(writer, kernel, task.block)
+            _prefetch_next_weights(writer, kernel, task.block)
             row = T.alloc_buffer((dst.width * kernel.block,), ukernel.accumulator)
             with task.rows() as (image, y):
                 top = y * window.stride[0] - window.padding[0]
@@ -155,8 +147,50 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
                     x, lane = tile_start(tile, count, dst.width), part * ukernel.lanes
                     left = x * window.stride[1] - window.padding[1]
                     corner = T.Bind(offset(src, task.block, Pixel(image, top, left)))
-                    for pixel, total in enumerate(accumulate(task.block, corner, lane)):
+                    inputs, sums = V.Part(source, corner + lane), starting_sums(task.block, lane)
+                    if in_quads:
+                        depthwise_quads.accumulate(
+                            kernel, ukernel, sums, inputs, stored, task.block
+                        )
+                    else:
+                        weights = V.Part(stored, first_row * kernel.block + lane)
+                        _accumulate(kernel, ukernel, sums, inputs, weights)
+                    for pixel, total in enumerate(sums):
                         V.store(row, (x + pixel) * kernel.block + lane, total.get())
                 writer.write_row(
                     task, image, y, lambda x: V.load(row, x * kernel.block, kernel.block)
                 )
+
+
+def _prefetch_next_weights(writer: Writer, kernel: Kernel, block: V.Index) -> None:
+    """A small image is done before the hardware has noticed the weights' stream."""
+    stored = writer.constants["weights"]
+    size, line = (
+        int(stored.shape[0]) // kernel.dst.blocks,
+        64 // np.dtype(str(stored.dtype)).itemsize,
+    )
+    with T.serial(-(-size // line)) as i:
+        V.prefetch(stored, (block + 1) % kernel.dst.blocks * size + i * line)
+
+
+def _accumulate(
+    kernel: Kernel,
+    ukernel: VectorMicrokernel,
+    sums: list[V.Register],
+    inputs: V.Part,
+    weights: V.Part,
+) -> None:
+    """Adds the products of a run of outputs, tap by tap. `inputs` start under its first tap."""
+    window, taps = kernel.window, held_taps(kernel)
+    (height, width), (down, right) = window.size, window.dilation
+    uses = defaultdict(list)
+    for pixel, tap in np.ndindex(len(sums), taps):
+        uses[pixel * window.stride[1] + tap * right].append((pixel, tap))
+    with T.serial(height) as ky, T.serial(width // taps) as run:
+        first = ky * width + run * taps
+        held = [V.held(ukernel.weight(weights, (first + i) * kernel.block)) for i in range(taps)]
+        start = ky * down * kernel.src.pitch + run * taps * right
+        for column in sorted(uses):
+            value = V.held(ukernel.activation(inputs, (start + column) * kernel.block))
+            for pixel, tap in uses[column]:
+                ukernel.add_product(sums[pixel], value, held[tap])
