@@ -25,4 +25,4 @@ def machine(request, monkeypatch):
         return Machine(CPUS[isa.name])
     for module in (arithmetic, signed_bytes):
         monkeypatch.setattr(module, "_intrinsic", emulated_intrinsic)
-    return Machine("host", replace(isa, name=f"{isa.name}-emulated"))
+    return Machine("host", replace(isa, name=f"{isa.name}-emulated", features=()))

@@ -14,6 +14,8 @@ StepKind = Literal[
 ]
 OperationKind = Literal["scale", "shift", "cap", "round", "to_stored", StepKind]
 QUANTIZED_TYPES: dict[StepKind, str] = {"quantize": "uint8", "quantize16": "uint16"}
+_LOG2_E = 1 / np.log(2)
+_LEAST_DIVIDING_GAIN = 1e-20
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Operation:
+    """As the step of its name. But silu is v / (c * 2**v + c), with the parameter c."""
+
     kind: OperationKind
     parameters: tuple[Parameter, ...] = ()
 
@@ -80,7 +84,9 @@ def fold(steps: Sequence[Step], channels: int, block: int) -> tuple[Program, np.
         for value in values:
             per_channel = bool((value != value[0]).any())
             parameters.append(Parameter(sum(map(len, chunks)), per_channel))
-            chunks.append(np.pad(value, (0, -channels % block)) if per_channel else value[:1])
+            # The spare lanes must stay finite, so a divisor is not padded with zeros.
+            spare = np.full(-channels % block, int(kind == "silu"))
+            chunks.append(np.concatenate([value, spare]) if per_channel else value[:1])
         program.append(Operation(kind, tuple(parameters)))
     return tuple(program), np.concatenate(chunks).astype(np.float32)
 
@@ -122,6 +128,10 @@ def _simplify(steps: Sequence[Step]) -> list[_Pending]:
         elif step.kind == "clamp":
             flush_shift() if (gain > 0).all() else flush()
             clamp(a * gain, b * gain)
+        elif step.kind == "silu":
+            flush_shift() if (abs(gain) > _LEAST_DIVIDING_GAIN).all() else flush()
+            backwards.append(("silu", [-_LOG2_E / gain]))
+            gain = np.full(1, -_LOG2_E)
         elif step.kind == "leaky_relu" or step.kind in get_args(Activation):
             flush()
             backwards.append((step.kind, [a] if step.kind == "leaky_relu" else []))

@@ -8,12 +8,16 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from bitsweep.compiler.backends import vectors as V
+from bitsweep.compiler.backends.cpu import avx512
 
 LOG2_E = math.log2(math.e)
 
 _POWER_OF_TWO = (1.0, 0.69314698, 0.24022242, 0.05550734, 0.00967151, 0.00132647)
 _ROUGH_POWER = (1.0, 0.69328293, 0.24221097, 0.05500893)
 """2**f for f within a half of zero, lowest power first: to 1e-7, and to 1e-4."""
+_POWER_OF_FRACTION = (1.0, 0.69315131, 0.24016444, 0.05579994, 0.009017, 0.00186715)
+_ROUGH_FRACTION = (1.0, 0.6951171, 0.22764358, 0.07706834)
+"""The same for f between zero and one."""
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds to a whole number, and leaves that as a biased exponent in the low bits."""
 _TAIL = (-0.9999937, -1.1511985, -0.458773, -0.05341747, 0.008088283, -7.72499e-4, 3.355512e-5)
@@ -30,6 +34,7 @@ class ActivationFunctions:
 
     lanes: int
     rough: bool = False
+    has_avx512: bool = False
 
     def _of(self, value: float) -> Expr:
         return V.splat(value, "float32", self.lanes)
@@ -42,10 +47,16 @@ class ActivationFunctions:
 
     def exp2(self, x: Expr) -> Expr:
         """Zero and infinity at the ends of the range, and NaN for NaN."""
+        if self.has_avx512:
+            return self._bounded_exp2(x)
         return self._bounded_exp2(V.clamp(x, self._of(-127), self._of(128)))
 
     def _bounded_exp2(self, x: Expr) -> Expr:
         x = V.held(x)
+        if self.has_avx512:
+            coefficients = _ROUGH_FRACTION if self.rough else _POWER_OF_FRACTION
+            power = V.held(self._polynomial(V.held(x - tirx.floor(x)), coefficients))
+            return avx512.scaled_by_power(power, x)
         rounded = V.held(x + self._of(_ROUNDER))
         fraction = V.held(x - V.held(rounded - self._of(_ROUNDER)))
         bits = tirx.reinterpret(f"uint32x{self.lanes}", rounded) << V.splat(
@@ -63,8 +74,9 @@ class ActivationFunctions:
         elsewhere = self._of(1) - self._of(2) / (self.exp2(x * self._of(2 * LOG2_E)) + self._of(1))
         return tirx.Select(tirx.abs(x) < self._of(0.2), near_zero, elsewhere)
 
-    def silu(self, x: Expr) -> Expr:
-        return x / (self.exp2(x * self._of(-LOG2_E)) + self._of(1))
+    def silu(self, x: Expr, divisor: Expr) -> Expr:
+        """In the form that `fold` gives it, whose factors lie in the neighbouring operations."""
+        return x / (self.exp2(x) * divisor + divisor)
 
     def hard_swish(self, x: Expr) -> Expr:
         return x * V.clamp(x * self._of(1 / 6) + self._of(0.5), self._of(0), self._of(1))

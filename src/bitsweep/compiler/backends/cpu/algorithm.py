@@ -42,7 +42,7 @@ class CpuAlgorithm(BlockedAlgorithm[InstructionSet, AnyOperator, AnyChoice]):
 
     def function(self, signature: Signature, choice: AnyChoice) -> tirx.PrimFunc:
         with V.prim_func() as builder:
-            writer = Writer(signature, self.machine.rounds)
+            writer = Writer(signature, self.machine)
             with writer.body():
                 self._emit_for_batch(writer, signature.kernel, choice)
         return builder.get()

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import get_args
+from itertools import pairwise
 
 from tvm import tirx
 from tvm.ir import Expr
+from tvm.sym import Analyzer
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
@@ -22,20 +23,16 @@ from bitsweep.compiler.backends.addressing import (
     tile_start,
 )
 from bitsweep.compiler.backends.algorithm import Signature
-from bitsweep.compiler.backends.cpu.activations import ActivationFunctions
+from bitsweep.compiler.backends.cpu.epilogue import finished, pixels_together
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
 from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
-from bitsweep.compiler.ir.epilogue import Activation, Parameter
+from bitsweep.compiler.ir.epilogue import Parameter
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
-_ACTIVATED_TOGETHER = 2
-"""Pixels. An activation is a long chain of dependent instructions, so two are interleaved.
-
-LLVM breaks a vector of three blocks into scalars.
-"""
-_ONLY_ROUNDING = {"scale", "cap", "clamp", "to_stored"}
+_LONG_ROW = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +57,9 @@ class RowTask:
 class Writer:
     """Declares the arguments: the source, the operands, the constants and the output."""
 
-    def __init__(self, signature: Signature, rounds: bool) -> None:
-        self._rounds = rounds
+    def __init__(self, signature: Signature, isa: InstructionSet) -> None:
+        self._isa, self._program = isa, signature.program
         kernel = self._kernel = signature.kernel
-        self._program = signature.program
-        has_activation = any(operation.kind in get_args(Activation) for operation in self._program)
-        self._group = _ACTIVATED_TOGETHER if has_activation else 1
         rows = tirx.Var("rows", "int64") if kernel.is_open else None
         self.rows: Expr | None = None if rows is None else tirx.Cast("int32", rows)
 
@@ -125,8 +119,16 @@ class Writer:
         for block in range(len(tile[0]) // vectors):
             write = self._group_writer(first_block + block)
             values = [V.join([r.get() for r in row[block * vectors :][:vectors]]) for row in tile]
-            for first in range(0, len(tile), self._group):
-                write(values[first : first + self._group], pixels[first : first + self._group])
+            first = 0
+            while first < len(tile):
+                last = first + self._group_size(len(tile) - first)
+                write(values[first:last], pixels[first:last])
+                first = last
+
+    def _group_size(self, pixels: int) -> int:
+        """How many of so many pixels are finished together."""
+        most = pixels_together(self._program, self._kernel.block, self._isa)
+        return min(most, 1 << (pixels.bit_length() - 1))
 
     def hidden(self, count: int) -> V.Index:
         """A loop's count plus a zero that LLVM cannot see, or it would unroll the whole loop."""
@@ -153,11 +155,20 @@ class Writer:
                 lambda x, lane: V.load(row, x * dst.block + lane, SQUARE),
                 partial(V.store, self._out),
             )
-        write, count = self._group_writer(task.block), min(self._group, width)
-        with T.serial(self.hidden(-(-width // count))) as group:
-            first = tile_start(group, count, width)
-            positions = [first + i for i in range(count)]
+        write, count = self._group_writer(task.block), self._group_size(width)
+
+        def write_from(first: V.Index, pixels: int) -> None:
+            positions = [first + i for i in range(pixels)]
             write([read(x) for x in positions], [Pixel(image, y, x) for x in positions])
+
+        # A short rest has code of its own, where a whole group would waste much of the row's time.
+        rest = width % count
+        if 2 * rest > count or width > _LONG_ROW:
+            rest = 0
+        with T.serial(self.hidden(-(-(width - rest) // count))) as group:
+            write_from(tile_start(group, count, width - rest), count)
+        if rest:
+            write_from(width - rest, rest)
 
     def _group_writer(self, block: V.Index) -> Callable[[list[Expr], Sequence[Pixel]], None]:
         dst = self._kernel.dst
@@ -173,30 +184,22 @@ class Writer:
                 V.store(self._out, offset(dst, block, pixel), whole)
 
         def write(values: list[Expr], pixels: Sequence[Pixel]) -> None:
-            operands = iter(self._operands)
+            places = [offset(dst, block, pixel) for pixel in pixels]
             if loaded or dst.dtype == "float32":
-                values = [V.cast("float32", value) for value in values]
-            for index, (kind, parameters) in enumerate(loaded):
-                if kind in get_args(Activation):
-                    rest = {later for later, _ in loaded[index + 1 :]}
-                    is_rough = dst.dtype == "uint8" and rest <= _ONLY_ROUNDING
-                    values = _through(kind, values, is_rough)
-                elif kind == "round":
-                    values = [V.cast("float32", V.round_to_int32(v, self._rounds)) for v in values]
-                elif kind == "to_stored":
-                    values = [
-                        to_stored(dst.dtype, self._rounds, value, *parameters) for value in values
-                    ]
-                elif kind in ("add", "multiply"):
-                    operand, apply = next(operands), _OPERATIONS[kind]
-                    others = (V.cast("float32", _operand(*operand, block, p)) for p in pixels)
-                    values = [
-                        apply(*pair, *parameters) for pair in zip(values, others, strict=True)
-                    ]
-                else:
-                    values = [_OPERATIONS[kind](value, *parameters) for value in values]
-            for value, pixel in zip(values, pixels, strict=True):
-                V.store(self._out, offset(dst, block, pixel), value)
+                repeated = [
+                    (kind, [V.join([parameter] * len(pixels)) for parameter in parameters])
+                    for kind, parameters in loaded
+                ]
+                operands = (
+                    _as_floats([_operand(*operand, block, pixel) for pixel in pixels])
+                    for operand in self._operands
+                )
+                result = finished(_as_floats(values), repeated, operands, dst.dtype, self._isa)
+                if _are_neighbours(places, dst.block):
+                    return V.store(self._out, places[0], result)
+                values = V.split(V.held(result), dst.block)
+            for value, place in zip(values, places, strict=True):
+                V.store(self._out, place, value)
 
         return write_fixed if "fixed" in self.constants else write
 
@@ -207,35 +210,15 @@ class Writer:
         return tirx.Broadcast(buffer[parameter.offset], self._kernel.block)
 
 
-def _through(activation: str, values: list[Expr], rough: bool) -> list[Expr]:
-    block, together = V.lanes_of(values[0]), V.held(V.join(values))
-    lanes = block * len(values)
-    result = V.held(getattr(ActivationFunctions(lanes, rough), activation)(together))
-    return [tirx.Shuffle([result], list(range(at, at + block))) for at in range(0, lanes, block)]
+def _are_neighbours(places: Sequence[V.Index], step: int) -> bool:
+    gaps = (T.int32(0) + after - before for before, after in pairwise(places))
+    return all(Analyzer().can_prove_equal(gap, step) for gap in gaps)
 
 
-def _leaky_relu(value: Expr, slope: Expr) -> Expr:
-    value = V.held(value)
-    return tirx.Select(value < V.like(value, 0), value * slope, value)
+def _as_floats(values: Sequence[Expr]) -> Expr:
+    return V.join([V.cast("float32", value) for value in values])
 
 
 def _operand(buffer: Buffer, layout: Layout, block: V.Index, pixel: Pixel) -> Expr:
     is_gate = layout.height == layout.width == 1
     return load_block(buffer, layout, block, Pixel(pixel.image, 0, 0, 0) if is_gate else pixel)
-
-
-def to_stored(dtype: str, rounds: bool, value: Expr, zero: Expr | None = None) -> Expr:
-    """Round a capped value, add the zero point, and saturate."""
-    total = V.round_to_int32(value, rounds)
-    return V.saturate(dtype, total if zero is None else total + V.cast("int32", zero))
-
-
-_OPERATIONS: dict[str, Callable[..., Expr]] = {
-    "scale": lambda value, gain: value * gain,
-    "shift": lambda value, shift: value + shift,
-    "clamp": V.clamp,
-    "cap": V.cap,
-    "add": lambda value, operand, gain: operand * gain + value,
-    "multiply": lambda value, operand, gain, shift: value * (operand * gain + shift),
-    "leaky_relu": _leaky_relu,
-}

@@ -31,7 +31,7 @@ _OPERATIONS = {
     "multiply": "x * ({0} * {1} + {2})",
     "leaky_relu": "x < 0 ? x * {0} : x",
     "sigmoid": "bs::sigmoid(x)",
-    "silu": "x * bs::sigmoid(x)",
+    "silu": "x / (exp2f(x) * {0} + {0})",
     "hard_swish": "x * bs::clamp(x * (1 / 6.0f) + 0.5f, 0, 1)",
     "mish": "x * tanhf(log1pf(expf(x)))",
     "gelu": f"x * 0.5f * erfcf(x * -{0.5**0.5}f)",

@@ -1,0 +1,53 @@
+"""AVX-512 instructions that shorten an epilogue, and that LLVM would not choose by itself."""
+
+from tvm import tirx
+from tvm.ir import Expr
+
+from bitsweep.compiler.backends import vectors as V
+from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+
+LANES = 16
+_ALL_LANES, _CURRENT_ROUNDING = tirx.const(-1, "int16"), 4
+
+
+def is_in(isa: InstructionSet) -> bool:
+    return "avx512bw" in isa.features
+
+
+def scaled_by_power(value: Expr, exponent: Expr) -> Expr:
+    """value * 2**floor(exponent), of held vectors. An infinite exponent overrides a NaN value."""
+    name, pairs = (
+        "llvm.x86.avx512.mask.scalef.ps.512",
+        zip(_split(value), _split(exponent), strict=True),
+    )
+    return V.join(
+        [
+            tirx.call_llvm_pure_intrin("float32x16", name, x, y, x, _ALL_LANES, _CURRENT_ROUNDING)
+            for x, y in pairs
+        ]
+    )
+
+
+def to_bytes(whole: Expr, zero: Expr | None) -> Expr:
+    """Two or four registers of int32, plus one zero point, saturated to uint8.
+
+    With the zero point, no value may pass 255.
+    """
+    parts = _split(V.held(whole))
+    words = [
+        tirx.call_llvm_pure_intrin("int16x32", "llvm.x86.avx512.packssdw.512", *pair)
+        for pair in zip(parts[::2], parts[1::2], strict=True)
+    ]
+    if zero is not None:
+        words = [pair + tirx.Broadcast(tirx.Cast("int16", zero), 2 * LANES) for pair in words]
+    packed = tirx.call_llvm_pure_intrin(
+        "uint8x64", "llvm.x86.avx512.packuswb.512", words[0], words[-1]
+    )
+    # Packing works within each quarter of a register, which leaves four values of each part there.
+    order = [4 * quarter + part for part in range(len(parts)) for quarter in range(4)]
+    ordered = tirx.Shuffle([tirx.reinterpret("uint32x16", packed)], order)
+    return tirx.reinterpret(f"uint8x{4 * len(order)}", ordered)
+
+
+def _split(value: Expr) -> list[Expr]:
+    return V.split(value, LANES)
