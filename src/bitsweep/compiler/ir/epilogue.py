@@ -10,7 +10,15 @@ import numpy as np
 
 Activation = Literal["sigmoid", "silu", "hard_swish", "gelu", "gelu_tanh", "mish"]
 StepKind = Literal[
-    "affine", "clamp", "quantize", "quantize16", "add", "multiply", "leaky_relu", Activation
+    "affine",
+    "clamp",
+    "quantize",
+    "quantize16",
+    "add",
+    "multiply",
+    "divide",
+    "leaky_relu",
+    Activation,
 ]
 OperationKind = Literal["scale", "shift", "cap", "round", "to_stored", StepKind]
 QUANTIZED_TYPES: dict[StepKind, str] = {"quantize": "uint8", "quantize16": "uint16"}
@@ -24,7 +32,7 @@ class Step:
 
     affine: v * a + b. clamp: to [a, b]. quantize: with scale a and zero point b, to [0, 255];
     quantize16 to [0, 65535].
-    add, multiply: by t * a + b, where t is the kernel's next operand tensor.
+    add, multiply, divide: by t * a + b, where t is the kernel's next operand tensor.
     leaky_relu: with slope a. A curve takes no values.
     """
 
@@ -122,9 +130,9 @@ def _simplify(steps: Sequence[Step]) -> list[_Pending]:
         elif step.kind == "add":
             backwards.append(("add", [a * gain]))
             shift = shift + b * gain
-        elif step.kind == "multiply":
+        elif step.kind in ("multiply", "divide"):
             flush_shift()
-            backwards.append(("multiply", [a, b]))
+            backwards.append((step.kind, [a, b]))
         elif step.kind == "clamp":
             flush_shift() if (gain > 0).all() else flush()
             clamp(a * gain, b * gain)

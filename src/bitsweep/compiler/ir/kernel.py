@@ -199,8 +199,9 @@ class Kernel(Generic[AnyOperator]):
     """Everything about a kernel but its numbers.
 
     `operands` are its further sources, and then the epilogue's tensors. One of those with a
-    single pixel in each image is used at every pixel. If it `is_open`, the batch of its layouts is
-    only the usual one, and its tensors have a row for each image.
+    single pixel in each image is used at every pixel, and one with a single channel at every
+    channel. If it `is_open`, the batch of its layouts is only the usual one, and its tensors have a
+    row for each image.
     """
 
     op: AnyOperator

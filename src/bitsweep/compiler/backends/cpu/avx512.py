@@ -28,8 +28,13 @@ def scaled_by_power(value: Expr, exponent: Expr) -> Expr:
     )
 
 
-def to_bytes(whole: Expr, zero: Expr | None) -> Expr:
-    """Two or four registers of int32, plus one zero point, saturated to uint8.
+def packs(value: Expr, isa: InstructionSet) -> bool:
+    """Whether `to_bytes` takes a vector of this size."""
+    return is_in(isa) and V.lanes_of(value) // LANES in (2, 4)
+
+
+def to_bytes(whole: Expr, zero: Expr | None = None) -> Expr:
+    """Two or four registers of int32, plus the zero point of all lanes, saturated to uint8.
 
     With the zero point, no value may pass 255.
     """
@@ -39,7 +44,8 @@ def to_bytes(whole: Expr, zero: Expr | None) -> Expr:
         for pair in zip(parts[::2], parts[1::2], strict=True)
     ]
     if zero is not None:
-        words = [pair + tirx.Broadcast(tirx.Cast("int16", zero), 2 * LANES) for pair in words]
+        shift = tirx.Broadcast(tirx.Cast("int16", tirx.Shuffle([zero], [0])), 2 * LANES)
+        words = [pair + shift for pair in words]
     packed = tirx.call_llvm_pure_intrin(
         "uint8x64", "llvm.x86.avx512.packuswb.512", words[0], words[-1]
     )

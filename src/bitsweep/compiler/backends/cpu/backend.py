@@ -66,7 +66,7 @@ class Cpu(interface.Backend):
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: interface.Quantizing
     ) -> tirx.PrimFunc:
-        return repack.pack(shape, dtype, layout, how, self.machine, self.block)
+        return repack.pack(shape, dtype, layout, how, self.machine.rounds, self.block)
 
     def unpack(self, shape: tuple[int, ...], dtype: str, layout: Layout) -> tirx.PrimFunc:
         return repack.unpack(shape, dtype, layout)

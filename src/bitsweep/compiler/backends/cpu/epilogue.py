@@ -40,20 +40,20 @@ def finished(
             value = getattr(functions, kind)(V.held(value), *parameters)
         elif kind == "round":
             value = V.cast("float32", V.round_to_int32(value, isa.rounds))
+        elif kind == "to_stored" and dtype == "uint8" and avx512.packs(value, isa):
+            value = avx512.to_bytes(V.round_to_int32(value, isa.rounds), *parameters)
         elif kind == "to_stored":
-            value = to_stored(dtype, isa, value, *parameters)
-        elif kind in ("add", "multiply"):
+            value = to_stored(dtype, isa.rounds, value, *parameters)
+        elif kind in ("add", "multiply", "divide"):
             value = _OPERATIONS[kind](value, next(operands), *parameters)
         else:
             value = _OPERATIONS[kind](value, *parameters)
     return value
 
 
-def to_stored(dtype: str, isa: InstructionSet, value: Expr, zero: Expr | None = None) -> Expr:
-    """Round a capped value, add the zero point, and saturate. All lanes have one zero point."""
-    whole = V.round_to_int32(value, isa.rounds)
-    if avx512.is_in(isa) and dtype == "uint8" and V.lanes_of(value) // avx512.LANES in (2, 4):
-        return avx512.to_bytes(whole, None if zero is None else tirx.Shuffle([zero], [0]))
+def to_stored(dtype: str, rounds: bool, value: Expr, zero: Expr | None = None) -> Expr:
+    """Round a capped value, add the zero point, and saturate."""
+    whole = V.round_to_int32(value, rounds)
     return V.saturate(dtype, whole if zero is None else whole + V.cast("int32", zero))
 
 
@@ -69,5 +69,6 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "cap": V.cap,
     "add": lambda value, operand, gain: operand * gain + value,
     "multiply": lambda value, operand, gain, shift: value * (operand * gain + shift),
+    "divide": lambda value, operand, gain, shift: value / (operand * gain + shift),
     "leaky_relu": _leaky_relu,
 }

@@ -22,7 +22,6 @@ from bitsweep.compiler.backends.addressing import (
     plain_offset,
 )
 from bitsweep.compiler.backends.cpu.epilogue import to_stored
-from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.planes import (
     SQUARE,
     has_squares,
@@ -65,7 +64,7 @@ def pack(
     dtype: str,
     layout: Layout,
     quantization: Quantizing,
-    isa: InstructionSet,
+    rounds: bool,
     lanes: int,
 ) -> tirx.PrimFunc:
 
@@ -75,7 +74,7 @@ def pack(
         scale, zero = quantization
         top = V.like(value, np.iinfo(layout.dtype).max - zero)
         capped = V.cap(value / V.like(value, scale), top)
-        return to_stored(layout.dtype, isa, capped, V.like(value, zero))
+        return to_stored(layout.dtype, rounds, capped, V.like(value, zero))
 
     def run_of(at: V.Index) -> Expr:
         return convert(V.load(source, at, SQUARE))

@@ -220,5 +220,13 @@ def _as_floats(values: Sequence[Expr]) -> Expr:
 
 
 def _operand(buffer: Buffer, layout: Layout, block: V.Index, pixel: Pixel) -> Expr:
+    if layout.channels == 1:
+        return tirx.Broadcast(
+            V.load(buffer, offset(layout, 0, _place_in(layout, pixel)), 1), layout.block
+        )
+    return load_block(buffer, layout, block, _place_in(layout, pixel))
+
+
+def _place_in(layout: Layout, pixel: Pixel) -> Pixel:
     is_gate = layout.height == layout.width == 1
-    return load_block(buffer, layout, block, Pixel(pixel.image, 0, 0, 0) if is_gate else pixel)
+    return Pixel(pixel.image, 0, 0, 0) if is_gate else pixel

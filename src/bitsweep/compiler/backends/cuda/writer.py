@@ -147,7 +147,7 @@ class CudaWriter:
         fields = (f"bs::Stored<{c_type(layout.dtype)}> quad{i}; " for i, layout in self._operands)
         yield f"struct Operands {{ {''.join(fields)}}};"
         quads = [
-            f"{c_layout(layout)}::quad(operand{i}, channel, "
+            f"{c_layout(layout)}::quad(operand{i}, {0 if layout.channels == 1 else 'channel'}, "
             f"{'{at.image, 0, 0}' if layout.height == layout.width == 1 else 'at'})"
             for i, layout in self._operands
         ]
@@ -178,7 +178,8 @@ class CudaWriter:
         for operation in self._program:
             values = [f"p{self._offsets[parameter]}.at[i]" for parameter in operation.parameters]
             if operation.kind in ("add", "multiply"):
-                values.insert(0, f"t{next(operands)[0]}.at[i]")
+                index, layout = next(operands)
+                values.insert(0, f"t{index}.at[{0 if layout.channels == 1 else 'i'}]")
             yield f"    x = {_spelled(operation, values)};"
         are_picked = "int" in self.kernel.dst.dtype and not self._program
         yield f"    return x{' + bs::kWhole' * are_picked};"

@@ -15,6 +15,7 @@ from bitsweep.compiler.ir.epilogue import QUANTIZED_TYPES, Step, followed_by
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
 from bitsweep.compiler.ir.kernel import ELEMENTWISE, Kernel
 from bitsweep.compiler.ir.ranges import form_of
+from bitsweep.compiler.ir.row_operands import for_each_row, is_row_operand
 
 _BINARY = ("add", "subtract", "multiply", "divide", "minimum")
 
@@ -103,6 +104,7 @@ def _merged(graph: Graph, activation: KernelCall) -> KernelCall | None:
     if (
         activation.kernel.op != ELEMENTWISE
         or not activation.steps
+        or activation.kernel.operands
         or not (host := _host(graph, activation.inputs[0]))
     ):
         return None
@@ -154,6 +156,8 @@ def _binary(graph: Graph, call: Call) -> KernelCall | None:
     if is_constant(graph, other):
         step = _constant_step(name, evaluate(graph, other), len(shape) - host.channel_axis)
         return _extended(host, step) if step else None
+    if name in ("add", "multiply") and (by_rows := _by_rows(graph, call, host, other)):
+        return by_rows
     is_gate = host.channel_axis == 1 and form_of(other) == (*shape[:2], *[1] * len(shape[2:]))
     if not (is_gate or form_of(other) == shape) or name in ("divide", "minimum"):
         return None
@@ -164,6 +168,23 @@ def _binary(graph: Graph, call: Call) -> KernelCall | None:
     host = replace(host, kernel=kernel, inputs=(*host.inputs, operand.tensor))
     values = sign * operand.gain, sign * operand.shift
     return _extended(host, Step.of("multiply" if name == "multiply" else "add", *values))
+
+
+def _by_rows(graph: Graph, call: Call, host: KernelCall, other: Expr) -> KernelCall | None:
+    """With a number for each row, which a constant for each channel may multiply first."""
+    dst, gains = host.kernel.dst, np.ones(1)
+    if host.channel_axis != call.ty.ndim - 1 or dst.height * dst.width > 1 or dst.channels == 1:
+        return None
+    if op_name(product := graph.value(other)) == "multiply" and is_constant(graph, product.args[1]):
+        scaling = _constant_step("multiply", evaluate(graph, product.args[1]), 1)
+        if scaling:
+            other, gains = product.args[0], scaling.values[0]
+    if not is_row_operand(graph, other, call):
+        return None
+    layout = replace(dst, channels=1, dtype="float32")
+    kernel = replace(host.kernel, operands=(*host.kernel.operands, layout))
+    host = replace(host, kernel=kernel, inputs=(*host.inputs, for_each_row(graph, other, call)))
+    return _extended(host, Step.of("multiply" if op_name(call) == "multiply" else "add", gains, 0))
 
 
 def _constant_step(name: str, constant: np.ndarray, channel_from_end: int) -> Step | None:
