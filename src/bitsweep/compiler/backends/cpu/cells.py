@@ -112,6 +112,11 @@ class Cells:
         down, across = self.axes
         return down.reach * across.pitch + across.reach
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some positions are no outputs."""
+        return any(axis.pitch > axis.outputs for axis in self.axes)
+
     def positions(self, images: V.Index) -> V.Index:
         """Up to the last that is an output."""
         down, across = self.axes
@@ -123,30 +128,28 @@ class Cells:
         (phase_y, y), (phase_x, x) = down.tap(ky), across.tap(kx)
         return (phase_y * across.phases + phase_x) * length + y * across.pitch + x
 
-    def output(self, position: V.Index, images: V.Index) -> tuple[Pixel, Expr]:
-        """Its pixel, and whether it has one."""
-        (down, across), pixel = self.axes, self._pixel(position)
-        conditions = [position < self.positions(images)]
-        if down.pitch > down.outputs:
-            conditions.append(pixel.y < down.outputs)
-        if across.pitch > across.outputs:
-            conditions.append(pixel.x < across.outputs)
-            pixel = replace(pixel, flat=None)
-        return pixel, tirx.all(*conditions)
+    def outputs_before(self, position: V.Index) -> V.Index:
+        if not self.has_gaps:
+            return position
+        (down, across), at = self.axes, self._at(position)
+        plane = down.outputs * across.outputs
+        within = at.y * across.outputs + tirx.min(at.x, across.outputs)
+        return at.image * plane + tirx.min(within, plane)
 
-    def _pixel(self, position: V.Index) -> Pixel:
+    def output(self, number: V.Index) -> tuple[Pixel, V.Index]:
+        """Its pixel and its position."""
+        (down, across), dst = self.axes, self.kernel.dst
+        pixel = _nth(number, dst.height, dst.width, dst.batch > 1)
+        if not self.has_gaps:
+            return pixel, number
+        return pixel, (pixel.image * down.pitch + pixel.y) * across.pitch + pixel.x
+
+    def _at(self, position: V.Index) -> Pixel:
         down, across = self.axes
-        if (plane := down.pitch * across.pitch) == 1:
-            return Pixel(position, 0, 0, 0)
-        # Division that rounds down would test the sign.
-        image, flat = tirx.truncdiv(position, plane), tirx.truncmod(position, plane)
-        if self.kernel.dst.batch == 1 and not self.reach:
-            image, flat = 0, position
-        y, x = tirx.truncdiv(flat, across.pitch), tirx.truncmod(flat, across.pitch)
-        return Pixel(image, y, x, flat)
+        return _nth(position, down.pitch, across.pitch, self.kernel.dst.batch > 1 or self.reach > 0)
 
     def _source_offset(self, position: V.Index, phase: V.Index) -> V.Index:
-        (down, across), src, pixel = self.axes, self.kernel.src, self._pixel(position)
+        (down, across), src, pixel = self.axes, self.kernel.src, self._at(position)
         if self.kernel.window != Window():
             y = down.source(pixel.y, phase // across.phases)
             x = across.source(pixel.x, phase % across.phases)
@@ -193,3 +196,14 @@ class Cells:
                     copy(T.Bind(starts[i]), cell, phase * length + i, used)
 
             all_cells(copy_plane)
+
+
+def _nth(index: V.Index, height: int, width: int, may_pass_image: bool) -> Pixel:
+    """As `nth_pixel`, for an index whose sign TVM does not know, and would test."""
+    plane = height * width
+    if plane == 1:
+        return Pixel(index, 0, 0, 0)
+    image, flat = 0, index
+    if may_pass_image:
+        image, flat = tirx.truncdiv(index, plane), tirx.truncmod(index, plane)
+    return Pixel(image, tirx.truncdiv(flat, width), tirx.truncmod(flat, width), flat)

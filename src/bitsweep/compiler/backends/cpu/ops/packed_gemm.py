@@ -8,6 +8,7 @@ so any layer may take the vectors instead.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -32,6 +33,8 @@ from bitsweep.compiler.ir.kernel import Conv, Kernel
 from bitsweep.compiler.ir.panels import Panels
 
 _CACHE_LINE = 64
+_TOGETHER = 4
+"""Pixels that go through the epilogue as a group."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,15 @@ def _with_streaming(unit: MatrixUnit, plan: _Plan) -> MatrixUnit:
     return replace(unit, streamed="weights")
 
 
+class _Waiting(NamedTuple):
+    """The tile whose sums wait for their epilogue: its first position, and its outputs' range."""
+
+    panel: V.Register
+    start: V.Register
+    first_output: V.Register
+    end: V.Register
+
+
 class _Emitter:
     """The vectors finish each tile's sums while the matrix unit works on the next tile."""
 
@@ -182,35 +194,45 @@ class _Emitter:
         band = tile_memory(plan.band_bytes // ROW_BYTES * unit.inputs, unit.element)
         sums = tile_memory(pixels * plan.panels.width, unit.accumulator)
         # A tile's rows do not mix, so those past the last position may hold anything.
-        first = T.Bind(first_tile * pixels)
+        first = T.Bind(self._start_of(first_tile))
         count = T.Bind(tirx.min(last_tile * pixels, self._positions) - first + self._cells.reach)
         self._cells.pack(band, plan.band_length, first, count, self._read)
+        waiting = _Waiting(*(V.Register(T.int32(0)) for _ in _Waiting._fields))
+        groups = pixels // _TOGETHER
 
-        # The sums that wait for their epilogue. At first they have no position.
-        waiting_panel = V.Register(T.int32(0) + first_panel)
-        waiting_first = V.Register(T.int32(0) + self._positions)
-
-        def finish(first_row: V.Index, last_row: V.Index) -> None:
-            panel, position = T.Bind(waiting_panel.get()), T.Bind(waiting_first.get())
-            self._finish(sums, panel, position, first_row, last_row)
-
-        def runs(panel: V.Index, tile: V.Index) -> Iterator[Run]:
-            span = plan.panels.span
-            rows = -(-pixels // span)
-            with T.serial(self._writer.hidden(span)) as cell:
-                yield from self._cell_runs(panel, tile, cell)
-                finish(cell * rows, tirx.min((cell + 1) * rows, pixels))
+        def runs(panel: V.Index, tile: V.Index, start: V.Index) -> Iterator[Run]:
+            step = -(-groups // plan.panels.span)
+            with T.serial(self._writer.hidden(plan.panels.span)) as cell:
+                yield from self._cell_runs(panel, tile, start, cell)
+                self._finish(sums, waiting, cell * step, (cell + 1) * step)
 
         with unit.configured(), T.serial(first_panel, last_panel) as panel:
             weights = V.Part(self._writer.constants["weights"], panel * self._panel_size)
             if self._packing:
                 weights = unpacked(self._writer, self._packing, "int8", panel)
             with T.serial(last_tile - first_tile) as tile:
+                start = T.Bind(self._start_of(first_tile + tile))
+                all_runs = runs(panel, tile, start - first)
                 vectors = plan.panels.width // unit.lanes
-                unit.multiply_into(sums, pixels, vectors, band, weights, runs(panel, tile))
-                waiting_panel.set(panel)
-                waiting_first.set(first + tile * pixels)
-        finish(0, pixels)
+                unit.multiply_into(sums, pixels, vectors, band, weights, all_runs)
+                end = tirx.min(start + pixels, self._positions)
+                before, after = map(self._cells.outputs_before, (start, end))
+                for register, value in zip(waiting, (panel, start, before, after), strict=True):
+                    register.set(value)
+        self._finish(sums, waiting, 0, groups)
+
+    @property
+    def _has_full_tiles(self) -> bool:
+        """Then the last is moved back, and the epilogue knows that its pixels are neighbours."""
+        if self._writer.rows is not None or self._cells.has_gaps:
+            return False
+        return bool(self._positions >= self._choice.pixels)
+
+    def _start_of(self, tile: V.Index) -> V.Index:
+        start = T.int32(0) + tile * self._choice.pixels
+        if self._has_full_tiles:
+            return tirx.min(start, self._positions - self._choice.pixels)
+        return start
 
     def _read(self, at: V.Index, count: int) -> Expr:
         if not count:
@@ -221,14 +243,16 @@ class _Emitter:
             piece = tirx.Shuffle([piece, *zeros], list(range(PIECE)))
         return bfloat.rounded_bits(piece) if self._kernel.src.dtype == "float32" else piece
 
-    def _cell_runs(self, panel: V.Index, tile: V.Index, cell: V.Index) -> Iterator[Run]:
-        """The taps of the window, in one of the cells that a panel reads."""
+    def _cell_runs(
+        self, panel: V.Index, tile: V.Index, start: V.Index, cell: V.Index
+    ) -> Iterator[Run]:
+        """The window's taps in one of a panel's cells, for a tile at this `start` in the band."""
         plan, cells, unit = self._plan, self._cells, self._unit
         (height, taps), pixels = cells.as_read.window.size, self._choice.pixels
         source_cell = cell
         if self._kernel.op.groups > 1:
             source_cell += tirx.min(plan.panels.lowest_block(panel), cells.count - plan.panels.span)
-        corner = source_cell * cells.phases * plan.band_length + tile * pixels
+        corner = source_cell * cells.phases * plan.band_length + start
         with T.serial(height) as ky, T.serial(taps) as kx:
             product = (cell * height + ky) * taps + kx
             first = corner + cells.tap(ky, kx, plan.band_length)
@@ -253,18 +277,21 @@ class _Emitter:
         for i in range(lines):
             V.prefetch(stored, ahead + i * line, level=2)
 
-    def _finish(
-        self, sums: Buffer, panel: V.Index, first: V.Index, first_row: V.Index, last_row: V.Index
-    ) -> None:
+    def _finish(self, sums: Buffer, waiting: _Waiting, first: V.Index, last: V.Index) -> None:
+        """Writes these groups of a tile's outputs, as far as it has any."""
         writer, unit, width = self._writer, self._unit, self._plan.panels.width
-        with T.serial(first_row, last_row + writer.hidden(0)) as row:
-            pixel, is_output = self._cells.output(T.Bind(first + row), self._images)
-            with V.when(is_output):
-                starts = [
-                    V.load(writer.constants["starts"], panel * width + lane, unit.lanes)
-                    if self._kernel.is_integer
-                    else V.splat(0, "float32", unit.lanes)
-                    for lane in range(0, width, unit.lanes)
-                ]
-                tile = [unit.row_of(sums, row, starts)]
-                writer.write_tile(tile, [pixel], panel * self._choice.blocks)
+        panel, start, first_output, end = (T.Bind(register.get()) for register in waiting)
+        groups = tirx.truncdiv(end - first_output + _TOGETHER - 1, _TOGETHER)
+        with T.serial(first, tirx.min(last, groups)) as group:
+            numbers = [first_output + group * _TOGETHER + i for i in range(_TOGETHER)]
+            if not self._has_full_tiles:
+                numbers = [T.Bind(tirx.min(number, end - 1)) for number in numbers]
+            pixels, positions = zip(*map(self._cells.output, numbers), strict=True)
+            starts = [
+                V.held(V.load(writer.constants["starts"], panel * width + lane, unit.lanes))
+                if self._kernel.is_integer
+                else V.splat(0, "float32", unit.lanes)
+                for lane in range(0, width, unit.lanes)
+            ]
+            tile = [unit.row_of(sums, position - start, starts) for position in positions]
+            writer.write_tile(tile, pixels, panel * self._choice.blocks)
