@@ -2,11 +2,11 @@
 #include "program.h"
 
 extern "C" {
-Session* open_session() { return new Session(MODEL); }
-void close_session(Session* session) { delete session; }
+DecoderSession* open_session() { return new DecoderSession(MODEL); }
+void close_session(DecoderSession* session) { delete session; }
 void run(Session* session, const void* input, void* output) { session->run(0, &input, &output); }
-void extend(Session* session, const int64_t* tokens, int count, int first, void* logits) {
-  session->extend(tokens, count, first, logits);
+void extend(DecoderSession* session, const int64_t* tokens, int count, int first, void* logits) {
+  session->extend(DECODER, {tokens, tokens + count}, count, {first}, logits);
 }
 double seconds(Session* session, int first, int count, int repeats) { return session->seconds(first, count, repeats); }
 Handle load(Session* session, const void* image) { return session->load(image ? image : MODEL.image); }

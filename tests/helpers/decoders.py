@@ -86,8 +86,8 @@ def compiled(folder, passes="O3", name="model.onnx", batch=1):
         return machine["main"](tvm.runtime.tensor(tokens)).numpy()
 
     main.machine, main.executable = machine, executable
-    return (
-        decoder and Generation(machine_extender(machine, decoder), decoder.positions),
-        main,
-        context,
-    )
+    generation = None
+    if decoder:
+        extend = machine_extender(machine, decoder)
+        generation = Generation(extend, decoder.positions, decoder.sequences)
+    return generation, main, context

@@ -1,6 +1,7 @@
 """Exports a row for a CPU, and calls the export as a C program would."""
 
 import ctypes
+import subprocess
 
 import numpy as np
 
@@ -11,9 +12,14 @@ from bitsweep.ship.cpu import export_cpu
 
 def exported(row, name):
     (folder := row.folder / f"a, {name}").mkdir()
-    inputs, _ = next(Inputs.read(row.info.with_name("check.json")).batches())
+    inputs, _ = next(Inputs.read(row.info.with_name("check.json")).batches(row.batch))
     export_cpu(row.library, read_info(row.library), row.source, inputs, folder, name)
     return folder
+
+
+def make(folder, *arguments):
+    command = ["make", "-C", folder, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 class Session:

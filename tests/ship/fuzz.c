@@ -67,12 +67,12 @@ static int run(net_session *session) {
 
 static int generate(net_session *session, int call) {
 #ifdef NET_POSITIONS
-  static float logits[NET_VOCABULARY];
-  const Fenced tokens = array(), numbers = array();
+  const Fenced tokens = array(), numbers = array(), result = fenced(NET_VOCABULARY * sizeof(float));
+  float *logits = (float *)result.data;
   const int64_t *given = (const int64_t *)tokens.data, *count_and_first = (const int64_t *)numbers.data;
   const int status = call == PREFILL ? net_prefill(session, given, count_and_first[0], count_and_first[1], logits)
                                      : net_decode(session, *given, count_and_first[1], logits);
-  munmap(tokens.mapping, tokens.mapped), munmap(numbers.mapping, numbers.mapped);
+  munmap(tokens.mapping, tokens.mapped), munmap(numbers.mapping, numbers.mapped), munmap(result.mapping, result.mapped);
   return status;
 #else
   abort();
@@ -90,9 +90,7 @@ int main(int count, char **arguments) {
     Share *worker = session->session->pool.shares + i;
     worker->scratch = fenced(SCRATCH_BYTES).data, worker->scratch_end = worker->scratch + SCRATCH_BYTES;
   }
-#ifdef NET_POSITIONS
-  session->cache = fenced(CACHE_BYTES).data, session->logits = fenced(NET_VOCABULARY * sizeof(float)).data;
-#endif
+  for (int i = 0; i < STATES; ++i) session->states[i] = fenced(STATE_BYTES[i]).data;
   for (int call; (call = number()) >= 0;)
     puts((call == RUN ? run(session) : generate(session, call)) ? net_error() : "ok");
   net_destroy(session);

@@ -21,7 +21,7 @@ from helpers.data import export, export_model
 from helpers.decoders import save_decoder
 from helpers.graphs import Builder, residual_network
 from helpers.precisions import INT8, bundled
-from helpers.shipping import Session, exported
+from helpers.shipping import Session, exported, make
 from helpers.verifying import Row
 
 pytestmark = pytest.mark.xdist_group("ship")
@@ -36,11 +36,6 @@ def target(cpu="host", triple=None, **more):
         "cpu_flags": cpu_features.required_flags(llvm),
         **more,
     }
-
-
-def make(folder, *arguments):
-    command = ["make", "-C", folder, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture(scope="module")

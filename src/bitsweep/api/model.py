@@ -2,16 +2,19 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
+from bitsweep.results.decoder import Decoder
 from bitsweep.results.library import read_info
 from bitsweep.results.model import BATCH_AXIS, TensorInfo
+from bitsweep.runtimes.generation import Generation
 from bitsweep.runtimes.local import library_in, open_here, require_runnable
 from bitsweep.runtimes.runner import Runner
-from bitsweep.support.errors import InputError
+from bitsweep.support.errors import BitsweepError, InputError
 
 
 class Model:
@@ -29,10 +32,10 @@ class Model:
         self.input_names = tuple(each.name for each in info.model.inputs)
         self.output_names = tuple(each.name for each in info.model.outputs)
         self._first = open_here(self._path, info, threads)
-        self._own = threading.local()
-        self._own.library = self._first
+        self._thread = threading.local()
+        self._thread.library = self._first
         # A GPU's library has one set of buffers.
-        self._turn = threading.Lock() if info.is_recorded else nullcontext()
+        self._mutex = threading.RLock() if info.is_recorded else nullcontext()
 
     def __call__(
         self, /, *arrays: np.ndarray, **named: np.ndarray
@@ -46,15 +49,52 @@ class Model:
             )
         sizes: dict[str, int] = {}
         inputs = [self._checked(x, (given | named)[x.name], sizes) for x in self._info.model.inputs]
-        with self._turn:
+        with self._mutex:
             outputs = self._library().run(inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def new_session(self) -> Generation:
+        """A language model's empty cache, with `prefill`, `decode`, `decode_batch` and `rewind`.
+
+        It holds as many `sequences` as the library's batch. On a GPU it ends the one before it.
+        """
+        decoder = self._decoder()
+        unguarded = self._first.for_this_thread().extender(decoder)
+
+        def extend(name: str, tokens: np.ndarray, first: np.ndarray) -> np.ndarray:
+            with self._mutex:
+                return unguarded(name, tokens, first)
+
+        return Generation(extend, decoder.positions, decoder.sequences)
+
+    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
+        """The tokens that greedily follow each prompt's, before an end token.
+
+        As many prompts as the library's batch are decoded at once.
+        """
+        if not (isinstance(max_tokens, int | np.integer) and max_tokens >= 0):
+            raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
+        ends = self._decoder().end_tokens
+        results: list[list[int]] = [[] for _ in prompts]
+        with self._mutex:
+            for index, token in self.new_session().greedy_batch(prompts, max_tokens, ends):
+                if token not in ends:
+                    results[index].append(token)
+        return results
+
+    def _decoder(self) -> Decoder:
+        if not self._info.decoder:
+            cause = self._info.why_no_generation
+            raise BitsweepError(
+                f"The model has no prefill or decode{f', because {cause}' if cause else ''}."
+            )
+        return self._info.decoder
+
     def _library(self) -> Runner:
         """Each thread has a virtual machine of its own, over the same weights."""
-        if not hasattr(self._own, "library"):
-            self._own.library = self._first.for_this_thread()
-        library: Runner = self._own.library
+        if not hasattr(self._thread, "library"):
+            self._thread.library = self._first.for_this_thread()
+        library: Runner = self._thread.library
         return library
 
     def _checked(self, tensor: TensorInfo, array: object, sizes: dict[str, int]) -> np.ndarray:

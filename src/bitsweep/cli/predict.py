@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile, tee
 from pathlib import Path
 from typing import Any
 
@@ -127,16 +127,17 @@ def _generation(info: LibraryInfo, options: Namespace) -> _Work:
     chat = info.model.chat if options.chat else None
     prompts = [prompt_tokens(tokenizer, text, chat) for text in options.inputs]
     require_vocabulary(info.model, prompts)
-    ends = {decoder.end_token, *decoder.other_end_tokens}
+    ends = decoder.end_tokens
 
     def work(library: Any) -> None:
-        generation = generation_of(library, decoder)
-        for text, prompt in zip(options.inputs, prompts, strict=True):
-            generated = generation.greedy(prompt, options.tokens)
-            tokens = takewhile(lambda token: token not in ends, generated)
+        generated = generation_of(library, decoder).greedy_batch(prompts, options.tokens, ends)
+        # A later prompt's tokens wait in its copy, while an earlier one's are printed.
+        for index, copy in enumerate(tee(generated, len(prompts))):
+            ours = islice((token for owner, token in copy if owner == index), options.tokens)
+            tokens = takewhile(lambda token: token not in ends, ours)
             # The prompt is printed with the first piece, as it may yet be refused.
-            start = "" if chat else text
-            for piece in text_pieces(tokenizer, prompt, tokens):
+            start = "" if chat else options.inputs[index]
+            for piece in text_pieces(tokenizer, prompts[index], tokens):
                 print(start, piece, sep="", end="", flush=True)
                 start = ""
             print()

@@ -1,4 +1,4 @@
-"""What only a language model's library has: prefill and decode, to be checked and timed."""
+"""What only a language model's library has: prefill and decode, to be run and timed."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def generates(artifact: Artifact) -> bool:
 
 
 def generation_of(library: Any, decoder: Decoder | None) -> Generation:
-    return Generation(
-        library.extender(decoder), decoder.positions if decoder else library.positions
-    )
+    if decoder:
+        return Generation(library.extender(decoder), decoder.positions, decoder.sequences)
+    return Generation(library.extender(decoder), library.positions)
 
 
 def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:
@@ -48,16 +48,17 @@ def time_generation(
     least: Latency,
     result: Times,
 ) -> None:
-    """Each round reads a prompt of the model's length, and then decodes after it."""
+    """Each round reads a prompt of the model's length for each sequence, and then decodes all."""
     generation = generation_of(library, decoder_of(artifact))
-    steps = min(_DECODED, generation.positions // 2)
+    steps, sequences = min(_DECODED, generation.positions // 2), generation.sequences
     prompt = tokens[: generation.positions - steps].tolist()
     rounds = []
     for _ in range(1 + least.rounds):
         times = [time.perf_counter()]
-        times += (time.perf_counter() for _ in generation.greedy(prompt, 1 + steps))
-        rounds.append(np.diff(times))
+        generated = generation.greedy_batch([prompt] * sequences, 1 + steps)
+        times += (time.perf_counter() for _ in generated)
+        rounds.append(np.diff(times[::sequences]))
     seconds = np.array(rounds[1:])
-    result.prefill_tokens_per_second = len(prompt) / float(np.median(seconds[:, 0]))
-    result.decode_tokens_per_second = 1 / float(np.median(seconds[:, 1:]))
+    result.prefill_tokens_per_second = sequences * len(prompt) / float(np.median(seconds[:, 0]))
+    result.decode_tokens_per_second = sequences / float(np.median(seconds[:, 1:]))
     result.prompt_tokens, result.generation_samples_ms = len(prompt), (1000 * seconds).tolist()

@@ -21,7 +21,10 @@ def _metadata(model: onnx.ModelProto, key: str) -> str | None:
 
 
 class Decoder(Settings):
-    """The cache has room for `positions` tokens, in `layers` of `key_heads` heads of `key_size`."""
+    """The cache has room for `positions` tokens, in `layers` of `key_heads` heads of `key_size`.
+
+    A library's holds that for as many `sequences` as its batch.
+    """
 
     layers: int
     heads: int
@@ -32,11 +35,17 @@ class Decoder(Settings):
     key_size: int
     end_token: int | None = None
     other_end_tokens: tuple[int, ...] = ()
+    sequences: int = 1
 
     @property
-    def cache_shape(self) -> tuple[int, int, int, int, int]:
+    def end_tokens(self) -> set[int]:
+        return {token for token in (self.end_token, *self.other_end_tokens) if token is not None}
+
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
         capacity = self.positions + -self.positions % _POSITIONS_TOGETHER
-        return self.layers, 2, self.key_heads, capacity, self.key_size
+        shape = self.layers, 2, self.key_heads, capacity, self.key_size
+        return shape if self.sequences == 1 else (self.sequences, *shape)
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Decoder | None:

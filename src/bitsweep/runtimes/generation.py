@@ -1,42 +1,114 @@
 """Runs a language model's `prefill` and `decode`, which share one key-value cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from bitsweep.support.errors import BitsweepError
+from bitsweep.support.errors import InputError
 from bitsweep.support.watchdog import time_limit
 
 Extend = Callable[[str, np.ndarray, np.ndarray], np.ndarray]
-"""Calls prefill or decode on tokens and the first one's position, with a cache of its own."""
+"""Calls prefill or decode on tokens and the sequences' first positions, with a cache of its own."""
+_SITS_OUT = -1
 
 
 class Generation:
-    def __init__(self, extend: Extend, positions: int) -> None:
-        self._extend, self.positions, self._position = extend, positions, 0
+    """A cache of `sequences` texts of up to `positions` tokens, for one thread at a time."""
 
-    def prefill(self, tokens: Sequence[int]) -> np.ndarray:
-        """Starts a new text, and gives the logits of the token after it."""
-        self._position = 0
-        return self._run("prefill", tokens)
+    def __init__(self, extend: Extend, positions: int, sequences: int = 1) -> None:
+        self._extend, self.positions, self.sequences = extend, positions, sequences
+        self._lengths = [0] * sequences
+
+    def prefill(self, tokens: Sequence[int], sequence: int = 0) -> np.ndarray:
+        """Starts a new text in a sequence, and gives the logits of the token after it."""
+        return self._run("prefill", [tokens], {self._checked(sequence): 0})[0]
 
     def decode(self, token: int) -> np.ndarray:
-        return self._run("decode", [token])
+        """Adds a token to sequence 0, and gives the logits of the next."""
+        return self.decode_batch({0: token})[0]
+
+    def decode_batch(self, tokens: Mapping[int, int]) -> dict[int, np.ndarray]:
+        """Adds a token to each of these sequences in one call, and gives their next logits."""
+        if not (isinstance(tokens, Mapping) and tokens):
+            raise InputError("decode_batch takes a token for each sequence, as in {0: 17, 2: 5}.")
+        sequences = sorted(map(self._checked, tokens))
+        starts = {sequence: self._lengths[sequence] for sequence in sequences}
+        logits = self._run("decode", [[tokens[sequence]] for sequence in sequences], starts)
+        return dict(zip(sequences, logits, strict=True))
+
+    def rewind(self, count: int, sequence: int = 0) -> None:
+        """Forgets a sequence's last tokens."""
+        length = self._lengths[self._checked(sequence)]
+        if not (isinstance(count, int | np.integer) and 0 <= count <= length):
+            raise InputError(f"Sequence {sequence} has {length} tokens, so it cannot lose {count}.")
+        self._lengths[sequence] -= count
 
     def greedy(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        if not 0 < len(prompt) <= self.positions + 1 - count:
-            raise BitsweepError(
-                f"The prompt has {len(prompt)} tokens. It needs at least one, and with the {count} "
+        return (token for _, token in self.greedy_batch([prompt], count))
+
+    def greedy_batch(
+        self, prompts: Sequence[Sequence[int]], count: int, ends: Collection[int] = ()
+    ) -> Iterator[tuple[int, int]]:
+        """Yields a prompt's index with each of its next `count` tokens, up to one of the `ends`.
+
+        That one is yielded too. A prompt starts as soon as a sequence is free.
+        """
+        for prompt in prompts:
+            self._require_room(prompt, count)
+        waiting = deque(enumerate(prompts) if count else ())
+        served: dict[int, int] = {}
+        unread: dict[int, int] = {}
+        while waiting or unread:
+            if waiting and len(unread) < self.sequences:
+                sequence = next(free for free in range(self.sequences) if free not in unread)
+                served[sequence], prompt = waiting.popleft()
+                logits = {sequence: self.prefill(prompt, sequence)}
+            else:
+                logits, unread = self.decode_batch(unread), {}
+            for sequence, row in logits.items():
+                index, token = served[sequence], int(row.argmax())
+                yield index, token
+                made = self._lengths[sequence] - len(prompts[index]) + 1
+                if made < count and token not in ends:
+                    unread[sequence] = token
+
+    def _require_room(self, prompt: Sequence[int], count: int) -> None:
+        length = _as_rows([prompt]).size
+        if not 0 < length <= self.positions + 1 - count:
+            raise InputError(
+                f"The prompt has {length} tokens. It needs at least one, and with the {count} "
                 f"new ones at most {self.positions + 1}."
             )
-        token = 0
-        for index in range(count):
-            token = int((self.decode(token) if index else self.prefill(prompt)).argmax())
-            yield token
 
-    def _run(self, function: str, tokens: Sequence[int]) -> np.ndarray:
-        arguments = (np.array(each, np.int64) for each in ([tokens], [self._position]))
-        with time_limit():
-            logits = self._extend(function, *arguments)
-        self._position += len(tokens)
-        return logits.ravel()
+    def _checked(self, sequence: int) -> int:
+        if not (isinstance(sequence, int | np.integer) and 0 <= sequence < self.sequences):
+            raise InputError(
+                f"The sequence must be from 0 to {self.sequences - 1}, not {sequence!r}. A library "
+                "holds as many as its batch, which `batches` sets."
+            )
+        return sequence
+
+    def _run(self, function: str, rows: Any, starts: Mapping[int, int]) -> np.ndarray:
+        """`starts` has the first position of each row, by its sequence."""
+        tokens = _as_rows(rows)
+        first = [starts.get(sequence, _SITS_OUT) for sequence in range(max(starts) + 1)]
+        try:
+            with time_limit():
+                logits = self._extend(function, tokens, np.array(first, np.int64))
+        except ValueError as error:
+            raise InputError(f"The library refuses its inputs: {error}.") from error
+        for sequence, start in starts.items():
+            self._lengths[sequence] = start + tokens.shape[1]
+        return logits.reshape(len(tokens), -1)
+
+
+def _as_rows(rows: Any) -> np.ndarray:
+    try:
+        tokens = np.array(rows)
+    except ValueError:
+        tokens = np.empty(())
+    if tokens.ndim != 2 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise InputError("A token must be a whole number, and a prompt a flat list of those.")
+    return tokens.astype(np.int64)

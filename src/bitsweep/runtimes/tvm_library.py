@@ -1,5 +1,6 @@
 """A compiled library on a device, run the way a user's own script would run it."""
 
+import mmap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
@@ -21,10 +22,13 @@ from bitsweep.runtimes.cuda.session import Session
 from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.generation import Extend
 from bitsweep.runtimes.instrument import time_apart, time_calls, time_native_calls
-from bitsweep.support.errors import InputError
+from bitsweep.support.errors import BitsweepError, InputError
 from bitsweep.support.watchdog import time_limit
 
 _WORTH_SHARING = 2**16
+_MAP_NORESERVE = 0x4000
+_GPU_CACHE_USERS: dict[Path, object] = {}
+"""A GPU's library keeps one cache in a process, which belongs to the latest to ask for it."""
 
 
 class Description(Protocol):
@@ -41,13 +45,22 @@ def _function_if_any(machine: VirtualMachine, name: str) -> Any:
         return None
 
 
+def _new_cache(machine: VirtualMachine, decoder: Decoder, device: Device) -> tvm.runtime.Tensor:
+    """Linux would refuse to allocate a cache past its memory, though few positions are written."""
+    if decoder.sequences == 1 or device.probed.rpc:
+        return machine["new_cache"]()
+    size = prod(decoder.cache_shape) * np.dtype(np.float32).itemsize
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return tvm.runtime.from_dlpack(np.ndarray(decoder.cache_shape, np.float32, memory))
+
+
 def machine_extender(
     machine: VirtualMachine, decoder: Decoder, device: Device | None = None, on_gpu: bool = False
 ) -> Extend:
     """`on_gpu`, the library keeps the cache."""
     device = device or Device()
     functions = {name: machine["extend" if on_gpu else name] for name in ("prefill", "decode")}
-    cache = [] if on_gpu else [machine["new_cache"]()]
+    cache = [] if on_gpu else [_new_cache(machine, decoder, device)]
 
     def extend(name: str, *arrays: np.ndarray) -> np.ndarray:
         arguments = [*(tvm.runtime.tensor(each, device.handle) for each in arrays), *cache]
@@ -168,8 +181,14 @@ class TvmLibrary:
 
     def extender(self, decoder: Decoder) -> Extend:
         on_machine = machine_extender(self.machine, decoder, self.device, bool(self.cuda))
+        if self.cuda:
+            _GPU_CACHE_USERS[self._path] = user = object()
 
         def extend(name: str, tokens: np.ndarray, first: np.ndarray) -> np.ndarray:
+            if self.cuda and _GPU_CACHE_USERS[self._path] is not user:
+                raise BitsweepError(
+                    "A newer session has the GPU's cache. Use that one's sequences."
+                )
             self._use_threads()
             return on_machine(name, tokens, first)
 

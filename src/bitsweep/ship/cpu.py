@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,7 @@ def export_cpu(
             Artifact("tvm", library, info.batch).open(threads).run(inputs),
         )
     facts = facts_of(info, program, whole, name) | {
+        "largest_bytes": _largest_bytes(program),
         "architecture": architecture,
         "cpu": info.target.llvm.get("mcpu", architecture),
         "features": {flag: FEATURES[architecture][flag] for flag in info.target.cpu_flags},
@@ -96,6 +98,15 @@ def export_cpu(
         (folder / "runtime" / file).write_text(text)
     shown = exported_functions(info, program, name)
     _link(library, program, linkage.linker, folder, name, shown)
+
+
+def _largest_bytes(program: Program) -> list[int]:
+    """For each position among an entry's buffers, the most that any entry's caller gives."""
+    by_entry = (
+        [0 if x.space == "state" else x.bytes_at(entry.largest_dimensions) for x in entry.buffers]
+        for entry in program.entries.values()
+    )
+    return [max(sizes) for sizes in zip_longest(*by_entry, fillvalue=0)]
 
 
 def _dimensions_of(entry: Entry, inputs: Sequence[np.ndarray]) -> list[int]:

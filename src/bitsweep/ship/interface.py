@@ -26,7 +26,8 @@ string strings tgmath threads time uchar unistd wchar wctype
 """
 """Those of the C standard, and those that an export's own sources reach."""
 _SYSTEM_LIBRARIES = "c cuda dl gcc gcc_s m rt"
-_FUNCTIONS = "create", "destroy", "run", "error", "resize", "prefill", "decode", "set_stream"
+_DECODER_FUNCTIONS = "prefill", "decode", "prefill_sequence", "decode_batch"
+_FUNCTIONS = "create", "destroy", "run", "error", "resize", "set_stream", *_DECODER_FUNCTIONS
 _C_TYPES = {"float16": "_Float16", "float32": "float", "float64": "double", "bool": "uint8_t"}
 _GENERATED_ROWS = 4
 _TEMPLATES = {"example.c": "example.c.j2", "check.c": "check.c.j2"}
@@ -78,7 +79,7 @@ def exported_functions(info: LibraryInfo, program: Program, name: str) -> list[s
     if program.main.dimensions:
         functions += ["resize", "input_bytes", "output_bytes"]
     if info.decoder:
-        functions += ["prefill", "decode"]
+        functions += _DECODER_FUNCTIONS
     return [f"{name}_{function}" for function in functions]
 
 

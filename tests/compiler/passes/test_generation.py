@@ -5,6 +5,7 @@ import subprocess
 from functools import partialmethod
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ from tvm import rpc
 from bitsweep.cli import main as bitsweep
 from bitsweep.measure.generation import generation_of, last_logits
 from bitsweep.models.settings import Model
+from bitsweep.results.decoder import DECODER_KEY, Decoder
 from bitsweep.results.library import append_info, read_info
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.device import Device
@@ -83,9 +85,37 @@ def test_main_takes_its_batch_at_any_length_and_a_cache_can_be_asked_for(recordi
     with pytest.raises(ValueError, match="axis 0 of input_ids must have a size of 2"):
         main(TOKENS[None])
     cache, first = main.machine["new_cache"](), tvm.runtime.tensor(np.array([0]))
-    assert cache.shape == context.decoder.cache_shape == (2, 2, 2, 64, 32)
+    assert cache.shape == context.decoder.cache_shape == (2, 2, 2, 2, 64, 32)
     logits, same = main.machine["prefill"](tvm.runtime.tensor(TOKENS[None]), first, cache)
     assert logits.shape == (1, 1, VOCABULARY) and same.data_ptr() == cache.data_ptr()
+
+
+def test_two_sequences_at_their_own_positions_give_transformers_logits(recording, network):
+    generation, texts = recording[0], TOKENS.reshape(2, 20)
+    expected = network(torch.tensor(texts)).logits.numpy()
+    generation.prefill(texts[1, :15], 1)
+    generation.prefill(texts[0, :2], 0)
+    seen = listen(recording[1].machine)
+    for step in range(3):
+        got = generation.decode_batch({0: texts[0, 2 + step], 1: texts[1, 15 + step]})
+        assert (
+            relative_error([got[0], got[1]], list(expected[[0, 1], [2 + step, 15 + step]])) < 1e-4
+        )
+    # Each weight is read once in a step, for both rows.
+    assert {rows for _, _, rows, _, _ in seen} == {2} and seen.total() == 3 * 9
+
+
+def test_a_cache_may_pass_32_bit_offsets_and_the_machines_memory(folder, network, tmp_path):
+    model = onnx.load(folder / "model.onnx")
+    (marks,) = (entry for entry in model.metadata_props if entry.key == DECODER_KEY)
+    # A sequence's cache is then 4 GB, of which little is written.
+    marks.value = Decoder.of(model).model_copy(update={"layers": 2**17}).model_dump_json()
+    onnx.save(model, folder / "deep.onnx")
+    generation, _, _ = compiled(folder, ("select_kernels",), "deep.onnx", batch=16)
+    generation.prefill(TOKENS[:9], 15)
+    generation.prefill(TOKENS[9:], 3)
+    got = generation.decode_batch({3: 0, 15: TOKENS[9]})[15]
+    assert relative_error([got], [network(torch.tensor(TOKENS[None])).logits[0, 9].numpy()]) < 1e-4
 
 
 def test_tokens_and_places_out_of_range_are_stopped(recording):

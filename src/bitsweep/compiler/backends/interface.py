@@ -80,8 +80,10 @@ class Backend(ABC):
         """The suffix and the text of what people can read of a function's code."""
 
     @abstractmethod
-    def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
-        """From the tokens and the first one's position to the tokens and all their positions."""
+    def checked_positions(self, decoder: Decoder, shape: Any) -> tirx.PrimFunc:
+        """From a cached entry's tokens, of this `shape`, and its `first` positions to the tokens,
+        all their positions, and each row's sequence.
+        """
 
     def required_schedule(self) -> Pass | None:
         """What TVM's functions must go through to run here at all."""

@@ -5,7 +5,7 @@ wanted for. It gives those logits, and the final hidden state.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import TensorProto, helper
@@ -14,19 +14,70 @@ from tvm.ir import Expr
 
 from bitsweep.compiler.ir.attention import Attention
 from bitsweep.graph.reading import operands
-from bitsweep.results.decoder import POSITIONS, Decoder, DecoderGraph
+from bitsweep.results.decoder import LENGTH_AXIS, POSITIONS, Decoder, DecoderGraph
+from bitsweep.results.model import BATCH_AXIS, SizeRange
 
+ROWS_AXIS = "rows"
 _GIVEN = {POSITIONS: "given_positions", "final": "given_rows"}
+_MOST_LOGITS = 2**29
+"""In one call of `main`, so that a kernel's offsets fit in 32 bits."""
+
+
+class Sizes(NamedTuple):
+    """A body's. Each is a number, or the name of a dynamic dimension."""
+
+    batch: int | str
+    tokens: int | str
+    rows: int | str
+
+
+def cached_entries(decoder: Decoder, prefill_rows: int | None) -> dict[str, Sizes]:
+    """Only attention tells sequences apart, so all else sees their tokens as one text's.
+
+    With `prefill_rows`, no size is dynamic.
+    """
+    together = decoder.sequences if prefill_rows or decoder.sequences == 1 else LENGTH_AXIS
+    return {
+        "prefill": Sizes(1, prefill_rows or LENGTH_AXIS, 1),
+        "decode": Sizes(1, together, together),
+    }
+
+
+def bodies_of(
+    model: onnx.ModelProto,
+    decoder: Decoder,
+    ranges: Mapping[str, SizeRange],
+    prefill_rows: int | None,
+) -> dict[str, "Body"]:
+    """By entry. One of dynamic sizes serves them all, and passes for `main` until then."""
+    if prefill_rows:
+        entries = cached_entries(decoder, prefill_rows)
+        return {name: Body(model, decoder, sizes, {}) for name, sizes in entries.items()}
+    ranges, batch = dict(ranges), decoder.sequences
+    if batch > 1:
+        ranges.setdefault(BATCH_AXIS, SizeRange(low=batch, high=batch, usual=batch))
+    length, texts = ranges[LENGTH_AXIS], ranges[BATCH_AXIS].high if BATCH_AXIS in ranges else 1
+    most = max(min(length.high, _MOST_LOGITS // decoder.vocabulary // texts), length.usual)
+    ranges[ROWS_AXIS] = length.model_copy(update={"high": most})
+    ranges[LENGTH_AXIS] = SizeRange(low=1, high=decoder.positions, usual=length.usual)
+    sizes = Sizes(BATCH_AXIS if BATCH_AXIS in ranges else 1, LENGTH_AXIS, ROWS_AXIS)
+    return {"main": Body(model, decoder, sizes, ranges)}
 
 
 class Body:
-    """Its `sizes` are the batch, the tokens and the rows: numbers, or the names of open ones."""
+    """It edits the model as it is imported. `ranges` are those of its dynamic dimensions."""
 
-    def __init__(self, model: onnx.ModelProto, decoder: Decoder, *sizes: int | str) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        decoder: Decoder,
+        sizes: Sizes,
+        ranges: Mapping[str, SizeRange],
+    ) -> None:
         graph, marks = model.graph, DecoderGraph.of(model)
-        self._decoder, self._marks, self._sizes = decoder, marks, sizes
+        self._decoder, self._marks, self._sizes, self.ranges = decoder, marks, sizes, ranges
         self.attentions: list[Attention] = []
-        self._layers = {each.mixed: index for index, each in enumerate(marks.attentions)}
+        self._layers = {nodes.mixed: index for index, nodes in enumerate(marks.attentions)}
         self.final = _final_state(graph, marks.attentions[-1].mixed)
         self._kept = f"{self.final} before it is given"
         self._is_logits = self.final == graph.output[0].name
@@ -60,18 +111,18 @@ class Body:
     def _attention(
         self, layer: int, values: Mapping[str, Expr], builder: relax.BlockBuilder
     ) -> Expr:
-        own = self._marks.attentions[layer]
-        query, key, value = tensors = [values[name] for name in own.sources]
+        nodes = self._marks.attentions[layer]
+        query, key, value = tensors = [values[name] for name in nodes.sources]
         batch, heads, tokens, size = query.ty.shape.values
         op = Attention(
             heads=int(heads),
             key_heads=int(key.ty.shape.values[1]),
             size=int(size),
             value_size=int(value.ty.shape.values[3]),
-            scale=own.scale,
+            scale=nodes.scale,
             is_causal=True,
-            window=own.window,
-            softcap=own.softcap,
+            window=nodes.window,
+            softcap=nodes.softcap,
             layer=layer,
             is_arranged=False,
         )

@@ -17,7 +17,11 @@ class Attention(PlainOperator):
     for an axis that repeats; and, if it `rotates`, rotary embedding's cosines and sines as
     [token][size]. If it `is_causal`, a query sees the keys up to its own, or the last `window`
     of those. Scores are held within `softcap`, unless that is 0. With `is_safe`, a query whose
-    keys are all masked gives zeros. A decoder's has the `layer` of the cache.
+    keys are all masked gives zeros.
+
+    A decoder's has the `layer` of the cache. Its kernel may then also take the tokens' positions
+    as [batch][token], which count up by one; each batch row's sequence; the layer; and the cache.
+    Its cosines and sines are then [batch * token][size].
 
     Until it `is_arranged`, the first three are [batch][head][token][size].
     """

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.measure.checking.generation import check_generation
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
 from bitsweep.measure.checking.segments import Segments
 from bitsweep.measure.checking.trace import Trace
-from bitsweep.measure.generation import generation_of, last_logits
+from bitsweep.measure.generation import generation_of
 from bitsweep.models.size_search import Sizes, SizeSearch, SizeSpace
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.library import LibraryInfo
@@ -135,9 +136,8 @@ class LibraryCheck:
         if not (self._info and self._info.decoder):
             return
         generation = generation_of(self._library, self._info.decoder)
-        rows = [last_logits(generation, arrays[0][0]) for arrays in batches]
-        subject = "the logits of its prefill and decode, as one array,"
-        whole.check(subject, rows, 0, lambda logits: logits[0, -len(rows[0]) :])
+        notes = check_generation(generation, whole, batches)
+        self._notes += [note for note in notes if note not in self._notes]
         self._error = max(self._error, whole.error)
 
 

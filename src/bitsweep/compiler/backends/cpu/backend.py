@@ -74,7 +74,7 @@ class Cpu(interface.Backend):
     def source(self, function: tirx.PrimFunc, target: Target) -> tuple[str, str]:
         return ".s", tirx.build(function, target).inspect_source("s")
 
-    def checked_positions(self, decoder: Decoder, rows: Any) -> tirx.PrimFunc:
+    def checked_positions(self, decoder: Decoder, shape: Any) -> tirx.PrimFunc:
         return positions.checked_positions(decoder)
 
     def choices(self, kernel: Kernel | PlainKernel, passes: Collection[str]) -> tuple[Choice, ...]:

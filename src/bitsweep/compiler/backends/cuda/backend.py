@@ -1,6 +1,7 @@
 """The CUDA backend, and the table of its algorithms."""
 
 from pathlib import Path
+from typing import Any
 
 from tvm import tirx
 from tvm.ir.transform import Pass
@@ -66,8 +67,8 @@ class Cuda(Backend):
     def prelude(self) -> str:
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
 
-    def checked_positions(self, decoder: Decoder, rows: int) -> tirx.PrimFunc:
-        return attention.positions(int(rows))
+    def checked_positions(self, decoder: Decoder, shape: Any) -> tirx.PrimFunc:
+        return attention.positions(decoder.sequences, *map(int, shape))
 
 
 def gpu_target(arch: str, host: Target) -> Target:

@@ -20,7 +20,7 @@ from bitsweep.program.planner import plan_program
 from bitsweep.program.sizes import NotStraightError
 from bitsweep.program.tables import TABLES_FILE
 from bitsweep.program.weights import WeightStore
-from bitsweep.results.program import PTX_SUFFIX, Buffer, Program
+from bitsweep.results.program import PTX_SUFFIX, Program
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
@@ -110,18 +110,18 @@ def _wrappers(calls: tvm.IRModule, program: Program, generates: bool) -> tvm.IRM
 
 def _wrap_generation(builder: relax.BlockBuilder, program: Program) -> None:
     """The runtime cuts any number of tokens to fit the entries. `extend` uses its own cache."""
-
-    def type_of(buffer: Buffer) -> relax.TensorType:
-        return relax.TensorType(buffer.shape_at(), buffer.dtype)
-
-    decode = program.entries["decode"]
-    _, first, cache = map(type_of, decode.parameters)
-    for name in (*_GENERATION, "extend"):
-        rows = 1 if name == "decode" else tirx.Var("n", "int64")
+    decode, state = program.entries["decode"], program.states["cache"]
+    rows, length, given = (tirx.Var(name, "int64") for name in ("rows", "length", "given"))
+    cache, first = relax.TensorType(state.shape, state.dtype), relax.TensorType([given], "int64")
+    for name, shape in {
+        "prefill": [1, length],
+        "decode": [rows, 1],
+        "extend": [rows, length],
+    }.items():
         caches = [] if name == "extend" else [relax.Var("cache", cache)]
-        tokens = relax.Var("input_ids", relax.TensorType([1, rows], "int64"))
+        tokens = relax.Var("input_ids", relax.TensorType(shape, "int64"))
         arguments = [tokens, relax.Var("first", first), *caches]
+        result = relax.TensorType([shape[0], *decode.outputs[0].shape[1:]], "float32")
         with builder.function(name, arguments):
-            call = relax.call_dps_packed("bitsweep_extend", arguments, type_of(decode.outputs[0]))
-            logits = builder.emit(call)
+            logits = builder.emit(relax.call_dps_packed("bitsweep_extend", arguments, result))
             builder.emit_func_output([logits, *caches] if caches else logits)

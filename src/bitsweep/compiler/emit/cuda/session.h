@@ -20,13 +20,10 @@ struct Launch {
 #include "program-types.h"
 
 namespace {
-// A language model's two entries, by their numbers, and its limits.
-struct Generation { int prefill, decode; int64_t positions, vocabulary; };
 struct Model {
   const Program& program;
   const void* image;
   std::map<long long, const char*> fault_messages;
-  Generation generation;
 };
 
 // The arena starts with this. The first guard that meets a bad value, such as an index outside its
@@ -119,8 +116,8 @@ class Session {
   void use_stream(Handle stream) { stream_ = stream ? stream : own_stream_; }
 
   // The buffers may be in the host's memory or in the GPU's. A state must be in the GPU's, or else
-  // be null for the session's own.
-  void run(int number, const void* const* parameters, void* const* outputs) {
+  // be null for the session's own. No output gets more than `most_bytes`.
+  void run(int number, const void* const* parameters, void* const* outputs, size_t most_bytes = SIZE_MAX) {
     const Current current(*this);
     const Entry& entry = program_.entries[number];
     const Operand* buffer = program_.operands + entry.first_operand;
@@ -129,7 +126,7 @@ class Session {
       else copy(pointer(*buffer), parameters[i], bytes(*buffer));
     }
     if (entry.count) cu_("cuGraphLaunch", graph(entry.first, entry.count, 1), stream_);
-    for (int i = 0; i < entry.outputs; ++i, ++buffer) copy(outputs[i], pointer(*buffer), bytes(*buffer));
+    for (int i = 0; i < entry.outputs; ++i, ++buffer) copy(outputs[i], pointer(*buffer), std::min(bytes(*buffer), most_bytes));
     if (!model_.fault_messages.empty()) copy(&fault_, pointer(ARENA, 0), sizeof fault_);
     cu_("cuStreamSynchronize", stream_);
     if (fault_.number) {
@@ -140,30 +137,8 @@ class Session {
     }
   }
 
-  // Reads tokens from position `first` on, and gives the logits after the last. A `cache` must be
-  // in the GPU's memory; without one the session's own is used, whose length it knows.
-  void extend(const int64_t* tokens, int64_t count, int64_t first, void* logits, void* cache = nullptr) {
-    const Generation& generation = model_.generation;
-    if (count < 1 || first < 0 || first > generation.positions - count) {
-      throw std::invalid_argument("the model takes from 1 to " + std::to_string(generation.positions) + " tokens in all");
-    }
-    if (std::any_of(tokens, tokens + count, [&](int64_t each) { return each < 0 || each >= generation.vocabulary; })) {
-      throw std::invalid_argument("a token must be below " + std::to_string(generation.vocabulary));
-    }
-    if (!cache && first > cached_tokens_) {
-      throw std::invalid_argument("the position is " + std::to_string(first) + ", and the cache holds " +
-                                  std::to_string(cached_tokens_) + " tokens");
-    }
-    if (!cache) cached_tokens_ = first;
-    const int entry = count == 1 ? generation.decode : generation.prefill;
-    const int64_t rows = bytes(program_.operands[program_.entries[entry].first_operand]) / sizeof(int64_t);
-    for (int64_t done = 0; done < count; done += rows, first += rows) {
-      std::vector<int64_t> part(tokens + done, tokens + std::min(count, done + rows));
-      part.resize(rows, -1);
-      const void* inputs[] = {part.data(), &first, cache};
-      run(entry, inputs, &logits);
-    }
-    if (!cache) cached_tokens_ += count;
+  size_t parameter_bytes(int entry, int index) const {
+    return bytes(program_.operands[program_.entries[entry].first_operand + index]);
   }
 
   // Runs some launches on whatever the arena holds, and gives their seconds by the GPU's clock.
@@ -257,7 +232,7 @@ class Session {
     const Launch& launch = call.launch;
     std::vector<void*> values, places;
     for (int i = 0; i < call.count; ++i) values.push_back(pointer(program_.operands[call.first + i]));
-    for (void*& each : values) places.push_back(&each);
+    for (void*& value : values) places.push_back(&value);
     places.push_back(nullptr);
     LaunchAttribute overlap = {kProgrammaticSerialization, 0, {1}};
     const LaunchConfig config = {{launch.grid[0], launch.grid[1], launch.grid[2]},
@@ -284,8 +259,8 @@ class Session {
   }
 
   void forget_graphs() {
-    for (const auto& each : graphs_) {
-      if (each.second) cu_.attempt("cuGraphExecDestroy", each.second);
+    for (const auto& [launches, ready] : graphs_) {
+      if (ready) cu_.attempt("cuGraphExecDestroy", ready);
     }
     graphs_.clear();
   }
@@ -321,7 +296,6 @@ class Session {
   int device_ = 0;
   Handle context_ = nullptr, own_stream_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
   uint64_t bases_[STATE] = {};
-  int64_t cached_tokens_ = 0;
   Fault fault_ = {};
 };
 }  // namespace

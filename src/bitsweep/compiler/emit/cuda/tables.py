@@ -11,7 +11,7 @@ from bitsweep.results.program import Buffer, Program, Step
 ALIGNMENT = 256
 IMAGE = "kernels.fatbin"
 """The assembler looks for this file."""
-HEADERS = [Path(__file__).with_name("session.h"), TYPES_HEADER]
+HEADERS = [*map(Path(__file__).with_name, ("decoder-session.h", "session.h")), TYPES_HEADER]
 
 
 def _add_calls(written: Tables, step: Step) -> None:
@@ -30,10 +30,10 @@ def tables(program: Program, decoder: Decoder | None) -> str:
     assert program.cuda
     messages = program.cuda.fault_messages.items()
     faults = braced(*(braced(number, json.dumps(text)) for number, text in messages))
-    generation = braced()
+    limits = braced()
     if decoder:
         entries = map(program.number_of, ("prefill", "decode"))
-        generation = braced(*entries, decoder.positions, decoder.vocabulary)
+        limits = braced(*entries, decoder.sequences, decoder.positions, decoder.vocabulary)
     return f"""\
 // What this model launches, and where its tensors lie.
 #include "{HEADERS[0].name}"
@@ -49,5 +49,6 @@ extern const char kImage[] asm(".Lbitsweep_image") __attribute__((visibility("hi
 extern const char* const kWeights asm(".Lbitsweep_pointer") __attribute__((visibility("hidden")));
 
 {Tables(program, _add_calls).source("kWeights")}
-static const Model MODEL = {{PROGRAM, kImage, {faults}, {generation}}};
+static const Model MODEL = {{PROGRAM, kImage, {faults}}};
+[[maybe_unused]] static const Decoder DECODER = {limits};
 """

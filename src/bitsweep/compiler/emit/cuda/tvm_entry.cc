@@ -10,7 +10,7 @@
 namespace {
 std::mutex sessions_mutex;
 std::optional<Driver> driver;
-std::map<int, Session> sessions;
+std::map<int, DecoderSession> sessions;
 
 struct Request {
   const TVMFFIAny* arguments;
@@ -29,7 +29,7 @@ const DLTensor& tensor(const TVMFFIAny& value) {
 }
 
 // On the GPU that holds the call's tensors, or else the current one, and on TVM's stream for it.
-Session& session_for(const Request& call) {
+DecoderSession& session_for(const Request& call) {
   if (!driver) driver.emplace();
   std::optional<int> device;
   for (int i = 0; i < call.count; ++i) {
@@ -39,7 +39,7 @@ Session& session_for(const Request& call) {
     device = given->device.device_id;
   }
   if (!device) device = driver->current_device();
-  Session& session = sessions.try_emplace(*device, MODEL, *driver, *device).first->second;
+  DecoderSession& session = sessions.try_emplace(*device, MODEL, *driver, *device).first->second;
   session.use_stream(TVMFFIEnvGetStream(kDLCUDA, *device));
   return session;
 }
@@ -122,14 +122,13 @@ ENTRY(run) {
   staging.copy_back();
 }
 
-// It takes the tokens, the first one's position and perhaps a cache. Its last argument gets the logits.
+// It takes the tokens, the sequences' first positions and perhaps a cache. Its last argument gets the logits.
 ENTRY(extend) {
-  Session& session = session_for(call);
+  DecoderSession& session = session_for(call);
   Staging staging(session);
   void* cache = call.count == 4 ? staging.on_gpu(0, call.arguments[2]) : nullptr;
-  const std::vector<int64_t> tokens = numbers(session, call.arguments[0]);
-  const int64_t first = numbers(session, call.arguments[1]).at(0);
-  session.extend(tokens.data(), tokens.size(), first, data(call.arguments[call.count - 1]), cache);
+  const TVMFFIAny &tokens = call.arguments[0], &first = call.arguments[1], &logits = call.arguments[call.count - 1];
+  session.extend(DECODER, numbers(session, tokens), tensor(tokens).shape[1], numbers(session, first), data(logits), cache);
   staging.copy_back();
 }
 

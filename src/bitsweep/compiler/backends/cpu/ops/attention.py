@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from math import gcd
+from math import gcd, prod
+from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -36,6 +37,7 @@ from bitsweep.compiler.ir.kernel import Choice
 from bitsweep.compiler.ir.plain import PlainKernel
 
 _BLOCK = 16
+_CACHE_AXES = 5
 _MOST_ROWS = 12
 
 
@@ -69,7 +71,6 @@ class TiledAttention(Algorithm[InstructionSet, PlainKernel[Attention], QueryTile
     def function(
         self, signature: Signature[PlainKernel[Attention]], choice: QueryTiles
     ) -> tirx.PrimFunc:
-        """With a cache, the positions, the layer and the cache follow its inputs."""
         kernel, op = signature.kernel, signature.kernel.op
         dynamic = {size: tirx.Var("size", "int64") for size in chain(*kernel.forms) if size < 0}
         shapes = [[dynamic.get(size, size) for size in form] for form in kernel.forms]
@@ -77,8 +78,12 @@ class TiledAttention(Algorithm[InstructionSet, PlainKernel[Attention], QueryTile
             tensors = [T.arg("tensor", T.Buffer(shape, "float32")) for shape in shapes]
             cached = []
             if kernel.state:
-                kinds = ((1, shapes[0][1]), "int64"), ((1,), "int32"), (kernel.state, "float32")
-                cached = [T.arg("cached", T.Buffer(*kind)) for kind in kinds]
+                cached = [
+                    T.arg("positions", T.Buffer(shapes[0][:2], "int64")),
+                    T.arg("sequences", T.Buffer(shapes[0][:1], "int64")),
+                    T.arg("layer", T.Buffer((1,), "int32")),
+                    T.arg("cache", T.Buffer(list(map(T.int64, kernel.state)), "float32")),
+                ]
             out = T.arg("mixed", T.Buffer((*shapes[0][:2], op.heads * op.value_size), "float32"))
             with V.body():
                 _Writer(op, self.machine, tensors, cached, out).write(choice.queries)
@@ -104,6 +109,16 @@ def _span(first: V.Index, end: V.Index) -> Iterator[Expr]:
         yield first + step
 
 
+class _KeyHead(NamedTuple):
+    """One of an `image`, whose new tokens start at position `first`. Its `keys` are in `cache`."""
+
+    image: V.Index
+    number: V.Index
+    first: V.Index
+    cache: Buffer
+    keys: V.Index
+
+
 class _Writer:
     def __init__(
         self,
@@ -117,29 +132,24 @@ class _Writer:
         self._shapes = [list(map(_narrow, tensor.shape)) for tensor in tensors]
         self._tensors = list(map(_flat, tensors))
         (self._batch, self._queries, _), self._new = self._shapes[0], self._shapes[1][1]
-        self._first: V.Index = 0
-        self._start: V.Index = 0
+        self._cached = cached
         self._capacity: V.Index
         if cached:
-            positions, layer, stored = cached
-            _, _, heads, self._capacity, size = map(int, stored.shape)
-            self._first = T.Bind(tirx.Cast("int32", positions[0, 0]))
-            self._head, self._cache = self._capacity * size, _flat(stored)
+            *_, heads, self._capacity, size = map(int, cached[-1].shape)
+            self._head = self._capacity * size
             self._values = heads * self._head
-            self._start = T.Bind(layer[0] * 2 * self._values)
         else:
             self._capacity = _blocks(self._new) * _BLOCK
             self._head = self._capacity * max(op.size, op.value_size)
             self._values = self._batch * op.key_heads * self._head
-            self._cache = V.scratch(2 * self._values, "float32")
+            self._scratch = V.scratch(2 * self._values, "float32")
 
     def write(self, most: int) -> None:
         op = self._op
-        with (
-            V.tasks(self._batch * op.key_heads, V.WORTH_THREADS) as head,
-            T.serial(self._new) as token,
-        ):
-            self._remember(head, token)
+        with V.tasks(self._batch * op.key_heads, V.WORTH_THREADS) as task:
+            head = self._key_head(task)
+            with T.serial(self._new) as token:
+                self._remember(head, token)
         group = op.heads // op.key_heads
         if isinstance(self._queries, int) or group >= most:
             return self._attend(min(most, self._queries * group) if group < most else most)
@@ -161,6 +171,7 @@ class _Writer:
         rotates = op.rotates and source < 2
         count = size // 2 if rotates else size
         lanes = gcd(count, self._isa.lanes)
+        angles = (image * tokens + token if self._cached else token) * size
         with T.serial(count // lanes) as step:
             at = step * lanes
             low = V.held(V.load(tensor, start + at, lanes))
@@ -169,30 +180,39 @@ class _Writer:
                 return
             high = V.held(V.load(tensor, start + count + at, lanes))
             for channel, x, other in ((at, low, V.like(high, -1) * high), (at + count, high, low)):
-                cos, sin = (
-                    V.load(table, token * size + channel, lanes) for table in self._tensors[-2:]
-                )
+                cos, sin = (V.load(table, angles + channel, lanes) for table in self._tensors[-2:])
                 yield channel, V.held(x * cos + other * sin)
 
-    def _remember(self, head: V.Index, token: V.Index) -> None:
-        op, position = self._op, T.Bind(self._first + token)
-        image, key_head, keys = head // op.key_heads, head % op.key_heads, self._keys(head)
-        column = T.Bind(keys + position // _BLOCK * op.size * _BLOCK + position % _BLOCK)
-        for channel, value in self._vectors(1, image, token, key_head):
+    def _key_head(self, index: V.Index) -> _KeyHead:
+        """`index` counts through those of the whole batch."""
+        image, number = T.Bind(index // self._op.key_heads), index % self._op.key_heads
+        if not self._cached:
+            return _KeyHead(image, number, 0, self._scratch, T.Bind(index * self._head))
+        positions, sequences, layer, whole = self._cached
+        # Offsets have 32 bits, which reach across one sequence's cache but not across all.
+        count = prod(map(int, whole.shape[-_CACHE_AXES:]))
+        start = T.Bind(tirx.address_of(_flat(whole)[sequences[image] * T.int64(count)]))
+        cache = T.decl_buffer((count,), "float32", data=start)
+        first = T.Bind(tirx.Cast("int32", positions[image, 0]))
+        keys = T.Bind(layer[0] * 2 * self._values + number * self._head)
+        return _KeyHead(image, number, first, cache, keys)
+
+    def _remember(self, head: _KeyHead, token: V.Index) -> None:
+        op, position = self._op, T.Bind(head.first + token)
+        column = T.Bind(head.keys + position // _BLOCK * op.size * _BLOCK + position % _BLOCK)
+        for channel, value in self._vectors(1, head.image, token, head.number):
             for lane in range(lanes := V.lanes_of(value)):
                 scalar = tirx.Shuffle([value], [lane]) if lanes > 1 else value
-                V.store(self._cache, column + (channel + lane) * _BLOCK, scalar)
-        for channel, value in self._vectors(2, image, token, key_head):
-            V.store(self._cache, keys + self._values + position * op.value_size + channel, value)
+                V.store(head.cache, column + (channel + lane) * _BLOCK, scalar)
+        row = head.keys + self._values + position * op.value_size
+        for channel, value in self._vectors(2, head.image, token, head.number):
+            V.store(head.cache, row + channel, value)
 
-    def _keys(self, head: V.Index) -> V.Index:
-        return T.Bind(self._start + head * self._head)
-
-    def _seen(self, token: V.Index) -> tuple[V.Index, V.Index]:
+    def _seen(self, head: _KeyHead, token: V.Index) -> tuple[V.Index, V.Index]:
         """The first key that a query sees, and the one after the last."""
         if not self._op.is_causal:
             return 0, self._new
-        end = self._first + token + 1
+        end = head.first + token + 1
         return tirx.max(end - self._op.window, 0) if self._op.window else 0, end
 
     def _attend(self, count: int) -> None:
@@ -204,36 +224,43 @@ class _Writer:
             else V.at_least_one(_blocks(total, count))
         )
         with V.tasks(self._batch * op.key_heads * tiles, V.WORTH_THREADS) as task:
-            head = T.Bind(task // tiles)
-            image, keys = T.Bind(head // op.key_heads), self._keys(head)
+            head = self._key_head(T.Bind(task // tiles))
 
             def query(row: V.Index) -> tuple[V.Index, V.Index]:
                 """Its token and head. The last tile repeats the last query."""
                 index = T.Bind(tirx.min(task % tiles * count + row, total - 1))
-                return index // group, head % op.key_heads * group + index % group
+                return index // group, head.number * group + index % group
 
-            low = T.Bind(T.int32(0) + self._seen(query(0)[0])[0] // _BLOCK * _BLOCK)
-            width = T.Bind(self._seen(query(count - 1)[0])[1] - low)
+            low = T.Bind(T.int32(0) + self._seen(head, query(0)[0])[0] // _BLOCK * _BLOCK)
+            width = T.Bind(self._seen(head, query(count - 1)[0])[1] - low)
             # The scores are [block][row][position], so a row's needs no register for its address.
             size = self._capacity * count
             scores, gains = (V.scratch(n, "float32") for n in (size, count))
             queries = T.alloc_buffer((count * op.size,), "float32")
             with T.serial(count) as row:
-                for channel, value in self._vectors(0, image, *query(row)):
+                for channel, value in self._vectors(0, head.image, *query(row)):
                     V.store(queries, row * op.size + channel, value * V.like(value, op.scale))
-            self._score(scores, queries, keys + low * op.size, _blocks(width), count)
+            keys = head.keys + low * op.size
+            self._score(scores, queries, head.cache, keys, _blocks(width), count)
             with T.serial(count) as row:
                 shares = _Row(scores, row, count, width)
-                V.store(gains, row, self._softmax(shares, low, image, *query(row)))
+                V.store(gains, row, self._softmax(shares, low, head, *query(row)))
             pairs = (query(row) for row in range(count))
             starts = [
-                ((image * self._queries + token) * op.heads + query_head) * op.value_size
+                ((head.image * self._queries + token) * op.heads + query_head) * op.value_size
                 for token, query_head in pairs
             ]
-            self._mix(scores, gains, keys + self._values + low * op.value_size, width, starts)
+            values = head.keys + self._values + low * op.value_size
+            self._mix(scores, gains, head.cache, values, width, starts)
 
     def _score(
-        self, scores: Buffer, queries: Buffer, keys: V.Index, blocks: V.Index, count: int
+        self,
+        scores: Buffer,
+        queries: Buffer,
+        cache: Buffer,
+        keys: V.Index,
+        blocks: V.Index,
+        count: int,
     ) -> None:
         ukernel, size = floats(self._isa), self._op.size
         with T.serial(blocks) as block:
@@ -243,24 +270,24 @@ class _Writer:
                 return rows, keys + (block * size + channel) * _BLOCK
 
             zeros = ukernel.zeros(count, _BLOCK // ukernel.lanes)
-            tile = ukernel.multiply(zeros, queries, self._cache, [Run(size, offsets)])
+            tile = ukernel.multiply(zeros, queries, cache, [Run(size, offsets)])
             for row, vector in np.ndindex(count, len(tile[0])):
                 at = (block * count + row) * _BLOCK + vector * ukernel.lanes
                 V.store(scores, at, tile[row][vector].get())
 
     def _softmax(
-        self, row: "_Row", low: V.Index, image: V.Index, token: V.Index, head: V.Index
+        self, row: "_Row", low: V.Index, key_head: _KeyHead, token: V.Index, head: V.Index
     ) -> Expr:
         """Leaves the numerators in the row, and returns what they must be multiplied by."""
         op, functions = self._op, ActivationFunctions(_BLOCK)
         nothing = V.splat(-np.inf, "float32", _BLOCK)
-        first, end = (T.Bind(T.int32(0) + bound - low) for bound in self._seen(token))
+        first, end = (T.Bind(T.int32(0) + bound - low) for bound in self._seen(key_head, token))
         if op.softcap:
             with row.blocks() as block:
                 tamed = functions.tanh(V.held(row[block] * V.like(nothing, 1 / op.softcap)))
                 row[block] = tamed * V.like(nothing, op.softcap)
         if op.has_mask:
-            self._add_mask(row, (image, head, token))
+            self._add_mask(row, (key_head.image, head, token))
         for span in ((0, first), (end, _blocks(row.width) * _BLOCK)):
             with _span(*span) as key:
                 V.store(row.scores, row.position(key), V.splat(-np.inf, "float32", 1))
@@ -290,7 +317,13 @@ class _Writer:
             V.store(row.scores, at, row.scores[at] + mask[start + key])
 
     def _mix(
-        self, shares: Buffer, gains: Buffer, values: V.Index, width: V.Index, starts: list[V.Index]
+        self,
+        shares: Buffer,
+        gains: Buffer,
+        cache: Buffer,
+        values: V.Index,
+        width: V.Index,
+        starts: list[V.Index],
     ) -> None:
         size, count = self._op.value_size, len(starts)
         lanes = gcd(size, self._isa.lanes)
@@ -309,9 +342,7 @@ class _Writer:
 
         with T.serial(size // (vectors * lanes)) as panel:
             column = panel * vectors * lanes
-            tile = ukernel.multiply(
-                ukernel.zeros(count, vectors), shares, self._cache, runs(column)
-            )
+            tile = ukernel.multiply(ukernel.zeros(count, vectors), shares, cache, runs(column))
             for row, vector in np.ndindex(count, vectors):
                 gain = tirx.Broadcast(gains[row], lanes) if lanes > 1 else gains[row]
                 at = starts[row] + column + vector * lanes

@@ -1,29 +1,38 @@
-// Causal attention over a key-value cache, which is [layer][key or value][head][position][channel].
+// Causal attention over a key-value cache, which is [sequence][layer][key or value][head][position][channel].
 namespace bs {
-// The host fills the rows past the last token with -1. They repeat that token at its position, so
-// they write what it writes, and the last row holds its result.
-BITSWEEP_INLINE void positions_of(const int64_t* tokens, const int64_t* first, int64_t* checked, int64_t* positions) {
+// A block takes one row of kTokens. The host fills all that lies past the last token with -1. Those
+// repeat that token at its position in its sequence, so they write what it writes, and the end of
+// a row holds its result.
+template <int kSequences, int kTokens>
+BITSWEEP_INLINE void positions_of(const int64_t* tokens, const int64_t* first, int64_t* checked, int64_t* positions,
+                                  int64_t* sequences) {
   wait_for_earlier_kernels();
-  int row = threadIdx.x;
-  while (row > 0 && tokens[row] < 0) --row;
-  checked[threadIdx.x] = tokens[row];
-  positions[threadIdx.x] = first[0] + row;
+  const int index = blockIdx.x * kTokens + threadIdx.x;
+  int source = index, sequence = 0;
+  while (source > 0 && tokens[source] < 0) --source;
+  for (int earlier = source / kTokens; sequence < kSequences - 1; ++sequence) {
+    if (first[sequence] >= 0 && earlier-- == 0) break;
+  }
+  checked[index] = tokens[source];
+  positions[index] = first[sequence] + source % kTokens;
+  if (threadIdx.x == 0) sequences[blockIdx.x] = sequence;
 }
 
-// A block takes one head of one row. It reads the new tokens' keys and values from `projected`,
+// A block takes one head of one token. It reads the new tokens' keys and values from `projected`,
 // so it need not wait for the blocks that put them in the cache. The softmax is online: it takes
 // kTile positions at a time, and scales its sums down when a tile has a larger score.
-template <int kHeads, int kSize, int kCapacity, int kTile, int kThreads>
-BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* positions, const int32_t* layer,
-                                      float* cache, float* mixed) {
+template <int kLayers, int kHeads, int kSize, int kCapacity, int kTokens, int kTile, int kThreads>
+BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* positions, const int64_t* sequences,
+                                      const int32_t* layer, float* cache, float* mixed) {
   constexpr int width = kHeads * kSize, quads = kSize / 4, slices = kThreads / quads;
-  const int head = blockIdx.x % kHeads, row = blockIdx.x / kHeads;
-  float* const own_cache = cache + (size_t(layer[0]) * 2 * kHeads + head) * kCapacity * kSize;
+  const int head = blockIdx.x % kHeads, token = blockIdx.x / kHeads, row = token / kTokens;
   float* const partials = reinterpret_cast<float*>(shared_memory());
   float* const shares = partials + 4 * kThreads;
   wait_for_earlier_kernels();
-  const int first = positions[0], position = positions[row];
-  auto cached = [&](int kind, int at) { return own_cache + (size_t(kind) * kHeads * kCapacity + at) * kSize; };
+  const int first = positions[row * kTokens], position = positions[token];
+  cache += ((sequences[row] * kLayers + layer[0]) * 2 * kHeads + head) * kCapacity * kSize;
+  projected += row * kTokens * 3 * width;
+  auto cached = [&](int kind, int at) { return cache + (size_t(kind) * kHeads * kCapacity + at) * kSize; };
   auto fresh = [&](int part, int at) { return projected + ((at - first) * 3 + part) * width + head * kSize; };
   auto read = [](const float* vector, int quad) { return widen<float>(reinterpret_cast<const uint4*>(vector)[quad]); };
 
@@ -67,7 +76,7 @@ BITSWEEP_INLINE void cached_attention(const float* projected, const int64_t* pos
   for (int channel = threadIdx.x; channel < kSize; channel += kThreads) {
     float sum = 0;
     for (int slice = 0; slice < slices; ++slice) sum += partials[slice * kSize + channel];
-    mixed[row * width + head * kSize + channel] = sum / total;
+    mixed[token * width + head * kSize + channel] = sum / total;
   }
 }
 }  // namespace bs

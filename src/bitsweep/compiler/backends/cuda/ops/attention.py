@@ -24,11 +24,18 @@ _TILE = 2048
 """The positions whose scores are in shared memory at once."""
 
 
-def positions(rows: int) -> tirx.PrimFunc:
+def positions(sequences: int, rows: int, tokens: int) -> tirx.PrimFunc:
     """The host has checked the tokens."""
-    names = "tokens", "first", "checked", "positions"
-    arguments = [(name, [1] if name == "first" else [1, rows], "int64") for name in names]
-    return carrier(arguments, CudaKernel((), f"bs::positions_of({listed(*names)});", 1, rows))
+    arguments = [
+        ("tokens", [rows, tokens], "int64"),
+        ("first", [sequences], "int64"),
+        ("checked", [rows, tokens], "int64"),
+        ("positions", [rows, tokens], "int64"),
+        ("sequences", [rows], "int64"),
+    ]
+    names = listed(*(name for name, _, _ in arguments))
+    body = f"bs::positions_of<{listed(sequences, tokens)}>({names});"
+    return carrier(arguments, CudaKernel((), body, rows, tokens))
 
 
 class CachedAttention(Algorithm[Gpu, PlainKernel[Attention], Choice]):
@@ -58,17 +65,18 @@ class CachedAttention(Algorithm[Gpu, PlainKernel[Attention], Choice]):
     def function(
         self, signature: Signature[PlainKernel[Attention]], choice: Choice
     ) -> tirx.PrimFunc:
-        cache_shape, rows = signature.kernel.state or (), signature.kernel.forms[0][1]
-        _, _, heads, capacity, size = cache_shape
+        cache_shape, (rows, tokens, _) = signature.kernel.state or (), signature.kernel.forms[0]
+        *_, layers, _, heads, capacity, size = cache_shape
         arguments = [
-            ("projected", [1, rows, 3 * heads * size], "float32"),
-            ("positions", [1, rows], "int64"),
+            ("projected", [rows, tokens, 3 * heads * size], "float32"),
+            ("positions", [rows, tokens], "int64"),
+            ("sequences", [rows], "int64"),
             ("layer", [1], "int32"),
             ("cache", cache_shape, "float32"),
-            ("mixed", [1, rows, heads * size], "float32"),
+            ("mixed", [rows, tokens, heads * size], "float32"),
         ]
         names = listed(*(name for name, _, _ in arguments))
         tile = min(capacity, _TILE)
-        body = f"bs::cached_attention<{listed(heads, size, capacity, tile, _THREADS)}>({names});"
-        shared = 4 * (QUAD * _THREADS + tile)
-        return carrier(arguments, CudaKernel((), body, heads * rows, _THREADS, shared))
+        sizes = listed(layers, heads, size, capacity, tokens, tile, _THREADS)
+        body, shared = f"bs::cached_attention<{sizes}>({names});", 4 * (QUAD * _THREADS + tile)
+        return carrier(arguments, CudaKernel((), body, heads * rows * tokens, _THREADS, shared))
