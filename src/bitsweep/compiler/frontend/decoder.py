@@ -65,7 +65,7 @@ def bodies_of(
 
 
 class Body:
-    """It edits the model as it is imported. `ranges` are those of its dynamic dimensions."""
+    """The importer's splice. `ranges` are those of its dynamic dimensions."""
 
     def __init__(
         self,
@@ -100,7 +100,6 @@ class Body:
         graph.output.add(name=self._kept)
 
     def after(self, name: str, values: dict[str, Any], builder: relax.BlockBuilder) -> None:
-        """Replaces a tensor that has just been imported."""
         if name == POSITIONS:
             values[name] = values[_GIVEN[POSITIONS]]
         elif name == self.final:

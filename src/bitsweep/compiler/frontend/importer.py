@@ -3,19 +3,19 @@
 import warnings
 from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 import tvm
 from onnx import TensorProto, helper, numpy_helper
+from tvm import relax
 from tvm.ir import Expr
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from bitsweep.compiler.frontend.converters import recurrent
 from bitsweep.compiler.frontend.converters.dynamic import with_named_sizes
 from bitsweep.compiler.frontend.converters.table import CONVERTERS
-from bitsweep.compiler.frontend.decoder import Body
 from bitsweep.compiler.frontend.node import Node
 from bitsweep.compiler.frontend.refusals import refuse_unsupported
 from bitsweep.compiler.frontend.rewrites.dequantize import widen_qdq
@@ -35,26 +35,36 @@ class ImporterError(BitsweepError):
     """TVM's importer failed on a node that was expected to work, unlike one that is refused."""
 
 
+class Splice(Protocol):
+    """Makes an entry of a graph, by giving it other ends and replacing tensors in it."""
+
+    def add_ends(self, graph: onnx.GraphProto) -> None:
+        """Edits the inputs and outputs, once the graph's rewrites are done."""
+
+    def after(self, name: str, values: dict[str, Any], builder: relax.BlockBuilder) -> None:
+        """May replace the tensor that has just been imported."""
+
+
 def import_onnx(
     model: onnx.ModelProto,
     loops: bool = True,
     ranges: Mapping[str, SizeRange] = MappingProxyType({}),
-    body: Body | None = None,
+    splice: Splice | None = None,
 ) -> tvm.IRModule:
     """The model's shapes must be fixed, but for the sizes that have `ranges`. It may be edited.
 
-    Without `loops`, every recurrent layer is unrolled. A `body` gives a language model its ends.
+    Without `loops`, every recurrent layer is unrolled.
     """
     _inline_constants(model.graph)
     model = widen_qdq(unroll(model, recurrent.can_loop if loops else None))
     refuse_unsupported(model)
     model = rewrite_unusual_forms(model)
-    if body:
-        body.add_ends(model.graph)
+    if splice:
+        splice.add_ends(model.graph)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Renaming name")
         try:
-            module = _Importer(ranges, body).from_onnx(model.graph, default_opset(model))
+            module = _Importer(ranges, splice).from_onnx(model.graph, default_opset(model))
         except tvm.error.OpNotImplemented as error:
             operators = str(error).rpartition(": ")[2]
             raise BitsweepError(
@@ -65,9 +75,9 @@ def import_onnx(
 
 
 class _Importer(ONNXGraphImporter):
-    def __init__(self, ranges: Mapping[str, SizeRange], body: Body | None) -> None:
+    def __init__(self, ranges: Mapping[str, SizeRange], splice: Splice | None) -> None:
         super().__init__({}, "float32")
-        self._ranges, self._body = ranges, body
+        self._ranges, self._splice = ranges, splice
         self._tracker: SizeTracker | None = None
 
     def _parse_array(self, tensor: onnx.TensorProto) -> tvm.runtime.Tensor:
@@ -79,7 +89,7 @@ class _Importer(ONNXGraphImporter):
             if 0 in (sizes := declared_shape(value)):
                 self._shape[value.name] = sizes
         super()._parse_graph_input(whole)
-        if self._ranges or self._body:
+        if self._ranges or self._splice:
             variables = variables_of(list(self._inputs.values()))
             self._tracker = SizeTracker(self.bb, Ranges(variables, self._ranges))
 
@@ -93,8 +103,8 @@ class _Importer(ONNXGraphImporter):
             # An If does not pass through `_convert_operator`.
             for name in node.output if node.op_type == "If" else ():
                 self._nodes[name] = with_named_sizes(self.bb, self._nodes[name])
-            if self._body:
-                self._body.after(node.output[0], self._nodes, self.bb)
+            if self._splice:
+                self._splice.after(node.output[0], self._nodes, self.bb)
 
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
