@@ -95,7 +95,7 @@ def test_each_convolution_has_its_instruction_and_spills_nothing(
     tmp_path, precision, arch, passes, instruction
 ):
     model, _ = quantized(residual_network(), tmp_path, bundled(precision))
-    program = Compiled(model, Machine(cuda=arch), passes).context.program
+    program = Compiled(model, Machine(cuda=arch), passes).program
     ptx = build_image(program.cuda.source, arch).ptx
     launchers = {launch.kernel: step.function for step in program.steps for launch in step.launches}
     listing = ptx_listing(ptx, launchers)
@@ -115,7 +115,7 @@ def test_there_is_no_fast_math():
     """With it, a power is exp2 and log2, and that of a negative number is NaN."""
     g = Builder()
     compiled = Compiled(g.model(g("Pow", g.input([1, 8]), g.input([1, 8]))), Machine(cuda="sm_90"))
-    source = compiled.context.program.cuda.source
+    source = compiled.program.cuda.source
     assert "lg2.approx" not in build_image(source, "sm_90").ptx
     fast = source.replace("powf(", "__powf(")
     assert "lg2.approx" in build_image(fast, "sm_90").ptx

@@ -11,7 +11,7 @@ from tvm import relax
 
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.emit.build import context_for
-from bitsweep.compiler.emit.vm import build
+from bitsweep.compiler.emit.vm import build, build_library
 from bitsweep.compiler.frontend.importer import import_onnx
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
@@ -94,7 +94,11 @@ class Compiled:
         else:
             module = imported(model, batch, not machine.cuda)
         self.context = context = chosen_context(module, machine, passes, choose)
-        self.executable = build(module, context)
+        if machine.cuda:
+            library = build_library(module, context)
+            self.executable, self.program = library.executable, library.program
+        else:
+            self.executable = build(module, context)
         self.operators = context.implementations
 
     @cached_property

@@ -31,7 +31,7 @@ class Emulated(Compiled):
         device = Device(ProbedTarget(**target(arch)))
         self._machine = relax.VirtualMachine(self.executable.jit(), device.handle)
         self._main = self._machine["main"]
-        self.session = Session(self._machine, self.context.program, device)
+        self.session = Session(self._machine, self.program, device)
 
     def __call__(self, *inputs):
         """The emulator's memory starts as NaN, which shows what a kernel leaves unwritten."""

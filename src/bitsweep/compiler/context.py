@@ -13,7 +13,6 @@ from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.results.compilation import Implementation, Work
 from bitsweep.results.decoder import Decoder, DecoderGraph
-from bitsweep.results.program import Program
 
 
 class Fallback(NamedTuple):
@@ -31,7 +30,7 @@ class Context:
     of the kernels that call each function, and the `layouts` that it writes. With a `decoder`, the
     module holds a language model's body. `why_no_generation` is for a library without one.
     `fallbacks` are the operators behind each variable, and then each function, that TVM lowers.
-    A build for a GPU leaves its `program`. `linker` is the target's C++ compiler.
+    `linker` is the target's C++ compiler.
     """
 
     target: Target
@@ -54,7 +53,6 @@ class Context:
     """Where machine code is kept for other compilations."""
     processes: int = 1
     """How many generate machine code at once."""
-    program: Program | None = None
 
     @property
     def threads(self) -> int:
@@ -64,4 +62,4 @@ class Context:
         """The same settings, without what a compilation recorded."""
         recorded = ("work", "keys", "layouts", "fallbacks")
         empty: dict[str, Any] = {name: {} for name in recorded}
-        return replace(self, implementations=[], program=None, pass_seconds=[], **empty)
+        return replace(self, implementations=[], pass_seconds=[], **empty)

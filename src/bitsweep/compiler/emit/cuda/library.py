@@ -34,13 +34,11 @@ _GENERATION = "prefill", "decode"
 
 
 class CudaLibrary(Library):
-    """It leaves its program in the context, as an executable alone does not show it."""
-
     def __init__(self, calls: tvm.IRModule, context: Context) -> None:
         functions, weights = lower_to_machine(calls, context), WeightStore(ALIGNMENT)
         with generating_code(context):
             launcher = CudaLauncher(functions, context)
-            program = self.program = context.program = _planned(calls, weights, launcher)
+            program = self.program = _planned(calls, weights, launcher)
             self._code = program.cuda = launcher.code
             self._sources = launcher.sources
             _require_shared_memory(program, self._code.arch)
