@@ -25,8 +25,9 @@ from PIL import Image
 
 from bitsweep import data as datasets
 from bitsweep.data.settings import Split
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
+from bitsweep.measure.reference import predict_reference
 from bitsweep.models.settings import Model
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.target import ProbedTarget

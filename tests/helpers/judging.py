@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 
 from bitsweep.data.settings import Split
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
+from bitsweep.measure.reference import predict_reference
 from bitsweep.report.answer import answer
 from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import read_summary

@@ -5,9 +5,10 @@ import onnx
 import pytest
 
 from bitsweep.compiler.emit.build import compile_model
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.latency import measure_latency
+from bitsweep.measure.reference import predict_reference
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing
 from bitsweep.measure.together import time_in_turns
@@ -93,6 +94,7 @@ def scaled_by(factor):
 def test_a_model_without_classes_gets_a_signal_to_noise_ratio(tmp_path):
     files = prepared(scaled_by(2.02), tmp_path)
     onnx.save(scaled_by(2.0), files.float)
+    predict_reference(files.float, files.inputs, 1, files.reference)
     result = accuracy_of(files)
     assert result["snr_db"] == pytest.approx(40, abs=0.01) and "agreement" not in result
 

@@ -12,8 +12,9 @@ from bitsweep.data.kinds import table
 from bitsweep.data.kinds.kind import SampleKind, existing_paths
 from bitsweep.data.samples import Samples
 from bitsweep.graph.onnx_runtime import OnnxRuntime
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
+from bitsweep.measure.reference import predict_reference
 from bitsweep.results.accuracy import Accuracy
 from bitsweep.results.inputs import InputList
 from bitsweep.support.errors import BitsweepError

@@ -9,8 +9,9 @@ import pytest
 
 import bitsweep
 from bitsweep.cli import main
-from bitsweep.measure.accuracy import measure_accuracy, predict_reference
+from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
+from bitsweep.measure.reference import predict_reference
 from bitsweep.quantize.mixed.search import quantize_mixed
 from bitsweep.report.summary import collect, write_summary
 from bitsweep.results.quantization import MixedSearch

@@ -4,6 +4,8 @@ rule reference:
         inputs=paths.EVALUATION.output,
     output:
         result=paths.REFERENCE.output,
+        outputs=paths.REFERENCE_OUTPUTS,
+        pixels=paths.REFERENCE_PIXELS,
     log:
         paths.REFERENCE.log,
     conda:
@@ -13,7 +15,7 @@ rule reference:
         **needs("run"),
         runtime_threads=SWEEP.threads,
     params:
-        code=code_key("measure.accuracy"),
+        code=code_key("measure.reference"),
     script:
         "../scripts/reference.py"
 
@@ -25,6 +27,8 @@ rule accuracy:
         float_onnx=paths.EXPORT.output,
         inputs=paths.EVALUATION.output,
         reference=paths.REFERENCE.output,
+        float_outputs=paths.REFERENCE_OUTPUTS,
+        pixels=paths.REFERENCE_PIXELS,
         target=paths.PROBE.output,
     output:
         result=paths.ACCURACY.output,

@@ -1,4 +1,4 @@
-from bitsweep.measure.accuracy import predict_reference
+from bitsweep.measure.reference import predict_reference
 from bitsweep.sweep.workflow.job import job, runtime_threads
 
 with job(snakemake) as (inputs, outputs, _):

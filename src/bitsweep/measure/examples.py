@@ -2,12 +2,13 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from bitsweep.data.images.decoding import decode, image_size
 from bitsweep.data.images.image_set import Entry
 from bitsweep.results.predictions import Example
-from bitsweep.runtimes.runner import Runner
 from bitsweep.support.tables import shortened
 from bitsweep.tasks.task import Task, one_input
 
@@ -15,9 +16,12 @@ MOST_EXAMPLES = 4
 _PICTURE_SIDE, _JPEG_QUALITY = 320, 75
 _MOST_CHARACTERS = 400
 
+Outputs = Callable[[Sequence[int], list[np.ndarray]], list[np.ndarray]]
+"""A model's outputs for a batch, from the index of each of its rows and from its arrays."""
+
 
 def examples_of(
-    task: Task, indices: Sequence[int], row: Runner, floats: Runner, batch: int
+    task: Task, indices: Sequence[int], row: Outputs, floats: Outputs, batch: int
 ) -> list[Example]:
     """They are run again, since a task keeps no outputs."""
     inputs, examples = task.inputs, []
@@ -25,15 +29,16 @@ def examples_of(
     for index in indices:
         image, texts = inputs.samples.image(index), inputs.samples.texts(index)
         picture, size = _picture(image) if image else (None, None)
-        arrays = inputs.batch_of([index] * batch)
+        repeated = [index] * batch
+        arrays = inputs.batch_of(repeated)
         ours, theirs = (
-            task.predict(one_input(inputs.model.outputs, each.run(arrays), 0), size)
-            for each in (row, floats)
+            task.predict(one_input(inputs.model.outputs, outputs_of(repeated, arrays), 0), size)
+            for outputs_of in (row, floats)
         )
         examples.append(
             Example(
                 name=names[index],
-                text="\n".join(shortened(each, _MOST_CHARACTERS) for each in texts) or None,
+                text="\n".join(shortened(text, _MOST_CHARACTERS) for text in texts) or None,
                 picture=picture,
                 size=size,
                 ours=ours,

@@ -67,20 +67,35 @@ def placement(size: tuple[int, int], tensor: TensorInfo, how: Preprocessing) -> 
 
 
 def as_input(image: Image.Image, tensor: TensorInfo, preprocessing: Preprocessing) -> np.ndarray:
-    """In the tensor's layout and type. Bytes are the pixels themselves, without mean or std."""
+    return normalized(as_pixels(image, tensor, preprocessing), tensor, preprocessing)
+
+
+def as_pixels(image: Image.Image, tensor: TensorInfo, preprocessing: Preprocessing) -> np.ndarray:
+    """Bytes, in the tensor's shape and order of channels."""
     is_first = tensor.image_layout(preprocessing.layout) == "nchw"
     image = _placed(image, placement(image.size, tensor, preprocessing), preprocessing)
-    mean, std = (np.array(v, np.float32) for v in (preprocessing.mean, preprocessing.std))
     if tensor.shape[1 if is_first else 3] == 1:
-        image, mean, std = image.convert("L"), mean.mean(), std.mean()
+        image = image.convert("L")
     pixels = np.atleast_3d(np.asarray(image))
     if preprocessing.channel_order == "bgr":
         pixels = pixels[..., ::-1]
-    if tensor.dtype != "uint8":
-        pixels = (pixels.astype(np.float32) / (255 // preprocessing.pixel_range) - mean) / std
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1) if is_first else pixels, tensor.dtype)[
-        None
-    ]
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1) if is_first else pixels)[None]
+
+
+def normalized(pixels: np.ndarray, tensor: TensorInfo, preprocessing: Preprocessing) -> np.ndarray:
+    """In the tensor's type. A tensor of bytes takes the pixels themselves, without mean or std."""
+    if tensor.dtype == "uint8":
+        return pixels
+    is_first = tensor.image_layout(preprocessing.layout) == "nchw"
+    mean, std = (np.array(v, np.float32) for v in (preprocessing.mean, preprocessing.std))
+    if tensor.shape[1 if is_first else 3] == 1:
+        mean, std = mean.mean(), std.mean()
+    shape = (-1, 1, 1) if is_first else (-1,)
+    values = pixels.astype(np.float32)
+    values /= 255 // preprocessing.pixel_range
+    values -= mean.reshape(shape)
+    values /= std.reshape(shape)
+    return values.astype(tensor.dtype, copy=False)
 
 
 def input_size(tensor: TensorInfo, how: Preprocessing) -> tuple[int, int]:

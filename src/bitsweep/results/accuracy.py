@@ -13,11 +13,17 @@ _Hits = Annotated[str, Field(pattern=r"^([0-9a-fA-F]{2})*$")]
 
 
 class Reference(Result):
-    """The float model's answer for each input, and its likeliest classes with their chances."""
+    """The float model's answer for each input, and its likeliest classes with their chances.
+
+    Files beside it hold the prepared images, if it `has_pixels`, and the outputs of the first
+    batches, at `output_offsets`.
+    """
 
     top1_classes: list[int] | None
     leading_classes: list[list[int]] = []
     leading_chances: list[list[float]] = []
+    has_pixels: bool = False
+    output_offsets: list[int] = []
 
 
 class MetricTerms(Fields):

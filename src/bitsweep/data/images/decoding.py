@@ -14,7 +14,7 @@ from pillow_heif import register_heif_opener
 from bitsweep.data.images.image_set import Entry
 from bitsweep.data.images.orientation import BY_EXIF_TAG, Orientation
 from bitsweep.data.images.storage import read_bytes
-from bitsweep.models.image_input import as_input
+from bitsweep.models.image_input import as_pixels, normalized
 from bitsweep.results.model import TensorInfo
 from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
@@ -181,8 +181,14 @@ def _on_white(image: Image.Image, remarks: list[str]) -> Image.Image:
 def load_input(
     entry: Entry, tensor: TensorInfo, preprocessing: Preprocessing, data: bytes | None = None
 ) -> np.ndarray:
+    return normalized(load_pixels(entry, tensor, preprocessing, data), tensor, preprocessing)
+
+
+def load_pixels(
+    entry: Entry, tensor: TensorInfo, preprocessing: Preprocessing, data: bytes | None = None
+) -> np.ndarray:
     image = decode(entry, data).image
     if entry.box:
         left, top, right, bottom = (round(v) for v in np.multiply(entry.box, image.size * 2))
         image = image.crop((left, top, right, bottom))
-    return as_input(image, tensor, preprocessing)
+    return as_pixels(image, tensor, preprocessing)

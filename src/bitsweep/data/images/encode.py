@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -12,27 +12,30 @@ from bitsweep.data.images.image_set import Entry
 from bitsweep.data.images.label_order import why_no_top1
 from bitsweep.data.images.storage import read_bytes
 from bitsweep.data.samples import Samples
-from bitsweep.results.model import ModelInfo
+from bitsweep.models.image_input import normalized
+from bitsweep.results.model import ModelInfo, TensorInfo
 from bitsweep.results.preprocessing import Preprocessing
 
 
 class ImageSamples(Samples):
-    """`contents` are the bytes of images that were read ahead."""
+    """`contents` are the bytes of images that were read ahead, and `pixels` those prepared."""
 
     kind: str = "image"
     items: tuple[Entry, ...] = ()
     preprocessing: Preprocessing
     contents: dict[Entry, bytes] = Field(default_factory=dict, exclude=True)
+    pixels: dict[Entry, Any] = Field(default_factory=dict, exclude=True)
 
     def names(self) -> list[str]:
         return [entry.name for entry in self.items]
 
     def encode(self, model: ModelInfo, indices: Sequence[int]) -> list[list[np.ndarray]]:
-        entries = (self.items[index] for index in indices)
-        return [
-            [load_input(entry, model.inputs[0], self.preprocessing, self.contents.get(entry))]
-            for entry in entries
-        ]
+        return [[self._input(self.items[index], model.inputs[0])] for index in indices]
+
+    def _input(self, entry: Entry, tensor: TensorInfo) -> np.ndarray:
+        if entry in self.pixels:
+            return normalized(self.pixels[entry], tensor, self.preprocessing)
+        return load_input(entry, tensor, self.preprocessing, self.contents.get(entry))
 
     def prefetched(self) -> Self:
         """Calibration keeps the order of its draw, so its archives are read beforehand."""

@@ -44,6 +44,7 @@ PROBE = Step("probe", RESULTS + "/targets/{target}.json", RESULTS + "/targets/{t
 PREPROCESS = Step("preprocess", _DATA + "/{split}.json", _DATA + "/{split}.log")
 CALIBRATION, EVALUATION, CHECK = map(PREPROCESS.for_split, ("calibration", "evaluation", "check"))
 REFERENCE = _step("reference", _DATA, "reference.json")
+REFERENCE_OUTPUTS, REFERENCE_PIXELS = _DATA + "/reference.outputs", _DATA + "/reference.pixels"
 QUANTIZE = _step("quantize", _MODEL + "/{precision}", "model.onnx")
 LAYER_TABLE = _MODEL + "/{precision}/layers.csv"
 QUANTIZE_MIXED = _step("quantize_mixed", _MODEL + "/{precision}/{target}", "model.onnx")
