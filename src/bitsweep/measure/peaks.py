@@ -16,9 +16,11 @@ from bitsweep.runtimes.device import Device
 from bitsweep.support.watchdog import time_limit
 
 _FOOTPRINTS = [2**power for power in range(16, 30, 2)]
-_ROUNDS = 12
-_ROUND_SECONDS = 0.02
-
+_FEWEST_ROUNDS, _MOST_ROUNDS = 4, 12
+_ROUND_SECONDS = 0.008
+_FEWEST_CALLS = 3
+"""Of a round. The first ones fill the caches."""
+_CLOSE = 1.03
 _LARGEST_UPLOAD = 2**26
 
 
@@ -27,7 +29,7 @@ def measure_peaks(target: Target, threads: int, device: Device) -> Peaks:
     load = ForeignLoad(threads if device.is_this_cpu else 0)
     rates, backend = measure_arithmetic(target, threads, device), backend_for(target, threads)
     sizes = [size for size in _FOOTPRINTS if device.is_this_cpu or size <= _LARGEST_UPLOAD]
-    memory = device.tensor(np.ones(sizes[-1] // 4, np.float32))
+    memory = device.tensor(np.zeros(sizes[-1] // 4, np.float32))
     reads = _best_rates([backend.reading_trial(memory, size) for size in sizes], target, device)
     levels = [
         Bandwidth(bytes=n, bytes_per_second=rate) for n, rate in zip(sizes, reads, strict=True)
@@ -64,19 +66,32 @@ def measure_arithmetic(
 def _timer(trial: PeakTrial, target: Target, device: Device) -> Callable[[], float]:
     built = tirx.build(trial.function.with_attr("global_symbol", "trial"), target)
     arguments = (
-        device.tensor(each) if isinstance(each, np.ndarray) else each for each in trial.arguments
+        device.tensor(value) if isinstance(value, np.ndarray) else value
+        for value in trial.arguments
     )
     return partial(device.timer(device.install(built), "trial"), *arguments)
 
 
 def _best_rates(trials: list[PeakTrial], target: Target, device: Device) -> list[float]:
     """Noise only ever slows a trial, and taking turns spreads each one's chances over time."""
-    timers = [(_timer(each, target, device), each.amount) for each in trials]
-    best = [0.0] * len(trials)
-    for _ in range(_ROUNDS):
-        for index, (call, amount) in enumerate(timers):
-            deadline = time.perf_counter() + _ROUND_SECONDS
-            with time_limit():
-                while time.perf_counter() < deadline:
-                    best[index] = max(best[index], amount / call())
-    return best
+    timers = [_timer(trial, target, device) for trial in trials]
+    rounds: list[list[float]] = [[] for _ in trials]
+    for _ in range(_MOST_ROUNDS):
+        for call, seconds in zip(timers, rounds, strict=True):
+            if not _is_confirmed(seconds):
+                seconds.append(_fastest(call))
+    return [trial.amount / min(seconds) for trial, seconds in zip(trials, rounds, strict=True)]
+
+
+def _fastest(call: Callable[[], float]) -> float:
+    seconds: list[float] = []
+    deadline = time.perf_counter() + _ROUND_SECONDS
+    with time_limit():
+        while len(seconds) < _FEWEST_CALLS or time.perf_counter() < deadline:
+            seconds.append(call())
+    return min(seconds)
+
+
+def _is_confirmed(seconds: list[float]) -> bool:
+    """Whether two more rounds came close to the fastest, which noise would hardly let them."""
+    return len(seconds) >= _FEWEST_ROUNDS and sorted(seconds)[2] <= _CLOSE * min(seconds)

@@ -23,7 +23,7 @@ from bitsweep.runtimes.tvm_library import TvmLibrary
 from bitsweep.support.steplog import log
 from bitsweep.support.tables import format_table
 
-_SECONDS = 1.0
+_SECONDS = 0.25
 _DRIFT = 1.25
 """How far a clock's changing speed can carry a kernel past a measured peak."""
 _WORKLOADS = "workloads.csv"
@@ -34,7 +34,8 @@ def profile_artifact(
     library_path: Path, compiled_path: Path, inputs_path: Path, target_path: Path, result_path: Path
 ) -> None:
     probed, compiled = ProbedTarget.read(target_path), Compilation.read(compiled_path)
-    settings = {"batch": (batch := compiled.settings["batch"]), "threads": probed.threads}
+    batch = compiled.settings["batch"]
+    settings = {"batch": batch, "threads": probed.threads}
     result_path.with_name(_WORKLOADS).unlink(missing_ok=True)
     if untimed := probed.not_timed():
         return Profile(settings=settings, **untimed).write(result_path)
@@ -96,14 +97,16 @@ def roofline(times: _Times, functions: Mapping[str, Work], peaks: Peaks | None) 
         work.weight_bytes * (len(times[name]) - work.repeats) for name, work in known.items()
     )
     kernels = [
-        KernelTime(name=name, calls=len(each), ms=1000 * sum(each)) for name, each in times.items()
+        KernelTime(name=name, calls=len(seconds), ms=1000 * sum(seconds))
+        for name, seconds in times.items()
     ]
     for kernel in kernels:
         if work := known.get(kernel.name):
             kernel.implementation = work.implementation
         if work and peaks:
             _set_against_peaks(kernel, work, peaks, weights)
-    total, least = sum(each.ms for each in kernels), sum(each.least_ms for each in kernels)
+    total = sum(kernel.ms for kernel in kernels)
+    least = sum(kernel.least_ms for kernel in kernels)
     notes = []
     if peaks:
         excess = "its kernels ran faster than the peaks" if least > _DRIFT * total else None
