@@ -1,11 +1,14 @@
 """The choice among ONNX Runtime's own quantizers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization.calibrate import HistogramCollector
+from onnxruntime.quantization.calibrate import CalibrationMethod, create_calibrator
 
 from bitsweep.baselines import onnx_runtime as baseline
+from bitsweep.baselines.onnx_runtime_ranges import Ranges
 from bitsweep.support.numerics import relative_error
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, reference, residual_network
@@ -71,20 +74,37 @@ def static_only(monkeypatch):
 
 @pytest.mark.usefixtures("static_only")
 def test_a_percentile_is_kept_where_outliers_ruin_min_max(tmp_path, monkeypatch):
-    held, collect = [], HistogramCollector.collect
-
-    def count_batches(collector, tensors):
-        held.append(max(map(len, tensors.values())))
-        collect(collector, tensors)
-
-    monkeypatch.setattr(HistogramCollector, "collect", count_batches)
+    passes, activations = [], Ranges._activations
+    monkeypatch.setattr(Ranges, "_activations", lambda self: passes.append(1) or activations(self))
     source = network_with_outliers(1000)
     model, x = quantized(source, tmp_path, 1, tmp_path / "trials.json")
     result = read_result(tmp_path / "trials.json")
     assert result["tried"][0]["snr_db"] < 6 and "at percentile 99.99 " in result["chosen"]
     assert relative_error(reference(model, *x), reference(source, *x)) < 0.1
-    # Each of two percentiles saw all four inputs, and held the activations of one at a time.
-    assert held == [1] * 8
+    # One pass found the extremes, and another both percentiles.
+    assert (len(result["tried"]), len(passes)) == (3, 2)
+
+
+@pytest.mark.parametrize(("percentile", "sampled"), [(None, 2**21), (99.9, 2**21), (99.9, 2**16)])
+def test_the_ranges_are_those_of_onnx_runtimes_calibrators(
+    tmp_path, monkeypatch, percentile, sampled
+):
+    monkeypatch.setattr("bitsweep.baselines.onnx_runtime_ranges._SAMPLED_VALUES", sampled)
+    path, info = export(network_with_outliers(0), tmp_path)
+    inputs = inputs_for(info, "calibration", count=4)
+    calibrator = create_calibrator(
+        path,
+        augmented_model_path=str(tmp_path / "augmented.onnx"),
+        calibrate_method=CalibrationMethod.Percentile if percentile else CalibrationMethod.MinMax,
+        extra_options={"percentile": percentile},
+    )
+    feeds = ({inputs.model.inputs[0].name: arrays[0]} for arrays, _ in inputs.batches())
+    calibrator.collect_data(SimpleNamespace(get_next=lambda: next(feeds, None)))
+    theirs, ours = calibrator.compute_data(), Ranges(onnx.load(path), inputs, 1).at(percentile)
+    assert ours.keys() == theirs.keys()
+    tolerance = 0.04 if sampled < 2**18 else 0.002 if percentile else 1e-5
+    for name, ends in ours.items():
+        np.testing.assert_allclose(ends, np.ravel(theirs[name].range_value), rtol=tolerance)
 
 
 @pytest.mark.usefixtures("static_only")

@@ -3,23 +3,20 @@
 Which of its quantizers suits a model cannot be told from the operators, so each is tried.
 """
 
-import io
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from itertools import islice
-from math import ceil
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization.registry import IntegerOpsRegistry
 
+from bitsweep.baselines.onnx_runtime_ranges import PERCENTILES, Ranges
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.external import load_model, require_small
 from bitsweep.graph.onnx_runtime import OnnxRuntime
@@ -33,15 +30,14 @@ from bitsweep.results.quantization import BaselineTrials, Trial
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import atomically
 from bitsweep.support.numerics import relative_error
-from bitsweep.support.steplog import Progress, last_line, log
+from bitsweep.support.steplog import last_line, log
 from bitsweep.targets.hardware import architecture_of, cpu_flags
 from bitsweep.tasks.table import used_outputs
 
-_JUDGED_INPUTS = 16
-_PERCENTILES = 99.999, 99.99, 99.9
+_JUDGED_INPUTS, _FEWEST_RUNS = 16, 2
 _VNNI = {"avx512_vnni", "avx_vnni"}
 _COLLAPSED_DB, _ACCURATE_DB, _FAITHFUL_DB = 6.0, 20.0, 30.0
-_NEARLY_AS_FAST = 1.5
+_NEARLY_AS_FAST, _HOPELESS = 1.5, 4
 _SAME_DB = 1.0
 _LARGEST_ERROR = 10.0
 """Of one input. Poor files often err by more than their outputs' size, and must still rank."""
@@ -59,30 +55,6 @@ class _Recipe:
         if self.percentile:
             name += f" at percentile {self.percentile}"
         return f"{name} with reduce_range" if self.reduce_range else name
-
-
-class _Reader(quantization.CalibrationDataReader):
-    """The calibrator keeps every activation of a range of batches, so it asks for short ranges."""
-
-    def __init__(self, inputs: Inputs) -> None:
-        self._names = [tensor.name for tensor in inputs.model.inputs]
-        self._count = ceil(len(inputs) / inputs.model.batch_near(1))
-        self._batches = self._range = inputs.batches()
-        self._progress, self._done = Progress(len(inputs), "inputs measured"), 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def set_range(self, start_index: int, end_index: int) -> None:
-        """Each range starts where the last one ended."""
-        self._range = islice(self._batches, end_index - start_index)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        if (batch := next(self._range, None)) is None:
-            return None
-        self._done += batch[1]
-        self._progress.update(self._done)
-        return dict(zip(self._names, batch[0], strict=True))
 
 
 def quantize_for_onnx_runtime(
@@ -120,6 +92,7 @@ class _Search:
         self._threads, self._folder = threads, folder
         self._judged = inputs.only(lambda index: index < _JUDGED_INPUTS)
         self._expected = [outputs for outputs, _ in _outputs(model, self._judged, threads)]
+        self._ranges = Ranges(model, inputs, threads)
         self.trials: list[Trial] = []
         self.failures: dict[str, str] = {}
 
@@ -135,15 +108,14 @@ class _Search:
         kept = best_of(list(trials.values()))
         if static := [recipe for recipe in trials if recipe.is_static]:
             recipe = max(static, key=lambda recipe: trials[recipe].snr_db)
-            is_fast_enough = trials[recipe].ms <= _NEARLY_AS_FAST * kept.ms
-            if is_fast_enough or kept.snr_db < _COLLAPSED_DB:
+            if _may_be_kept_if_clipped(trials[recipe], kept):
                 trials[recipe] = self._best_calibration(recipe, trials[recipe])
         return best_of(list(trials.values()))
 
     def _best_calibration(self, recipe: _Recipe, min_max: Trial) -> Trial:
         """Clips more while that helps. The files run the same kernels, so only accuracy counts."""
         best = min_max
-        for percentile in _PERCENTILES:
+        for percentile in PERCENTILES:
             if best.snr_db >= _ACCURATE_DB:
                 break
             if not (trial := self._attempt(replace(recipe, percentile=percentile))):
@@ -157,19 +129,60 @@ class _Search:
     def _attempt(self, recipe: _Recipe) -> Trial | None:
         name, path = str(recipe), self.path_of(str(recipe))
         try:
-            _quantize(self._model, self._inputs, self._precision, recipe, self._threads, path)
-            trial = _trial(name, onnx.load(path), self._judged, self._expected, self._threads)
-        except Exception as error:
-            # A histogram keeps its first bins' width, so a mask of -1e9 can ask for terabytes.
-            fatal = OSError if recipe.percentile else (OSError, MemoryError)
-            if isinstance(error, fatal):
-                raise
+            self._quantize(recipe, path)
+            trial = self._trial(name, onnx.load(path))
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # noqa: BLE001 (its quantizers raise errors of every type)
             self.failures[name] = last_line(error)
             log.info("%s failed", name, exc_info=True)
             return None
         log.info("%s: %.3g ms, %.1f dB", name, trial.ms, trial.snr_db)
         self.trials.append(trial)
         return trial
+
+    def _quantize(self, recipe: _Recipe, path: Path) -> None:
+        """Unsigned activations and signed weights: the form that its x86 kernels run fastest."""
+        weights = {
+            "per_channel": bool(self._precision.weights and self._precision.weights.per_channel),
+            "reduce_range": recipe.reduce_range,
+            "weight_type": quantization.QuantType.QInt8,
+        }
+        # Given a path, it would write a scratch file beside it, where other jobs read.
+        model = copy_of(self._model)
+        if not recipe.is_static:
+            operators = self._dynamic_operators
+            quantization.quantize_dynamic(model, path, op_types_to_quantize=operators, **weights)
+            return
+        ranges_path = path.with_name("ranges.json")
+        self._ranges.write(recipe.percentile, ranges_path)
+        quantization.quantize_static(
+            model,
+            path,
+            calibration_cache_path=ranges_path,
+            quant_format=quantization.QuantFormat.QDQ,
+            activation_type=quantization.QuantType.QUInt8,
+            **weights,
+        )
+
+    @cached_property
+    def _dynamic_operators(self) -> list[str]:
+        # Its dynamic convolution is slower than float, so a transformer's one is better left alone.
+        spared = set() if _is_convolutional(self._model, self._inputs, self._threads) else {"Conv"}
+        return sorted(IntegerOpsRegistry.keys() - spared)
+
+    def _trial(self, name: str, model: onnx.ModelProto) -> Trial:
+        """It ends early for a file that is far too slow to be kept."""
+        sound = [trial.ms for trial in self.trials if trial.snr_db >= _COLLAPSED_DB]
+        hopeless_ms = _HOPELESS * min(sound, default=np.inf)
+        errors, times_ms = [], []
+        runs = _outputs(model, self._judged, self._threads)
+        for (got, seconds), want in zip(runs, self._expected, strict=True):
+            errors.append(np.clip(relative_error(got, want), 1e-6, _LARGEST_ERROR))
+            times_ms.append(1000 * seconds)
+            if len(times_ms) >= _FEWEST_RUNS and min(times_ms) > hopeless_ms:
+                break
+        return Trial(name, min(times_ms), float(-10 * np.log10(np.mean(np.square(errors)))))
 
 
 def best_of(trials: Sequence[Trial]) -> Trial:
@@ -187,50 +200,6 @@ def _recipes(precision: Precision) -> list[_Recipe]:
     saturates = architecture_of() == "x86_64" and not _VNNI & cpu_flags()
     ranges = [True] if is_narrow else [False, True] if saturates else [False]
     return [_Recipe(is_static, reduced) for is_static in (True, False) for reduced in ranges]
-
-
-def _quantize(
-    model: onnx.ModelProto,
-    inputs: Inputs,
-    precision: Precision,
-    recipe: _Recipe,
-    threads: int,
-    path: Path,
-) -> None:
-    """Unsigned activations and signed weights: the form that its x86 kernels are fastest with."""
-    weights = {
-        "per_channel": bool(precision.weights and precision.weights.per_channel),
-        "reduce_range": recipe.reduce_range,
-        "weight_type": quantization.QuantType.QInt8,
-    }
-    # Given a path, it would write a scratch file beside it, where other jobs read.
-    if recipe.is_static:
-        # Its histograms print a line for every batch.
-        with redirect_stdout(io.StringIO()):
-            quantization.quantize_static(
-                copy_of(model),
-                path,
-                _Reader(inputs),
-                quant_format=quantization.QuantFormat.QDQ,
-                activation_type=quantization.QuantType.QUInt8,
-                **weights,
-                **_calibration(recipe),
-            )
-        return
-    # Its dynamic convolution is slower than float, so a transformer's one is better left alone.
-    spared = set() if _is_convolutional(model, inputs, threads) else {"Conv"}
-    operators = sorted(IntegerOpsRegistry.keys() - spared)
-    quantization.quantize_dynamic(copy_of(model), path, op_types_to_quantize=operators, **weights)
-
-
-def _calibration(recipe: _Recipe) -> dict[str, Any]:
-    if not recipe.percentile:
-        return {}
-    return {
-        "calibrate_method": quantization.CalibrationMethod.Percentile,
-        # Despite its name, the stride is the number of batches in a range for every method.
-        "extra_options": {"CalibPercentile": recipe.percentile, "CalibStridedMinMax": 1},
-    }
 
 
 def _is_convolutional(model: onnx.ModelProto, inputs: Inputs, threads: int) -> bool:
@@ -261,15 +230,10 @@ def _outputs(
         yield outputs, time.perf_counter() - started
 
 
-def _trial(
-    name: str,
-    model: onnx.ModelProto,
-    inputs: Inputs,
-    expected: Sequence[list[np.ndarray]],
-    threads: int,
-) -> Trial:
-    errors, times = [], []
-    for (got, seconds), want in zip(_outputs(model, inputs, threads), expected, strict=True):
-        errors.append(np.clip(relative_error(got, want), 1e-6, _LARGEST_ERROR))
-        times.append(seconds)
-    return Trial(name, 1000 * min(times), float(-10 * np.log10(np.mean(np.square(errors)))))
+def _may_be_kept_if_clipped(static: Trial, kept: Trial) -> bool:
+    """Clipping changes no kernel. It seldom lifts a collapsed file past one that is sound."""
+    if kept.snr_db < _COLLAPSED_DB:
+        return True
+    if static.snr_db < _COLLAPSED_DB:
+        return static.ms < kept.ms
+    return static.ms <= _NEARLY_AS_FAST * kept.ms
