@@ -8,7 +8,7 @@ import pytest
 from bitsweep.sweep.config.config_files import bundle_root
 from helpers.docs import write_example_files
 from helpers.graphs import Builder
-from helpers.sweeps import QUICK, jobs, summary, sweep
+from helpers.sweeps import QUICK, jobs, run, summary, sweep
 
 AXES = [*QUICK, "calibration.count=30", "models=[regressor]", "passes=[O3]"]
 
@@ -30,6 +30,14 @@ def write_project(folder):
 
 def test_the_manuals_task(tmp_path):
     write_project(tmp_path)
+    code = tmp_path / "rmse.py"
+    right = code.read_text()
+    code.write_text(right.replace("def value(self, ", "def value(self, one_too_many, "))
+    mistaken = run(tmp_path, "bitsweep", "run", *AXES, "precisions=[fp32,int8,mixed]")
+    assert mistaken.returncode and "missing 1 required" in summary(tmp_path)[0]["reason"]
+    assert not {"quantize", "quantize_mixed", "compile"} & jobs(mistaken).keys()
+
+    code.write_text(right)
     printed = sweep(tmp_path, *AXES, "precisions=[fp32,int8,mixed]").stdout
     rows = {row["precision"]: row for row in summary(tmp_path)}
     assert {row["metric"] for row in rows.values()} == {"rmse"}
@@ -38,7 +46,6 @@ def test_the_manuals_task(tmp_path):
     limit = "keeps its rmse within 0.01 of the float model"
     assert limit in printed and limit in (tmp_path / "results/report.html").read_text()
 
-    code = tmp_path / "rmse.py"
-    code.write_text(code.read_text().replace("np.sqrt", "2 * np.sqrt"))
+    code.write_text(right.replace("np.sqrt", "2 * np.sqrt"))
     assert "compile" not in jobs(sweep(tmp_path, *AXES, "precisions=[fp32]"))
     assert float(summary(tmp_path)[0]["score"]) == pytest.approx(0.004, rel=1e-3)

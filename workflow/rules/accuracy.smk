@@ -1,3 +1,22 @@
+rule try_task:
+    input:
+        float_onnx=paths.EXPORT.output,
+        inputs=paths.EVALUATION.output,
+    output:
+        result=paths.TRY_TASK.output,
+    log:
+        paths.TRY_TASK.log,
+    conda:
+        CONDA
+    resources:
+        **needs("run"),
+    params:
+        task_code=task_code,
+        code=code_key("measure.task_trial"),
+    script:
+        "../scripts/try_task.py"
+
+
 rule reference:
     input:
         float_onnx=paths.EXPORT.output,
@@ -36,10 +55,10 @@ rule accuracy:
         paths.ACCURACY.log,
     conda:
         CONDA
-    threads: machine_share
+    threads: scoring_share
     resources:
         **needs("run", on_target=True),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=scoring_threads,
     params:
         runtime=runtime_name,
         task_code=task_code,

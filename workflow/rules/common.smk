@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 from functools import cache
 
@@ -14,6 +15,7 @@ from bitsweep.sweep.workflow.freeze import (
     sweep_for_workflow,
 )
 from bitsweep.sweep.workflow.job import collect_garbage_less_often
+from bitsweep.sweep.workflow.ordering import run_gates_first
 from bitsweep.sweep.workflow.progress import post_progress
 from bitsweep.sweep.workflow.provenance import earlier_rows, row_keys
 from bitsweep.sweep.workflow.resources import require_names_for_a_cluster, rule_resources
@@ -33,6 +35,7 @@ ROW_KEY = row_keys(workflow)
 CONDA = "../../envs/conda.yaml"
 
 CLUSTER_THREADS = 4
+ROWS_SCORED_AT_ONCE = 4
 config["timeout"] = SWEEP.timeout
 snakemake_patches.keep_angle_brackets_as_text()
 if workflow.is_main_process:
@@ -64,11 +67,28 @@ def ALL_CORES(wildcards):
     return 1 if is_on_cluster(workflow) else 1_000_000
 
 
-def machine_share(wildcards):
+def share_for(threads):
     if is_on_cluster(workflow):
-        return min(SWEEP.threads, CLUSTER_THREADS)
+        return min(threads, CLUSTER_THREADS)
     # Thread pools that share a core spin against each other, however large --cores is.
-    return -(-workflow.cores * SWEEP.threads // physical_cores())
+    return -(-workflow.cores * threads // physical_cores())
+
+
+def machine_share(wildcards):
+    return share_for(SWEEP.threads)
+
+
+def scoring_threads(wildcards):
+    # Rows side by side use the cores better than one row's threads, unless they fill the memory.
+    is_large = os.path.exists(paths.EXPORT.output.format(**wildcards) + ".data")
+    if is_large or is_on_cluster(workflow):
+        return SWEEP.threads
+    side_by_side = max(min(len(ROWS), ROWS_SCORED_AT_ONCE), 1)
+    return min(SWEEP.threads, max(physical_cores() // side_by_side, 1))
+
+
+def scoring_share(wildcards):
+    return share_for(scoring_threads(wildcards))
 
 
 @cache
@@ -156,6 +176,7 @@ def finish_sweep():
 
 onstart:
     lock_results()
+    run_gates_first(workflow.dag)
     if writes_report():
         keep_edited_files()
     if is_on_cluster(workflow):

@@ -32,6 +32,7 @@ class Row(RowName):
     is_tuned: bool = False
     is_host: bool = True
     is_file: bool = False
+    states_task: bool = False
     unsupported: str | None = None
 
     @property
@@ -84,10 +85,13 @@ class Row(RowName):
     def steps(self) -> list[paths.Step]:
         """Each comes after those that it needs."""
         steps = [paths.EXPORT, paths.CHECK_EXPORT, paths.PROBE, paths.CHECK]
+        if self.states_task:
+            steps += [paths.EVALUATION, paths.TRY_TASK]
         if quantize := self._quantizing():
             steps += [paths.CALIBRATION, quantize]
         steps += self._building() + self._originals()
-        return [*steps, paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
+        steps += [paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
+        return list(dict.fromkeys(steps))
 
     def files(self, step: paths.Step) -> list[str]:
         """The step's output, or nothing if the row does without the step."""

@@ -201,6 +201,7 @@ class Sweep(Settings):
             family=settings.family,
             is_tuned=bool(passes) and "use_tuned_kernels" in self.pass_list(passes),
             is_file=self.model(model).is_file,
+            states_task=bool(self.model(model).task),
             base=self.bases.get(passes),
             is_host=self.target(target).cpu == "host",
             unsupported=_why_unsupported(

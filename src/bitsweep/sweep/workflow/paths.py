@@ -43,6 +43,7 @@ ORIGINAL_RESULT = _ORIGINAL + ".json"
 PROBE = Step("probe", RESULTS + "/targets/{target}.json", RESULTS + "/targets/{target}.log")
 PREPROCESS = Step("preprocess", _DATA + "/{split}.json", _DATA + "/{split}.log")
 CALIBRATION, EVALUATION, CHECK = map(PREPROCESS.for_split, ("calibration", "evaluation", "check"))
+TRY_TASK = _step("try_task", _DATA, "task.json")
 REFERENCE = _step("reference", _DATA, "reference.json")
 REFERENCE_OUTPUTS, REFERENCE_PIXELS = _DATA + "/reference.outputs", _DATA + "/reference.pixels"
 QUANTIZE = _step("quantize", _MODEL + "/{precision}", "model.onnx")
