@@ -62,6 +62,16 @@ def test_the_score_and_each_resample_are_pycocotools(seed):
     assert resampled == pytest.approx(coco_map([images[index] for index in drawn]))
 
 
+def test_only_a_classs_best_hundred_boxes_count():
+    corners = np.array([[0, 0, 9, 9], [20, 20, 29, 29]], float)
+    truth = Truth(corners, np.zeros(2, int), np.zeros(2, bool))
+    boxes = np.vstack([corners[1:], corners[:1], np.tile([50.0, 50, 60, 60], (99, 1))])
+    found = Detections(boxes, np.linspace(0.1, 0.9, 101, dtype=np.float32), np.zeros(101, int))
+    matches = Matches()
+    matches.add(truth, found)
+    assert 0 < matches.score() == pytest.approx(coco_map([(truth, found)]))
+
+
 def test_the_expected_drop_is_none_for_equal_boxes_and_grows_with_their_error():
     rng = np.random.default_rng(0)
     found = [random_image(rng)[1] for _ in range(20)]

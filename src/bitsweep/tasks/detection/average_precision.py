@@ -11,7 +11,7 @@ import numpy as np
 
 from bitsweep.data.annotated.annotated_set import Truth
 
-_THRESHOLDS = 10
+_THRESHOLDS, _LEAST_OVERLAP, _MOST_OF_A_CLASS = 10, 0.5, 100
 _BITS = 1 << np.arange(_THRESHOLDS, dtype=np.uint16)[:, None]
 _RECALLS = np.linspace(0, 1, 101)
 _VALUES_AT_ONCE = 2**18
@@ -41,16 +41,17 @@ class Matches:
         self.count = 0
 
     def add(self, truth: Truth, found: Detections) -> None:
-        objects = _records(truth.corners, truth.categories, "iscrowd", truth.is_crowd)
-        guesses = _records(found.corners, found.classes, "score", found.scores)
-        classes = sorted({*truth.categories.tolist(), *found.classes.tolist()})
-        for matched in filter(None, _evaluation(objects, guesses, classes).evalImgs):
-            kept = self._classes[int(matched["category_id"])]
-            kept.objects.extend([self.count] * int((matched["gtIgnore"] == 0).sum()))
-            kept.images.extend([self.count] * len(matched["dtScores"]))
-            kept.scores.extend(matched["dtScores"])
-            kept.hits.extend(((matched["dtMatches"] > 0) * _BITS).sum(axis=0).tolist())
-            kept.ignored.extend((matched["dtIgnore"] * _BITS).sum(axis=0).tolist())
+        found = _counted(found)
+        hits, ignored = _matched(truth, found)
+        for kind in truth.categories[~truth.is_crowd.astype(bool)].tolist():
+            self._classes[kind].objects.append(self.count)
+        columns = (column.tolist() for column in (found.classes, found.scores, hits, ignored))
+        for kind, score, hit, is_ignored in zip(*columns, strict=True):
+            kept = self._classes[kind]
+            kept.images.append(self.count)
+            kept.scores.append(score)
+            kept.hits.append(hit)
+            kept.ignored.append(is_ignored)
         self.count += 1
 
     def score(self) -> float | None:
@@ -95,11 +96,41 @@ class Matches:
         return (kept for _, kept in sorted(self._classes.items()) if kept.objects)
 
 
-def overlaps(corners: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The IoU of each pair."""
+def _counted(found: Detections) -> Detections:
+    """The best of each class, as many as COCO counts, and in the order of their scores."""
+    order = np.lexsort((-found.scores, found.classes))
+    classes = found.classes[order]
+    ranks = np.arange(len(order)) - np.searchsorted(classes, classes)
+    return Detections(*(column[order[ranks < _MOST_OF_A_CLASS]] for column in found))
+
+
+def _matched(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """For each detection, the thresholds at which it is a hit, and those at which it is ignored.
+
+    pycocotools loops in Python, so it sees only the few that overlap an object of their class.
+    """
+    hits, ignored = np.zeros((2, len(found.scores)), np.uint16)
+    is_close = overlaps(found.corners, truth.corners, truth.is_crowd) >= _LEAST_OVERLAP
+    rows = np.flatnonzero((is_close & (found.classes[:, None] == truth.categories)).any(axis=1))
+    if not len(rows):
+        return hits, ignored
+    objects = _records(truth.corners, truth.categories, "iscrowd", truth.is_crowd)
+    guesses = _records(found.corners[rows], found.classes[rows], "score", found.scores[rows])
+    for matched in _evaluation(objects, guesses, np.unique(found.classes[rows]).tolist()).evalImgs:
+        matched_rows = rows[np.array(matched["dtIds"]) - 1]
+        hits[matched_rows] = ((matched["dtMatches"] > 0) * _BITS).sum(axis=0)
+        ignored[matched_rows] = (matched["dtIgnore"] * _BITS).sum(axis=0)
+    return hits, ignored
+
+
+def overlaps(
+    corners: np.ndarray, others: np.ndarray, is_crowd: np.ndarray | None = None
+) -> np.ndarray:
+    """The IoU of each pair. With one of the others that is a crowd, the share that lies in it."""
     from pycocotools import mask
 
-    pairs = mask.iou(_sized(corners), _sized(others), [0] * len(others))
+    crowds = [0] * len(others) if is_crowd is None else is_crowd.astype(int).tolist()
+    pairs = mask.iou(_sized(corners), _sized(others), crowds)
     return np.reshape(pairs, (len(corners), len(others)))
 
 

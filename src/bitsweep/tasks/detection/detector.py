@@ -1,12 +1,13 @@
 """The task `detection`'s keys, and the heads that read a detector's outputs as boxes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from bitsweep.data.annotated.classes import is_object
 from bitsweep.models.image_input import input_size
 from bitsweep.results.model import ModelInfo
 from bitsweep.results.preprocessing import ANY_CASE, Preprocessing
@@ -123,6 +124,11 @@ class Detector:
             raise BitsweepError(f"{shape} ends in class numbers, not scores. Use the head yolov10.")
 
     @cached_property
+    def empty_classes(self) -> list[int]:
+        """Those that stand for no object."""
+        return [index for index, name in enumerate(self.model.class_names) if not is_object(name)]
+
+    @cached_property
     def custom_head(self) -> Callable[..., Any]:
         """A class is made with the other keys, and a function gets them with each call."""
         from hydra.utils import get_object, instantiate
@@ -147,7 +153,8 @@ def _corners(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.hstack([centres - sizes / 2, centres + sizes / 2])
 
 
-def _cells(size: tuple[int, int], strides: Sequence[int]) -> np.ndarray:
+@cache
+def _cells(size: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray:
     """The column, the row and the stride of each cell of the grids."""
     grids = []
     for stride in strides:

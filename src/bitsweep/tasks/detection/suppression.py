@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from bitsweep.data.annotated.classes import is_object
 from bitsweep.tasks.detection.detector import Detector, Outputs
 
 _OPSET, _IR_VERSION = 17, 8
@@ -31,9 +30,9 @@ def detect(detector: Detector, outputs: Outputs) -> tuple[np.ndarray, np.ndarray
         scores = scores[:, None] * (given[:, None] == numbers)
     rows, columns = _survivors(detector, corners, scores)
     corners, scores, classes = corners[rows], scores[rows, columns], numbers[columns]
-    empty = [at for at, name in enumerate(detector.model.class_names) if not is_object(name)]
     order = np.argsort(-scores, kind="stable")
-    kept = order[~np.isin(classes[order], empty) & (classes[order] >= 0)][: options.max_detections]
+    is_object = ~np.isin(classes, detector.empty_classes) & (classes >= 0)
+    kept = order[is_object[order]][: options.max_detections]
     return corners[kept].astype(np.float64), scores[kept], classes[kept]
 
 
