@@ -77,4 +77,5 @@ def test_boxes_in_pixels_do_not_hide_the_noise_of_the_scores(axis, step):
 
     parts = OutputParts()
     parts.add(head(scores))
-    assert parts.ratio(np.array(parts.changes(head(0 * scores)))) == pytest.approx(0.5)
+    changes = parts.changes(head(0 * scores), head(scores))
+    assert parts.ratio(np.array(changes)) == pytest.approx(0.5)

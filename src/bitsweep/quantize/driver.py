@@ -15,7 +15,7 @@ from bitsweep.quantize.pinning import pinned_configs
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.local_noise import measure_local_noise
 from bitsweep.quantize.sensitivity.sparing import too_noisy
-from bitsweep.quantize.sensitivity.tracing import measure_noise
+from bitsweep.quantize.sensitivity.tracing import Tracer
 from bitsweep.quantize.settings import Precision
 from bitsweep.quantize.state import QuantizedParameters, QuantizerState
 from bitsweep.support.steplog import log
@@ -39,10 +39,15 @@ def quantize_file(
         configs = state.configs() | pinned
         spared: dict[str, float] = {}
         if _traces_noise(state):
-            (noises,) = measure_noise(state, [configs], inputs, threads)
+            tracer = Tracer(state, inputs, threads)
+            noises = tracer.noise(configs)
             if spared := too_noisy(state, noises, pinned):
                 configs |= dict.fromkeys(spared, FLOAT)
-                (noises,) = measure_noise(state, [configs], inputs, threads)
+            if precision.full_table:
+                (noises,) = tracer.full_noise([configs])
+            elif spared:
+                noises = tracer.noise(configs)
+            del tracer
             parameters = state.parameters(configs)
         else:
             parameters = state.parameters(configs)
@@ -60,7 +65,7 @@ def _traces_noise(state: QuantizerState) -> bool:
 
     Layers that make up for each other's errors cannot be traced alone.
     """
-    if state.precision.float_below_db is not None:
+    if state.precision.float_below_db is not None or state.precision.full_table:
         return True
     return not (state.is_large or state.precision.is_sequential)
 

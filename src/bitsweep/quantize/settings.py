@@ -119,6 +119,7 @@ class Precision(Settings):
 
     `layers` holds other precisions, by patterns over the names in layers.csv. A rounding that
     alone brings the outputs under `float_below_db`, and is far worse than the others, is left out.
+    A `full_table` traces every rounding alone, where most would be estimated from shared runs.
     """
 
     weights: Weights | None = None
@@ -131,6 +132,7 @@ class Precision(Settings):
     source: bool = False
     layers: dict[str, Precision] = Field(default_factory=dict)
     float_below_db: Finite | None = None
+    full_table: bool = False
     reconstruction: Reconstruction = Reconstruction()
 
     @model_validator(mode="after")
@@ -156,6 +158,11 @@ class Precision(Settings):
             raise ValueError(
                 f"{QRONOS} goes with no float_below_db, and no integer activations without a "
                 f"group_size; use gptq or {RECONSTRUCTED}"
+            )
+        if self.full_table and self.is_sequential:
+            raise ValueError(
+                f"with {QRONOS} or activations in blocks, no layer can be traced alone; "
+                "remove full_table"
             )
         if self.reconstructs and self.rounds_blocks:
             raise ValueError("activations with a group_size cannot be reconstructed; use gptq")

@@ -1,6 +1,6 @@
 """A calibrated model, from which versions with any bit configs for its layers are made."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -298,34 +298,21 @@ class QuantizerState:
             )
         return half.activations
 
-    def alone(
-        self,
-        layers: Sequence[Layer],
-        configs: BitConfigs,
-        stored: Mapping[str, Quantization] | None = None,
-    ) -> tuple[onnx.ModelProto, list[str]]:
-        """These layers quantized side by side, and the float model's tensor for each input.
-
-        Each reads its source as it is `stored`, or else at its own bit config.
-        """
-        constants = self._constants
-        graph, sources, activations = onnx.GraphProto(name="layers"), [], {}
-        for layer in layers:
-            position = len(graph.node)
-            graph.node.extend(layer.nodes)
-            for index, name in enumerate(layer.node.input):
-                if name and name not in constants:
-                    alias = graph.node[position].input[index] = f"{layer.name} input {index}"
-                    graph.input.append(
-                        onnx.helper.make_tensor_value_info(alias, onnx.TensorProto.FLOAT, None)
-                    )
-                    sources.append(name)
-            source = self.source_quantization(layer, configs[layer.name])
-            if source := source if stored is None else stored.get(layer.source):
-                activations[graph.node[position].input[0]] = source
-            graph.output.append(onnx.ValueInfoProto(name=layer.output))
+    def alone(self, layer: Layer, config: BitConfig) -> tuple[onnx.ModelProto, list[str]]:
+        """The layer as a quantized model, and the float model's tensor for each of its inputs."""
+        graph, sources = onnx.GraphProto(name="layer", node=layer.nodes), []
+        for index, name in enumerate(layer.node.input):
+            if name and name not in self._constants:
+                alias = graph.node[0].input[index] = f"{layer.name} input {index}"
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(alias, onnx.TensorProto.FLOAT, None)
+                )
+                sources.append(name)
+        graph.output.append(onnx.ValueInfoProto(name=layer.output))
         read = dict.fromkeys(name for node in graph.node for name in node.input)
-        graph.initializer.extend(constants[name] for name in read if name in constants)
+        graph.initializer.extend(self._constants[x] for x in read if x in self._constants)
         opsets, version = self.model.opset_import, self.model.ir_version
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
-        return insert_qdq(model, self._narrow(layers, configs), activations), sources
+        source = self.source_quantization(layer, config)
+        activations = {graph.node[0].input[0]: source} if source else {}
+        return insert_qdq(model, self._narrow([layer], {layer.name: config}), activations), sources

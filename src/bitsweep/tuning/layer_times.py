@@ -58,7 +58,7 @@ def _task(
     values: dict[str, np.ndarray],
     bench: Bench,
 ) -> GeneratorTask | None:
-    model, sources = state.alone([layer], {layer.name: config})
+    model, sources = state.alone(layer, config)
     for value, source in zip(model.graph.input, sources, strict=True):
         shape = values[source].shape
         value.CopyFrom(

@@ -17,7 +17,7 @@ from bitsweep.quantize.mixed.judge import Judge, judge_for
 from bitsweep.quantize.pinning import pinned_configs
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.noise_sources import owners_of_noise
-from bitsweep.quantize.sensitivity.tracing import Noise, measure_noise
+from bitsweep.quantize.sensitivity.tracing import Noise, Tracer
 from bitsweep.quantize.settings import Mixed, Precision
 from bitsweep.quantize.state import QuantizerState
 from bitsweep.results.quantization import MixedSearch, TriedWidths
@@ -121,9 +121,8 @@ def _quantize(
             break
     pick = min(judged, key=judged.__getitem__)
     chosen = configs(pick)
-    write_layer_table(
-        state, chosen, measure_noise(state, [chosen], held_out, threads)[0], table_path
-    )
+    (final_noises,) = Tracer(state, held_out, threads).full_noise([chosen])
+    write_layer_table(state, chosen, final_noises, table_path)
     parameters = state.parameters(chosen)
     if precision.reconstructs:
         fitted = reconstruct(state, chosen, split(seen)[:2], threads, time.monotonic(), out_path)
@@ -162,10 +161,8 @@ def _sensitivities(
         for config in (option[layer.name] for option in options):
             if config.weights:
                 state.quantized_layer(layer, config)
-    owners, measured = (
-        owners_of_noise(state),
-        measure_noise(state, options, inputs, threads, _EFFORT),
-    )
+    owners = owners_of_noise(state)
+    measured = Tracer(state, inputs, threads).full_noise(options, _EFFORT)
     return [
         _by_layer(noises, owners, [layer.name for layer in state.layers]) for noises in measured
     ]

@@ -38,6 +38,14 @@ class QuantizedLayer:
     channel_scale: np.ndarray | None = None
     block_rank: int = 0
 
+    def multiplied(self, source: np.ndarray, stored: Quantization | None) -> np.ndarray:
+        """What its weights meet, given a float source that is `stored` so. Blocks stay exact."""
+        if stored:
+            source = stored.rounded(source)
+        if self.channel_scale is not None:
+            source = source / self.channel_scale
+        return source.astype(self.half).astype(np.float32) if self.half else source
+
 
 def insert_qdq(
     model: onnx.ModelProto,

@@ -35,13 +35,7 @@ def _noise_ratio(
     quantized: QuantizedLayer, source: np.ndarray, stored: Quantization | None
 ) -> float:
     """Of a sample of its outputs. Activations that are rounded in blocks count as exact."""
-    layer, narrow = quantized.layer, source
-    if stored:
-        narrow = stored.rounded(narrow)
-    if quantized.half:
-        narrow = narrow.astype(quantized.half).astype(np.float32)
-    if quantized.channel_scale is not None:
-        narrow = narrow / quantized.channel_scale
+    layer, narrow = quantized.layer, quantized.multiplied(source, stored)
     outputs = np.unique(np.linspace(0, layer.outputs - 1, _MOST_OUTPUTS).astype(int))
 
     def product(rows: np.ndarray, values: np.ndarray, bias: np.ndarray | None) -> np.ndarray:

@@ -7,11 +7,19 @@ import numpy as np
 _GAP = 30
 """Channels that are this many times as large as the rest are another quantity, such as pixels."""
 _FAINT = 1e-5
+_FAINTEST_FLOAT32 = 1e-25
 _Index = tuple[slice, ...]
 
 
 def energy(array: np.ndarray) -> float:
-    return float(np.square(array[np.isfinite(array)], dtype=float).sum())
+    """Of its finite values."""
+    values = array.ravel()
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = float(values @ values) if values.dtype == np.float32 else np.nan
+    # Squares in float32 are much faster, but may overflow or vanish.
+    if _FAINTEST_FLOAT32 < total < np.inf:
+        return total
+    return float(np.square(values[np.isfinite(values)], dtype=float).sum())
 
 
 class OutputParts:
@@ -19,7 +27,6 @@ class OutputParts:
 
     def __init__(self) -> None:
         self._parts: list[tuple[int, _Index]] = []
-        self._clean: Sequence[np.ndarray] = ()
         self._sums: np.ndarray = np.zeros(())
 
     def __len__(self) -> int:
@@ -30,13 +37,22 @@ class OutputParts:
         self._parts = self._parts or [
             (output, index) for output, array in enumerate(clean) for index in _split(array)
         ]
-        self._clean = clean
         parts = (clean[output][index] for output, index in self._parts)
         self._sums = self._sums + np.transpose([(energy(part), part.size) for part in parts])
 
-    def changes(self, noisy: Sequence[np.ndarray]) -> list[float]:
-        """The energy by which each part differs, on the last input."""
-        return [_change(noisy[at][index], self._clean[at][index]) for at, index in self._parts]
+    def changes(self, noisy: Sequence[np.ndarray], clean: Sequence[np.ndarray]) -> list[float]:
+        """The energy by which each part differs."""
+        return [_change(noisy[at][index], clean[at][index]) for at, index in self._parts]
+
+    def products(
+        self, runs: Sequence[Sequence[np.ndarray]], clean: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        """[run][run][part]: the inner products of the runs' differences from the clean outputs."""
+        products = []
+        for at, index in self._parts:
+            rows = np.stack([_difference(noisy[at][index], clean[at][index]) for noisy in runs])
+            products.append(rows @ rows.T)
+        return np.stack(products, axis=-1)
 
     def ratio(self, changes: np.ndarray) -> np.ndarray:
         """Noise over signal, from the summed changes along the last axis. The parts count alike."""
@@ -69,5 +85,11 @@ def _change(noisy: np.ndarray, clean: np.ndarray) -> float:
     """An output whose length depends on the values is all noise if that length changes."""
     if noisy.shape != clean.shape:
         return max(energy(noisy), energy(clean))
+    return energy(_difference(noisy, clean))
+
+
+def _difference(noisy: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """Flat, and zero where it is not finite. An output that changed its length counts as lost."""
     with np.errstate(invalid="ignore"):
-        return energy(np.asarray(np.subtract(noisy, clean, dtype=float)))
+        difference = np.subtract(noisy if noisy.shape == clean.shape else 0, clean, dtype=float)
+    return np.where(np.isfinite(difference), difference, 0).ravel()

@@ -1,38 +1,38 @@
 """How much noise each rounding makes when it is the only one, and how much reaches the output."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from math import ceil
-from typing import Any
 
 import numpy as np
 
 from bitsweep.data.inputs import Inputs
 from bitsweep.graph.onnx_runtime import OnnxRuntime
-from bitsweep.graph.reading import GraphIndex
 from bitsweep.quantize.activations.calibration import observe
-from bitsweep.quantize.activations.walk import cut, starts_by_size, steps_of
 from bitsweep.quantize.bit_config import BitConfigs
 from bitsweep.quantize.layers import Layer
-from bitsweep.quantize.sensitivity.noise_sources import (
-    Lookup,
-    NoiseSource,
-    Stored,
-    noise_sources,
-    with_noise_inputs,
-)
+from bitsweep.quantize.sensitivity.noise_sources import noise_sources, with_noise_inputs
 from bitsweep.quantize.sensitivity.output_parts import OutputParts, energy
+from bitsweep.quantize.sensitivity.rounding_errors import RoundingErrors, Values
+from bitsweep.quantize.sensitivity.unmixing import paired_runs, unmixed
 from bitsweep.quantize.state import QuantizerState
 from bitsweep.tasks.padding import padding_zeroed, real_positions
 from bitsweep.tasks.table import used_outputs
 
-_MULTIPLY_ADDS, _RUNS = 4e11, 512
-"""What one set of bit configs may cost: the whole model runs once for every segment and input."""
+_FULL_WORK, _QUICK_WORK, _RUNS = 4e11, 5e10, 512
+"""What one set of bit configs may cost, in multiply-adds and in runs of the model."""
+_WORK_OF_A_VALUE = 64
+"""Writing and reading one takes about as long as so many multiply-adds."""
 _FEWEST_INPUTS, _MOST_INPUTS = 2, 16
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 32, 256
+_FEWEST_CONFIRMED, _MOST_CONFIRMED = 5, 16
+"""The noisiest estimates are traced alone: those that the report names, or that may be spared."""
+_FEWEST_OUTPUTS = 32
+"""In fewer values, the errors of different sources are too alike to be told apart."""
+_MIXED_SHARE = np.float32(1 / 4)
+"""Errors that share a run are shrunk, since only small ones add up."""
 _TINY = np.finfo(float).tiny
-
-_Values = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -49,139 +49,186 @@ class Noise:
     multiply_adds: int = 0
 
 
-def measure_noise(
-    state: QuantizerState,
-    options: Sequence[BitConfigs],
-    inputs: Inputs,
-    threads: int,
-    effort: int = 1,
-) -> list[dict[str, Noise]]:
-    """For each option, by the keys of `noise_sources`. `effort` multiplies the number of inputs."""
-    by_key = noise_sources(state)
-    sources, entries = list(by_key.values()), [value.name for value in state.model.graph.input]
-    roundings = [_Rounding(state, sources, configs, threads) for configs in options]
-    model, noise_inputs = with_noise_inputs(state, sources, used_outputs(inputs.model))
-    disturbed = OnnxRuntime(model, threads, spins=not state.is_large)
-    segments = _segments(len(sources), state.is_large)
-    needed = [*entries, *(name for rounding in roundings for name in rounding.needed)]
-    local, signal = np.zeros((len(options), len(sources))), np.zeros(len(sources))
-    at_output: Any = 0.0
-    parts, done = OutputParts(), 0
+@dataclass(frozen=True)
+class _Sample:
+    """One batch: its `real` positions, the float outputs, and by source its energy and work."""
 
-    def outputs(
-        arrays: list[np.ndarray], noise: _Values, real: np.ndarray | None
-    ) -> list[np.ndarray]:
-        names = (value.name for value in model.graph.output)
-        named = dict(zip(names, disturbed.run(arrays, noise), strict=True))
-        return padding_zeroed(inputs.model, named, real)
-
-    for values in observe(state.model, needed, inputs, threads, "inputs traced"):
-        arrays = [values[name] for name in entries]
-        batch = inputs.model.batch_near(1)
-        indices = [min(done * batch + row, len(inputs) - 1) for row in range(batch)]
-        real = real_positions(inputs, indices, arrays)
-        parts.add(outputs(arrays, {}, real))
-        signal += [energy(values[source.output]) for source in sources]
-        changes = np.zeros((len(options), len(segments), len(parts)))
-        for option, rounding in enumerate(roundings):
-            errors = list(rounding.errors(values))
-            local[option] += [energy(error) for error in errors]
-            for index, segment in enumerate(segments):
-                if any(error.any() for error in errors[segment]):
-                    added = dict(zip(noise_inputs[segment], errors[segment], strict=True))
-                    changes[option, index] = parts.changes(outputs(arrays, added, real))
-        at_output, done = at_output + changes, done + 1
-        work = [_multiply_adds(source, values) for source in sources]
-        if done >= effort * _affordable_inputs(sum(work), len(state.layers), len(segments)):
-            break
-    return [
-        {
-            key: Noise(made, reaching, done, others, size)
-            for key, (made, reaching, others), size in zip(
-                by_key, _shared_out(*ratios, segments), work, strict=True
-            )
-        }
-        for ratios in zip(local / np.maximum(signal, _TINY), parts.ratio(at_output), strict=True)
-    ]
+    arrays: list[np.ndarray]
+    real: np.ndarray | None
+    clean: list[np.ndarray]
+    signal: list[float]
+    multiply_adds: list[int]
+    work: int
 
 
-def _segments(sources: int, is_large: bool) -> list[slice]:
-    """Neighbours that are traced in one run. A run for each would cost the square of the depth."""
-    affordable = 0 if is_large else _MOST_SEGMENTS**2 // sources
-    count = min(sources, max(affordable, _FEWEST_SEGMENTS))
-    return [slice(i * sources // count, (i + 1) * sources // count) for i in range(count)]
+class Tracer:
+    """Adds errors to the float model. Its results are by the keys of `noise_sources`."""
 
+    def __init__(self, state: QuantizerState, inputs: Inputs, threads: int) -> None:
+        self._state, self._inputs, self._threads = state, inputs, threads
+        self._sources = noise_sources(state)
+        sources = list(self._sources.values())
+        self._errors = RoundingErrors(state, sources, threads)
+        model, self._noise_inputs = with_noise_inputs(state, sources, used_outputs(inputs.model))
+        self._output_names = [value.name for value in model.graph.output]
+        self._disturbed = OnnxRuntime(model, threads, spins=not state.is_large)
 
-def _multiply_adds(source: NoiseSource, values: _Values) -> int:
-    return values[source.output].size * source.columns if isinstance(source, Layer) else 0
+    def noise(self, configs: BitConfigs) -> dict[str, Noise]:
+        """With a run for each source if that costs little, and else from a few shared runs."""
+        rest = self._observed()
+        first, values = next(rest)
+        observed = chain([(first, values)], rest)
+        del values
+        count = len(self._sources)
+        shared_runs = len(paired_runs(min(count, _MOST_SEGMENTS))) + _FEWEST_CONFIRMED
+        is_cheap = _FEWEST_INPUTS * count * first.work <= _QUICK_WORK and count <= _MOST_SEGMENTS
+        if count <= shared_runs or (is_cheap and not self._state.is_large):
+            most = count
+        elif sum(output.size for output in first.clean) < _FEWEST_OUTPUTS:
+            affordable = int(_FULL_WORK // (_FEWEST_INPUTS * first.work))
+            most = min(max(affordable, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
+        else:
+            return self._estimated(configs, islice(observed, _FEWEST_INPUTS))
+        return self._one_by_one([configs], observed, _segments(count, most), _QUICK_WORK)[0]
 
+    def full_noise(self, options: Sequence[BitConfigs], effort: int = 1) -> list[dict[str, Noise]]:
+        """For each option, with a run for each source. `effort` multiplies the number of inputs."""
+        count = len(self._sources)
+        # In a very deep model, a run for each would cost the square of the depth.
+        affordable = 0 if self._state.is_large else _MOST_SEGMENTS**2 // count
+        segments = _segments(count, max(affordable, _FEWEST_SEGMENTS))
+        return self._one_by_one(options, self._observed(), segments, _FULL_WORK, effort)
 
-def _affordable_inputs(work: int, layers: int, segments: int) -> float:
-    affordable = min(_MULTIPLY_ADDS // max(work * segments, 1), ceil(_RUNS / segments))
-    is_deep = segments < layers
-    return _FEWEST_INPUTS if is_deep else min(max(affordable, _FEWEST_INPUTS), _MOST_INPUTS)
-
-
-def _shared_out(
-    local: np.ndarray, at_output: np.ndarray, segments: Sequence[slice]
-) -> Iterator[tuple[float, float, int]]:
-    """A segment's noise at the outputs goes to its sources in the proportion of their own."""
-    for part, total in zip(segments, at_output, strict=True):
-        made = local[part]
-        for ratio, share in zip(made, made / max(made.sum(), _TINY), strict=True):
-            yield float(ratio), float(share * total), len(made) - 1
-
-
-class _Rounding:
-    """Every source's error at one set of bit configs, given the float model's `needed` tensors."""
-
-    def __init__(
+    def _one_by_one(
         self,
-        state: QuantizerState,
-        sources: Sequence[NoiseSource],
-        configs: BitConfigs,
-        threads: int,
-    ) -> None:
-        self._state, self._sources, self._configs = state, sources, configs
-        self._stored = stored = state.activations(configs)
-        self._threads = threads
-        rounding = {x for x in state.layers if configs[x.name].weights or x.source in stored}
-        steps = steps_of(state.model.graph.node, rounding)
-        blocks = cut(steps, starts_by_size(state.model, steps), ())
-        self._groups = [tuple(block.layers) for block in blocks if block.layers]
-        # Only one block's weights are open at a time.
-        self._opened: dict[Sequence[Layer], tuple[OnnxRuntime, list[str]]] = {}
-        if self._groups:
-            self._open(self._groups[0])
-        constants = GraphIndex(state.model.graph).constants
-        operands = (x for layer in rounding for x in layer.node.input if x and x not in constants)
-        ids = (source.ids for source in sources if isinstance(source, Lookup))
-        self.needed = [*operands, *ids, *(source.output for source in sources)]
+        options: Sequence[BitConfigs],
+        observed: Iterable[tuple[_Sample, Values]],
+        segments: Sequence[slice],
+        budget: float,
+        effort: int = 1,
+    ) -> list[dict[str, Noise]]:
+        parts, samples, changes = OutputParts(), [], []
+        local = np.zeros((len(options), len(self._sources)))
+        for sample, values in observed:
+            parts.add(sample.clean)
+            samples.append(sample)
+            changes.append(np.zeros((len(options), len(segments), len(parts))))
+            for option, configs in enumerate(options):
+                errors = self._errors.at(configs, values)
+                local[option] += [energy(error) for error in errors]
+                for index, segment in enumerate(segments):
+                    if any(error.any() for error in errors[segment]):
+                        noisy = self._outputs_with(sample, errors, [segment])
+                        changes[-1][option, index] = parts.changes(noisy, sample.clean)
+            if len(samples) >= effort * self._affordable_inputs(budget, sample, len(segments)):
+                break
+        alone = np.zeros(len(segments), int)
+        return [
+            self._noises(samples, made, segments, at_output, alone)
+            for made, at_output in zip(local, parts.ratio(np.sum(changes, axis=0)), strict=True)
+        ]
 
-    def _open(self, layers: Sequence[Layer]) -> tuple[OnnxRuntime, list[str]]:
-        if layers not in self._opened:
-            self._opened.clear()
-            model, operands = self._state.alone(layers, self._configs, self._stored)
-            runner = OnnxRuntime(model, self._threads, optimize=False, spins=False)
-            self._opened[layers] = runner, operands
-        return self._opened[layers]
+    def _estimated(
+        self, configs: BitConfigs, observed: Iterable[tuple[_Sample, Values]]
+    ) -> dict[str, Noise]:
+        traced = [(sample, self._errors.at(configs, values)) for sample, values in observed]
+        local = np.sum([[energy(error) for error in errors] for _, errors in traced], axis=0)
+        segments = _segments(len(local), _MOST_SEGMENTS)
+        noisy = np.flatnonzero([local[segment].any() for segment in segments])
+        members, parts, products = paired_runs(len(noisy)), OutputParts(), []
+        for sample, errors in traced:
+            parts.add(sample.clean)
+            runs = ([segments[index] for index in noisy[row]] for row in members)
+            outputs = [self._outputs_with(sample, errors, run, _MIXED_SHARE) for run in runs]
+            products.append(parts.products(outputs, sample.clean) / _MIXED_SHARE**2)
+        at_output, company = np.zeros(len(segments)), np.zeros(len(segments), int)
+        at_output[noisy] = unmixed(members, parts.ratio(np.sum(products, axis=0)))
+        company[noisy] = (members.sum(axis=1) - 1) @ members
+        for index in self._to_confirm(at_output):
+            changes = [
+                parts.changes(self._outputs_with(sample, errors, [segments[index]]), sample.clean)
+                for sample, errors in traced
+            ]
+            at_output[index], company[index] = parts.ratio(np.sum(changes, axis=0)), 0
+        return self._noises([sample for sample, _ in traced], local, segments, at_output, company)
 
-    def errors(self, values: _Values) -> Iterator[np.ndarray]:
-        products: dict[NoiseSource, np.ndarray] = {}
-        for layers in self._groups:
-            runner, operands = self._open(layers)
-            results = runner.run([values[name] for name in operands])
-            products.update(zip(layers, results, strict=True))
-        for source in self._sources:
-            exact, rounded = values[source.output], products.get(source)
-            if isinstance(source, Stored) and (how := self._stored.get(source.name)):
-                rounded = how.rounded(exact)
-            elif isinstance(source, Lookup):
-                rounded = self._looked_up(source, values)
-            yield np.asarray(0 if rounded is None else rounded - exact, np.float32)
+    def _to_confirm(self, at_output: np.ndarray) -> np.ndarray:
+        doubtful = 0
+        if (decibels := self._state.precision.float_below_db) is not None:
+            doubtful = int(np.count_nonzero(2 * at_output > 10 ** (-decibels / 10)))
+        count = min(max(doubtful, _FEWEST_CONFIRMED), _MOST_CONFIRMED)
+        return np.argsort(-at_output, kind="stable")[:count]
 
-    def _looked_up(self, source: Lookup, values: _Values) -> np.ndarray | None:
-        if not (config := self._state.table_config(source.name, self._configs)).weights:
-            return None
-        rows = self._state.quantized_table(source.table, config).only(values[source.ids].ravel())
-        return rows.real().reshape(values[source.output].shape)
+    def _affordable_inputs(self, budget: float, sample: _Sample, segments: int) -> float:
+        affordable = min(budget // max(sample.work * segments, 1), ceil(_RUNS / segments))
+        is_deep = segments < len(self._state.layers)
+        return _FEWEST_INPUTS if is_deep else min(max(affordable, _FEWEST_INPUTS), _MOST_INPUTS)
+
+    def _observed(self) -> Iterator[tuple[_Sample, Values]]:
+        model, inputs, sources = self._state.model, self._inputs, self._sources.values()
+        entries, batch = [value.name for value in model.graph.input], inputs.model.batch_near(1)
+        needed = self._errors.needed.union(entries)
+        for done, values in enumerate(
+            observe(model, needed, inputs, self._threads, "inputs traced")
+        ):
+            arrays = [values[name] for name in entries]
+            indices = [min(done * batch + row, len(inputs) - 1) for row in range(batch)]
+            real = real_positions(inputs, indices, arrays)
+            signal = [energy(values[source.output]) for source in sources]
+            multiply_adds = [
+                values[source.output].size * source.columns if isinstance(source, Layer) else 0
+                for source in sources
+            ]
+            written = sum(values[source.output].size for source in sources)
+            work = sum(multiply_adds) + _WORK_OF_A_VALUE * written
+            clean = self._outputs(arrays, real, {})
+            yield _Sample(arrays, real, clean, signal, multiply_adds, work), values
+
+    def _outputs_with(
+        self,
+        sample: _Sample,
+        errors: Sequence[np.ndarray],
+        segments: Iterable[slice],
+        share: np.float32 | None = None,
+    ) -> list[np.ndarray]:
+        added = {
+            name: np.asarray(error * share) if share else error
+            for segment in segments
+            for name, error in zip(self._noise_inputs[segment], errors[segment], strict=True)
+        }
+        return self._outputs(sample.arrays, sample.real, added)
+
+    def _outputs(
+        self, arrays: list[np.ndarray], real: np.ndarray | None, added: Values
+    ) -> list[np.ndarray]:
+        named = dict(zip(self._output_names, self._disturbed.run(arrays, added), strict=True))
+        return padding_zeroed(self._inputs.model, named, real)
+
+    def _noises(
+        self,
+        samples: Sequence[_Sample],
+        errors: np.ndarray,
+        segments: Sequence[slice],
+        at_output: np.ndarray,
+        company: np.ndarray,
+    ) -> dict[str, Noise]:
+        """A segment's noise at the outputs goes to its sources in the proportion of their own.
+
+        `company` counts the other segments that shared its runs.
+        """
+        local = errors / np.maximum(np.sum([sample.signal for sample in samples], axis=0), _TINY)
+        noises = []
+        for segment, total, others in zip(segments, at_output, company, strict=True):
+            made, work = local[segment], samples[-1].multiply_adds[segment]
+            shares, traced_with = made / max(made.sum(), _TINY), int(others) + len(made) - 1
+            noises += [
+                Noise(float(ratio), float(share * total), len(samples), traced_with, size)
+                for ratio, share, size in zip(made, shares, work, strict=True)
+            ]
+        return dict(zip(self._sources, noises, strict=True))
+
+
+def _segments(sources: int, most: int) -> list[slice]:
+    """Neighbours that are traced as one."""
+    count = min(sources, most)
+    return [slice(i * sources // count, (i + 1) * sources // count) for i in range(count)]

@@ -104,11 +104,11 @@ def _judge(
     def decibels(model: onnx.ModelProto) -> float:
         runner, parts, changes = opened(model), OutputParts(), np.zeros(())
         for arrays, _ in inputs.batches():
-            parts.add(exact.run(arrays))
-            outputs = runner.run(arrays)
+            clean, outputs = exact.run(arrays), runner.run(arrays)
+            parts.add(clean)
             if any(np.isnan(output).any() for output in outputs if output.dtype.kind == "f"):
                 return 10 * float(np.log10(_NOISELESS))
-            changes = changes + parts.changes(outputs)
+            changes = changes + parts.changes(outputs, clean)
         return -10 * float(np.log10(max(float(parts.ratio(changes)), _NOISELESS)))
 
     return decibels
