@@ -1,15 +1,18 @@
 from pathlib import Path
 
+# The importer needs it only for some models, but here it is imported once for the whole sweep.
+import onnxscript.optimizer  # noqa: F401
+
 import bitsweep.runtimes.lean_tvm  # noqa: F401
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.compiler.settings import PassPlan
-from bitsweep.sweep.workflow import paths
 from bitsweep.sweep.workflow.job import job
+from bitsweep.sweep.workflow.paths import CODE_CACHE, DESCRIBE
 from bitsweep.targets.hardware import physical_cores
 
 with job(snakemake) as (inputs, outputs, params):
     # If this step fails, the library of the earlier code must not stay.
-    Path(paths.DESCRIBE.output.format(**snakemake.wildcards)).unlink(missing_ok=True)
+    Path(DESCRIBE.output.format(**snakemake.wildcards)).unlink(missing_ok=True)
     compile_model(
         inputs.onnx,
         inputs.info,
@@ -20,6 +23,6 @@ with job(snakemake) as (inputs, outputs, params):
         outputs.code,
         outputs.result,
         params.dump_ir,
-        Path(paths.CODE_CACHE),
+        Path(CODE_CACHE),
         min(int(snakemake.resources.processes), physical_cores()),
     )
