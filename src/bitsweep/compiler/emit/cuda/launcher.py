@@ -55,11 +55,12 @@ class CudaLauncher(Launcher):
         helpers = (text for kernel in self._kernels.values() for text in kernel.helpers)
         self.sources = {name: k.source(f"{name}_kernel") for name, k in self._kernels.items()}
         """Of our own kernels, by function."""
-        sources = self.sources.values()
-        parts = context.backend.prelude(), *dict.fromkeys(helpers), *sources, source_by_tvm
+        self.prelude = "\n".join([context.backend.prelude(), *dict.fromkeys(helpers)])
+        self.pieces = [*self.sources.values(), source_by_tvm]
+        """Each can be compiled without the others, after the `prelude`."""
         self.code = CudaCode(
             arch=context.backend.machine.name,
-            source="\n".join(parts),
+            source="\n".join([self.prelude, *self.pieces]),
             fault_messages=dict(self._guards.values()),
         )
 

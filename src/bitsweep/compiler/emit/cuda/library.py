@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from bitsweep.compiler.context import Context
+from bitsweep.compiler.emit.cuda.image import build_in_parts
 from bitsweep.compiler.emit.cuda.launcher import CudaLauncher
 from bitsweep.compiler.emit.cuda.tables import ALIGNMENT, HEADERS, IMAGE, tables
 from bitsweep.compiler.emit.library import Library, generating_code
@@ -24,7 +25,6 @@ from bitsweep.results.program import PTX_SUFFIX, Program
 from bitsweep.results.target import ProbedTarget
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.files import write_text
-from bitsweep.targets import nvcc
 from bitsweep.targets.gpu_limits import most_shared_bytes
 
 _ENTRY = Path(__file__).with_name("tvm_entry.cc")
@@ -42,7 +42,9 @@ class CudaLibrary(Library):
             self._code = program.cuda = launcher.code
             self._sources = launcher.sources
             _require_shared_memory(program, self._code.arch)
-            self._image = nvcc.build_image(self._code.source, self._code.arch)
+            self._image = build_in_parts(
+                launcher.prelude, launcher.pieces, self._code.arch, context
+            )
             runtime = self._runtime(program, weights, context)
             wrappers = _wrappers(calls, program, bool(context.decoder))
             with context.target.host:

@@ -43,6 +43,17 @@ constexpr int kDynamicSharedLimit = 8, kProgrammaticSerialization = 6;
 constexpr unsigned kNonBlocking = 1, kCaptureThisThread = 1;
 constexpr char kDriverName[] = "libcuda.so.1";
 
+// A model's image is one or more fatbins in a row, and then zeros.
+struct FatbinHeader { uint32_t magic; uint16_t version, header_bytes; uint64_t body_bytes; };
+constexpr uint32_t kFatbinMagic = 0xBA55ED50;
+
+inline const void* next_image(const void* image) {
+  const auto* header = static_cast<const FatbinHeader*>(image);
+  if (header->magic != kFatbinMagic) return nullptr;
+  const void* next = static_cast<const char*>(image) + header->header_bytes + header->body_bytes;
+  return static_cast<const FatbinHeader*>(next)->magic == kFatbinMagic ? next : nullptr;
+}
+
 class Driver {
  public:
   explicit Driver(const char* path = kDriverName) : library_(dlopen(path, RTLD_NOW)) {
@@ -100,8 +111,8 @@ class Session {
       states_ = own_states_;
       copy(pointer(WEIGHTS, 0), program_.weights, program_.weights_bytes);
       clear_fault();
-      const Handle module = load(model.image);
-      for (const Call& call : calls_) kernels_.push_back(kernel(module, call.launch));
+      for (const void* image = model.image; image; image = next_image(image)) load(image);
+      for (const Call& call : calls_) kernels_.push_back(kernel(module_with(call.launch.kernel), call.launch));
       cu_("cuStreamSynchronize", stream_);
     } catch (...) {
       release();
@@ -209,6 +220,14 @@ class Session {
   void use_state(int number, const void* given) {
     const uint64_t wanted = given ? reinterpret_cast<uint64_t>(given) : own_states_[number];
     if (wanted != states_[number]) forget_graphs(), states_[number] = wanted;
+  }
+
+  // If none has it, asking the last gives the driver's own error.
+  Handle module_with(const char* name) const {
+    Handle found;
+    size_t index = 0;
+    while (index + 1 < modules_.size() && cu_.attempt("cuModuleGetFunction", &found, modules_[index], name)) ++index;
+    return modules_[index];
   }
 
   Handle kernel(Handle module, const Launch& launch) {

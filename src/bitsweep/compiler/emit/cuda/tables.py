@@ -41,7 +41,7 @@ def tables(program: Program, decoder: Decoder | None) -> str:
 {embedding(".Lbitsweep_weights", ALIGNMENT)}
 // The weights may themselves be out of that reach, so the code finds them through a pointer.
 asm(".pushsection .rodata\\n"
-    ".balign {ALIGNMENT}\\n.Lbitsweep_image: .incbin \\"{IMAGE}\\"\\n"
+    ".balign {ALIGNMENT}\\n.Lbitsweep_image: .incbin \\"{IMAGE}\\"\\n.zero 16\\n"
     ".section .data.rel.ro, \\"aw\\"\\n"
     ".balign 8\\n.Lbitsweep_pointer: .dc.a .Lbitsweep_weights\\n"
     ".popsection");
