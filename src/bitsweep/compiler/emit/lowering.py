@@ -8,6 +8,8 @@ from bitsweep.compiler.ir.graph import GENERATED
 
 PIPELINE = "bitsweep"
 """Its name, for `tirx.build`."""
+UNCHECKED = "bitsweep.unchecked"
+"""The attribute of a function whose code need not check its arguments."""
 _NEVER = ["tirx.AnnotateEntryFunc"]
 """It would export a function that is compiled alone as `main` too."""
 _NOT_FOR_GENERATED = ["s_tir.CompactBufferAllocation"]
@@ -26,6 +28,8 @@ def _pipeline() -> tuple[Pass, ...]:
             if (selected := select(module)).functions:
                 with PassContext(outer.opt_level, list(outer.required_pass), disabled):
                     lowered.update(standard(selected))
+        unchecked = tirx.transform.Filter(lambda function: UNCHECKED in function.attrs)(lowered)
+        lowered.update(tirx.transform.SkipAssert()(unchecked))
         return lowered
 
     return tvm.transform.module_pass(lower, opt_level=0, name="LowerTir"), *finishing

@@ -11,6 +11,7 @@ from bitsweep.compiler.context import Context
 from bitsweep.compiler.emit import lowering
 from bitsweep.compiler.emit.library import Library, generating_code
 from bitsweep.compiler.emit.native import weight_section
+from bitsweep.compiler.emit.native.checked_calls import without_needless_checks
 from bitsweep.compiler.emit.native.constants import MappedConstants
 from bitsweep.compiler.emit.native.kernels import compile_kernels, join_objects
 from bitsweep.compiler.emit.native.launcher import ALIGNMENT, HEADERS, CpuLauncher, tables
@@ -46,6 +47,8 @@ class CpuLibrary(Library):
         lowered = lower_to_machine(module, context)
         with generating_code(context):
             machine, functions = _machine_and_functions(lowered, context)
+            if self.program:
+                functions = without_needless_checks(functions, self.program)
             self._kernels = compile_kernels(functions, context)
             # It stands for the library, in which the machine finds its kernels.
             empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(context.target), "kernels")
