@@ -87,8 +87,8 @@ int main(int count, char **arguments) {
     fence_storages(session->session, entry->first_operand, entry->operands, ARENA, PROGRAM.arena_bytes);
   fence_storages(session->session, 0, PROGRAM.operand_count, WEIGHTS, PROGRAM.weights_bytes);
   for (int i = 0; i <= is_upper; ++i) {
-    Share *worker = session->session->pool.shares + i;
-    worker->scratch = fenced(SCRATCH_BYTES).data, worker->scratch_end = worker->scratch + SCRATCH_BYTES;
+    Worker *worker = session->session->pool.workers + i;
+    worker->scratch = fenced(PROGRAM.scratch_bytes).data, worker->scratch_end = worker->scratch + PROGRAM.scratch_bytes;
   }
   for (int i = 0; i < STATES; ++i) session->states[i] = fenced(STATE_BYTES[i]).data;
   for (int call; (call = number()) >= 0;)

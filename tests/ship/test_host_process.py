@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,12 @@ def row(tmp_path_factory):
 
 def threads_now():
     return set(os.listdir("/proc/self/task"))
+
+
+def open_signals(thread):
+    status = Path(f"/proc/self/task/{thread}/status").read_text()
+    blocked = int(status.partition("SigBlk:")[2].split()[0], 16)
+    return {number for number in range(1, 32) if not blocked >> number - 1 & 1}
 
 
 HOST = f"""
@@ -123,10 +130,11 @@ def test_an_export_by_a_name_that_its_runtime_uses_runs_with_signals_blocked(row
     assert result[0, 0, 0] == 7 * WIDTH
     assert len(workers) == 2 and signal.pthread_sigmask(signal.SIG_BLOCK, []) == mask
     for worker in workers:
-        status = Path(f"/proc/self/task/{worker}/status").read_text()
-        blocked = int(status.partition("SigBlk:")[2].split()[0], 16)
-        open_signals = {number for number in range(1, 32) if not blocked >> number - 1 & 1}
-        assert open_signals == {signal.SIGKILL, signal.SIGSTOP}
+        # Until a new thread has first run, it has every signal blocked.
+        deadline = time.monotonic() + 10
+        while signal.SIGILL not in open_signals(worker) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        assert open_signals(worker) == {signal.SIGKILL, signal.SIGSTOP, signal.SIGILL}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ typedef struct {
 /* The operands start with the states. */
 typedef struct {
   const char *weights;
-  size_t weights_bytes, arena_bytes;
+  size_t weights_bytes, arena_bytes, scratch_bytes;
   const Entry *entries;
   const Call *calls;
   const Operand *operands;

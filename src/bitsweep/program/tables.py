@@ -52,7 +52,7 @@ static const Operand OPERANDS[] = {_rows(self._operands)};
 static const Call CALLS[] = {_rows(self._calls)};
 static const Entry ENTRIES[] = {_rows(self._entries)};
 static const Program PROGRAM = {{
-    {weights}, {program.weights_bytes}u, {program.arena_bytes}u,
+    {weights}, {program.weights_bytes}u, {program.arena_bytes}u, {program.scratch_bytes}u,
     ENTRIES, CALLS, OPERANDS, SIZES, {", ".join(map(str, counts))}}};
 """
 

@@ -101,6 +101,8 @@ def _loops_and_buffers(function: tirx.PrimFunc) -> tuple[list[Expr], list[Any]]:
 
 def _in_terms_of(known: Mapping[Var, Expr], length: Expr, dimensions: list[Var]) -> Size:
     """0 where the operands' shapes do not tell it."""
+    if isinstance(length, tirx.IntImm):
+        return int(length)
     read: list[Var] = []
     structural_walk(length, (Var, read.append))
     if any(var not in known for var in read):

@@ -9,9 +9,10 @@
 extern __attribute__((visibility("hidden"))) const Program *const MODEL_PROGRAM;
 extern __attribute__((visibility("hidden"))) const int COMPILED_THREADS;
 
-typedef struct Idle { Session *session; pid_t process; struct Idle *next; } Idle;
-static Idle *idle;
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+/* A session, the thread that used it last, and the CPUs that its workers may use. */
+typedef struct Lease { Session *session; pid_t process; pthread_t caller; cpu_set_t cpus; struct Lease *next; } Lease;
+static Lease *idle;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static int fail(const char *kind, const char *message) {
   return TVMFFIErrorSetRaisedFromCStr(kind, message), -1;
@@ -29,50 +30,78 @@ static int wanted_threads(void) {
 }
 
 /* A child process has its parent's sessions, but not their threads. */
-static void discard(Idle *own) {
-  own->process == getpid() ? session_close(own->session) : session_free(own->session);
-  free(own);
+static void discard(Lease *lease) {
+  lease->process == getpid() ? session_close(lease->session) : session_free(lease->session);
+  free(lease);
 }
 
-static Idle *borrow(void) {
+/* The one that the caller used last or, with `cpus`, any that runs on those. */
+static Lease *take_idle(int threads, const cpu_set_t *cpus) {
+  pthread_mutex_lock(&mutex);
+  Lease **link = &idle, *lease;
+  for (; (lease = *link); link = &lease->next) {
+    const int fits = cpus ? CPU_EQUAL(cpus, &lease->cpus) : pthread_equal(lease->caller, pthread_self());
+    if (fits && lease->session->pool.threads == threads) break;
+  }
+  if (lease) *link = lease->next;
+  pthread_mutex_unlock(&mutex);
+  return lease && lease->process != getpid() ? (discard(lease), NULL) : lease;
+}
+
+/* Callers keep their sessions where they can, as the arena and the workers are in their caches. */
+static Lease *borrow(void) {
   const int threads = wanted_threads();
-  pthread_mutex_lock(&turn);
-  Idle **link = &idle;
-  while (*link && (*link)->session->pool.threads != threads) link = &(*link)->next;
-  Idle *own = *link;
-  if (own) *link = own->next;
-  pthread_mutex_unlock(&turn);
-  if (own && own->process == getpid()) return own;
-  if (own) discard(own);
-  if ((own = malloc(sizeof(Idle))) && (own->session = session_open(MODEL_PROGRAM, threads)))
-    return own->process = getpid(), own;
-  free(own);
+  Lease *lease = take_idle(threads, NULL);
+  if (lease) return lease;
+  Lease fresh = {.process = getpid()};
+  sched_getaffinity(0, sizeof fresh.cpus, &fresh.cpus);
+  if ((lease = take_idle(threads, &fresh.cpus))) return lease;
+  if ((lease = malloc(sizeof(Lease))) && (fresh.session = session_open(MODEL_PROGRAM, threads)))
+    return *lease = fresh, lease;
+  free(lease);
   fail("MemoryError", "the system gives the model no memory or no threads");
   return NULL;
 }
 
-static int give_back(Idle *own, int status) {
-  pthread_mutex_lock(&turn);
-  own->next = idle, idle = own;
-  pthread_mutex_unlock(&turn);
+static int give_back(Lease *lease, int status) {
+  lease->caller = pthread_self();
+  pthread_mutex_lock(&mutex);
+  lease->next = idle, idle = lease;
+  pthread_mutex_unlock(&mutex);
   return status;
 }
 
 /* Its threads must not outlive its code. */
-__attribute__((destructor)) static void unload(void) {
-  pthread_mutex_lock(&turn);
-  for (Idle *own; (own = idle); discard(own)) idle = own->next;
-  pthread_mutex_unlock(&turn);
+__attribute__((destructor)) static void close_idle(void) {
+  pthread_mutex_lock(&mutex);
+  for (Lease *lease; (lease = idle); discard(lease)) idle = lease->next;
+  pthread_mutex_unlock(&mutex);
 }
 
 static int launch(Task task, void *data, int count) {
   if (running) return session_launch(running, task, data);
-  Idle *own = borrow();
-  return own ? give_back(own, session_launch(own->session, task, data)) : -1;
+  Lease *lease = borrow();
+  return lease ? give_back(lease, session_launch(lease->session, task, data)) : -1;
 }
 
-/* Hidden, or TVM's loader would put its own pool here. */
-__attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
+/* A kernel that the virtual machine calls has no planned scratch, and uses the heap. */
+static void *allocate(int device, int index, uint64_t bytes, int code, int bits) {
+  void *taken = this_worker ? take_scratch(device, index, bytes + !bytes, code, bits) : NULL;
+  return taken ? taken : aligned_alloc(ALIGNMENT, rounded_up(bytes + !bytes, ALIGNMENT));
+}
+
+static int deallocate(int device, int index, void *taken) {
+  const Worker *worker = this_worker;
+  const int is_scratch = worker && worker->scratch_start <= (char *)taken && (char *)taken < worker->scratch_end;
+  return is_scratch ? return_scratch(device, index, taken) : (free(taken), 0);
+}
+
+/* Hidden, or TVM's loader would put its own pool and allocator here. */
+#pragma GCC visibility push(hidden)
+int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
+void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = allocate;
+int (*__TVMBackendFreeWorkspace)(int, int, void *) = deallocate;
+#pragma GCC visibility pop
 
 static const DLTensor *tensor_in(const TVMFFIAny *value) {
   const int is_object = value->type_index == kTVMFFITensor;
@@ -100,8 +129,8 @@ static int run(const TVMFFIAny *arguments, int count, double *seconds) {
       return fail("ValueError", "a tensor must be on the CPU, contiguous and aligned, as tvm.runtime.tensor makes it");
     given[i - first] = data_of(arguments + i);
   }
-  Idle *own = borrow();
-  return own ? give_back(own, session_run(own->session, (int)numbers[0], numbers + 1, given, seconds)) : -1;
+  Lease *lease = borrow();
+  return lease ? give_back(lease, session_run(lease->session, (int)numbers[0], numbers + 1, given, seconds)) : -1;
 }
 
 int __tvm_ffi_bitsweep_use_threads(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
@@ -113,7 +142,7 @@ int __tvm_ffi_bitsweep_use_threads(void *self, const TVMFFIAny *arguments, int c
 
 /* Ends the sessions that no call is using. */
 int __tvm_ffi_bitsweep_release(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
-  return unload(), 0;
+  return close_idle(), 0;
 }
 
 int __tvm_ffi_bitsweep_run(void *self, const TVMFFIAny *arguments, int count, TVMFFIAny *result) {
