@@ -22,7 +22,7 @@ from bitsweep.compiler.emit.build import context_for, open_model
 from bitsweep.compiler.emit.vm import build
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
-from bitsweep.measure.timing import time_in_turns
+from bitsweep.measure.together import time_in_turns
 from bitsweep.results.target import ProbedTarget
 from bitsweep.sweep.config.resolve import resolve_sweep
 from bitsweep.sweep.workflow import paths

@@ -156,7 +156,7 @@ def test_a_candidate_that_computes_something_else_does_not_count(tmp_path, monke
 
 def test_candidates_run_on_the_pool_that_ships_and_leave_no_threads(tmp_path, monkeypatch):
     def threads():
-        return len(list(Path("/proc/self/task").iterdir()))
+        return set(Path("/proc/self/task").iterdir())
 
     def count_while_timing(timers):
         seconds = [run() for run in timers]
@@ -170,7 +170,7 @@ def test_candidates_run_on_the_pool_that_ships_and_leave_no_threads(tmp_path, mo
     (task,) = generator_tasks(planned, Bench(context)).values()
     for choice in task.choices[1:3]:
         assert all(task.measure([choice]))
-    assert during[0] == during[1] == threads() + 4
+    assert [len(found - threads()) for found in during] == [4, 4]
 
 
 def test_a_killed_run_loses_no_finished_measurement(tmp_path):

@@ -3,7 +3,8 @@ from pathlib import Path
 import bitsweep.runtimes.lean_tvm  # noqa: F401
 from bitsweep.compiler.settings import PassPlan
 from bitsweep.sweep.workflow.job import job
-from bitsweep.sweep.workflow.paths import TUNING_RECORDS
+from bitsweep.sweep.workflow.paths import CODE_CACHE, TUNING_RECORDS
+from bitsweep.targets.hardware import physical_cores
 from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.tune import tune_model
 
@@ -19,4 +20,6 @@ with job(snakemake) as (inputs, outputs, params):
         params.kernel_code,
         outputs.result,
         outputs.search_log,
+        Path(CODE_CACHE),
+        physical_cores(),
     )

@@ -46,9 +46,12 @@ def tune_model(
     code_key: str,
     choices_path: Path,
     log_folder: Path,
+    cache_folder: Path | None = None,
+    processes: int = 1,
 ) -> None:
     """Records are reused while `code_key`, which identifies the kernel generators, is the same."""
     context = context_for(probed := ProbedTarget.read(target_path), passes)
+    context.cache_folder, context.processes = cache_folder, processes
     untimed, conditions = probed.not_timed(), probed.timing_conditions() | {"code": code_key}
     if untimed:
         terminal.info("nothing is measured, because %s", untimed["reason"])
