@@ -13,10 +13,10 @@ rule latency:
         result=paths.LATENCY.output,
     log:
         paths.LATENCY.log,
-    conda:
-        CONDA
     # Timings come last, when all of a model's rows can be timed together.
     priority: -1
+    conda:
+        CONDA
     threads: ALL_CORES
     resources:
         **needs("run", on_target=True, is_timed=True),

@@ -47,6 +47,8 @@ class Baseline:
     """By family. Such a runner is given the float model, and is called RUNTIME-FAMILY."""
     generates: bool = False
     """Whether it has a key-value cache, with which prefill and decode can be timed."""
+    is_reentrant: bool = False
+    """Whether several threads may call one runner at once."""
     dump: str | None = None
     """A context manager, inside which it leaves what it compiles in a folder."""
 
@@ -74,18 +76,23 @@ def _llamacpp_refusal(request: Request) -> str | None:
 
 
 BASELINES = {
-    "onnxruntime": Baseline("bitsweep.graph.onnx_runtime:OnnxRuntime", quantizes=("int8",)),
+    "onnxruntime": Baseline(
+        "bitsweep.graph.onnx_runtime:OnnxRuntime", quantizes=("int8",), is_reentrant=True
+    ),
     "openvino": Baseline(
         "bitsweep.baselines.openvino:OpenVino",
         refusal=_openvino_refusal,
         extra=Extra("openvino", "openvino", "OpenVINO baselines"),
         casting_runners={"bf16": "bitsweep.baselines.openvino:OpenVinoBfloat"},
     ),
-    "torch": Baseline("bitsweep.baselines.pytorch:Eager", reads="torch", refusal=_torch_refusal),
+    "torch": Baseline(
+        "bitsweep.baselines.pytorch:Eager", reads="torch", refusal=_torch_refusal, is_reentrant=True
+    ),
     "inductor": Baseline(
         "bitsweep.baselines.pytorch:Inductor",
         reads="torch",
         refusal=_torch_refusal,
+        is_reentrant=True,
         dump="bitsweep.baselines.pytorch:keeping_scheduler_dump",
     ),
     "llamacpp": Baseline(
@@ -112,6 +119,10 @@ def runner_class(name: str) -> RunnerClass:
 
 def generates(name: str) -> bool:
     return name in BASELINES and BASELINES[name].generates
+
+
+def is_reentrant(name: str) -> bool:
+    return name in BASELINES and BASELINES[name].is_reentrant
 
 
 def keeping_dump(name: str, folder: Path) -> AbstractContextManager[None]:

@@ -56,7 +56,9 @@ def measure_latency(
             probed.threads,
             latency,
             other_rows,
+            probed.streams,
         )
+        result.streams = probed.streams if probed.streams > 1 else None
         result.speedup = timing.speedup_over(reference)
         result.speedup_low, result.speedup_high = median_interval(timing.ratios_over(reference))
         result.yardstick_rounds_ms = reference.rounds
@@ -72,9 +74,8 @@ def measure_latency(
             time_generation, artifact=artifact, tokens=batches[0][0][0], least=latency
         )
         artifact.use(probed, probed.threads, partial(generate, result=result))
-    statistics = timing.statistics()
-    result = result.model_copy(update=statistics)
-    result.throughput = 1000 * batch / statistics["median_ms"]
+    result = result.model_copy(update=timing.statistics())
+    result.throughput = batch * timing.calls_per_second
     result.attempts, result.disturbed = timing.attempts, timing.disturbed
     result.samples_ms, result.warm_up_ms = timing.samples, timing.warm_up
     result.samples_per_round = list(map(len, timing.rounds))

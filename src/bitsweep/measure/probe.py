@@ -39,7 +39,7 @@ def _described(target: Target, device: Device, llvm: Llvm, cores: int) -> Probed
     probed = device.probed.model_copy()
     probed.llvm = llvm
     probed.cpu_flags = tuple(required_flags(llvm))
-    probed.threads = target.threads or cores
+    probed.threads, probed.streams = target.threads_and_streams(cores)
     return probed
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from statistics import median
+from statistics import fmean, median
 from typing import Self
 
 import numpy as np
@@ -45,6 +45,7 @@ class Timing:
     warm_up: list[float]
     rounds: list[list[float]] = field(default_factory=list)
     seconds: float = 0
+    streams: int = 1
     peak_memory_bytes: int = 0
     attempts: int = 1
     disturbed: str | None = None
@@ -70,11 +71,21 @@ class Timing:
             "high_ms": high,
         }
 
+    @property
+    def calls_per_second(self) -> float:
+        """Of all the streams."""
+        return 1000 * self.streams / self._pace(self.samples)
+
+    def _pace(self, samples: Sequence[float]) -> float:
+        """A median would hide the time that streams wait for each other."""
+        return fmean(samples) if self.streams > 1 else median(samples)
+
     def ratios_over(self, other: Self) -> list[float]:
-        return [theirs / ours for theirs, ours in zip(other.medians, self.medians, strict=True)]
+        pairs = zip(other.rounds, self.rounds, strict=True)
+        return [self._pace(theirs) / self._pace(ours) for theirs, ours in pairs]
 
     def speedup_over(self, other: Self) -> float:
-        """The median, over the rounds, of the ratio of the two medians."""
+        """The median, over the rounds, of the ratio of the two speeds."""
         return float(np.median(self.ratios_over(other)))
 
 

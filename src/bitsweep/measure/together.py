@@ -12,8 +12,9 @@ import psutil
 
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
+from bitsweep.measure.streams import Batches
 from bitsweep.measure.timing import Timing, time_undisturbed
-from bitsweep.measure.worker import Batches, Worker, WorkerError
+from bitsweep.measure.worker import Worker, WorkerError
 from bitsweep.support.files import write_text
 from bitsweep.support.settings import Settings
 from bitsweep.support.steplog import log
@@ -45,11 +46,15 @@ NO_OTHER_ROWS = OtherRows()
 
 
 def time_in_turns(
-    artifacts: Sequence[Artifact], inputs: list[np.ndarray], threads: int, latency: Latency
+    artifacts: Sequence[Artifact],
+    inputs: list[np.ndarray],
+    threads: int,
+    latency: Latency,
+    streams: int = 1,
 ) -> list[Timing]:
     """All get the same rounds, so any two can be compared."""
-    with _loaded(artifacts, [inputs], threads) as workers:
-        return _time([workers], latency, threads)[0]
+    with _loaded(artifacts, [inputs], threads, streams) as workers:
+        return _time([workers], latency, threads, streams)[0]
 
 
 def time_against(
@@ -59,6 +64,7 @@ def time_against(
     threads: int,
     latency: Latency,
     other_rows: OtherRows = NO_OTHER_ROWS,
+    streams: int = 1,
 ) -> tuple[Timing, Timing]:
     """The artifact's timing, and the reference's in the same rounds.
 
@@ -70,11 +76,13 @@ def time_against(
         other_rows.handover.unlink()
         return timings[0], timings[-1]
     waiting = [row for row in other_rows.waiting if not row.handover.exists()]
-    waiting = _fitting(waiting, [reference, artifact], batches)
+    waiting = _fitting(waiting, [reference, artifact], batches, streams)
     while True:
         artifacts = [artifact, *(row.artifact for row in waiting)]
         try:
-            timings, *further = _time_pairs(reference, artifacts, batches, threads, latency)
+            timings, *further = _time_pairs(
+                reference, artifacts, batches, threads, latency, streams
+            )
             break
         except WorkerError as error:
             if error.artifact in (artifact, reference):
@@ -87,7 +95,7 @@ def time_against(
 
 
 def _fitting(
-    waiting: Sequence[WaitingRow], needed: Sequence[Artifact], batches: Batches
+    waiting: Sequence[WaitingRow], needed: Sequence[Artifact], batches: Batches, streams: int = 1
 ) -> list[WaitingRow]:
     """Those that the memory has room for, beside the `needed` artifacts."""
     activations = _ACTIVATIONS_FOR_EACH_BYTE * sum(array.nbytes for array in batches[0])
@@ -95,7 +103,7 @@ def _fitting(
     def memory(artifact: Artifact) -> int:
         files = filter(Path.exists, (artifact.path, Path(f"{artifact.path}.data")))
         weights = _MEMORY_FOR_EACH_BYTE * sum(file.stat().st_size for file in files)
-        return _PROCESS_BYTES + weights + activations
+        return _PROCESS_BYTES + streams * (weights + activations)
 
     room = psutil.virtual_memory().available - sum(map(memory, set(needed)))
     fitting = []
@@ -113,31 +121,32 @@ def _time_pairs(
     batches: Batches,
     threads: int,
     latency: Latency,
+    streams: int,
 ) -> list[list[Timing]]:
     """An artifact that is the reference itself gets a single timing."""
     distinct = list(dict.fromkeys([*artifacts, reference]))
-    with _loaded(distinct, batches, threads) as loaded:
+    with _loaded(distinct, batches, threads, streams) as loaded:
         workers = dict(zip(distinct, loaded, strict=True))
         pairs = [dict.fromkeys([workers[artifact], workers[reference]]) for artifact in artifacts]
-        return _time(list(map(list, pairs)), latency, threads)
+        return _time(list(map(list, pairs)), latency, threads, streams)
 
 
 @contextmanager
 def _loaded(
-    artifacts: Sequence[Artifact], batches: Batches, threads: int
+    artifacts: Sequence[Artifact], batches: Batches, threads: int, streams: int
 ) -> Iterator[list[Worker]]:
-    with ThreadPoolExecutor(threads) as pool, ExitStack() as stack:
+    with ThreadPoolExecutor(threads * streams) as pool, ExitStack() as stack:
         workers = [stack.enter_context(closing(Worker(artifact))) for artifact in artifacts]
-        list(pool.map(lambda worker: worker.load(threads, batches), workers))
+        list(pool.map(lambda worker: worker.load(threads, batches, streams), workers))
         yield workers
 
 
 def _time(
-    comparisons: Sequence[Sequence[Worker]], latency: Latency, threads: int
+    comparisons: Sequence[Sequence[Worker]], latency: Latency, threads: int, streams: int
 ) -> list[list[Timing]]:
     timers = [[worker.time for worker in workers] for workers in comparisons]
-    results = time_undisturbed(timers, latency, threads)
+    results = time_undisturbed(timers, latency, threads * streams)
     for workers, timings in zip(comparisons, results, strict=True):
         for worker, timing in zip(workers, timings, strict=True):
-            timing.peak_memory_bytes = worker.peak_memory_bytes()
+            timing.streams, timing.peak_memory_bytes = streams, worker.peak_memory_bytes()
     return results

@@ -9,20 +9,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bitsweep.measure.artifact import Artifact
+from bitsweep.measure.streams import Batches, Streams, time_runner
+from bitsweep.measure.timing import Timer
 from bitsweep.runtimes.runner import without_compiler
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.watchdog import HUNG, die_with_parent, time_limit_seconds
-
-Batches = Sequence[list[np.ndarray]]
 
 
 class WorkerError(BitsweepError):
@@ -44,8 +41,8 @@ class Worker:
         self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
 
-    def load(self, threads: int, batches: Batches) -> None:
-        self._ask((self.artifact, threads, batches))
+    def load(self, threads: int, batches: Batches, streams: int = 1) -> None:
+        self._ask((self.artifact, threads, batches, streams))
 
     def time(self, seconds: float) -> list[float]:
         """Milliseconds of each call, NumPy in and NumPy out, over at least this long.
@@ -91,29 +88,29 @@ def _memory_bytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
+def _open_timer(artifact: Artifact, threads: int, batches: Batches, streams: int) -> Timer:
+    if streams > 1:
+        return Streams(artifact, threads, streams, batches).time
+    runner = artifact.open(threads)
+    runner.run(batches[0])
+    return lambda seconds: time_runner(runner, batches, time.perf_counter(), seconds)
+
+
 def _serve(connection: Connection) -> None:
     die_with_parent()
     without_compiler()
     faulthandler.enable()
-    artifact, threads, batches = connection.recv()
+    artifact, threads, batches, streams = connection.recv()
     artifact.runner_class()
     before = _memory_bytes("VmRSS")
-    runner = artifact.open(threads)
-    runner.run(batches[0])
+    timer = _open_timer(artifact, threads, batches, streams)
     connection.send(None)
     while True:
         seconds = connection.recv()
         if seconds is None:
             connection.send(_memory_bytes("VmHWM") - before)
-            continue
-        samples: list[float] = []
-        deadline = time.perf_counter() + seconds
-        while not samples or time.perf_counter() < deadline:
-            started = time.perf_counter()
-            for inputs in batches:
-                runner.run(inputs)
-            samples.append(1000 * (time.perf_counter() - started) / len(batches))
-        connection.send(samples)
+        else:
+            connection.send(timer(seconds))
 
 
 if __name__ == "__main__":

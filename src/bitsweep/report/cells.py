@@ -16,6 +16,7 @@ SCORE_COLUMNS = ("score", "score_change", "score_change_low", "score_change_high
 _FIGURES = {
     "latency_median_ms": ("median ms", "{:.2f}"),
     "latency_p90_ms": ("p90 ms", "{:.2f}"),
+    "throughput": ("inputs/s", "{:.1f}"),
     "speedup": ("speedup", "{:.2f}x"),
     "score": ("score", "{:.2f}"),
     "score_change": ("change", "{:+z.2f}"),
@@ -96,6 +97,8 @@ def shown_columns(rows: Sequence[SummaryRow]) -> list[str]:
         for column in figure_columns()
         if column in _FIGURES or not repeats_the_score(column, rows)
     ]
+    if not any(row.streams for row in rows):
+        figures.remove("throughput")
     figures.insert(figures.index("score"), metric)
     return [column for column in (*first, *figures, last) if any(cell(row, column) for row in rows)]
 

@@ -1,7 +1,7 @@
 """The figures of one group of rows, as SVG."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -13,6 +13,7 @@ from bitsweep.formats import label_of
 from bitsweep.report.cells import cell, choice_name
 from bitsweep.report.criteria import known_metrics, scored_metrics
 from bitsweep.report.groups import Group, median_ms, ratio, speed
+from bitsweep.report.serving import Serving
 from bitsweep.results.summary import Details, SummaryRow
 from bitsweep.support.tables import shortened
 from bitsweep.tasks.metric import Metric
@@ -36,11 +37,24 @@ def figures_of(group: Group) -> Iterator[tuple[str, str, bytes]]:
     names = "tradeoff", "bit-widths", "passes", "roofline", "tuning"
     drawings = _tradeoff, _bit_widths, _pass_effects, _roofline, _tuning
     for name, draw in zip(names, drawings, strict=True):
-        with matplotlib.rc_context(_STYLE):
-            if figure := draw(group):
-                image = io.BytesIO()
-                figure.savefig(image, format="svg", metadata={"Date": None})
-                yield name, " ".join((draw.__doc__ or "").split()), image.getvalue()
+        if drawn := _drawn(draw, group):
+            yield name, *drawn
+
+
+def serving_figure(serving: Serving) -> tuple[str, bytes]:
+    """Its caption and image."""
+    drawn = _drawn(_latency_and_throughput, serving)
+    assert drawn
+    return drawn
+
+
+def _drawn(draw: Callable[[Any], Figure | None], subject: Any) -> tuple[str, bytes] | None:
+    with matplotlib.rc_context(_STYLE):
+        if not (figure := draw(subject)):
+            return None
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return " ".join((draw.__doc__ or "").split()), image.getvalue()
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -144,6 +158,37 @@ def _tradeoff(group: Group) -> Figure | None:
         ylabel=changed if are_changes else metric.axis_label,
     )
     _name_above(axes, [(choice_name(points[i]), positions[i]) for i in front[:_MOST_NAMED]])
+    _legend(figure)
+    return figure
+
+
+def _latency_and_throughput(serving: Serving) -> Figure:
+    """The inputs a second of all a row's streams, against the latency of one call. Hollow marks
+    are baselines. The named rows are the best that keep the limit.
+    """
+
+    def position(row: SummaryRow) -> tuple[float, float]:
+        return median_ms(row), row.throughput or 0
+
+    figure = _figure(4)
+    axes = figure.subplots()
+    targets = list(dict.fromkeys(row.target for row in serving.rows))
+    for target, runtime in dict.fromkeys((row.target, row.runtime) for row in serving.rows):
+        members = [row for row in serving.rows if (row.target, row.runtime) == (target, runtime)]
+        colour = f"C{targets.index(target)}"
+        axes.plot(
+            *zip(*map(position, members), strict=True),
+            _MARKS.get(runtime, "^"),
+            color=colour,
+            markerfacecolor=colour if runtime == "tvm" else "white",
+            label=shortened(target if runtime == "tvm" else f"{target}, {runtime}", _LONGEST_NAME),
+        )
+    _logarithmic(axes.xaxis)
+    axes.set(xlabel="latency (ms)", ylabel="inputs a second", ylim=(0, None))
+    best = {
+        position(row): choice_name(row) for row in (serving.for_latency, serving.for_throughput)
+    }
+    _name_above(axes, [(name, point) for point, name in best.items()])
     _legend(figure)
     return figure
 

@@ -127,7 +127,8 @@ def machine_of(row: SummaryRow) -> str:
     if not (hardware := row.hardware):
         return str(row.cpu or "")
     name, threads = hardware.full_name, row.threads or 1
-    return f"{name}, {threads} threads" if threads > 1 else f"{name}, 1 thread"
+    streams = f"{row.streams} streams of " if row.streams else ""
+    return f"{name}, {streams}{threads} thread{'s' if threads > 1 else ''}"
 
 
 def grouped(rows: Sequence[SummaryRow]) -> list[Group]:

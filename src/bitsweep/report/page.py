@@ -10,10 +10,11 @@ import jinja2
 from bitsweep.report import cells
 from bitsweep.report.answer import answer
 from bitsweep.report.examples import hue_of, rows_with_examples
-from bitsweep.report.figures import figures_of
+from bitsweep.report.figures import figures_of, serving_figure
 from bitsweep.report.findings import findings, memory_bound_share
 from bitsweep.report.groups import Group, grouped, is_same_code, merged, ratio
 from bitsweep.report.history import StoredSweep
+from bitsweep.report.serving import Serving, servings
 from bitsweep.report.step_times import by_rule
 from bitsweep.results.summary import SummaryRow
 from bitsweep.support.files import write_text
@@ -37,6 +38,7 @@ def write_report(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    figures = _write_figures(groups, folder / "figures")
     page = environment.get_template("page.html").render(
         summaries=summaries,
         rows=rows,
@@ -44,7 +46,8 @@ def write_report(
         examples=rows_with_examples(answers),
         examples_template="examples.html",
         hue_of=hue_of,
-        figures=_write_figures(groups, folder / "figures"),
+        figures=figures,
+        servings=_write_servings(servings(answers), folder / "figures", sum(map(len, figures))),
         columns=cells.shown_columns(rows),
         remarks=cells.remarks(rows),
         cells=cells,
@@ -76,8 +79,25 @@ def _write_figures(groups: Sequence[Group], folder: Path) -> list[list[tuple[str
         if (count := sum(map(len, drawn))) >= _MOST_FIGURES:
             break
         drawn.append([])
-        stem = re.sub(r"[^\w.-]+", "_", f"{group.model}-{group.target}-b{group.batch}")[:100]
+        stem = _file_stem(f"{group.model}-{group.target}-b{group.batch}")
         for number, (name, caption, image) in enumerate(figures_of(group), count + 1):
             write_text(folder / f"{number:02}-{stem}-{name}.svg", image.decode())
             drawn[-1].append((caption, base64.b64encode(image).decode()))
     return drawn
+
+
+def _write_servings(
+    servings: Sequence[Serving], folder: Path, earlier_figures: int
+) -> list[tuple[Serving, str, str]]:
+    """Each with its caption and image."""
+    drawn = []
+    for number, serving in enumerate(servings[:_MOST_FIGURES], earlier_figures + 1):
+        caption, image = serving_figure(serving)
+        name = f"{number:02}-{_file_stem(serving.for_latency.model)}-throughput.svg"
+        write_text(folder / name, image.decode())
+        drawn.append((serving, caption, base64.b64encode(image).decode()))
+    return drawn
+
+
+def _file_stem(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)[:100]

@@ -38,7 +38,7 @@ _COLUMNS = (
     *("prefill_tokens_per_second", "decode_tokens_per_second", "top1_low", "top1_high"),
     *("top1_change", "top1_change_low", "top1_change_high", "perplexity"),
     *("judged_by", "checked_by", "revision", "metric", *SCORE_COLUMNS),
-    *("kl_divergence", "top_token_agreement"),
+    *("kl_divergence", "top_token_agreement", "streams"),
 )
 TEXT_COLUMNS = (
     *("model", "target", "precision", "passes", "runtime", "status", "reason", "arithmetic", "cpu"),

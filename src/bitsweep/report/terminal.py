@@ -7,6 +7,7 @@ from rich.console import Console
 from bitsweep.report.answer import Answer
 from bitsweep.report.cells import NAMES, SCORE_COLUMNS, cell, heading, remarks, repeats_the_score
 from bitsweep.report.groups import drift_warning, grouped
+from bitsweep.report.serving import servings
 from bitsweep.results.summary import SummaryRow
 from bitsweep.support.tables import format_table
 from bitsweep.sweep.workflow import paths
@@ -28,7 +29,8 @@ def print_table(rows: Sequence[SummaryRow]) -> None:
     others = (*_METRICS_FIRST, *all_metrics())
     further = [name for name in others if not repeats_the_score(name, rows)]
     scores = ("metric", *SCORE_COLUMNS, *further, *_LANGUAGE)
-    wanted = ("latency_median_ms", "speedup", *scores, "size_mb", "arithmetic")
+    throughput = ["throughput"] if any(row.streams for row in rows) else []
+    wanted = ("latency_median_ms", *throughput, "speedup", *scores, "size_mb", "arithmetic")
     present = (name for name in wanted if any(row.get(name) is not None for row in rows))
     columns = {name: _HEADINGS.get(name, heading(name)) for name in (*_NAMES, *present)}
     texts = ([cell(row, column) for column in columns] for row in rows)
@@ -61,3 +63,5 @@ def print_answers(answers: Sequence[Answer]) -> None:
                 print(text)
             if answer.remedy:
                 print(answer.remedy.text, *filter(None, [answer.remedy.command]), sep="\n  ")
+    for serving in servings(answers):
+        print(f"\n{serving.title}: {' '.join(serving.sentences)}")

@@ -25,9 +25,13 @@ class Verification(Check, Outcome):
 
 
 class Speed(Fields):
-    """`speedup` is against ONNX Runtime on the float model. `disturbed` says what was wrong."""
+    """`speedup` is against ONNX Runtime on the float model. `disturbed` says what was wrong.
+
+    `streams` is set where several ran at once. `throughput` and `speedup` count them all.
+    """
 
     throughput: float | None = None
+    streams: int | None = None
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None

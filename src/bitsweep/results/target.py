@@ -33,6 +33,7 @@ class ProbedTarget(Result):
     settings: Document = {}
     llvm: Llvm = {}
     threads: int = 1
+    streams: int = 1
     cpu_flags: tuple[str, ...] = ()
     cuda: str | None = None
     linker: str = "g++"

@@ -2,11 +2,15 @@
 
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel
+
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 class Hardware(BaseModel, frozen=True):
@@ -64,11 +68,28 @@ def why_not_runnable(required_flags: Iterable[str]) -> str | None:
 @cache
 def physical_cores() -> int:
     """The physical cores that this process may use, within its container's CPU quota."""
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    return max(min([len(cores), *_cpu_quotas()]), 1)
+    return max(min([len(_allowed_cores()), *_cpu_quotas()]), 1)
+
+
+def core_groups(count: int, threads: int) -> list[set[int]]:
+    """The CPUs for each of so many pools of threads. They share all if the cores are too few."""
+    cores = _allowed_cores()
+    if count * threads > len(cores):
+        return [set().union(*cores)] * count
+    starts = [len(cores) * group // count for group in range(count + 1)]
+    return [set().union(*cores[first:end]) for first, end in pairwise(starts)]
+
+
+def _allowed_cores() -> list[set[int]]:
+    """Each one's CPUs. Those of one NUMA node are together, and so are those of one cache."""
+    cores = defaultdict(set)
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = _CPUS / f"cpu{cpu}"
+        nodes = tuple(node.name for node in folder.glob("node*"))
+        cache_users = _text_if_any(folder / "cache/index3/shared_cpu_list")
+        siblings = _text_if_any(folder / "topology/thread_siblings_list") or str(cpu)
+        cores[nodes, cache_users, siblings].add(cpu)
+    return [cores[place] for place in sorted(cores, key=lambda place: place[:2])]
 
 
 def _cpu_quotas() -> Iterator[int]:
@@ -83,17 +104,18 @@ def _cpu_quotas() -> Iterator[int]:
 
 def _cpu_cgroups() -> Iterator[Path]:
     """This process's groups and those above them, as far as they are mounted."""
-    own = {}
+    groups = {}
     for line in _text_if_any(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
     for line in _text_if_any(Path("/proc/self/mountinfo")).splitlines():
         root, mount_point = line.split()[3:5]
         kind, *_, options = line.partition(" - ")[2].split()
-        if kind in own and (kind == "cgroup2" or "cpu" in options.split(",")):
+        if kind in groups and (kind == "cgroup2" or "cpu" in options.split(",")):
             # A container may see only its own part of the tree.
-            parts = own[kind].relative_to(root).parts if own[kind].is_relative_to(root) else ()
+            path = groups[kind]
+            parts = path.relative_to(root).parts if path.is_relative_to(root) else ()
             yield from (Path(mount_point).joinpath(*parts[:n]) for n in range(len(parts) + 1))
 
 

@@ -136,12 +136,16 @@ def _require_chosen_files(config: Config, errors: Mapping[str, ConfigError]) -> 
 
 def _require_threads(composed: Composed) -> None:
     chosen = composed.config.targets
-    asked = {
-        f"config/target/{n}.yaml: ": t.threads for n, t in composed.targets.items() if n in chosen
-    }
-    for where, threads in {"": composed.config.threads, **asked}.items():
+    asked = {"threads": composed.config.threads}
+    for name, target in composed.targets.items():
+        if name in chosen:
+            asked[f"config/target/{name}.yaml: threads"] = target.threads
+            if target.streams != "auto":
+                total = target.streams * (target.threads or composed.config.threads or 1)
+                asked[f"config/target/{name}.yaml: streams times threads"] = total
+    for where, threads in asked.items():
         if threads and threads > MOST_THREADS:
-            raise ConfigError(f"{where}threads: {threads} passes the limit of {MOST_THREADS:,}.")
+            raise ConfigError(f"{where}: {threads} passes the limit of {MOST_THREADS:,}.")
 
 
 def _require_size(config: Config) -> None:
