@@ -64,6 +64,14 @@ def test_the_entries_share_their_weights_and_each_state_keeps_its_own_total(tmp_
         np.testing.assert_array_equal(result, (rows[3] + absorbed @ WEIGHTS) @ WEIGHTS)
 
 
+def test_what_tvm_lowers_is_recorded_in_every_entry_and_only_mains_work_is_counted():
+    build_library(accumulator(), context := context_of(passes="O0"))
+    products = [x.multiply_adds for x in context.implementations if x.operator.startswith("matmul")]
+    assert products == [32 * 32, 0]
+    store = context.work["store"]
+    assert store.tensors == "float32[1, 32], float32[1, 32]" and store.reason and not store.calls
+
+
 def test_two_entries_must_agree_on_a_states_type():
     module = accumulator()
     total = relax.Var("total", relax.TensorType([2], "float32"))

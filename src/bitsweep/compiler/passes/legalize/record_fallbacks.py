@@ -13,20 +13,22 @@ from bitsweep.compiler.ir.constants import is_constant
 from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name
 from bitsweep.compiler.passes.select.select_kernels import pattern_for
 from bitsweep.formats import label_of
+from bitsweep.program.entries import entries_of
 from bitsweep.results.compilation import Implementation
+
+_TIR_CALLS = "call_tir", "call_tir_inplace"
 
 
 def record_fallbacks(context: Context) -> tvm.transform.Pass:
     schedule = "generic schedule" if "schedule_generic" in context.passes else "no schedule"
     schedule = "its GPU schedule" if context.backend.required_schedule() else schedule
 
-    def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        graph = Graph(module)
+    def record_entry(module: tvm.IRModule, graph: Graph) -> None:
         for var, call in graph.calls():
             name = op_name(call)
             if Attention.match(call):
                 continue
-            if name == "call_tir":
+            if name in _TIR_CALLS:
                 if module[call.args[0]].attrs.get("tirx.is_scheduled"):
                     continue
                 name = call.args[0].name_hint
@@ -38,10 +40,17 @@ def record_fallbacks(context: Context) -> tvm.transform.Pass:
             described = Implementation(
                 f"{name} {graph.ranges.shape(call)}", f"TVM's lowering, {schedule}", reason
             )
-            context.implementations.append(with_arithmetic(described, call, graph))
+            # The shares of the arithmetic are of what is timed.
+            if graph.is_main:
+                described = with_arithmetic(described, call, graph)
+            context.implementations.append(described)
             context.fallbacks[var] = [
                 Fallback(name.rpartition(".")[2], reason, multiply_adds_of(call, graph) > 0)
             ]
+
+    def record(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        for entry in entries_of(module):
+            record_entry(module, Graph(module, entry))
         return module
 
     return tvm.transform.module_pass(record, opt_level=0, name="RecordFallbacks")
@@ -55,7 +64,7 @@ def trace_fallbacks(context: Context) -> tvm.transform.Pass:
         for name, function in module.functions_items():
             if isinstance(function, relax.Function):
                 calls = [
-                    pair for pair in Graph(module, name).calls() if op_name(pair[1]) == "call_tir"
+                    pair for pair in Graph(module, name).calls() if op_name(pair[1]) in _TIR_CALLS
                 ]
                 for var, call in calls:
                     if var in known:
@@ -63,7 +72,7 @@ def trace_fallbacks(context: Context) -> tvm.transform.Pass:
                 if function.attrs.get("Primitive"):
                     callees = (call.args[0].name_hint for _, call in calls)
                     known[name.name_hint] = [
-                        each for callee in callees for each in known.get(callee, ())
+                        fallback for callee in callees for fallback in known.get(callee, ())
                     ]
         return module
 

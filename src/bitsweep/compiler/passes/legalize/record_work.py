@@ -1,6 +1,5 @@
-"""Counts the work of each function that TVM lowered, and every function's calls."""
+"""Counts the work of each function that TVM lowered, and describes all that an entry calls."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -12,6 +11,7 @@ from tvm_ffi import structural_hash
 
 from bitsweep.compiler.context import Context, Fallback
 from bitsweep.compiler.ir import graph
+from bitsweep.program.entries import entries_of
 from bitsweep.results.compilation import Work
 
 
@@ -21,10 +21,13 @@ def record_work(context: Context) -> tvm.transform.Pass:
             context.work[name.name_hint] = _generic_work(
                 function, context.fallbacks.get(name.name_hint, [])
             )
-        calls_of: dict[GlobalVar, list[Call]] = defaultdict(list)
-        for _, call in graph.Graph(module).calls():
-            if graph.op_name(call) == "call_tir":
-                calls_of[call.args[0]].append(call)
+        calls_of: dict[GlobalVar, list[Call]] = {}
+        for entry in entries_of(module):
+            for _, call in graph.Graph(module, entry).calls():
+                if graph.op_name(call) in ("call_tir", "call_tir_inplace"):
+                    calls = calls_of.setdefault(call.args[0], [])
+                    if entry == "main":
+                        calls.append(call)
         for name, calls in calls_of.items():
             work = context.work.get(name.name_hint, Work("a user's pass", kind="user"))
             types = graph.parameter_types(module[name])
@@ -41,19 +44,24 @@ def record_work(context: Context) -> tvm.transform.Pass:
 
 def _repeats(calls: list[Call]) -> int:
     def weights(call: Call) -> int:
-        constants = [each for each in call.args[1].fields if isinstance(each, GenericConst)]
+        constants = [value for value in call.args[1].fields if isinstance(value, GenericConst)]
         return int(structural_hash(constants))
 
     return len(calls) - len(set(map(weights, calls))) if calls[1:] else 0
 
 
 def _generic_work(function: tirx.PrimFunc, fallbacks: Sequence[Fallback]) -> Work:
-    how, operators = "TVM's lowering", tuple(each.operator for each in fallbacks)
-    reason = "; ".join(dict.fromkeys(each.reason for each in fallbacks if each.reason))
-    multiplies = any(each.multiplies for each in fallbacks)
+    method, operators = "TVM's lowering", tuple(fallback.operator for fallback in fallbacks)
+    reason = "; ".join(dict.fromkeys(fallback.reason for fallback in fallbacks if fallback.reason))
+    multiplies = any(fallback.multiplies for fallback in fallbacks)
     converts = not multiplies and not {"quantize", "dequantize"}.isdisjoint(operators)
     work = Work(
-        how, kind="generic", operators=operators, algorithm=how, reason=reason, converts=converts
+        method,
+        kind="generic",
+        operators=operators,
+        algorithm=method,
+        reason=reason,
+        converts=converts,
     )
     if (tensors := graph.parameter_types(function)) is None:
         return work
