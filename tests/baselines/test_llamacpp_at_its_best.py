@@ -72,6 +72,18 @@ def test_a_text_that_outgrows_its_context_goes_on(network, floats):
     assert runner.capacity == ORIGINAL_POSITIONS
 
 
+def test_a_batch_decodes_as_many_sequences_at_once_and_they_outgrow_it_together(network, floats):
+    generation, positions = generation_of(LlamaCpp(floats, 1, 3), None), [4, 255, 30]
+    expected = network(torch.tensor(TOKENS[:3, :259])).logits.numpy()
+    for sequence, position in enumerate(positions):
+        generation.prefill(TOKENS[sequence, :position], sequence)
+    for sequences in ((0, 1, 2), (1, 2), (0, 1, 2)):
+        tokens = {sequence: TOKENS[sequence, positions[sequence]] for sequence in sequences}
+        for sequence, got in generation.decode_batch(tokens).items():
+            assert relative_error([got], [expected[sequence, positions[sequence]]]) < 0.01
+            positions[sequence] += 1
+
+
 def test_the_matrix_has_the_mean_square_of_each_layers_inputs(network, floats):
     block, expected = network.model.layers[0], {}
     layers = {

@@ -29,9 +29,9 @@ def generates(artifact: Artifact) -> bool:
 
 
 def generation_of(library: Any, decoder: Decoder | None) -> Generation:
-    if decoder:
-        return Generation(library.extender(decoder), decoder.positions, decoder.sequences)
-    return Generation(library.extender(decoder), library.positions)
+    """A baseline has no `decoder`, and knows its own limits."""
+    limits = decoder or library
+    return Generation(library.extender(decoder), limits.positions, limits.sequences)
 
 
 def last_logits(generation: Generation, tokens: np.ndarray) -> np.ndarray:

@@ -86,9 +86,11 @@ void bridge_unload(llama_model* model) { llama_model_free(model); }
 int bridge_most_positions(const llama_model* model) { return llama_model_n_ctx_train(model); }
 int bridge_vocabulary(const llama_model* model) { return llama_vocab_n_tokens(llama_model_get_vocab(model)); }
 
-llama_context* bridge_open(llama_model* model, int threads, int positions, int flash_attention, Observer observer) {
+llama_context* bridge_open(llama_model* model, int threads, int positions, int sequences, int flash_attention,
+                           Observer observer) {
   llama_context_params how = llama_context_default_params();
-  how.n_ctx = how.n_batch = positions;
+  how.n_ctx = how.n_batch = positions * sequences;
+  how.n_seq_max = sequences;
   how.n_threads = how.n_threads_batch = threads;
   how.flash_attn_type = static_cast<llama_flash_attn_type>(flash_attention);
   if (observer) how.cb_eval = Observe, how.cb_eval_user_data = reinterpret_cast<void*>(observer);
@@ -96,14 +98,16 @@ llama_context* bridge_open(llama_model* model, int threads, int positions, int f
 }
 void bridge_close(llama_context* context) { llama_free(context); }
 
-// Forgets the tokens from `first` on, reads these there, and gives the last `rows` of their logits.
-int bridge_extend(llama_context* context, const int* tokens, int count, int first, int rows, float* logits) {
-  llama_memory_seq_rm(llama_get_memory(context), 0, first, -1);
+// Each token has its sequence and position, and replaces what that sequence holds from there on.
+// Gives the last `rows` of their logits.
+int bridge_extend(llama_context* context, const int* tokens, const int* sequences, const int* positions, int count,
+                  int rows, float* logits) {
   llama_batch batch = llama_batch_init(count, 0, 1);
   batch.n_tokens = count;
   for (int i = 0; i < count; ++i) {
-    batch.token[i] = tokens[i], batch.pos[i] = first + i, batch.logits[i] = i >= count - rows;
-    batch.n_seq_id[i] = 1, batch.seq_id[i][0] = 0;
+    if (!i || sequences[i] != sequences[i - 1]) llama_memory_seq_rm(llama_get_memory(context), sequences[i], positions[i], -1);
+    batch.token[i] = tokens[i], batch.pos[i] = positions[i], batch.logits[i] = i >= count - rows;
+    batch.n_seq_id[i] = 1, batch.seq_id[i][0] = sequences[i];
   }
   const int status = llama_decode(context, batch);
   llama_batch_free(batch);
