@@ -136,13 +136,14 @@ def _bilinear_as_opencv(image: Image.Image, where: Placement) -> Image.Image:
         return before, after, weights[:, None]
 
     (left, right, across), (top, bottom, down) = taps(0), taps(1)
-    pixels, down = np.asarray(image), down[..., None]
-    upper, lower = (
-        (rows[:, left] * (_ONE - across) + rows[:, right] * across) >> 4
-        for rows in (pixels[top], pixels[bottom])
-    )
+    needed, rows = np.unique(np.stack([top, bottom]), return_inverse=True)
+    pixels = np.asarray(image)[needed]
+    # With the channels side by side in a row, numpy's inner loops are long.
+    across = np.repeat(across, pixels.shape[2])
+    first, second = (pixels.take(taken, axis=1).reshape(len(needed), -1) for taken in (left, right))
+    upper, lower = ((first * (_ONE - across) + second * across) >> 4)[rows.reshape(2, -1)]
     blend = ((upper * (_ONE - down)) >> 16) + ((lower * down) >> 16)
-    return Image.fromarray(((blend + 2) >> 2).astype(np.uint8))
+    return Image.fromarray(((blend + 2) >> 2).astype(np.uint8).reshape(len(top), len(left), -1))
 
 
 def _bicubic_as_opencv(image: Image.Image, where: Placement) -> Image.Image:

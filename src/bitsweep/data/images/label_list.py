@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from itertools import chain, dropwhile
 
 from bitsweep.data.images.classes import WNID, index_of, require_index
@@ -106,6 +107,7 @@ def _devkit_wnids(listing: Listing, ground_truth: Entry) -> dict[str, str]:
         raise BitsweepError(f"{meta.name} is not the devkit's. Fetch it again.") from error
 
 
+@lru_cache(1)
 def _rows(listing: Listing, file: Entry) -> list[LabelRow]:
     """Without titles and totals. A label is a class index, a wnid, empty, or else unusable."""
     keys = {key_of(image.name) for image in listing.images}

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from bitsweep.data.images.image_set import Entry
@@ -24,7 +25,7 @@ _NO_IMAGES_INSIDE = ("Annotations", "ImageSets")
 """Kaggle's ImageSets holds a val.txt of running numbers, which are no labels."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Listing:
     """`unread` names the folders and archives that were not looked into."""
 
@@ -36,11 +37,11 @@ class Listing:
         return name.removeprefix(f"{self.root}/")
 
     def ending(self, *suffixes: str) -> list[Entry]:
-        return [entry for entry in self.files if entry.name.lower().endswith(suffixes)]
+        return [entry for entry, name in self._base_names if name.endswith(suffixes)]
 
-    @property
-    def images(self) -> list[Entry]:
-        return self.ending(*IMAGES)
+    @cached_property
+    def images(self) -> tuple[Entry, ...]:
+        return tuple(self.ending(*IMAGES))
 
     @property
     def tables(self) -> list[Entry]:
@@ -48,8 +49,12 @@ class Listing:
 
     def named(self, *names: str) -> Entry | None:
         """The file nearest to the root with one of these lower-case names."""
-        found = (entry for entry in self.files if entry.base_name.lower() in names)
+        found = (entry for entry, name in self._base_names if name in names)
         return min(found, key=lambda entry: entry.name.count("/"), default=None)
+
+    @cached_property
+    def _base_names(self) -> list[tuple[Entry, str]]:
+        return [(entry, entry.base_name.lower()) for entry in self.files]
 
     def with_neighbours(self) -> Listing:
         """Label files often lie beside the images' folder or archive, not in it."""
