@@ -30,7 +30,8 @@ class ForeignLoad:
 
 def _foreign_seconds() -> float:
     """The time that our CPUs have spent on anything but this process and its workers."""
-    allowed, own = os.sched_getaffinity(0), psutil.Process()
-    cpus = (each for index, each in enumerate(psutil.cpu_times(percpu=True)) if index in allowed)
-    busy = sum(each.user + each.nice + each.system + each.steal for each in cpus)
-    return float(busy - sum(sum(each.cpu_times()[:2]) for each in (own, *own.children())))
+    allowed, process = os.sched_getaffinity(0), psutil.Process()
+    cpus = (cpu for index, cpu in enumerate(psutil.cpu_times(percpu=True)) if index in allowed)
+    busy = sum(cpu.user + cpu.nice + cpu.system + cpu.steal for cpu in cpus)
+    ours = sum(sum(member.cpu_times()[:2]) for member in (process, *process.children()))
+    return float(busy - ours)

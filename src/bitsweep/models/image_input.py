@@ -52,17 +52,20 @@ def preprocessing_of(model: ModelInfo, overrides: Mapping[str, Any]) -> Preproce
     return Preprocessing(**(model.preprocessing or usual).model_dump() | stated)
 
 
-def placement(size: tuple[int, int], tensor: TensorInfo, how: Preprocessing) -> Placement:
+def placement(size: tuple[int, int], tensor: TensorInfo, preprocessing: Preprocessing) -> Placement:
     """Of an image with this width and height."""
-    width, height = frame = input_size(tensor, how)
-    if how.crop_mode != "letterbox":
-        x, y = _resized(size, (height, width), how)
-        offset = -_offset(x - width, how), -_offset(y - height, how)
+    width, height = frame = input_size(tensor, preprocessing)
+    if preprocessing.crop_mode != "letterbox":
+        x, y = _resized(size, (height, width), preprocessing)
+        offset = -_offset(x - width, preprocessing), -_offset(y - height, preprocessing)
         return Placement(size, frame, (x, y), (x / size[0], y / size[1]), offset)
     # Detectors' own code maps boxes back by this one ratio, however the sides were rounded.
     ratio = min(width / size[0], height / size[1])
-    x, y = (max((int if how.resize_rounding == "down" else round)(n * ratio), 1) for n in size)
-    offset = ((width - x) // 2, (height - y) // 2) if how.pad_position == "center" else (0, 0)
+    rounded = int if preprocessing.resize_rounding == "down" else round
+    x, y = (max(rounded(side * ratio), 1) for side in size)
+    offset = (
+        ((width - x) // 2, (height - y) // 2) if preprocessing.pad_position == "center" else (0, 0)
+    )
     return Placement(size, frame, (x, y), (ratio, ratio), offset)
 
 
@@ -98,28 +101,28 @@ def normalized(pixels: np.ndarray, tensor: TensorInfo, preprocessing: Preprocess
     return values.astype(tensor.dtype, copy=False)
 
 
-def input_size(tensor: TensorInfo, how: Preprocessing) -> tuple[int, int]:
+def input_size(tensor: TensorInfo, preprocessing: Preprocessing) -> tuple[int, int]:
     """Its width and height."""
-    is_first = tensor.image_layout(how.layout) == "nchw"
+    is_first = tensor.image_layout(preprocessing.layout) == "nchw"
     height, width = tensor.shape[2:] if is_first else tensor.shape[1:3]
     return width, height
 
 
-def _placed(image: Image.Image, where: Placement, how: Preprocessing) -> Image.Image:
-    is_letterbox = how.crop_mode == "letterbox"
-    antialias = not is_letterbox if how.antialias is None else how.antialias
+def _placed(image: Image.Image, where: Placement, preprocessing: Preprocessing) -> Image.Image:
+    is_letterbox = preprocessing.crop_mode == "letterbox"
+    antialias = not is_letterbox if preprocessing.antialias is None else preprocessing.antialias
     x0, y0, x1, y1 = kept = where.kept
-    method = Image.Resampling[how.interpolation.upper()]
-    if how.interpolation == "bilinear" and not antialias:
+    method = Image.Resampling[preprocessing.interpolation.upper()]
+    if preprocessing.interpolation == "bilinear" and not antialias:
         part = _bilinear_as_opencv(image, where)
-    elif how.interpolation == "bicubic" and not antialias:
+    elif preprocessing.interpolation == "bicubic" and not antialias:
         part = _bicubic_as_opencv(image, where)
     elif math.prod(where.resized) <= _THIN * math.prod(where.input_size):
         part = image.resize(where.resized, method).crop(kept)
     else:
         box = np.multiply(kept, image.size * 2) / (where.resized * 2)
         part = image.resize((x1 - x0, y1 - y0), method, tuple(box))
-    canvas = Image.new("RGB", where.input_size, (how.pad_value * is_letterbox,) * 3)
+    canvas = Image.new("RGB", where.input_size, (preprocessing.pad_value * is_letterbox,) * 3)
     canvas.paste(part, (x0 + where.offset[0], y0 + where.offset[1]))
     return canvas
 
@@ -162,9 +165,13 @@ def _bicubic_as_opencv(image: Image.Image, where: Placement) -> Image.Image:
     return Image.fromarray(np.clip(pixels.round(), 0, 255).astype(np.uint8))
 
 
-def _offset(spare: int, how: Preprocessing) -> int:
+def _offset(spare: int, preprocessing: Preprocessing) -> int:
     """A negative one pads with black, and every library rounds that towards zero."""
-    return round(spare / 2) if spare > 0 and how.crop_rounding == "nearest" else int(spare / 2)
+    return (
+        round(spare / 2)
+        if spare > 0 and preprocessing.crop_rounding == "nearest"
+        else int(spare / 2)
+    )
 
 
 def _resized(
