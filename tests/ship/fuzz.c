@@ -13,7 +13,7 @@ static int is_upper;
 typedef struct { char *mapping, *data; size_t mapped; } Fenced;
 
 static Fenced fenced(size_t bytes) {
-  bytes = rounded_up(bytes);
+  bytes = rounded_up(bytes, ALIGNMENT);
   const size_t inner = bytes + -bytes % getpagesize(), mapped = inner + 2 * FENCE;
   char *mapping = mmap(NULL, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   assert(mapping != MAP_FAILED && !mprotect(mapping + FENCE, inner, PROT_READ | PROT_WRITE));
