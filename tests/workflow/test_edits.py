@@ -52,13 +52,13 @@ class Project:
     def write_classes(self, names):
         (self.root / "names.txt").write_text("\n".join(names))
 
-    def write_task(self, task):
+    def write_task(self, task, preprocessing="{}"):
         files = f"source: {self.root}/net.onnx\ndata: {self.root}/images"
-        self.write("model/net", f"{files}\ntask: {task}")
+        self.write("model/net", f"{files}\ntask: {task}\npreprocessing: {preprocessing}")
 
-    def state_classes(self, names):
+    def state_classes(self, names, preprocessing="{}"):
         self.write_classes(names)
-        self.write_task(f"{{name: classification, classes: {self.root}/names.txt}}")
+        self.write_task(f"{{name: classification, classes: {self.root}/names.txt}}", preprocessing)
 
 
 def outcome(folder):
@@ -76,6 +76,10 @@ def two_files(project):
     project.write_labels(["dog", "ant", "cat"])
 
 
+def preprocessing(project):
+    project.state_classes(["bird", "dog", "cat"], "{channel_order: bgr}")
+
+
 def two_settings(project):
     project.write_classes(["cat", "bird", "dog"])
     project.write("pass_list/mine", "base: O2")
@@ -89,12 +93,12 @@ FILES = {
 }
 SETTINGS = {
     "task": lambda project: project.state_classes(["dog", "bird", "cat"]),
-    "classes": lambda project: project.write_classes(["bird", "dog", "cat"]),
+    "classes and preprocessing": preprocessing,
     "classes and pass list": two_settings,
     "pass list": lambda project: project.write("pass_list/mine", "base: O3\nremove: plan_memory"),
     "precision": lambda project: project.write("precision/mine", INT8),
 }
-ONLY_DESCRIBED = {"task", "classes"}
+ONLY_DESCRIBED = {"task", "classes and preprocessing"}
 
 
 # A quantized row is compiled again for any new calibration, which would hide a stale task.
