@@ -112,7 +112,13 @@ class Backend(ABC):
         """The first is the rule's, and the tuner measures the next few."""
         names = self._algorithms_for(kernel.op)
         allowed = (name for name in names if self.algorithms[name].needs_pass in (None, *passes))
-        return _choices(self, kernel, tuple(allowed))
+        offering = []
+        for algorithm in map(self.algorithm, allowed):
+            if _offers(algorithm, kernel):
+                if algorithm.is_exclusive:
+                    return tuple(choice for _, choice in _offers(algorithm, kernel))
+                offering.append(algorithm)
+        return _in_trial_order(self, kernel, tuple(offering))
 
     def refusal(self, op: Operator | PlainOperator) -> str | None:
         """Why its algorithms for an operator all refuse it, whatever the tensors' sizes."""
@@ -155,13 +161,13 @@ def _function(algorithm: Algorithm, signature: Signature, choice: Choice) -> tir
 
 
 @cache
-def _choices(
-    backend: Backend, kernel: Kernel | PlainKernel, names: tuple[str, ...]
+def _offers(algorithm: Algorithm, kernel: Kernel | PlainKernel) -> tuple[Ranked[Choice], ...]:
+    return tuple(algorithm.choices(kernel))
+
+
+@cache
+def _in_trial_order(
+    backend: Backend, kernel: Kernel | PlainKernel, algorithms: tuple[Algorithm, ...]
 ) -> tuple[Choice, ...]:
-    options: list[Ranked[Choice]] = []
-    for algorithm in map(backend.algorithm, names):
-        offered = list(algorithm.choices(kernel))
-        if offered and algorithm.is_exclusive:
-            return tuple(choice for _, choice in offered)
-        options += offered
+    options = (option for algorithm in algorithms for option in _offers(algorithm, kernel))
     return backend.trial_order(sorted(options, key=lambda option: option[0]))
