@@ -1,4 +1,4 @@
-"""Models whose weights pass what one ONNX file holds. Their large tensors stay on disk.
+"""Models whose large tensors stay on disk, as they must where they pass what one ONNX file holds.
 
 In memory such a tensor names its file by an absolute path.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
+from typing import IO, TypeVar
 
 import numpy as np
 import onnx
@@ -20,6 +21,15 @@ from bitsweep.support.files import atomically
 MOST_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - 2**26
 FEWEST_EXTERNAL_VALUES = 2**16
 _PAGE = 2**16
+_GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])
+"""In protobuf, it announces the graph's length, and then its bytes."""
+_LENGTH_BYTES = 5
+_Proto = TypeVar("_Proto", onnx.ModelProto, onnx.GraphProto)
+
+
+def without_field(message: _Proto, name: str) -> _Proto:
+    """A copy that never touches that field, as copying weights takes long."""
+    return type(message)(**{x.name: value for x, value in message.ListFields() if x.name != name})
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
@@ -86,10 +96,13 @@ def array_in(tensor: onnx.TensorProto) -> np.ndarray:
     return numpy_helper.to_array(_inline(copy))
 
 
-def attach_weights(model: onnx.ModelProto, folder: Path) -> None:
-    """Loads those of a model that was read without them, but for a large one's large tensors."""
+def attach_weights(model: onnx.ModelProto, folder: Path, mapped: bool = False) -> None:
+    """Loads the weights of a model that was read without them.
+
+    Its large tensors stay on disk if it is large, or if they are to be `mapped`.
+    """
     kept = []
-    for tensor in on_disk(model) if is_large(model) else ():
+    for tensor in on_disk(model) if mapped or is_large(model) else ():
         if prod(tensor.dims) >= FEWEST_EXTERNAL_VALUES:
             path = (folder / ExternalDataInfo(tensor).location).resolve()
             if not path.is_relative_to(folder.resolve()):
@@ -103,9 +116,9 @@ def attach_weights(model: onnx.ModelProto, folder: Path) -> None:
         tensor.data_location = onnx.TensorProto.EXTERNAL
 
 
-def load_model(path: Path) -> onnx.ModelProto:
+def load_model(path: Path, mapped: bool = False) -> onnx.ModelProto:
     model = onnx.load(path, load_external_data=False)
-    attach_weights(model, path.parent)
+    attach_weights(model, path.parent, mapped)
     return model
 
 
@@ -114,11 +127,29 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
     data = path.with_name(f"{path.name}.data").resolve()
     if is_large(model):
         move_to_disk(model, data)
-    else:
-        list(map(_inline, on_disk(model)))
-        data.unlink(missing_ok=True)
-    with atomically(path) as partial, _relative(model):
-        partial.write_bytes(model.SerializeToString())
+        with atomically(path) as partial, _relative(model):
+            partial.write_bytes(model.SerializeToString())
+        return
+    with atomically(path) as partial, partial.open("wb") as file:
+        _write_by_tensors(model, file)
+    data.unlink(missing_ok=True)
+
+
+def _write_by_tensors(model: onnx.ModelProto, file: IO[bytes]) -> None:
+    """Serializing all of it at once would take three more copies of its weights."""
+    file.write(without_field(model, "graph").SerializeToString() + _GRAPH_TAG)
+    start = file.seek(_LENGTH_BYTES, os.SEEK_CUR)
+    file.write(without_field(model.graph, "initializer").SerializeToString())
+    for tensor in model.graph.initializer:
+        piece = onnx.GraphProto(initializer=[tensor])
+        if uses_external_data(tensor):
+            _inline(piece.initializer[0])
+        file.write(piece.SerializeToString())
+    length = file.tell() - start
+    # A varint has seven bits in each byte, and the eighth says that another follows.
+    *lower, highest = (length >> 7 * place & 0x7F for place in range(_LENGTH_BYTES))
+    file.seek(start - _LENGTH_BYTES)
+    file.write(bytes([*(bits | 0x80 for bits in lower), highest]))
 
 
 def move_to_disk(model: onnx.ModelProto, path: Path) -> None:
@@ -158,7 +189,10 @@ def serialized(model: onnx.ModelProto) -> tuple[bytes, Path | None]:
 
 @contextmanager
 def as_inputs(model: onnx.ModelProto) -> Iterator[list[onnx.ModelProto]]:
-    """Hides the tensors on disk from a rewrite, whose result replaces the model in the list."""
+    """Hides a large model's tensors on disk from a rewrite, whose result goes in the list."""
+    if not is_large(model):
+        yield [model]
+        return
     hidden = onnx.GraphProto(initializer=on_disk(model)).initializer
     for index in reversed(range(len(model.graph.initializer))):
         if uses_external_data(model.graph.initializer[index]):

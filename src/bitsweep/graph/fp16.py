@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.onnx_file import real_inputs
 from bitsweep.graph.reading import FreshNames, nested_graphs
 from bitsweep.support.errors import BitsweepError
@@ -64,7 +65,7 @@ def _widen(graph: onnx.GraphProto, renamed: dict[str, str], is_inner: bool) -> N
     attributes = [attribute for node in graph.node for attribute in node.attribute]
     for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
         if tensor.data_type in HALVES:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
+            values = array_in(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     for attribute in filter(_names_half, attributes):
         attribute.i = TensorProto.FLOAT

@@ -1,6 +1,7 @@
 """One opset, fixed shapes but for the batch and any ranges, and constants and batch norm folded."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import onnx
 
@@ -16,6 +17,7 @@ from bitsweep.graph.rewrites.pooling import name_global_pooling
 from bitsweep.graph.rewrites.recurrent import state_steps, step_counts
 from bitsweep.graph.rewrites.removed_operators import rewrite_removed_operators
 from bitsweep.graph.rewrites.resize_axes import scale_every_axis
+from bitsweep.graph.rewriting import rules_by_operator
 from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
@@ -113,10 +115,13 @@ def _optimize(model: onnx.ModelProto) -> onnx.ModelProto:
 
     _drop_absent_last_inputs(model.graph)
     whole = ir.serde.deserialize_model(model)
-    optimizer.optimize_ir(whole, num_iterations=8, should_fold=lambda _: False)
+    with rules_by_operator():
+        optimizer.optimize_ir(whole, num_iterations=8, should_fold=lambda _: False)
     # Where it makes one Split of two Slices, that may come after a reader.
     whole.graph.sort()
-    return onnx.shape_inference.infer_shapes(ir.serde.serialize_model(whole), data_prop=True)
+    result: onnx.ModelProto = ir.serde.serialize_model(whole)
+    onnx_file.edit_structure(result, partial(onnx.shape_inference.infer_shapes, data_prop=True))
+    return result
 
 
 def _drop_absent_last_inputs(graph: onnx.GraphProto) -> None:

@@ -1,13 +1,13 @@
 """Opening a user's ONNX file, and what can be told about it without running it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from bitsweep.graph.external import attach_weights
+from bitsweep.graph.external import attach_weights, without_field
 from bitsweep.graph.reading import attribute, nested_nodes, origin
 from bitsweep.support.errors import BitsweepError
 
@@ -90,22 +90,40 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
 
 def tensor_types(model: onnx.ModelProto) -> TensorTypes:
     """Each tensor's element type and shape, as far as they can be inferred."""
-    source = model.graph
-    light = onnx.GraphProto(name="shapes", node=source.node, input=source.input)
-    types = {}
-    for tensor in source.initializer:
-        types[tensor.name] = tensor.data_type, [*tensor.dims]
-        # Only small constants can be shapes, and copying the others would take long.
-        if prod(tensor.dims) <= LARGEST_SHAPE_TENSOR:
-            light.initializer.append(tensor)
-        else:
-            light.input.append(onnx.helper.make_tensor_value_info(tensor.name, *types[tensor.name]))
-    shell = onnx.helper.make_model(
-        light, opset_imports=model.opset_import, ir_version=model.ir_version
-    )
-    inferred = onnx.shape_inference.infer_shapes(shell, data_prop=True).graph
+    types: TensorTypes = {x.name: (x.data_type, [*x.dims]) for x in model.graph.initializer}
+    structure = _without_weights(model)
+    del structure.graph.output[:], structure.graph.value_info[:], structure.functions[:]
+    inferred = onnx.shape_inference.infer_shapes(structure, data_prop=True).graph
     values = (*inferred.input, *inferred.value_info)
     return {**types, **{v.name: (v.type.tensor_type.elem_type, declared_shape(v)) for v in values}}
+
+
+def edit_structure(
+    model: onnx.ModelProto, edit: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> None:
+    """Applies one of ONNX's own functions in place. It is given no weights, which it would copy."""
+    edited, graph = edit(_without_weights(model)), model.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    graph.initializer.extend(x for x in edited.graph.initializer if x.name not in stored)
+    for field in ("node", "output", "value_info"):
+        graph.ClearField(field)
+        getattr(graph, field).extend(getattr(edited.graph, field))
+    del model.opset_import[:]
+    model.opset_import.extend(edited.opset_import)
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """They become inputs. Only small constants can be shapes, and those stay."""
+    structure = without_field(model, "graph")
+    structure.graph.CopyFrom(without_field(model.graph, "initializer"))
+    listed = {value.name for value in model.graph.input}
+    for tensor in model.graph.initializer:
+        if prod(tensor.dims) <= LARGEST_SHAPE_TENSOR:
+            structure.graph.initializer.append(tensor)
+        elif tensor.name not in listed:
+            value = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            structure.graph.input.append(value)
+    return structure
 
 
 def is_batch_inside(value: onnx.ValueInfoProto) -> bool:

@@ -5,7 +5,7 @@ import onnx.inliner
 import onnx.version_converter
 from onnx_ir import Value
 
-from bitsweep.graph.onnx_file import MICROSOFT, default_opset
+from bitsweep.graph.onnx_file import MICROSOFT, default_opset, edit_structure
 from bitsweep.graph.reading import nested_graphs, nested_nodes
 from bitsweep.graph.rewrites.attention import rewrite_attention
 from bitsweep.graph.rewriting import Match, rewrite
@@ -52,7 +52,7 @@ def convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
             model = onnx.inliner.inline_selected_functions(
                 _typed(model), sorted(newer), False, True
             )
-        model = onnx.version_converter.convert_version(model, opset)
+        edit_structure(model, lambda bare: onnx.version_converter.convert_version(bare, opset))
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise BitsweepError(
             f"The model cannot be converted from opset {present} to {opset} "

@@ -4,9 +4,11 @@ A rule is given a `Match`. It calls that to add nodes, and returns the new value
 matched node's outputs, or None to keep the node. Nodes that a rule adds are not matched again.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -147,6 +149,26 @@ def rewrite(
         if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
             del graph.initializers[name]
     return ir.serde.serialize_model(whole)
+
+
+@contextmanager
+def rules_by_operator() -> Iterator[None]:
+    """onnxscript then tries a rule only on the operator in which its pattern ends.
+
+    It would try all of them on every node, and search the whole graph each time for one of them.
+    """
+    from onnxscript.rewriter import RewriteRule
+
+    attempt = RewriteRule.try_rewrite
+
+    def try_rewrite(rule: Any, model: Any, graph: Any, node: ir.Node, **options: Any) -> Any:
+        wanted = rule._target_pattern.output_nodes[0].op_identifier()
+        if wanted and wanted[1] != node.op_type:
+            return None
+        return attempt(rule, model, graph, node, **options)
+
+    with patch.object(RewriteRule, "try_rewrite", try_rewrite):
+        yield
 
 
 def _form(node: ir.Node) -> tuple[str, str, int]:

@@ -1,6 +1,7 @@
 """Whether an exported graph gives the outputs of its source."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,18 +36,22 @@ _INTEGER_PRODUCTS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
 
 @dataclass(frozen=True)
 class ExportVerdict:
-    """`error` is the largest relative one. `silent` names the outputs that stayed near zero."""
+    """`error` is the largest relative one. `silent` names the outputs that stayed near zero.
+
+    `shapes` are those of the source's outputs for the first batch.
+    """
 
     error: float
     fault: str | None
     silent: list[str]
+    shapes: list[tuple[int, ...]]
 
 
 def exact_runner(model: onnx.ModelProto) -> Forward:
     return OnnxRuntime(model, threads=1, optimize=False).run
 
 
-def check_export(
+def compare_outputs(
     normal: onnx.ModelProto,
     exported: Forward,
     source: Forward,
@@ -54,14 +59,18 @@ def check_export(
     tolerance: float,
 ) -> ExportVerdict:
     tried, got, want = [], [], []
-    for batch in batches:
-        tried.append(batch)
-        got.append(exported(batch))
-        want.append(source(batch))
-        if sum(array.size for outputs in got for array in outputs) >= _MOST_VALUES:
-            break
-    if len(got[0]) != len(want[0]):
-        return ExportVerdict(np.inf, f"it has {len(got[0])} outputs, not {len(want[0])}", [])
+    with ThreadPoolExecutor(1) as pool:
+        for batch in batches:
+            tried.append(batch)
+            running = pool.submit(exported, batch)
+            # First, so that the error is the source's where neither can run.
+            want.append(source(batch))
+            got.append(running.result())
+            if sum(array.size for outputs in got for array in outputs) >= _MOST_VALUES:
+                break
+    shapes = [array.shape for array in want[0]]
+    if len(got[0]) != len(shapes):
+        return ExportVerdict(np.inf, f"it has {len(got[0])} outputs, not {len(shapes)}", [], shapes)
 
     @cache
     def nearby() -> list[Batch]:
@@ -74,11 +83,13 @@ def check_export(
             faults.append(f"output {value.name!r} {fault}")
         if theirs[index].dtype.kind == "f" and is_silent(theirs[index]):
             silent.append(value.name)
-    return ExportVerdict(relative_error(ours, theirs), next(iter(faults), None), silent)
+    return ExportVerdict(relative_error(ours, theirs), next(iter(faults), None), silent, shapes)
 
 
 def _by_output(batches: Sequence[Batch]) -> Batch:
     """The batches joined. An output whose shape depends on the values is flattened."""
+    if len(batches) == 1:
+        return [np.atleast_1d(array) for array in batches[0]]
     return [
         np.concatenate(
             arrays, axis=0 if arrays[0].ndim and len({a.shape for a in arrays}) == 1 else None

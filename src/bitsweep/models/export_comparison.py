@@ -111,7 +111,7 @@ class Comparison:
 
     def _against(self, source: export_check.Forward, batches: Iterable[Batch]) -> ExportVerdict:
         normal, tolerance = self._exported.normal, self._exported.tolerance
-        return export_check.check_export(normal, self.run, source, batches, tolerance)
+        return export_check.compare_outputs(normal, self.run, source, batches, tolerance)
 
     def _against_original(self) -> ExportVerdict | None:
         """A file that came quantized is the source from here on, if it can be."""
@@ -135,13 +135,10 @@ class Comparison:
 
     def check_at(self, sizes: Sizes) -> None:
         log.info("comparing with the source model at %s", sizes)
-        arrays = self._space.inputs_at(self._inputs, sizes)
-        # First, so that the error is the source's own where neither can run.
-        expected = self._source(arrays)
-        verdict = self._against(lambda _: expected, [arrays])
+        verdict = self._against(self._source, [self._space.inputs_at(self._inputs, sizes)])
         if verdict.fault:
             raise BitsweepError(f"Its export differs from the source there: {verdict.fault}.")
-        self._output_shapes.append((sizes, [array.shape for array in expected]))
+        self._output_shapes.append((sizes, verdict.shapes))
 
     def _batch_limit(self, lengths: Sizes, reach: int) -> int | None:
         def check(sizes: Sizes) -> None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 import onnx
-from onnx import numpy_helper
 
+from bitsweep.graph.external import array_in
 from bitsweep.graph.reading import attribute, nested_graphs, subgraphs
 
 _NEVER_LARGER = {
@@ -70,7 +70,7 @@ def _rows(
     """0 if they are not known."""
     if node.op_type == "OneHot":
         depth = constants.get(node.input[1])
-        return 0 if depth is None else int(numpy_helper.to_array(depth).item())
+        return 0 if depth is None else int(array_in(depth).item())
     if not (table := shapes.get(node.input[0])):
         return 0
     if node.op_type not in ("GatherND", "ScatterND"):
@@ -84,5 +84,5 @@ def _growth(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto]) -> 
         return 0
     if node.op_type == "Add":
         for name in constants.keys() & set(node.input):
-            return float(numpy_helper.to_array(constants[name]).max(initial=0))
+            return float(array_in(constants[name]).max(initial=0))
     return math.inf

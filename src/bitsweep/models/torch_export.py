@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
+import torch.fx.config
 from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
-from bitsweep.graph import external
+from bitsweep.graph.external import load_model
 from bitsweep.graph.normal_form import OPSET
 from bitsweep.models.guards import Axes, Guards, Traces
 from bitsweep.models.size_search import Batched, Sizes, SizeSpace
@@ -57,41 +59,48 @@ def to_onnx(
     open_axes: Any,
     scratch: Path,
 ) -> tuple[onnx.ModelProto, Any]:
-    """Gives the graph and torch's traced program. A large model's weights are left in `scratch`."""
-    program: Any = torch.onnx.export(
-        module.eval(),
-        examples,
-        input_names=list(inputs),
-        output_names=list(outputs),
-        opset_version=OPSET,
-        dynamic_shapes=open_axes,
-        optimize=False,
-        verbose=False,
-    )
-    graph = program.model.graph
-    if (
-        sum(value.const_value.nbytes for value in graph.initializers.values())
-        <= external.MOST_INLINE_BYTES
-    ):
-        return program.model_proto, program.exported_program
-    _fold_transposes(graph)
+    """Gives the graph and torch's traced program.
+
+    The weights are left in `scratch`, so that the rewrites that follow do not copy them.
+    """
+    # The Python stack of each node is slow to record, and names this machine's paths.
+    with patch.object(torch.fx.config, "do_not_emit_stack_traces", True):
+        program: Any = torch.onnx.export(
+            module.eval(),
+            examples,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            opset_version=OPSET,
+            dynamic_shapes=open_axes,
+            optimize=False,
+            verbose=False,
+        )
+    _fold_transposes(program.model.graph)
     ir.save(program.model, path := scratch / "model.onnx", external_data="weights")
-    return external.load_model(path), program.exported_program
+    return load_model(path, mapped=True), program.exported_program
 
 
 def _fold_transposes(graph: ir.Graph) -> None:
-    """As the weights are written, one by one: nothing is folded into those on disk later."""
+    """As the weights are written, one by one, so that they never need to be in memory."""
     for node in list(graph):
-        source = node.inputs[0] if node.op_type == "Transpose" else None
+        is_inner = node.op_type == "Transpose" and not node.outputs[0].is_graph_output()
+        source = node.inputs[0] if is_inner else None
         if source and source.is_initializer() and (tensor := source.const_value):
             order, result = node.attributes.get_ints("perm"), node.outputs[0]
-            view = tensor.numpy().transpose(order)
-            folded = ir.val(result.name, const_value=ir.Tensor(view, name=result.name))
+            folded = ir.val(result.name, const_value=_transposed(tensor, order, result.name))
             result.replace_all_uses_with(folded)
             graph.remove(node, safe=True)
             graph.register_initializer(folded)
-            if not source.uses():
+            if not (source.uses() or source.is_graph_output()):
                 del graph.initializers[source.name or ""]
+
+
+def _transposed(tensor: Any, order: Sequence[int] | None, name: str | None) -> ir.LazyTensor:
+    view = tensor.numpy().transpose(order)
+    # NumPy writes a view to a file ten times slower than it copies it.
+    return ir.LazyTensor(
+        lambda: ir.Tensor(view.copy()), tensor.dtype, ir.Shape(view.shape), name=name
+    )
 
 
 def export_module(

@@ -1,6 +1,6 @@
 """Comparing the outputs of two ways to run a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -15,6 +15,7 @@ _NEARBY_RATIO = 4
 _TIES = 1e-3
 """The share of integers, such as each pixel's class, that may fall the other way."""
 _SAMPLED = 2**16
+_CHUNK = 2**15
 
 
 def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
@@ -26,13 +27,27 @@ def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> flo
         return np.inf
     worst = 0.0
     for ours, theirs in zip(got, want, strict=True):
-        a, b = ours.astype(np.float64), theirs.astype(np.float64)
-        finite = np.isfinite(b)
-        if not np.isfinite(a[finite]).all() or not np.array_equal(a[~finite], b[~finite], True):
-            return np.inf
-        size = max(float(np.linalg.norm(b[finite])), 1e-12)
-        worst = max(worst, float(np.linalg.norm(a[finite] - b[finite])) / size)
+        squared_error = squared_size = 0.0
+        for pieces in _in_chunks(ours, theirs):
+            a, b = (piece.astype(np.float64) for piece in pieces)
+            if not (finite := np.isfinite(b)).all():
+                if not np.array_equal(a[~finite], b[~finite], True):
+                    return np.inf
+                a, b = a[finite], b[finite]
+            if not np.isfinite(a).all():
+                return np.inf
+            a -= b
+            squared_error += float(a @ a)
+            squared_size += float(b @ b)
+        worst = max(worst, squared_error**0.5 / max(squared_size**0.5, 1e-12))
     return worst
+
+
+def _in_chunks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """Flat pieces of arrays of one shape, whose temporaries stay in the cache."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _CHUNK):
+        yield [array[start : start + _CHUNK] for array in flat]
 
 
 def mismatch(
@@ -53,6 +68,8 @@ def mismatch(
     got, want = np.atleast_1d(got, want)
     nearby = nearby.reshape(want.shape) if nearby is not None and nearby.size == want.size else want
     if want.dtype.kind == "f":
+        if _is_surely_near(got, want, tolerance):
+            return None
         wrong, spared = _too_far(got, want, tolerance, nearby), 0.0
     else:
         wrong = got != want
@@ -66,7 +83,23 @@ def mismatch(
 
 def is_silent(values: np.ndarray) -> bool:
     """Whether they are so near zero that a wrong model would pass for right."""
-    return not np.any(np.abs(values) > _SILENCE)
+    return not any(np.any(np.abs(piece) > _SILENCE) for (piece,) in _in_chunks(values))
+
+
+def _is_surely_near(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
+    """Whether every error is within what `_too_far` allows in the faintest channel."""
+    if not want.size:
+        return True
+    wide = np.promote_types(want.dtype, np.float32)
+    peaks = (np.maximum(want.max(axes), -want.min(axes)) for axes in _all_but_one(want.ndim))
+    allowed = tolerance * (min(float(peak.min()) for peak in peaks) + _ABSOLUTE_SHARE)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = (np.abs(np.subtract(a, b, dtype=wide)).max() for a, b in _in_chunks(got, want))
+        return bool(np.isfinite(allowed)) and all(error <= allowed for error in errors)
+
+
+def _all_but_one(rank: int) -> list[tuple[int, ...]]:
+    return [tuple(other for other in range(rank) if other != axis) for axis in range(rank)]
 
 
 def _too_far(got: np.ndarray, want: np.ndarray, tolerance: float, nearby: np.ndarray) -> np.ndarray:
@@ -75,8 +108,6 @@ def _too_far(got: np.ndarray, want: np.ndarray, tolerance: float, nearby: np.nda
     size = np.abs(want, where=finite, out=np.zeros(want.shape, wide))
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.abs(np.subtract(got, want, dtype=wide))
-        if (error <= tolerance * (size + _ABSOLUTE_SHARE)).all():
-            return np.zeros(want.shape, bool)
         spread = np.nan_to_num(np.abs(np.subtract(nearby, want, dtype=wide)), posinf=0)
         scale = np.maximum(_channel_peaks(size), _least_scale(size))
         allowed = tolerance * (scale + _ABSOLUTE_SHARE) + _NEARBY_RATIO * _channel_peaks(spread)
@@ -86,8 +117,7 @@ def _too_far(got: np.ndarray, want: np.ndarray, tolerance: float, nearby: np.nda
 
 def _channel_peaks(sizes: np.ndarray) -> np.ndarray:
     """Any axis may be the channels', so each place takes the least of its slices' peaks."""
-    axes = range(sizes.ndim)
-    peaks = (sizes.max(tuple(set(axes) - {axis}), keepdims=True) for axis in axes)
+    peaks = (sizes.max(axes, keepdims=True) for axes in _all_but_one(sizes.ndim))
     return reduce(np.minimum, peaks)
 
 
