@@ -11,6 +11,7 @@ from bitsweep.graph.onnx_runtime import OnnxRuntime
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.checking.library import LibraryCheck
 from bitsweep.measure.checking.outputs import Batches
+from bitsweep.measure.checking.repeats import filling_order
 from bitsweep.models.size_search import SizeSpace
 from bitsweep.results.library import has_info, read_info
 from bitsweep.results.measurements import Verification
@@ -66,6 +67,8 @@ def verify(
 
 def _to_check(inputs: Inputs, batch: int) -> Batches:
     """Of texts at their own lengths, a few from the shortest to the longest."""
+    if batch > len(inputs):
+        return [inputs.batch_of(filling_order(len(inputs), batch))]
     batches = [arrays for arrays, _ in inputs.batches(batch)]
     if not inputs.has_own_lengths:
         return batches

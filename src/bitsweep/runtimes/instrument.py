@@ -1,19 +1,23 @@
 """What the virtual machine's instrument shows of each kernel: its result, sizes and time."""
 
+from __future__ import annotations
+
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bitsweep.compiler.ir.markers import MARKER, MARKER_FUNCTION, TIMED, WEIGHT_FUNCTION
 from bitsweep.results.compilation import Work
-from bitsweep.runtimes.device import Device
 from bitsweep.runtimes.remote.qemu import Emulated
 from bitsweep.support.tables import write_table
 from bitsweep.support.watchdog import time_limit
+
+if TYPE_CHECKING:
+    from bitsweep.runtimes.device import Device
 
 Workloads = Counter[tuple[str, int, int, int, int]]
 """Calls, by kernel, batch, M, N and K."""

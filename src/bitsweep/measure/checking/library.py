@@ -1,6 +1,7 @@
 """All the checks of one open library against its file, on the data and throughout its ranges."""
 
 import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 from bitsweep.data.inputs import Inputs
 from bitsweep.measure.checking.generation import check_generation
 from bitsweep.measure.checking.outputs import Batches, WholeOutputs, WrongLibraryError
+from bitsweep.measure.checking.repeats import Repeats
 from bitsweep.measure.checking.segments import Segments
 from bitsweep.measure.checking.trace import Trace
 from bitsweep.measure.generation import generation_of
@@ -19,6 +21,7 @@ from bitsweep.results.measurements import Verification
 from bitsweep.results.target import ProbedTarget
 from bitsweep.runtimes.instrument import watch_kernels
 from bitsweep.runtimes.runner import Runner
+from bitsweep.support.errors import BitsweepError
 from bitsweep.support.numerics import is_silent
 from bitsweep.support.steplog import last_line, log
 
@@ -110,27 +113,52 @@ class LibraryCheck:
                 # A near tie can move the outputs. The kernels' results tell that from a fault.
                 if not self._segments:
                     raise
-        got = list(map(self._check_kernels, batches))
-        if self._is_recorded and not self._probed.is_emulated:
-            self._require_same_as_graph(batches, got)
-        return got
+        return list(map(self._check_batch, batches))
 
-    def _check_kernels(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def _check_batch(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Of a batch that repeats a few samples, the reference computes each once.
+
+        Where that does not settle it, as when the model mixes its rows, it computes all of them.
+        """
+        assert self._info
+        if not (repeats := Repeats.of(arrays, self._info.model)):
+            return self._check_kernels(arrays)
+        try:
+            outputs = self._check_kernels(arrays, repeats)
+        except BitsweepError as error:
+            log.info("every row is checked, as the samples alone leave a doubt: %s", error)
+            outputs = self._check_kernels(arrays)
+        else:
+            self._check_other_orders(repeats, outputs)
+        return outputs
+
+    def _check_other_orders(self, repeats: Repeats, outputs: list[np.ndarray]) -> None:
+        expected = list(map(repeats.without_copies, outputs))
+        for other in repeats.reordered():
+            got = map(other.without_copies, self._library.run(other.batch))
+            if not _are_same(got, expected):
+                log.info("every row is checked, as their order changes the outputs")
+                self._check_kernels(other.batch)
+
+    def _check_kernels(
+        self, arrays: list[np.ndarray], repeats: Repeats | None = None
+    ) -> list[np.ndarray]:
         assert self._info and self._segments
         with tempfile.TemporaryFile() as file:
-            trace, watched = Trace(self._info.kernels or {}, file), self._info.watched
+            trace, watched = Trace(self._info.kernels or {}, file, repeats), self._info.watched
             outputs = watch_kernels(self._library, watched, arrays, trace.add)
             if watched != "main":
                 outputs = self._library.run(arrays)
-            self._segments.check(arrays, trace, outputs)
+            if repeats:
+                kept = list(map(repeats.without_copies, outputs))
+                self._segments.check(repeats.samples, trace, kept)
+            else:
+                self._segments.check(arrays, trace, outputs)
+        # As one graph, its kernels overlap, which they did not while they were watched.
+        can_overlap = self._is_recorded and not self._probed.is_emulated
+        if can_overlap and not _are_same(self._library.run(arrays), outputs):
+            raise WrongLibraryError.because("it gives other results as one CUDA graph.")
         return outputs
-
-    def _require_same_as_graph(self, batches: Batches, watched: Batches) -> None:
-        """As one graph, its kernels overlap, which they did not while they were watched."""
-        for arrays, expected in zip(batches, watched, strict=True):
-            for ours, theirs in zip(self._library.run(arrays), expected, strict=True):
-                if ours.tobytes() != theirs.tobytes():
-                    raise WrongLibraryError.because("it gives other results as one CUDA graph.")
 
     def _check_generation(self, whole: WholeOutputs, batches: Batches) -> None:
         if not (self._info and self._info.decoder):
@@ -139,6 +167,10 @@ class LibraryCheck:
         notes = check_generation(generation, whole, batches)
         self._notes += [note for note in notes if note not in self._notes]
         self._error = max(self._error, whole.error)
+
+
+def _are_same(ours: Iterable[np.ndarray], theirs: Iterable[np.ndarray]) -> bool:
+    return all(a.tobytes() == b.tobytes() for a, b in zip(ours, theirs, strict=True))
 
 
 def _silence_notes(silent: list[str]) -> list[str]:

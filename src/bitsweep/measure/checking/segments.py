@@ -9,6 +9,7 @@ layers may lie within the tolerance that is carried through so many.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -19,7 +20,7 @@ from bitsweep.graph.external import array_in
 from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute, captured
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
-from bitsweep.measure.checking.tolerance import LAYERS, SUMS, Tensor, as_numbers, evaluate
+from bitsweep.measure.checking.tolerance import LAYERS, SUMS, Tensor, as_numbers, evaluate, nonzero
 from bitsweep.measure.checking.trace import KernelResult, Match, Trace, shares_used
 
 _SAME_TENSOR = 1e-3
@@ -105,6 +106,8 @@ class Segments:
         for node, _ in self._nodes:
             if node.op_type in _DECISIONS:
                 self._check_scores(node.input[0], seen, trace, found)
+        if trace.has_repeats:
+            _require_alike(trace, found)
         self.findings.calls += trace.calls
         self.findings.confirmed += len(found)
 
@@ -159,7 +162,7 @@ class Segments:
         exact = [tensor and replace(tensor, tolerance=None) for tensor in inputs]
         rounding = evaluate(node, exact, self._runner)[0].tolerance
         tolerances = [part for part in (adopted.tolerance, rounding) if part is not None]
-        return replace(adopted, tolerance=np.fmax.reduce(tolerances)) if tolerances else adopted
+        return replace(adopted, tolerance=reduce(np.fmax, tolerances)) if tolerances else adopted
 
     def _keep(self, name: str, constant: Tensor) -> None:
         """A large model's dequantized weights are computed again for each input."""
@@ -188,8 +191,7 @@ class Segments:
         if depth:
             low, high = self.findings.ranges.get(name, (np.inf, -np.inf))
             self.findings.ranges[name] = min(low, values.min()), max(high, values.max())
-        tolerance = np.fmax.reduce([np.zeros_like(values), *spreads]) if spreads else None
-        tolerance = None if tolerance is None or not tolerance.any() else np.asarray(tolerance)
+        tolerance = nonzero(reduce(np.fmax, spreads, np.zeros((), "f4"))) if spreads else None
         return replace(tensor, values=np.asarray(values, tensor.values.dtype), tolerance=tolerance)
 
     def _check_output(
@@ -265,6 +267,16 @@ class Segments:
                     source for source in self._nodes[index][1] if source and not seen[source].result
                 ]
         return sorted(nodes)
+
+
+def _require_alike(trace: Trace, found: set[int]) -> None:
+    """What our kernels computed must agree for all copies of a sample, or else be confirmed."""
+    explained = found | {result.call for result in trace.results if not result.is_whole}
+    for result in trace.results:
+        if result.is_ours and result.call not in explained:
+            raise WrongLibraryError.because(
+                f"its kernel {result.kernel} (call {result.call}) treats equal rows differently."
+            )
 
 
 def _matches(trace: Trace, tensor: Tensor, fused: Tensor | None, depth: int) -> list[Match]:

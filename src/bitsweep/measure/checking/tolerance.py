@@ -12,7 +12,6 @@ from functools import reduce
 import ml_dtypes
 import numpy as np
 import onnx
-from scipy.special import expit
 
 from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute
@@ -26,13 +25,14 @@ _WINOGRAD_SPREAD = 0.25
 _ACTIVATION, _ACTIVATION_NEAR_ZERO = 2e-4, 2e-6
 _MIXING = 1e-4
 _DENORMAL = 1e-30
+_BYTES = (np.int8, np.uint8)
 
 LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
 SUMS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"}
 _PICKING = {
     *("Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather"),
     *("GatherElements", "GatherND", "GlobalMaxPool", "Identity", "Max", "MaxPool", "Min", "Pad"),
-    *("ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "ScatterElements"),
+    *("ReduceMax", "ReduceMin", "Reshape", "ReverseSequence", "ScatterElements"),
     *("ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu"),
     "Unsqueeze",
 }
@@ -79,6 +79,10 @@ def as_numbers(array: np.ndarray) -> np.ndarray:
     return np.asarray(array, np.float32 if is_short else np.float64)
 
 
+def nonzero(tolerance: Tolerance) -> Tolerance:
+    return None if tolerance is None or tolerance.max(initial=0) == 0 else np.asarray(tolerance)
+
+
 def evaluate(
     node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
 ) -> list[Tensor]:
@@ -89,11 +93,7 @@ def evaluate(
     with np.errstate(all="ignore"):
         tolerances = _rule_for(node.op_type)(step)
     return [
-        Tensor(
-            result,
-            None if tolerance is None or not tolerance.any() else np.asarray(tolerance),
-            is_whole=step.gives_whole,
-        )
+        Tensor(result, nonzero(tolerance), is_whole=step.gives_whole)
         for result, tolerance in zip(step.results, tolerances, strict=True)
     ]
 
@@ -120,7 +120,8 @@ class _Step:
         arrays = [replaced.get(index, array) for index, array in enumerate(self.arrays)]
         if self.node.op_type == "Sigmoid" and (x := arrays[0]) is not None:
             # ONNX Runtime's is good only to 1e-7, which is all that a faint score has.
-            return [np.asarray(expit(x), x.dtype)]
+            with np.errstate(over="ignore"):
+                return [np.asarray(1 / (1 + np.exp(-as_numbers(x))), x.dtype)]
         return self.runner(self.node, arrays)
 
     def margins(self, share: float) -> dict[int, np.ndarray]:
@@ -143,18 +144,15 @@ class _Step:
             self.run({i: _moved(self.given[i].values, move, m) for i, m in margins.items()})
             for move in (np.add, np.subtract)
         )
-        return [
-            np.maximum(_distance(above, result), _distance(below, result))
-            for result, above, below in zip(self.results, up, down, strict=True)
-        ]
+        return list(map(_largest_distance, self.results, up, down))
 
     @property
     def exact(self) -> list[Tolerance]:
         return [None] * len(self.results)
 
 
-def _finite(array: np.ndarray) -> np.ndarray:
-    return array if np.isfinite(array.sum()) else np.nan_to_num(array, posinf=0, neginf=0)
+def _finite(sizes: np.ndarray) -> np.ndarray:
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.nan_to_num(sizes, posinf=0)
 
 
 def _sizes(array: np.ndarray, share: float = 1.0) -> np.ndarray:
@@ -165,6 +163,15 @@ def _sizes(array: np.ndarray, share: float = 1.0) -> np.ndarray:
 
 def _plus(array: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     return array if tolerance is None else array + tolerance
+
+
+def _largest_distance(result: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    if result.dtype in _BYTES and result.shape == above.shape == below.shape:
+        # As most of a quantized model's are. The difference of two bytes fits an unsigned one.
+        rise = np.maximum(np.maximum(above, below), result) - result
+        fall = result - np.minimum(np.minimum(above, below), result)
+        return as_numbers(np.maximum(rise.view(np.uint8), fall.view(np.uint8)))
+    return np.asarray(np.maximum(_distance(above, result), _distance(below, result)))
 
 
 def _distance(moved: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -203,12 +210,29 @@ def _picking(step: _Step) -> Sequence[Tolerance]:
     return step.change(margins) if margins else step.exact
 
 
+def _relu(step: _Step) -> Sequence[Tolerance]:
+    source = step.given[0]
+    if source.tolerance is None or source.values.dtype != np.float32:
+        return _picking(step)
+    return [np.fmax(source.tolerance + np.minimum(source.values, 0), 0)]
+
+
+def _change_by_input(step: _Step, index: int, margin: np.ndarray) -> np.ndarray:
+    """Of an elementwise result. A linear operator in float32 need not be run for it."""
+    operator, result = step.node.op_type, step.results[0]
+    if result.dtype == np.float32 and operator in ("Add", "Sub"):
+        return np.broadcast_to(margin, result.shape)
+    if result.dtype == np.float32 and operator == "Mul":
+        return _finite(np.abs(step.given[1 - index].values) * margin)
+    return step.change({index: margin})[0]
+
+
 def _elementwise(step: _Step) -> Sequence[Tolerance]:
     operator, result = step.node.op_type, step.results[0]
     margins = step.margins(ROUNDING)
     # A computed zero point may be one off, but what is added here is subtracted again later.
     zero_tolerance = margins.pop(2, None) if operator in _QDQ else None
-    parts = [step.change({index: margin})[0] for index, margin in margins.items()]
+    parts = [_change_by_input(step, index, margin) for index, margin in margins.items()]
     if operator == "QuantizeLinear" and zero_tolerance is not None:
         bounds = ml_dtypes.iinfo(result.dtype)
         parts.append(as_numbers(np.isin(result, (bounds.min, bounds.max))) * zero_tolerance.max())
@@ -225,7 +249,9 @@ def _elementwise(step: _Step) -> Sequence[Tolerance]:
             )
     if operator == "DequantizeLinear" and not is_float((stored := step.given[0].values).dtype):
         # Kernels subtract the zero point after they scale, which rounds at that size.
-        lowest = np.full_like(stored, ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2))
+        shape = stored.shape if step.given[1].values.size > 1 else (1,) * stored.ndim
+        least = ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2)
+        lowest = np.full(shape, least, stored.dtype)
         parts.append(_sizes(step.run({0: lowest})[0], ROUNDING / 16))
     return [_total(parts)]
 
@@ -260,11 +286,18 @@ def _layer(step: _Step) -> Sequence[Tolerance]:
         if uncertain == 0 or given[uncertain].tolerance is not None
     ]
     tolerance = _finite(reduce(np.add, parts))
-    if node.op_type.startswith("Conv") and max(given[1].values.shape[2:]) > 1 and tolerance.size:
+    if _may_be_winograd(node, given[1].values.shape if 1 in given else ()) and tolerance.size:
         tolerance += _WINOGRAD_SPREAD * tolerance.max(
             tuple(range(2, tolerance.ndim)), keepdims=True
         )
     return [tolerance]
+
+
+def _may_be_winograd(node: onnx.NodeProto, weights: tuple[int, ...]) -> bool:
+    if not node.op_type.startswith("Conv"):
+        return False
+    is_depthwise = node.op_type == "Conv" and weights[1] == 1 and attribute(node, "group", 1) > 1
+    return max(weights[2:]) > 1 and not is_depthwise
 
 
 def _integer_product(step: _Step) -> Tolerance:
@@ -331,7 +364,7 @@ def _top(step: _Step) -> Sequence[Tolerance]:
 def _rule_for(operator: str) -> Callable[[_Step], Sequence[Tolerance]]:
     groups = (_PICKING, _picking), (_ELEMENTWISE, _elementwise), (SUMS, _sum), (LAYERS, _layer)
     singles = dict.fromkeys(("ArgMax", "ArgMin"), _winner)
-    singles |= {"Resize": _resizing, "Softmax": _softmax, "TopK": _top}
+    singles |= {"Relu": _relu, "Resize": _resizing, "Softmax": _softmax, "TopK": _top}
     return next(
         (rule for names, rule in groups if operator in names), singles.get(operator, _mixing)
     )
