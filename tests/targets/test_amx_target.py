@@ -71,6 +71,16 @@ def test_a_cnn_passes_its_check(cnn_row):
     assert share_with(cnn_row, "tdpbusd") > 0.9
 
 
+def test_a_cnn_in_bf16_keeps_16_bits_where_no_reader_needs_more(tmp_path):
+    row = row_for(cnn(), tmp_path, "bf16").compile()
+    assert row.verify()["method"] == "kernels"
+    assert share_with(row, "tdpbf16ps") > 0.9
+    layers = Compilation.read(tmp_path / "compile.json").operators
+    results = [layer.operator.split()[-1] for layer in layers if layer.operator.startswith("conv")]
+    # The second is also added, and the last is averaged.
+    assert results == ["bfloat16)", "float32)", "bfloat16)", "float32)"]
+
+
 def test_a_transformer_passes_its_check(tmp_path):
     row = row_for(transformer(tokens=20, width=96), tmp_path, "bf16").compile()
     assert row.verify()["method"] == "kernels"

@@ -77,7 +77,7 @@ def _graph_stages(context: Context) -> _Stages:
         "cancel_layouts": [cancel_layouts()],
         # 3. Decide how they compute it.
         "choose_kernels": [
-            *([store_halves()] if backend.stores_halves else []),
+            *([store_halves(backend)] if backend.stores_halves or backend.stores_bfloats else []),
             choose_by_rule(context, with_winograd=False),
         ],
         "use_winograd": [choose_by_rule(context, with_winograd=True)],

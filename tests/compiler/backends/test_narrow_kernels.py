@@ -175,8 +175,7 @@ def check_halves(machine, rng, kind, half):
     weights = rng.standard_normal(weight_shape).astype(half)
     narrow = g("Cast", g.input(shape), to=HALVES[half]), g.constant(weights, half)
     y = g("Conv", *(g("Cast", each, to=TensorProto.FLOAT) for each in narrow), **attributes)
-    is_direct = half is ml_dtypes.bfloat16 and context_of(machine).backend.machine.bfloat_dot
-    compiled = Compiled(g.model(y), machine, choose=any_choice(rng, "" if is_direct else kind))
+    compiled = Compiled(g.model(y), machine, choose=any_choice(rng, kind))
     assert_close(compiled, x, x.astype(half), weights, attributes)
     assert compiled.count("TVM's") == 0
     assert compiled.count(f"stored as {np.dtype(half).name}") == 1 - compiled.count("depthwise")
@@ -192,6 +191,24 @@ def test_half_precision_rounds_as_its_casts_do(kind, half):
 @pytest.mark.parametrize(("half", "kind"), list(zip(HALVES, ["plain", "winograd"], strict=True)))
 def test_half_precision_on_every_instruction_set(machine, half, kind):
     check_halves(machine, np.random.default_rng(7), kind, half)
+
+
+@pytest.mark.parametrize("kind", ["plain", "depthwise", "winograd"])
+def test_a_layer_reads_the_bfloats_that_the_one_before_it_wrote(kind):
+    if not context_of().backend.stores_bfloats:
+        pytest.skip("this CPU lacks AVX-512 BF16")
+    rng, g, half = np.random.default_rng(KINDS.index(kind)), Builder(), ml_dtypes.bfloat16
+    shape, weight_shape, attributes = draw_convolution(rng, kind)
+    shape = (*shape[:2], shape[2] + 1, shape[3])
+    x = rng.standard_normal(shape, np.float32)
+    weights = rng.standard_normal(weight_shape).astype(half)
+    pooled = g("MaxPool", g.input(shape), kernel_shape=[2, 1])
+    narrow = g("Cast", pooled, to=HALVES[half]), g.constant(weights, half)
+    y = g("Conv", *(g("Cast", operand, to=TensorProto.FLOAT) for operand in narrow), **attributes)
+    compiled = Compiled(g.model(y), choose=any_choice(rng, kind))
+    assert compiled.count("to bfloat16)") == compiled.count("(bfloat16 to") == 1
+    largest = np.maximum(x[:, :, 1:], x[:, :, :-1])
+    assert_close(compiled, x, largest.astype(half), weights, attributes)
 
 
 @pytest.mark.parametrize("kind", ["plain", "stem"])

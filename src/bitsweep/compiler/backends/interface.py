@@ -102,6 +102,11 @@ class Backend(ABC):
         raise NotImplementedError
 
     @property
+    def stores_bfloats(self) -> bool:
+        """Whether its kernels can write bfloat16, which only convolutions can read."""
+        return False
+
+    @property
     def patterns(self) -> list[Pattern]:
         return [pattern for kind in self.algorithms.values() for pattern in kind.patterns]
 

@@ -63,6 +63,10 @@ class Cpu(interface.Backend):
     machine: InstructionSet
     algorithms = ALGORITHMS
 
+    @property
+    def stores_bfloats(self) -> bool:
+        return self.machine.rounds_bfloats
+
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: interface.Quantizing
     ) -> tirx.PrimFunc:

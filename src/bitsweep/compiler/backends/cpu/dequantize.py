@@ -7,9 +7,9 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import share, tile_start
+from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.ir.kernel import Kernel
-from bitsweep.compiler.ir.operands import Half
 from bitsweep.compiler.ir.packing import BUNDLE, Packing
 from bitsweep.formats import format_of
 
@@ -18,25 +18,55 @@ _FLOAT8_GAIN = 256
 """The exponent's bias is 7 in e4m3 and 15 in float16."""
 
 
-def rounded(value: Expr, half: Half | None) -> Expr:
-    """The float32 value that a cast to `half` and back gives."""
-    if half == "bfloat16":
+class RoundedSource:
+    """Stands for a layer's source in float32, as its cast to a half type and back gives it."""
+
+    dtype = "float32"
+
+    def __init__(self, writer: Writer, kernel: Kernel) -> None:
+        self._stored, self._half = writer.source, kernel.conv.source.rounding
+        self._is_bits = kernel.src.dtype == "bfloat16"
+        self._converts = self._half == "bfloat16" and writer.isa.rounds_bfloats
+        if self._converts and not self._is_bits:
+            bfloat.define_rounding()
+
+    def __getitem__(self, at: V.Index) -> Expr:
+        value = self._stored[at]
+        if self._half != "bfloat16":
+            return V.cast("float32", V.held(V.cast(self._half, value))) if self._half else value
+        if self._is_bits or self._has_instruction(value):
+            return bfloat.widened(self.bits(value))
         return V.nearest_bfloat(V.held(value))
-    return V.cast("float32", V.held(V.cast(half, value))) if half else value
+
+    def bits(self, stored: Expr) -> Expr:
+        """Of the bfloat16 that these stored values stand for."""
+        if self._is_bits:
+            return stored
+        if self._has_instruction(stored):
+            return bfloat.rounded_bits(stored)
+        words = V.reinterpret("uint32", V.nearest_bfloat(V.held(stored)))
+        return V.cast("uint16", words >> V.like(words, 16))
+
+    def _has_instruction(self, value: Expr) -> bool:
+        return self._converts and V.lanes_of(value) % bfloat.LANES == 0
 
 
 def rounded_source(writer: Writer, kernel: Kernel, chunks: int, as_bits: bool = False) -> Buffer:
     """The source, or a rounded copy of it: in float32, or `as_bits` of bfloat16."""
-    src, half = kernel.src, kernel.conv.source.rounding
-    if not half:
+    src = kernel.src
+    if not kernel.conv.source.rounding or (as_bits and src.dtype == "bfloat16"):
         return writer.source
+    rounded = RoundedSource(writer, kernel)
+    if kernel.is_depthwise and src.dtype == "bfloat16":
+        # It reads whole vectors, and each only a few times.
+        return rounded
     element, used = "uint16" if as_bits else "float32", src.batch * src.blocks * src.block_stride
 
     def convert(at: V.Index, lanes: int) -> None:
-        value = rounded(V.load(writer.source, at, lanes), half)
         if as_bits:
-            value = V.cast(element, V.reinterpret("uint32", value) >> V.splat(16, "uint32", lanes))
-        V.store(copy, at, value)
+            V.store(copy, at, rounded.bits(V.load(writer.source, at, lanes)))
+        else:
+            V.store(copy, at, V.load(rounded, at, lanes))
 
     if writer.rows is not None:
         copy = T.alloc_buffer((writer.rows * src.image_count,), element)
@@ -137,8 +167,7 @@ def _float16(pairs: Expr) -> Expr:
 
 
 def _bfloat16(pairs: Expr) -> Expr:
-    bits = V.cast("uint32", tirx.reinterpret(f"uint16x{V.lanes_of(pairs) // 2}", pairs))
-    return V.reinterpret("float32", bits << V.splat(16, "uint32", V.lanes_of(bits)))
+    return bfloat.widened(tirx.reinterpret(f"uint16x{V.lanes_of(pairs) // 2}", pairs))
 
 
 FLOAT_UNPACKERS = {"float8": _float8, "float16": _float16, "bfloat16": _bfloat16}

@@ -22,7 +22,8 @@ class InstructionSet:
     `widening` multiplies int8 into int16, and then adds pairs into int32.
     `count_pairs` add neighbouring bytes, and then neighbouring halves onto a sum.
     A set that `rounds` can convert a vector of floats to the nearest integers, and one that
-    `counts_bits` has a population count of whole lanes. One that `has_tiles` has AMX.
+    `counts_bits` has a population count of whole lanes. One that `has_tiles` has AMX, and one that
+    `rounds_bfloats` converts a vector of floats to bfloat16.
     """
 
     name: str
@@ -43,6 +44,7 @@ class InstructionSet:
     rounds: bool = True
     counts_bits: bool = False
     has_tiles: bool = False
+    rounds_bfloats: bool = False
 
 
 _AVX2 = InstructionSet(
@@ -128,6 +130,7 @@ def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
         best = replace(best, counts_bits=True)
     if best.lanes != _AVX512.lanes or not has("avx512bf16"):
         return best
+    best = replace(best, rounds_bfloats=True)
     if has("amx-int8") and has("amx-bf16"):
         # On these CPUs the vectors' bfloat16 dot product is slower than float32.
         return replace(best, name="amx", has_tiles=True)

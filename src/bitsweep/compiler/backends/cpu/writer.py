@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -26,6 +26,7 @@ from bitsweep.compiler.backends.algorithm import Signature
 from bitsweep.compiler.backends.cpu.epilogue import finished, pixels_together
 from bitsweep.compiler.backends.cpu.fixed_point import requantized
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
+from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
 from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
 from bitsweep.compiler.ir.epilogue import Parameter
@@ -58,7 +59,7 @@ class Writer:
     """Declares the arguments: the source, the operands, the constants and the output."""
 
     def __init__(self, signature: Signature, isa: InstructionSet) -> None:
-        self._isa, self._program = isa, signature.program
+        self.isa, self._program = isa, signature.program
         kernel = self._kernel = signature.kernel
         rows = tirx.Var("rows", "int64") if kernel.is_open else None
         self.rows: Expr | None = None if rows is None else tirx.Cast("int32", rows)
@@ -75,12 +76,13 @@ class Writer:
 
     @contextmanager
     def body(self) -> Iterator[None]:
-        """Inside it, every tensor is flat."""
+        """Inside it, every tensor is flat, and one of bfloat16 is seen as its bits."""
         with V.body():
-            if self.rows is not None:
-                self._declared = [
-                    flat(buffer, buffer.shape, buffer.dtype) for buffer in self._declared
-                ]
+            for index, buffer in enumerate(self._declared):
+                if self.rows is not None or str(buffer.dtype) == "bfloat16":
+                    self._declared[index] = flat(buffer, buffer.shape, _held_as(str(buffer.dtype)))
+            if self._kernel.dst.dtype == "bfloat16":
+                bfloat.define_rounding()
             self._use(self._kernel, self._declared)
             yield
 
@@ -103,7 +105,8 @@ class Writer:
         self.rows = rows
 
     def fill_halo(self, block: V.Index, part: V.Index, parts: int) -> None:
-        fill_halo(self._out, self._kernel.dst, block, part, parts, self.hidden(0))
+        dst = replace(self._kernel.dst, dtype=_held_as(self._kernel.dst.dtype))
+        fill_halo(self._out, dst, block, part, parts, self.hidden(0))
 
     @contextmanager
     def row_tasks(self, chunks: int, work: int) -> Iterator[RowTask]:
@@ -127,7 +130,7 @@ class Writer:
 
     def _group_size(self, pixels: int) -> int:
         """How many of so many pixels are finished together."""
-        most = pixels_together(self._program, self._kernel.block, self._isa)
+        most = pixels_together(self._program, self._kernel.block, self.isa)
         return min(most, 1 << (pixels.bit_length() - 1))
 
     def hidden(self, count: int) -> V.Index:
@@ -185,7 +188,7 @@ class Writer:
 
         def write(values: list[Expr], pixels: Sequence[Pixel]) -> None:
             places = [offset(dst, block, pixel) for pixel in pixels]
-            if loaded or dst.dtype == "float32":
+            if loaded or "float" in dst.dtype:
                 repeated = [
                     (kind, [V.join([parameter] * len(pixels)) for parameter in parameters])
                     for kind, parameters in loaded
@@ -194,7 +197,9 @@ class Writer:
                     _as_floats([_operand(*operand, block, pixel) for pixel in pixels])
                     for operand in self._operands
                 )
-                result = finished(_as_floats(values), repeated, operands, dst.dtype, self._isa)
+                result = finished(_as_floats(values), repeated, operands, dst.dtype, self.isa)
+                if dst.dtype == "bfloat16":
+                    result = bfloat.rounded_bits(result)
                 if _are_neighbours(places, dst.block):
                     return V.store(self._out, places[0], result)
                 values = V.split(V.held(result), dst.block)
@@ -208,6 +213,10 @@ class Writer:
         if parameter.per_channel:
             return V.load(buffer, parameter.offset + block * self._kernel.block, self._kernel.block)
         return tirx.Broadcast(buffer[parameter.offset], self._kernel.block)
+
+
+def _held_as(dtype: str) -> str:
+    return "uint16" if dtype == "bfloat16" else dtype
 
 
 def _are_neighbours(places: Sequence[V.Index], step: int) -> bool:

@@ -1,6 +1,7 @@
-"""Rounds a tensor to half precision where it is written, so that tensor cores can read it.
+"""Rounds a tensor to half precision where it is written, so that its readers need not.
 
-A tensor that others read unrounded, as a residual connection does, is written both ways.
+A tensor that others read unrounded, as a residual connection does, is written both ways for tensor
+cores. On a CPU it stays in float32.
 """
 
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import tvm
 from tvm.ir import Call, Expr, Var
 
+from bitsweep.compiler.backends.interface import Backend
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack, blocked_type
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Pool
@@ -18,10 +20,10 @@ _Change = tuple[Half, bool]
 """The type, and whether the floats are kept too."""
 
 
-def store_halves() -> tvm.transform.Pass:
+def store_halves(backend: Backend) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         graph = Graph(module)
-        changes = _changes(graph)
+        changes = _changes(graph) if backend.stores_halves else _bfloat_results(graph)
         renamed: dict[Expr, Expr] = {}
 
         def changed(var: Expr, layout: Layout) -> Layout:
@@ -58,17 +60,34 @@ def store_halves() -> tvm.transform.Pass:
     return tvm.transform.module_pass(transform, opt_level=0, name="StoreHalves")
 
 
+def _read_as(graph: Graph, var: Var, reader: Var) -> Half | None:
+    """The type that a kernel rounds it to, if it is only that kernel's source."""
+    call = KernelCall.match(graph.value(reader))
+    if not call or any(operand.same_as(var) for operand in call.inputs[1:]):
+        return None
+    return call.kernel.half_source
+
+
+def _bfloat_results(graph: Graph) -> dict[Expr, _Change]:
+    """Those of our kernels that all their readers round."""
+    return {
+        var: ("bfloat16", False)
+        for var, value in graph.calls()
+        if KernelCall.match(value)
+        and {_read_as(graph, var, reader) for reader in graph.readers(var)} == {"bfloat16"}
+    }
+
+
 def _changes(graph: Graph) -> dict[Expr, _Change]:
     changes: dict[Expr, _Change] = {}
 
     def wanted(var: Var, reader: Var) -> Half | None:
         call = KernelCall.match(graph.value(reader))
-        if not call or any(operand.same_as(var) for operand in call.inputs[1:]):
-            return None
-        op, (half, keeps_floats) = call.kernel.op, changes.get(reader, (None, True))
+        half, keeps_floats = changes.get(reader, (None, True))
         # The largest of some rounded values is the largest value, rounded.
-        only_picks = isinstance(op, Pool) and op.only_picks and not call.steps
-        return half if only_picks and not keeps_floats else call.kernel.half_source
+        if call and isinstance(call.kernel.op, Pool) and call.kernel.op.only_picks:
+            return None if call.steps or keeps_floats else half
+        return _read_as(graph, var, reader)
 
     for var, value in reversed(graph.calls()):
         if Pack.match(value) or KernelCall.match(value):

@@ -5,6 +5,7 @@ from tvm.ir import Expr
 
 from bitsweep.compiler.backends import vectors as V
 
+LANES = 16
 _DOT = """
 declare <{n} x float> @{intrinsic}(<{n} x float>, <{pairs} x bfloat>, <{pairs} x bfloat>)
 
@@ -44,5 +45,11 @@ def define_rounding() -> None:
 
 
 def rounded_bits(value: Expr) -> Expr:
-    """Of the nearest bfloat16 to each of 16 floats. As in the products, denormals are zero."""
-    return tirx.call_pure_extern("uint16x16", "bitsweep_bfloat_bits", value)
+    """Of the nearest bfloat16 to each float, in whole registers. Denormals become zero."""
+    parts = V.split(V.held(value), LANES)
+    return V.join([tirx.call_pure_extern("uint16x16", "bitsweep_bfloat_bits", x) for x in parts])
+
+
+def widened(bits: Expr) -> Expr:
+    words = V.cast("uint32", bits)
+    return V.reinterpret("float32", words << V.like(words, 16))

@@ -18,7 +18,7 @@ from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats, words
-from bitsweep.compiler.backends.cpu.microkernels.table import microkernel_for, small_bytes
+from bitsweep.compiler.backends.cpu.microkernels.table import small_bytes
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS
 from bitsweep.compiler.backends.cpu.ops.winograd_writer import (
@@ -44,7 +44,7 @@ def patch_sizes(kernel: Kernel, isa: InstructionSet) -> list[int]:
         return []
     has_groups = conv.weights.storage and conv.weights.storage.group
     is_narrow = kernel.src.block != kernel.block
-    if is_narrow or has_groups or microkernel_for(kernel, isa).kind == "bf16":
+    if is_narrow or has_groups:
         return []
     if not kernel.is_integer:
         return list(TRANSFORMS)

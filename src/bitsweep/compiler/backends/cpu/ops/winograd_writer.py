@@ -11,7 +11,7 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, nth_pixel, offset
-from bitsweep.compiler.backends.cpu.dequantize import rounded, unpacked
+from bitsweep.compiler.backends.cpu.dequantize import RoundedSource, unpacked
 from bitsweep.compiler.backends.cpu.microkernels.interface import Offsets, Run
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops.winograd_transforms import TRANSFORMS, both_axes
@@ -150,6 +150,7 @@ class WinogradWriter:
     def transform_inputs(self, inputs: Buffer, chunk: V.Index) -> None:
         src, dst, m = self.kernel.src, self.kernel.dst, self.choice.patch
         top, left = self.kernel.window.padding[:2]
+        source = RoundedSource(self.writer, self.kernel)
 
         def along(first: V.Index, extent: int, padding: int) -> list[V.Index]:
             # An overhanging patch rereads the last row or column, for outputs that are dropped.
@@ -166,8 +167,8 @@ class WinogradWriter:
 
             def emit_one(lane: V.Index, lanes: int) -> None:
                 def read(i: int, j: int) -> Expr:
-                    value = V.load(self.writer.source, rows[i] + columns[j] + lane, lanes)
-                    return V.cast(self.input_type, rounded(value, self.kernel.conv.source.rounding))
+                    value = V.load(source, rows[i] + columns[j] + lane, lanes)
+                    return V.cast(self.input_type, value)
 
                 start = (block * self.slots + slot) * self.block + lane
                 for i, j, value in both_axes(self.transform.inputs, self.side, read):
