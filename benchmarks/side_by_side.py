@@ -14,8 +14,6 @@ import itertools
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from common import build, print_row, sample_inputs
@@ -24,7 +22,7 @@ from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.settings import Latency
 from bitsweep.measure.timing import Timing
 from bitsweep.measure.together import time_in_turns
-from bitsweep.measure.worker import Worker
+from bitsweep.measure.worker import WorkerError
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.instrument import time_native_calls
@@ -34,33 +32,33 @@ from bitsweep.sweep.rows import Row
 from bitsweep.sweep.workflow import paths
 from bitsweep.targets.hardware import describe_hardware
 
-_RIVALS = ("onnxruntime", "openvino")
+RIVALS = ("onnxruntime", "openvino")
 _SECONDS_PER_ROUND = 0.2
 
 
 def files_of(row: Row) -> list[str]:
     """A rival is given both quantizers' files, and the faster counts."""
-    if row.runtime in _RIVALS and row.family == "int8":
+    if row.runtime in RIVALS and row.family == "int8":
         return [row.path(step.output) for step in (paths.QUANTIZE_BASELINE, paths.QUANTIZE)]
     return [row.artifact_file()]
 
 
-def runnable(row: Row, threads: int, notes: list[str]) -> Iterator[Artifact]:
-    for file in files_of(row):
-        artifact = Artifact(row.runner, Path(file), row.batch)
+def measure(
+    rows: list[Row], threads: int, latency: Latency, notes: list[str], streams: int = 1
+) -> dict[Row, Timing]:
+    """A file that a rival cannot run is left out, with a note."""
+    entries = [
+        (row, Artifact(row.runner, Path(file), row.batch)) for row in rows for file in files_of(row)
+    ]
+    while True:
+        artifacts = [artifact for _, artifact in entries]
         try:
-            if row.runtime in _RIVALS:
-                with closing(Worker(artifact)) as worker:
-                    worker.load(threads, [sample_inputs(row)])
-            yield artifact
-        except BitsweepError as error:
+            timings = time_in_turns(artifacts, sample_inputs(rows[0]), threads, latency, streams)
+            break
+        except WorkerError as error:
+            if entries.pop(artifacts.index(error.artifact))[0].runtime not in RIVALS:
+                raise
             notes.append(str(error))
-
-
-def measure(rows: list[Row], threads: int, rounds: int, notes: list[str]) -> dict[Row, Timing]:
-    entries = [(row, artifact) for row in rows for artifact in runnable(row, threads, notes)]
-    least = Latency(rounds=rounds, seconds=_SECONDS_PER_ROUND * rounds)
-    timings = time_in_turns([a for _, a in entries], sample_inputs(rows[0]), threads, least)
     fastest: dict[Row, Timing] = {}
     for (row, artifact), timing in zip(entries, timings, strict=True):
         if row in fastest:
@@ -93,7 +91,7 @@ def report(row: Row, timings: dict[Row, Timing], peers: tuple[str, ...], threads
     same = {
         r.runtime: t for r, t in timings.items() if r.is_baseline and r.precision == row.precision
     }
-    ratio = min(ours.speedup_over(same[name]) for name in _RIVALS if name in same)
+    ratio = min(ours.speedup_over(same[name]) for name in RIVALS if name in same)
     floats = [t for r, t in timings.items() if r.passes == row.passes and not r.is_quantized]
     print_row(
         *(row.model, row.batch, threads, row.precision, row.passes),
@@ -114,7 +112,7 @@ def main() -> None:
     parser.add_argument("--inductor", action="store_true", help="time TorchInductor too")
     parser.add_argument("--avx2", action="store_true", help="hold both us and OpenVINO to AVX2")
     arguments = parser.parse_intermixed_args()
-    peers = (*_RIVALS, *["torch"] * arguments.torch, *["inductor"] * arguments.inductor)
+    peers = (*RIVALS, *["torch"] * arguments.torch, *["inductor"] * arguments.inductor)
     if arguments.avx2:
         # ONNX Runtime has no such switch.
         peers, os.environ["ONEDNN_MAX_CPU_ISA"] = ("openvino",), "AVX2"
@@ -132,9 +130,10 @@ def main() -> None:
     print_row(*headings)
     print_row(*["---"] * len(headings))
     ratios, notes = defaultdict(list), []
+    latency = Latency(rounds=arguments.rounds, seconds=_SECONDS_PER_ROUND * arguments.rounds)
     for (_, target, _), group in itertools.groupby(rows, lambda r: (r.model, r.target, r.batch)):
         threads = sweep.target(target).threads or sweep.threads
-        timings = measure(list(group), threads, arguments.rounds, notes)
+        timings = measure(list(group), threads, latency, notes)
         for row in (row for row in timings if not row.is_baseline):
             ratios[row.precision, row.passes].append(report(row, timings, peers, threads))
     print()
