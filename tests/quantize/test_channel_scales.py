@@ -6,8 +6,9 @@ import pytest
 from bitsweep.quantize.sensitivity.output_parts import OutputParts
 from bitsweep.support.numerics import relative_error
 from helpers.compiling import Compiled
+from helpers.data import export, inputs_for
 from helpers.graphs import Builder, reference
-from helpers.precisions import INT8, bundled, quantized
+from helpers.precisions import INT8, bundled, quantize, quantized
 
 CHANNELS = 16
 PER_TENSOR = bundled("int8", activations={"bits": 8})
@@ -79,3 +80,16 @@ def test_boxes_in_pixels_do_not_hide_the_noise_of_the_scores(axis, step):
     parts.add(head(scores))
     changes = parts.changes(head(0 * scores), head(scores))
     assert parts.ratio(np.array(changes)) == pytest.approx(0.5)
+
+
+def test_no_scale_lies_along_a_dynamic_axis(tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    x = g.input([1, "length", 2, 4], name="x")
+    position = g("CumSum", g("Add", g("Mul", x, 0), 1), g.constant(1, "int64"))
+    heads = g("Mul", x, g("Pow", position, 3))
+    joined = g("Reshape", heads, g.constant([1, -1, 8], "int64"))
+    source = g.model(g("MatMul", joined, rng.normal(size=(8, 8))), g("Neg", heads))
+    path, info = export(source, tmp_path, {"x": [1, "1..12", 2, 4]})
+    model = quantize(path, inputs_for(info, "calibration", count=8))
+    short = np.float32(rng.normal(size=(1, 5, 2, 4)))
+    assert reference(model, short)[0].shape == (1, 5, 8)

@@ -5,8 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
-from bitsweep.quantize.activations.calibration import Moments
 from bitsweep.quantize.activations.clipping import Histogram, Quantization
+from bitsweep.quantize.activations.moments import RunningMoments
+from bitsweep.quantize.activations.store import ActivationStore
 from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.methods.gptq import Gptq
 from bitsweep.quantize.methods.nearest import Grid
@@ -110,10 +111,11 @@ def test_running_moments_are_numpys():
     rng, g = np.random.default_rng(0), Builder()
     (layer,) = find_layers(g.model(g("MatMul", g.input([300, 6]), np.ones((6, 2)))).graph)
     batches = (rng.normal(size=(9, 300, 6)) @ rng.normal(size=(6, 6)) + 100).astype(np.float32)
-    moments, rows = Moments(layer, True), batches.reshape(-1, 6).astype(float)
-    for batch in batches:
-        moments.add(batch)
-    np.testing.assert_allclose(moments.mean()[0], rows.mean(axis=0))
+    running, rows = RunningMoments(layer, True, 9), batches.reshape(-1, 6).astype(float)
+    for index, batch in enumerate(batches):
+        running.add(*running.of_batch(batch, index))
+    moments = running.finished(ActivationStore(None))
+    np.testing.assert_allclose(moments.mean[0], rows.mean(axis=0))
     np.testing.assert_allclose(moments.covariance(True)[0], np.cov(rows.T, bias=True), atol=1e-4)
     np.testing.assert_allclose(moments.covariance(False)[0], rows.T @ rows / len(rows), rtol=1e-5)
 

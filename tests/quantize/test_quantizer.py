@@ -7,6 +7,7 @@ from onnx import numpy_helper
 
 from bitsweep.quantize.activations.calibration import calibrate
 from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.methods.weights import quantize_matrix
 from bitsweep.quantize.settings import Activations, Weights
 from bitsweep.quantize.state import QuantizerState
@@ -23,8 +24,8 @@ def quantized(model, folder, count=8, **weights):
 
 
 def input_quantization(model, name, inputs, method):
-    histogram = calibrate(model, [name], [], False, inputs, 1).histograms[name]
-    return Quantization.of(histogram, Activations(bits=8, range=method))
+    calibration = calibrate(model, find_layers(model.graph), False, inputs, 1)
+    return Quantization.of(calibration.tensors[name].histogram(), Activations(bits=8, range=method))
 
 
 def test_the_file_is_standard_and_close_to_the_float_model(tmp_path):
@@ -131,9 +132,10 @@ def test_least_squared_error_clips_a_rare_outlier(tmp_path):
     g = Builder()
     gains = np.ones((1, 1_000_000))
     gains[0, 0] = 20
-    path, info = export(g.model(g("Mul", g("Sigmoid", g.input(gains.shape)), gains)), tmp_path)
+    spiked = g("Mul", g("Sigmoid", g.input(gains.shape)), gains)
+    path, info = export(g.model(g("MatMul", spiked, gains.T)), tmp_path)
     model, inputs = onnx.load(path), inputs_for(info, "calibration", count=2)
-    name = model.graph.output[0].name
+    name = find_layers(model.graph)[0].source
     minmax, mse = (input_quantization(model, name, inputs, r).scale for r in ("minmax", "mse"))
     assert 1 / 255 < mse < 0.6 * minmax
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx
+
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.external import load_model, save_model
+from bitsweep.graph.external import is_large, load_model, move_to_disk, save_model
 from bitsweep.quantize.bit_config import FLOAT
 from bitsweep.quantize.methods.reconstruction.checkpoints import remove_checkpoints
 from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
@@ -34,23 +36,23 @@ def quantize_file(
     if precision.reconstructs:
         held_out, fitting, inputs = split(inputs)
     with scratch_folder(out_path) as folder:
-        state = QuantizerState(load_model(float_path), inputs, precision, threads, folder)
+        state = QuantizerState(load_mapped(float_path, folder), inputs, precision, threads, folder)
         pinned = pinned_configs(state)
         configs = state.configs() | pinned
         spared: dict[str, float] = {}
+        parameters = state.parameters(configs)
         if _traces_noise(state):
             tracer = Tracer(state, inputs, threads)
             noises = tracer.noise(configs)
             if spared := too_noisy(state, noises, pinned):
                 configs |= dict.fromkeys(spared, FLOAT)
+                parameters = state.parameters(configs)
             if precision.full_table:
                 (noises,) = tracer.full_noise([configs])
             elif spared:
                 noises = tracer.noise(configs)
             del tracer
-            parameters = state.parameters(configs)
         else:
-            parameters = state.parameters(configs)
             noises = measure_local_noise(state, parameters, inputs, threads)
         write_layer_table(state, configs, noises, table_path, spared)
         if precision.reconstructs:
@@ -68,6 +70,14 @@ def _traces_noise(state: QuantizerState) -> bool:
     if state.precision.float_below_db is not None or state.precision.full_table:
         return True
     return not (state.is_large or state.precision.is_sequential)
+
+
+def load_mapped(path: Path, folder: Path) -> onnx.ModelProto:
+    """With its weights in a file, so that no copy, rewrite or session has to carry them."""
+    model = load_model(path)
+    if not is_large(model):
+        move_to_disk(model, (folder / "float.data").resolve())
+    return model
 
 
 @contextmanager

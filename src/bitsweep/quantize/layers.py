@@ -10,6 +10,8 @@ import onnx
 
 from bitsweep.graph.external import array_in
 from bitsweep.graph.reading import GraphIndex, attribute
+from bitsweep.quantize.sampling import spread_draw
+from bitsweep.quantize.window import Window
 from bitsweep.support.errors import BitsweepError
 
 NO_LAYERS = (
@@ -57,7 +59,7 @@ class Layer:
     def outputs(self) -> int:
         return self.shape[self.output_axis]
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return prod(self.shape[2:])
 
@@ -86,11 +88,11 @@ class Layer:
     def output_axis(self) -> int:
         return _output_axis(self.node)
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return int(attribute(self.node, "group", 1)) if self.node.op_type == "Conv" else 1
 
-    @property
+    @cached_property
     def channel_axis(self) -> int | None:
         """The axis of its source's channels, if its weights can take their scales."""
         if not self.has_patches or attribute(self.node, "transA", 0):
@@ -128,42 +130,50 @@ class Layer:
         spread = matrix.reshape(len(matrix), *self.shape[2:], -1)
         return np.moveaxis(np.moveaxis(spread, -1, 1), 0, self.output_axis)
 
+    @property
+    def patch_key(self) -> str:
+        """Layers that multiply the same patches, as attention's three do, have the same."""
+        return f"rows of {self.source}" if self.channel_axis == -1 else f"patches of {self.name}"
+
     def patches(self, source: np.ndarray, most: int | None = None, seed: int = 0) -> np.ndarray:
         """What the matrix is multiplied by, as [group][position][tap and input].
 
         Of more than `most` positions, a seeded draw is taken.
         """
-        if self.node.op_type == "Conv":
-            windows = self._windows(source)
-        else:
-            matrix = source.T if attribute(self.node, "transA", 0) else source
-            windows = matrix.reshape(-1, self.inputs)
-        positions = windows.shape[: windows.ndim + 1 - len(self.shape)]
-        count = int(np.prod(positions))
-        if most is not None and count > most:
-            drawn = np.sort(np.random.default_rng(seed).choice(count, most, replace=False))
-            windows = windows[np.unravel_index(drawn, positions)]
-        grouped = windows.reshape(-1, self.taps, self.groups, self.inputs).transpose(2, 0, 1, 3)
-        return grouped.reshape(self.groups, -1, self.columns)
+        if self._window is None:
+            return _drawn(self._rows(source), most, seed)[None]
+        read = _drawn(self._window.positions(source.shape[:1] + source.shape[2:]), most, seed)
+        by_channel = source.swapaxes(0, 1).reshape(self.groups, self.inputs, -1)
+        patches = by_channel.take(read, axis=2).transpose(0, 2, 3, 1)
+        if any(self._window.pads):
+            patches[:, read < 0] = 0
+        return patches.reshape(self.groups, -1, self.columns)
 
-    def _windows(self, source: np.ndarray) -> np.ndarray:
-        """A view: [image][output position...][tap...][channel]."""
-        node, size = self.node, np.array(self.shape[2:])
-        rank = len(size)
-        strides, dilations = (
-            attribute(node, name, [1] * rank) for name in ("strides", "dilations")
-        )
-        reach = (size - 1) * dilations + 1
-        pads = attribute(node, "pads", [0] * 2 * rank)
-        if attribute(node, "auto_pad", b"").startswith(b"SAME"):
-            # Which side takes an odd margin hardly matters to statistics.
-            pads = [*(reach - 1) // 2, *reach // 2]
-        margins = (0, 0), *zip(pads[:rank], pads[rank:], strict=True), (0, 0)
-        padded = np.pad(np.moveaxis(source, 1, -1), margins)
-        axes = tuple(range(1, rank + 1))
-        view = np.lib.stride_tricks.sliding_window_view(padded, tuple(reach), axes)
-        steps = (slice(None, None, step) for step in (1, *strides, *dilations, 1))
-        return np.moveaxis(view, rank + 1, -1)[tuple(steps)]
+    def pooled(self, source: np.ndarray) -> np.ndarray:
+        """A source with the same mean patch. It has one position, unless positions differ."""
+        if self._window is None:
+            mean = self._rows(source).mean(axis=0, keepdims=True, dtype=np.float64)
+            return np.asarray(mean if self.channel_axis else mean.T)
+        if not self._window.is_pointwise:
+            return source
+        values = source.reshape(*source.shape[:2], -1)
+        mean = np.einsum("ncp->c", values) / np.float32(values[:, 0].size)
+        return np.asarray(mean.reshape(1, -1, *[1] * (source.ndim - 2)))
+
+    def mean_patch(self, source: np.ndarray) -> np.ndarray:
+        """[group][tap and input]"""
+        return np.asarray(self.patches(source).mean(axis=1, dtype=np.float64))
+
+    def _rows(self, source: np.ndarray) -> np.ndarray:
+        return (source if self.channel_axis else source.T).reshape(-1, self.inputs)
+
+    @cached_property
+    def _window(self) -> Window | None:
+        return Window.of(self.node, self.shape[2:]) if self.node.op_type == "Conv" else None
+
+
+def _drawn(rows: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+    return rows if most is None or len(rows) <= most else rows[spread_draw(len(rows), most, seed)]
 
 
 def layer_title(node: onnx.NodeProto) -> str:

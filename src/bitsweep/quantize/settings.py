@@ -239,6 +239,18 @@ class Precision(Settings):
         return self.rounds_blocks or bool(self.weights and self.weights.rounding == QRONOS)
 
     @property
+    def needs_ranges(self) -> bool:
+        """Whether it asks how large the activations grow."""
+        is_calibrated = any(used.activations and not used.rounds_blocks for used in self.used)
+        return is_calibrated or self.smoothing is not None
+
+    @property
+    def needs_covariance(self) -> bool:
+        """That of the float model's patches. Qronos takes the quantized model's as it goes."""
+        methods = (METHODS[used.weights.rounding] for used in self.used if used.weights)
+        return not self.is_sequential and any(method.needs_covariance for method in methods)
+
+    @property
     def family(self) -> Family:
         """What decides the steps of its rows, and the files of its baselines."""
         if self.weights is None:

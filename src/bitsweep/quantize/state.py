@@ -15,15 +15,22 @@ from bitsweep.graph.external import array_in, is_large, is_serializable, move_to
 from bitsweep.graph.rewrites.recurrent import unroll
 from bitsweep.quantize.activations.calibration import Calibration, calibrate
 from bitsweep.quantize.activations.channel_scales import ChannelScales, choose_channel_scales
-from bitsweep.quantize.activations.clipping import Quantization
+from bitsweep.quantize.activations.clipping import Histogram, Quantization
 from bitsweep.quantize.activations.placement import Placement, first_and_last, place_tensors
 from bitsweep.quantize.bit_config import BitConfig, BitConfigs, tensor_key
-from bitsweep.quantize.embeddings import lookups, quantize_embeddings, quantized_table, tied_tables
+from bitsweep.quantize.embeddings import (
+    lookups,
+    quantize_embeddings,
+    quantized_table,
+    tables_behind,
+    tied_tables,
+)
 from bitsweep.quantize.layers import NO_LAYERS, Layer, find_layers
 from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.sequential import round_in_order
 from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_matrix, row_slices
+from bitsweep.quantize.parallel import in_parallel
 from bitsweep.quantize.qdq.insert import LARGEST_BIAS, QuantizedLayer, insert_qdq
 from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
@@ -65,11 +72,15 @@ class QuantizerState:
             raise ValueError("a float precision has nothing to quantize")
         self.precision, self._weights, self.folder = precision, precision.weights, folder
         self._inputs, self._threads = inputs, threads
-        self.model = model = self._transformed(model)
-        self.is_large = is_large(model)
-        self.layers = find_layers(model.graph)
+        self.model = self._rearranged(model)
+        self.is_large = is_large(self.model)
+        self.layers = find_layers(self.model.graph)
         if not self.layers:
             raise BitsweepError(NO_LAYERS)
+        self._calibration = self._calibrated()
+        if precision.smoothing is not None:
+            self._smooth(precision.smoothing)
+        model = self.model
         self.placement = Placement()
         if any(used.has_integer_activations for used in precision.used):
             self.placement = place_tensors(model.graph, self.layers)
@@ -77,23 +88,29 @@ class QuantizerState:
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._tied = tied_tables(model.graph, self.layers) if precision.is_sequential else {}
-        self._channels = self._chosen_channel_scales(inputs, threads)
-        self._calibration = self._calibrated()
+        self._tables_behind = tables_behind(model.graph)
+        self._channels = self._chosen_channel_scales()
+        self._calibration = self._calibration.divided(self._channels.scales, self.layers)
         self._edges = first_and_last(model.graph, {x.name: x.source for x in self.layers})
         self.quantized_layer = cache(self._quantized_layer)
         self.quantization = cache(self._quantization)
         self.quantized_table = cache(self._quantized_table)
         self._method = lru_cache(1)(self._method_for)
 
-    def _transformed(self, model: onnx.ModelProto) -> onnx.ModelProto:
+    def _rearranged(self, model: onnx.ModelProto) -> onnx.ModelProto:
         precision, model = self.precision, unroll(model)
         if precision.equalize:
             model = self._serializable(equalize(model), "equalized")
-        if precision.smoothing is not None:
-            model = smooth(model, precision.smoothing, self._inputs, self._threads)
         if precision.activations and precision.activations.wide_shortcuts:
             model = with_own_shortcuts(model)
-        return self._serializable(model, "transformed")
+        return self._serializable(model, "rearranged")
+
+    def _smooth(self, strength: float) -> None:
+        model, scales = smooth(self.model, self.layers, strength, self._calibration.tensors)
+        if scales:
+            self._calibration = self._calibration.divided(scales, self.layers)
+            self.model = self._serializable(model, "smoothed")
+            self.layers = find_layers(self.model.graph)
 
     def _serializable(self, model: onnx.ModelProto, name: str) -> onnx.ModelProto:
         """So that ONNX Runtime can be given it, until the next model takes that name."""
@@ -102,24 +119,23 @@ class QuantizerState:
         return model
 
     def _calibrated(self) -> Calibration:
-        used, tensors = self.precision.used, {*self._range_of.values()}
-        if not tensors and any(x.activations and not x.rounds_blocks for x in used):
-            tensors = self._multiplied
-        covariance = any(METHODS[x.weights.rounding].needs_covariance for x in used if x.weights)
+        precision = self.precision
         has_biases = any(layer.bias is not None for layer in self.layers)
-        is_needed = (tensors or covariance or has_biases) and not self.precision.is_sequential
-        layers = self.layers if is_needed else []
-        how = self._inputs, self._threads, self._channels.scales, self.folder
-        return calibrate(self.model, tensors, layers, covariance, *how)
+        rounds_for_inputs = precision.needs_covariance or has_biases
+        if not (precision.needs_ranges or (rounds_for_inputs and not precision.is_sequential)):
+            return Calibration()
+        given = self._inputs, self._threads, self.folder
+        return calibrate(self.model, self.layers, precision.needs_covariance, *given)
 
-    def _chosen_channel_scales(self, inputs: Inputs, threads: int) -> ChannelScales:
+    def _chosen_channel_scales(self) -> ChannelScales:
         how, mixed = self.precision.activations, self.precision.mixed
         if not (how and how.per_channel):
             return ChannelScales()
         bits: tuple[int, int] = self._weights.bits, how.bits
         if mixed and mixed.aim == "size":
             bits = min(mixed.widths)
-        return choose_channel_scales(self.model, self.layers, self.placement, bits, inputs, threads)
+        statistics = self._calibration.tensors
+        return choose_channel_scales(self.model, self.layers, self.placement, bits, statistics)
 
     def configs(self, wanted: BitConfig | None = None) -> dict[str, BitConfig]:
         """The precision's own, or `wanted`, in all but the first and last layers."""
@@ -168,8 +184,13 @@ class QuantizerState:
         return bool(config.activations) and self._precision_of(config).rounds_blocks and fits
 
     def _narrow(self, layers: Sequence[Layer], configs: BitConfigs) -> dict[str, QuantizedLayer]:
+        def quantized(layer: Layer) -> tuple[str, QuantizedLayer]:
+            return layer.name, self.quantized_layer(layer, configs[layer.name])
+
+        # A covariance is factorized on the threads of BLAS, and each one held costs much memory.
+        threads = 1 if self.precision.needs_covariance or self.is_large else self._threads
         narrow = (layer for layer in layers if configs[layer.name].weights)
-        return {layer.name: self.quantized_layer(layer, configs[layer.name]) for layer in narrow}
+        return dict(in_parallel(quantized, narrow, threads))
 
     @property
     def table_bits(self) -> int | None:
@@ -205,7 +226,8 @@ class QuantizerState:
             pinned = configs.get(tensor_key(shared))
             candidates = [pinned] if pinned else [configs[layer] for layer in sorted(owners)]
             widest = max(candidates, key=lambda candidate: self._integer_bits(candidate) or np.inf)
-            if (bits := self._integer_bits(widest)) and shared not in self._calibration.masks:
+            bits = self._integer_bits(widest)
+            if bits and not self._calibration.tensors[shared].is_mask:
                 least = 0 if shared in self._multiplied else _BYTE
                 found[name] = self.quantization(name, max(bits, least), widest.pattern)
         return found
@@ -228,15 +250,26 @@ class QuantizerState:
         if (how := self._precision_of(BitConfig(None, bits, pattern)).activations) is None:
             raise ValueError("the activations stay in float")
         shared, channel_scale = self._range_of[tensor], self._channels.scales.get(tensor)
-        histogram, how = self._calibration.histograms[shared], how.model_copy(update={"bits": bits})
+        how = how.model_copy(update={"bits": bits})
         # The channel scales leave room above each channel, which the least error would take away.
-        limits = self._channels.ranges.get(shared) if how.range == "mse" and bits >= _BYTE else None
-        found = Quantization.of(histogram, how, limits)
+        if how.range == "mse" and bits >= _BYTE and shared in self._channels.ranges:
+            limits = self._channels.ranges[shared]
+            found = Quantization.covering(limits, limits[0] < 0, how)
+        else:
+            found = Quantization.of(self._histogram(shared), how)
         return replace(
             found,
             channel_scale=channel_scale,
             is_borrowed=shared != tensor and channel_scale is not None,
         )
+
+    def _histogram(self, tensor: str) -> Histogram:
+        histogram = self._calibration.tensors[tensor].histogram()
+        # Any row of a table may be read later, though no calibration input read it.
+        for name in sorted(self._tables_behind.get(tensor, ())):
+            table = array_in(self._constants[name])
+            histogram.add(table[np.isfinite(table)])
+        return histogram
 
     def _quantized_table(self, name: str, config: BitConfig) -> QuantizedWeights:
         table = array_in(self._constants[name])
@@ -258,7 +291,7 @@ class QuantizerState:
         if not layer.has_patches:
             return Nearest()
         is_corrected = how.bias_correction and layer.bias is not None
-        return METHODS[how.rounding](self._calibration.moments.get(layer.name), is_corrected)
+        return METHODS[how.rounding](self._calibration.moments.get(layer.patch_key), is_corrected)
 
     def quantized_matrix(
         self, layer: Layer, config: BitConfig, matrix: np.ndarray, method: Nearest
@@ -268,14 +301,14 @@ class QuantizerState:
         if source and source.bits == _BYTE and how.bits <= _BYTE and layer.bias is not None:
             # A channel with next to no weights needs a coarser scale, or its bias would overflow.
             smallest_scale = abs(layer.bias) / (float(source.scale) * LARGEST_BIAS)
-        parts = row_slices(layer, how) if self.is_large else [slice(None)]
+        parts = row_slices(layer, how, method)
         return QuantizedWeights.joined(
             [quantize_matrix(matrix[part], smallest_scale[part], how, method) for part in parts]
         )
 
     def mean_patch(self, layer: Layer) -> np.ndarray:
         """[group][tap and input], of its source once that is divided by its channel scale."""
-        return self._calibration.moments[layer.name].mean().astype(np.float32)
+        return self._calibration.moments[layer.patch_key].mean.astype(np.float32)
 
     def _quantized_layer(self, layer: Layer, config: BitConfig) -> QuantizedLayer:
         how, channel_scale = self._weights_of(config), self._channels.scales.get(layer.source)
@@ -290,7 +323,7 @@ class QuantizerState:
         how = self._precision_of(config).activations
         if how is None or how.format == "integer":
             return None
-        seen = self._calibration.histograms[layer.source]
+        seen = self._histogram(layer.source)
         half = how.number_format
         if max(-seen.low, seen.high) > float(ml_dtypes.finfo(half.activations).max):
             raise BitsweepError(

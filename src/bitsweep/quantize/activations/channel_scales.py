@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from bitsweep.data.inputs import Inputs
+from bitsweep.graph.onnx_file import declared_shape, tensor_types
 from bitsweep.graph.reading import GraphIndex, attribute
-from bitsweep.quantize.activations.channel_ranges import ChannelRanges, measure_channels
 from bitsweep.quantize.activations.channel_spans import choose_spans
 from bitsweep.quantize.activations.clipping import Range
-from bitsweep.quantize.activations.placement import Placement
+from bitsweep.quantize.activations.placement import Placement, channel_axes
+from bitsweep.quantize.activations.tensor_statistics import TensorStatistics
 from bitsweep.quantize.embeddings import tables_behind
 from bitsweep.quantize.layers import Layer
 from bitsweep.support.steplog import log
@@ -37,22 +37,23 @@ def choose_channel_scales(
     layers: Sequence[Layer],
     placement: Placement,
     bits: tuple[int, int],
-    inputs: Inputs,
-    threads: int,
+    statistics: Mapping[str, TensorStatistics],
 ) -> ChannelScales:
     """`bits` are those of the weights and of the activations."""
     readers: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers:
         readers[layer.source].append(layer)
-    axes = dict(_channel_axes(model.graph, layers, placement, readers))
-    measured = measure_channels(model, axes, inputs, threads) if axes else {}
+    scalable = _scalable(model.graph, layers, placement, readers)
+    measured = {name: statistics[name] for name in scalable if statistics[name].has_channels}
+    for name in _maybe_dynamic(model, channel_axes(placement, layers), measured):
+        del measured[name]
     entries = {value.name for value in model.graph.input}
     writers = {name: node for node in model.graph.node for name in node.output}
     scales: dict[str, np.ndarray] = {}
     limits: dict[str, Range] = {}
     for name, ranges in measured.items():
         # A scale on an image would cost a pass of its own, and its colours are alike.
-        is_image = len(ranges.shape) == 4 and len(ranges.total) <= _IMAGE_CHANNELS
+        is_image = len(ranges.shape) == 4 and ranges.shape[ranges.axis] <= _IMAGE_CHANNELS
         if placement.ranges[name] != name or (is_image and name in entries):
             continue
         if not (spans := choose_spans(ranges, readers[name], bits)):
@@ -66,14 +67,14 @@ def choose_channel_scales(
     return ChannelScales(scales, limits)
 
 
-def _channel_axes(
+def _scalable(
     graph: onnx.GraphProto,
     layers: Sequence[Layer],
     placement: Placement,
     readers: Mapping[str, Sequence[Layer]],
-) -> Iterator[tuple[str, int | None]]:
-    """For the tensors that stay inside the graph, and whose layers agree on one."""
-    index, by_name = GraphIndex(graph), {layer.name: layer for layer in layers}
+) -> Iterator[str]:
+    """The tensors that stay inside the graph, and whose layers agree on their channels' axis."""
+    index = GraphIndex(graph)
     # Calibration covers the whole of a lookup table, and not by channel.
     tables = tables_behind(graph)
     # Weights that several layers share would be stored again for each one's scale.
@@ -83,12 +84,22 @@ def _channel_axes(
             uses[reader.node.input[1]] > 1 for reader in readers.get(name, ())
         ):
             continue
-        if axes := {layer.channel_axis for layer in readers.get(name, ())}:
-            if len(axes) == 1 and None not in axes:
-                yield name, axes.pop()
-        else:
-            is_convolved = any(by_name[owner].channel_axis == 1 for owner in placement.owners[name])
-            yield name, 1 if is_convolved else None
+        axes = {layer.channel_axis for layer in readers.get(name, ())}
+        if len(axes) <= 1 and None not in axes:
+            yield name
+
+
+def _maybe_dynamic(
+    model: onnx.ModelProto,
+    axes: Mapping[str, int | None],
+    measured: Mapping[str, TensorStatistics],
+) -> list[str]:
+    """Those whose channels were guessed, along an axis that may grow with the inputs."""
+    guessed = [name for name in measured if axes[name] is None]
+    if not guessed or all(None not in declared_shape(value)[1:] for value in model.graph.input):
+        return []
+    shapes = {name: shape for name, (_, shape) in tensor_types(model).items() if shape}
+    return [name for name in guessed if name not in shapes or not shapes[name][measured[name].axis]]
 
 
 def _with_lenders(
@@ -96,7 +107,7 @@ def _with_lenders(
     scale: np.ndarray,
     writers: Mapping[str, onnx.NodeProto],
     placement: Placement,
-    measured: Mapping[str, ChannelRanges],
+    measured: Mapping[str, TensorStatistics],
 ) -> dict[str, np.ndarray] | None:
     """The tensors that take this one's range need its scales too. None if one cannot have them."""
     found = {name: scale}
@@ -118,7 +129,7 @@ def _before(
     node: onnx.NodeProto,
     position: int,
     scale: np.ndarray,
-    measured: Mapping[str, ChannelRanges],
+    measured: Mapping[str, TensorStatistics],
     result: str,
 ) -> np.ndarray | None:
     """The scale of a moving operator's input, if it falls on that input's channels."""

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
-from bitsweep.quantize.activations.channel_ranges import ChannelRanges
+from bitsweep.quantize.activations.tensor_statistics import TensorStatistics
 from bitsweep.quantize.layers import Layer
 
-_MARGINS = (1, 1.25, 1.6, 2, 3)
+_MARGINS = np.array([1, 1.25, 1.6, 2, 3])
 _FLOORS = (0.03, 0.25, 1)
 """Times the median span: a channel that slept through calibration may still wake."""
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)
@@ -19,6 +18,8 @@ _WORTHWHILE = 0.7
 _CLIPPED = 8
 """A clipped extreme counts this often, as the values next to it would be clipped too."""
 _NEGATIVE_SHARES = np.arange(1, 64)[:, None] / 64
+_MOST_OUTPUTS = 128
+"""Of a layer. So many show how its weights suffer."""
 _TINY = 1e-30
 
 
@@ -31,7 +32,7 @@ class Spans:
 
 
 def choose_spans(
-    ranges: ChannelRanges, layers: Sequence[Layer], bits: tuple[int, int]
+    ranges: TensorStatistics, layers: Sequence[Layer], bits: tuple[int, int]
 ) -> Spans | None:
     """None if one span serves about as well. `layers` multiply the tensor.
 
@@ -40,24 +41,30 @@ def choose_spans(
     """
     if ranges.extremes.shape[1] < 2 or not ranges.runners_up.any():
         return None
-    products = [_Product(layer, ranges.variance, bits[0]) for layer in layers]
+    variance = ranges.variance()
+    products = [_Product(layer, variance, bits[0]) for layer in layers]
     sides = _sides(ranges.extremes)
-    typical = _spans(ranges.extremes, sides, 1, 0.25, 1)
+    typical = _spans(ranges.extremes, sides, [0.25], [1])
 
-    def noise(sides: np.ndarray, rule: tuple[float, float, float]) -> float:
+    def noise(sides: np.ndarray, floors: Sequence[float], strengths: Sequence[float]) -> np.ndarray:
+        """[margin][floor and strength]"""
         sizes, blind = (
-            _spans(extremes, sides, *rule) for extremes in (ranges.extremes, ranges.runners_up)
+            _MARGINS[:, None, None] * _spans(extremes, sides, floors, strengths)
+            for extremes in (ranges.extremes, ranges.runners_up)
         )
-        clipped = np.square(np.maximum(ranges.extremes - sides * blind, 0)).sum(axis=0)
+        passed = np.maximum(ranges.extremes[:, None, None] - sides[..., None, None] * blind, 0)
+        clipped = np.square(passed).sum(axis=0)
         errors = np.square(sizes / (2 ** bits[1] - 1)) / 12 + _CLIPPED * clipped / ranges.count
-        ratios = [layer.noise(sizes, errors) for layer in products]
-        return sum(ratios) if ratios else float(np.mean(errors / np.square(typical)))
+        if not products:
+            return np.asarray(np.mean(errors / np.square(typical), axis=-1))
+        return np.asarray(sum(layer.noise(sizes[0], errors) for layer in products))
 
-    best = min(product(_MARGINS, _FLOORS, _STRENGTHS), key=lambda rule: noise(sides, rule))
-    whole = ranges.extremes.max(axis=1, keepdims=True)
-    if noise(sides, best) > _WORTHWHILE * noise(whole / whole.sum(), (1, 1, 0)):
+    noises, whole = noise(sides, _FLOORS, _STRENGTHS), ranges.extremes.max(axis=1, keepdims=True)
+    if noises.min() > _WORTHWHILE * noise(whole / whole.sum(), [1], [0])[0, 0]:
         return None
-    return Spans(_spans(ranges.extremes, sides, *best), float(sides[0, 0]))
+    margin, rule = np.unravel_index(noises.argmin(), noises.shape)
+    sizes = _MARGINS[margin] * _spans(ranges.extremes, sides, _FLOORS, _STRENGTHS)[rule]
+    return Spans(sizes, float(sides[0, 0]))
 
 
 def _sides(extremes: np.ndarray) -> np.ndarray:
@@ -71,11 +78,13 @@ def _sides(extremes: np.ndarray) -> np.ndarray:
 
 
 def _spans(
-    extremes: np.ndarray, sides: np.ndarray, margin: float, floor: float, strength: float
+    extremes: np.ndarray, sides: np.ndarray, floors: Sequence[float], strengths: Sequence[float]
 ) -> np.ndarray:
+    """[floor and strength][channel]"""
     needed = (extremes / np.maximum(sides, _TINY)).max(axis=0)
-    needed = np.maximum(needed, floor * np.median(needed[needed > 0]))
-    return np.asarray(margin * needed.max() * (needed / needed.max()) ** strength)
+    floored = np.maximum(needed, np.reshape(floors, (-1, 1)) * np.median(needed[needed > 0]))
+    spans = needed.max() * (floored[:, None] / needed.max()) ** np.reshape(strengths, (-1, 1))
+    return np.asarray(spans.reshape(-1, len(needed)))
 
 
 class _Product:
@@ -83,25 +92,30 @@ class _Product:
 
     def __init__(self, layer: Layer, variance: np.ndarray, bits: int) -> None:
         self._taps, inputs = layer.taps, layer.inputs
-        matrix = layer.matrix.reshape(layer.groups, -1, self._taps, inputs)
+        step = -(-layer.outputs // _MOST_OUTPUTS) if layer.groups == 1 else 1
+        rows = layer.matrix_rows(slice(None, None, step))
+        matrix = rows.reshape(layer.groups, -1, self._taps, inputs)
         self._variance = variance.reshape(layer.groups, inputs)
         self._energy = np.square(matrix).sum(axis=2)
         self._steps = abs(matrix).max(axis=2) / 2 ** (bits - 1)
         signal = self._through(variance)
         # An output that hardly varies would outweigh all the others.
         self._signal = np.maximum(signal, max(0.01 * float(np.median(signal)), _TINY))
-        self._known: dict[bytes, np.ndarray] = {}
 
     def _through(self, by_input: np.ndarray) -> np.ndarray:
-        columns = by_input.reshape(*self._variance.shape, 1).astype(np.float32)
-        return np.asarray((self._energy @ columns)[..., 0], float)
+        """From [...][channel] to [...][group][output]."""
+        columns = by_input.reshape(-1, *self._variance.shape).astype(np.float32)
+        outputs = (self._energy @ columns.transpose(1, 2, 0)).transpose(2, 0, 1)
+        return np.asarray(outputs.reshape(*by_input.shape[:-1], *outputs.shape[1:]), float)
 
-    def noise(self, sizes: np.ndarray, errors: np.ndarray) -> float:
-        """Relative to its outputs, from its input's squared errors and its rounded weights."""
-        scale = (sizes / sizes.max()).reshape(self._variance.shape).astype(np.float32)
-        if (key := scale.tobytes()) not in self._known:
-            steps = (self._steps * scale[:, None]).max(axis=2)
-            inputs = self._taps * (self._variance / np.square(scale)).sum(axis=1, keepdims=True)
-            self._known[key] = np.square(steps) / 12 * inputs
-        ratios = (self._through(errors) + self._known[key]) / self._signal
-        return float(np.mean(ratios / (1 + ratios)))
+    def noise(self, sizes: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Relative to its outputs, from its input's squared errors and its rounded weights.
+
+        `sizes` are [rule][channel], and `errors` [margin][rule][channel].
+        """
+        scales = (sizes / sizes.max(axis=1, keepdims=True)).astype(np.float32)
+        scales = scales.reshape(-1, *self._variance.shape)
+        steps = np.stack([(self._steps * scale[:, None]).max(axis=2) for scale in scales])
+        inputs = self._taps * (self._variance / np.square(scales)).sum(axis=2, keepdims=True)
+        ratios = (self._through(errors) + np.square(steps) / 12 * inputs) / self._signal
+        return np.asarray(np.mean(ratios / (1 + ratios), axis=(2, 3)))

@@ -18,6 +18,11 @@ _ENTROPY_BINS = 2048
 Range = tuple[float, float]
 
 
+def upper_bits(values: np.ndarray) -> np.ndarray:
+    """Of float32 values: their sign, exponent and first seven bits."""
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
 @dataclass
 class Histogram:
     """Counts values by their upper 16 bits, so each bin is under 1% wide, whatever the range."""
@@ -29,12 +34,7 @@ class Histogram:
     def add(self, values: np.ndarray) -> Histogram:
         self.low = min(float(values.min(initial=0)), self.low)
         self.high = max(float(values.max(initial=0)), self.high)
-        keys = values.ravel().view(np.uint32) >> 16
-        if len(keys) < _BINS:
-            # Passing over all the bins would cost a small tensor more than its values do.
-            np.add.at(self.counts, keys, 1)
-        else:
-            self.counts += np.bincount(keys, minlength=_BINS)
+        self.counts += np.bincount(upper_bits(values.ravel()), minlength=_BINS)
         return self
 
     def filled_bins(self) -> tuple[np.ndarray, np.ndarray]:
@@ -66,12 +66,16 @@ class Quantization:
         return np.asarray(steps * scale)
 
     @staticmethod
-    def of(histogram: Histogram, how: Activations, chosen: Range | None = None) -> Quantization:
-        steps, middle = 2**how.bits - 1, 2 ** (how.bits - 1) if histogram.low < 0 else 0
+    def of(histogram: Histogram, how: Activations) -> Quantization:
+        return Quantization.covering(choose_range(histogram, how), histogram.low < 0, how)
+
+    @staticmethod
+    def covering(limits: Range, is_signed: bool, how: Activations) -> Quantization:
+        steps, middle = 2**how.bits - 1, 2 ** (how.bits - 1) if is_signed else 0
         if how.scale is not None:
             return Quantization(np.float32(how.scale), middle, how.bits)
         headroom = _HEADROOM if how.bits > 8 else 1
-        low, high = (headroom * limit for limit in chosen or choose_range(histogram, how))
+        low, high = (headroom * limit for limit in limits)
         if how.symmetric and middle:
             size = max(-low, high, _SMALLEST_RANGE)
             return Quantization(np.float32(size / max(middle - 1, 1)), middle, how.bits)

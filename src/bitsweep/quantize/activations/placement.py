@@ -85,3 +85,19 @@ def place_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
             served[name] |= serving
     ranges = {name: source for name, source in ranges.items() if name not in constants}
     return Placement(ranges, {name: owners(source) for name, source in ranges.items()})
+
+
+def channel_axes(placement: Placement, layers: Sequence[Layer]) -> dict[str, int | None]:
+    """By each activation to quantize: the axis of its channels, where its layers tell one."""
+    by_name = {layer.name: layer for layer in layers}
+    multiplied: dict[str, set[int | None]] = defaultdict(set)
+    for layer in layers:
+        multiplied[layer.source].add(layer.channel_axis)
+
+    def axis(name: str) -> int | None:
+        if axes := multiplied.get(name):
+            return next(iter(axes)) if len(axes) == 1 else None
+        is_convolved = any(by_name[owner].channel_axis == 1 for owner in placement.owners[name])
+        return 1 if is_convolved else None
+
+    return {name: axis(name) for name in placement.ranges}

@@ -32,7 +32,8 @@ class Grid:
 class Statistics(Protocol):
     """Of the patches that a layer multiplied during calibration."""
 
-    samples: int
+    @property
+    def samples(self) -> int: ...
 
     def covariance(self, centred: bool) -> np.ndarray: ...
 

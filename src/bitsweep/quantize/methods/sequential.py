@@ -79,7 +79,7 @@ class _Fitter:
         how = self._settings[layer.name]
         method, correction = self._method_for(layer, METHODS[how.rounding])
         matrix, parts = layer.matrix, []
-        for outputs in row_slices(layer, how):
+        for outputs in row_slices(layer, how, method):
             aim = matrix[outputs]
             if correction is not None and not is_tied:
                 aim = aim + (aim.reshape(len(aim), -1) @ correction).reshape(aim.shape)
@@ -92,8 +92,7 @@ class _Fitter:
             return Nearest(), None
         if not (self.quantized and kind.needs_covariance):
             return kind(), None
-        # Layers that multiply the same patches, as attention's three do, share both.
-        key = kind, layer.source, layer.name if layer.node.op_type != "MatMul" else ""
+        key = kind, layer.patch_key
         if key not in self._fitted:
             self._fitted.clear()
             drift = _drift(layer, self.floats, self.quantized)

@@ -17,7 +17,7 @@ from bitsweep.quantize.methods.pair_limit import scale_for_pairs
 from bitsweep.quantize.settings import Weights
 from bitsweep.support.errors import BitsweepError
 
-_WEIGHTS_AT_ONCE = 2**24
+_WEIGHTS_AT_ONCE, _CACHED_WEIGHTS = 2**24, 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +59,15 @@ class QuantizedWeights:
         )
 
 
-def row_slices(layer: Layer, how: Weights) -> list[slice]:
-    """Outputs that can be rounded apart. Rounding takes many times the memory of its weights."""
+def row_slices(layer: Layer, how: Weights, method: Nearest) -> list[slice]:
+    """Outputs that can be rounded apart. Rounding takes many times the memory of its weights.
+
+    A method that goes column by column wants long columns. Any other stays in the cache.
+    """
     if not how.per_channel or layer.groups > 1:
         return [slice(None)]
-    step = max(_WEIGHTS_AT_ONCE // layer.columns, 1)
+    weights = _WEIGHTS_AT_ONCE if method.needs_covariance else _CACHED_WEIGHTS
+    step = max(weights // layer.columns, 1)
     return [slice(first, first + step) for first in range(0, layer.outputs, step)]
 
 

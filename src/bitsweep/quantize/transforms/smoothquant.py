@@ -1,42 +1,40 @@
 """SmoothQuant (Xiao et al., 2023): a layer norm's large channels shrink, and the weights grow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from bitsweep.data.inputs import Inputs
 from bitsweep.graph.reading import GraphIndex, attribute
-from bitsweep.quantize.activations.calibration import observe
-from bitsweep.quantize.layers import Layer, find_layers
+from bitsweep.quantize.activations.tensor_statistics import TensorStatistics
+from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.transforms.scales import NewConstants, channel_scales, with_constants
 from bitsweep.support.steplog import log
 
 
 def smooth(
-    model: onnx.ModelProto, strength: float, inputs: Inputs, threads: int
-) -> onnx.ModelProto:
-    index = GraphIndex(model.graph)
-    layers = {layer.name: layer for layer in find_layers(model.graph)}
-    sites = [(n, readers) for n in model.graph.node if (readers := _smoothable(index, n, layers))]
+    model: onnx.ModelProto,
+    layers: Sequence[Layer],
+    strength: float,
+    statistics: Mapping[str, TensorStatistics],
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """Also gives the scales by which the layer norms' outputs are now divided."""
+    index, by_name = GraphIndex(model.graph), {layer.name: layer for layer in layers}
+    sites = [(n, readers) for n in model.graph.node if (readers := _smoothable(index, n, by_name))]
     if not sites:
-        return model
+        return model, {}
     constants: NewConstants = {}
-    largest: dict[str, np.ndarray] = {}
-    for values in observe(
-        model, (n.output[0] for n, _ in sites), inputs, threads, "inputs smoothed"
-    ):
-        for name, value in values.items():
-            sizes = abs(value).reshape(-1, value.shape[-1]).max(axis=0)
-            largest[name] = np.maximum(largest.get(name, 0), sizes)
+    scales = {}
     for norm, readers in sites:
         weights = np.max([abs(layer.matrix).max(axis=(0, 1)) for layer in readers], axis=0)
-        scale = channel_scales(largest[norm.output[0]] ** strength, weights ** (1 - strength))
+        largest = statistics[norm.output[0]].extremes.max(axis=0)
+        scale = channel_scales(largest**strength, weights ** (1 - strength))
+        scales[norm.output[0]] = scale
         factors = range(1, 2 + any(norm.input[2:]))
         constants[norm.output[0]] = {i: index.array(norm.input[i]) / scale for i in factors}
         constants |= {layer.name: {1: layer.as_stored(layer.matrix * scale)} for layer in readers}
     log.info("%d layer norms smoothed", len(sites))
-    return with_constants(model, constants)
+    return with_constants(model, constants), scales
 
 
 def _smoothable(
