@@ -126,6 +126,17 @@ def test_verification_passes_and_finds_sequences_that_are_mixed_up(row, monkeypa
         row.verify()
 
 
+def test_verification_notes_a_sequence_that_is_not_exactly_as_it_would_be_alone(row, monkeypatch):
+    right = Generation.decode_batch
+
+    def nudged(self, tokens):
+        gain = np.float32(1 + 2e-7 * (len(tokens) > 1))
+        return {sequence: gain * logits for sequence, logits in right(self, tokens).items()}
+
+    monkeypatch.setattr(Generation, "decode_batch", nudged)
+    assert sum("near tie" in note for note in row.verify()["notes"]) == 1
+
+
 def test_the_rates_count_every_sequences_tokens(row):
     library, times = TvmLibrary(row.library, 1, SEQUENCES), Times(settings={})
     artifact = Artifact("tvm", row.library, SEQUENCES)
