@@ -7,7 +7,7 @@ import sys
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -74,13 +74,18 @@ class Emulated:
         return self.watch("main", inputs, None)
 
     def extender(self, _decoder: Decoder) -> Extend:
-        return lambda name, *arrays: self.watch(name, list(arrays), None)[0]
+        return lambda name, *arrays: self.watch(name, list(arrays), None, ["cache"])[0]
 
     def watch(
-        self, function: str, inputs: list[np.ndarray], see: Callable[[str, np.ndarray], None] | None
+        self,
+        function: str,
+        inputs: list[np.ndarray],
+        see: Callable[[str, np.ndarray], None] | None,
+        states: Sequence[str] = (),
     ) -> list[np.ndarray]:
-        """`see` is given each kernel's name with each of its results."""
-        message = [f"{function} {int(bool(see))} {len(inputs)}\n".encode()]
+        """`see` is given each kernel's name with each of its results. `states` stay there."""
+        words = function, int(bool(see)), len(inputs), len(states), *states
+        message = [f"{' '.join(map(str, words))}\n".encode()]
         for array in inputs:
             header = " ".join(map(str, (array.dtype.name, array.ndim, *array.shape)))
             message += [f"{header}\n".encode(), array.tobytes()]

@@ -1,8 +1,9 @@
 // Runs a compiled model with TVM's own runtime, for a CPU that is emulated and has no Python.
 // Tensors come on standard input and leave on standard output: a line with their count, and for
 // each a line with its type, rank and sizes, followed by its bytes. A request starts with the
-// function's name and whether to watch it. A watched run first writes each kernel's name with each
-// of its results, and then an empty line. The cache of prefill and decode stays here.
+// function's name, whether to watch it, and after the count of tensors that of its states, with
+// their names. States stay here. A watched run first writes each kernel's name with each of its
+// results, and then an empty line.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
@@ -10,6 +11,7 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -72,22 +74,26 @@ int main(int, char** arguments) {
   machine->GetFunction("set_instrument").value()(ffi::Function::FromPacked(
       [&](ffi::PackedArgs call, ffi::Any*) { watcher.See(call); }));
   std::string function;
-  ffi::Any cache;
-  for (size_t count; std::cin >> function >> watcher.is_on >> count;) {
+  std::map<std::string, ffi::Tensor> states;
+  for (size_t count, state_count; std::cin >> function >> watcher.is_on >> count >> state_count;) {
+    std::vector<std::string> names(state_count);
+    for (std::string& name : names) std::cin >> name;
     ffi::Function run = machine->GetFunction(function).value();
     watcher.unwritten.clear();
     std::vector<ffi::Tensor> inputs;
     while (inputs.size() < count) inputs.push_back(Read());
+    for (const std::string& name : names) {
+      if (!states.count(name)) states[name] = machine->GetFunction("new_" + name).value()().cast<ffi::Tensor>();
+      inputs.push_back(states[name]);
+    }
     std::vector<ffi::AnyView> views(inputs.begin(), inputs.end());
-    const bool is_cached = function == "prefill" || function == "decode";
-    if (is_cached && cache == nullptr) cache = machine->GetFunction("new_cache").value()();
-    if (is_cached) views.push_back(cache);
     ffi::Any result;
     run.CallPacked(views.data(), views.size(), &result);
     if (watcher.is_on) std::cout << '\n';
     auto only = result.as<ffi::Tensor>();
     auto outputs = only ? ffi::Array<ffi::Tensor>{*only} : result.cast<ffi::Array<ffi::Tensor>>();
-    if (is_cached) outputs.pop_back();
+    // An entry returns its states last.
+    outputs.resize(outputs.size() - state_count);
     std::cout << outputs.size() << '\n';
     for (const ffi::Tensor& output : outputs) Write(output);
     std::cout.flush();

@@ -33,11 +33,9 @@ def add_generation(context: Context) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         if not (decoder := context.decoder):
             return module
-        builder, cached = (
-            relax.BlockBuilder(module),
-            cached_entries(decoder, context.backend.prefill_rows),
-        )
-        if context.backend.prefill_rows:
+        builder, prefill_rows = relax.BlockBuilder(module), context.backend.prefill_rows
+        cached = cached_entries(decoder, prefill_rows)
+        if prefill_rows:
             bodies = {name: module[name] for name in cached}
         else:
             bodies = _specialized(module["main"], decoder, cached)
