@@ -84,10 +84,10 @@ int main(int count, char **arguments) {
   net_session *session = net_create(1 + is_upper);
   assert(session);
   for (const Entry *entry = ENTRIES; entry->resize; ++entry)
-    fence_storages(session->session, entry->first_operand, entry->operands, ARENA, PROGRAM.arena_bytes);
-  fence_storages(session->session, 0, PROGRAM.operand_count, WEIGHTS, PROGRAM.weights_bytes);
+    fence_storages(session->runtime, entry->first_operand, entry->operands, ARENA, PROGRAM.arena_bytes);
+  fence_storages(session->runtime, 0, PROGRAM.operand_count, WEIGHTS, PROGRAM.weights_bytes);
   for (int i = 0; i <= is_upper; ++i) {
-    Worker *worker = session->session->pool.workers + i;
+    Worker *worker = session->runtime->pool.workers + i;
     worker->scratch = fenced(PROGRAM.scratch_bytes).data, worker->scratch_end = worker->scratch + PROGRAM.scratch_bytes;
   }
   for (int i = 0; i < STATES; ++i) session->states[i] = fenced(STATE_BYTES[i]).data;

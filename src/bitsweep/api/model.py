@@ -29,8 +29,8 @@ class Model:
         self._path, self._threads = library_in(Path(path)).resolve(), threads
         self._info = info = read_info(self._path)
         require_runnable(self._path, info)
-        self.input_names = tuple(each.name for each in info.model.inputs)
-        self.output_names = tuple(each.name for each in info.model.outputs)
+        self.input_names = tuple(tensor.name for tensor in info.model.inputs)
+        self.output_names = tuple(tensor.name for tensor in info.model.outputs)
         self._first = open_here(self._path, info, threads)
         self._thread = threading.local()
         self._thread.library = self._first
@@ -108,9 +108,9 @@ class Model:
             )
         wanted, ranges = self._shape_of(tensor), self._info.model.ranges
         if array.ndim != len(wanted) or any(
-            size != own
-            for size, own in zip(array.shape, wanted, strict=True)
-            if isinstance(own, int)
+            size != fixed
+            for size, fixed in zip(array.shape, wanted, strict=True)
+            if isinstance(fixed, int)
         ):
             shape = ", ".join(map(str, wanted))
             raise InputError(f"{subject} must have the shape [{shape}], not {list(array.shape)}.")

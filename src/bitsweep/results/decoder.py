@@ -17,7 +17,7 @@ _POSITIONS_TOGETHER = 32
 
 
 def _metadata(model: onnx.ModelProto, key: str) -> str | None:
-    return next((each.value for each in model.metadata_props if each.key == key), None)
+    return next((prop.value for prop in model.metadata_props if prop.key == key), None)
 
 
 class Decoder(Settings):
@@ -78,7 +78,7 @@ class DecoderGraph(Settings):
         text = _metadata(model, GRAPH_KEY)
         marks = DecoderGraph.model_validate_json(text) if text else DecoderGraph()
         made = {name for node in model.graph.node for name in node.output}
-        needed = {name for each in marks.attentions for name in (*each.sources, each.mixed)}
+        needed = {name for nodes in marks.attentions for name in (*nodes.sources, nodes.mixed)}
         if (needed or Decoder.of(model)) and not made >= {POSITIONS, *(needed or [""])}:
             return DecoderGraph(why_not="its file was edited")
         return marks

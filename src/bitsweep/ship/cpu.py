@@ -139,7 +139,7 @@ def _link(
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         scratch = Path(temporary)
         objects = [scratch / f"{name}_{part}.o" for part in ("runtime", "kernels", "weights")]
-        renamed = (f"{each} {name}_{each}\n" for each in {*defined, *_PROVIDED})
+        renamed = (f"{symbol} {name}_{symbol}\n" for symbol in {*defined, *_PROVIDED})
         (scratch / "names").write_text("".join(renamed))
         # The kernels' pointers to the runtime are weak, so the interface's take their place.
         binutil("objcopy", "--strip-debug", f"--redefine-syms={scratch}/names", kernels, objects[1])

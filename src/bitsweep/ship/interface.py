@@ -131,4 +131,4 @@ def write_sources(
         (path := folder / file.format(**facts)).parent.mkdir(exist_ok=True)
         path.write_text(environment.get_template(template).render(facts, **more))
     with (folder / "check.bin").open("wb") as stored:
-        stored.writelines(each.tobytes() for each in (*checked[0], *checked[1]))
+        stored.writelines(array.tobytes() for array in (*checked[0], *checked[1]))

@@ -37,9 +37,9 @@ class Session:
         except RuntimeError as error:
             raise BitsweepError(f"The CUDA library could not run: {error}.") from error
 
-    def _move(self, how: str, place: Buffer, array: np.ndarray) -> np.ndarray:
+    def _move(self, tool: str, place: Buffer, array: np.ndarray) -> np.ndarray:
         tensor = self._device.tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-        self._call(how, get_args(Space).index(place.space), place.offset, tensor)
+        self._call(tool, get_args(Space).index(place.space), place.offset, tensor)
         return tensor.numpy().view(place.dtype).reshape(place.shape_at())
 
     def read(self, place: Buffer) -> np.ndarray:

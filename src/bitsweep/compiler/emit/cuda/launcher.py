@@ -94,8 +94,12 @@ def _split(
     disabled = [*outer.disabled_pass, *_AFTER_THE_SPLIT]
     with PassContext(outer.opt_level, outer.required_pass, disabled):
         module = pipeline(tirx.transform.BindTarget(context.target)(tvm.IRModule(functions)))
-        hosts = {var.name_hint: each for var, each in module.functions_items()}
-        names = [n for n, each in hosts.items() if each.attrs.get("calling_conv") == _DEVICE_KERNEL]
+        hosts = {var.name_hint: function for var, function in module.functions_items()}
+        names = [
+            n
+            for n, function in hosts.items()
+            if function.attrs.get("calling_conv") == _DEVICE_KERNEL
+        ]
         if not names:
             return hosts, ""
         kernels = finish()(tvm.IRModule({name: hosts.pop(name) for name in sorted(names)}))
@@ -143,8 +147,8 @@ class _HostCode:
     def _statement(self, statement: Any) -> Iterator[Launch]:
         match statement:
             case tirx.SeqStmt():
-                for each in statement.seq:
-                    yield from self._statement(each)
+                for part in statement.seq:
+                    yield from self._statement(part)
             case tirx.AttrStmt():
                 yield from self._statement(statement.body)
             case tirx.Bind():
