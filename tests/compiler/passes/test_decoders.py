@@ -31,6 +31,16 @@ def test_prefill_decode_and_main_give_transformers_logits(family, tmp_path):
     assert not any("TVM" in x.implementation for x in context.implementations if x.multiply_adds)
 
 
+def test_sequences_keep_their_positions_where_rotations_lie_outside_attention(tmp_path):
+    """GPT-NeoX rotates only a part of each head."""
+    expected = exported(tmp_path, "gpt_neox", num_hidden_layers=1)
+    generation, _, _ = compiled(tmp_path, batch=2)
+    for sequence, prompt in enumerate((20, 3)):
+        generation.prefill(TOKENS[:prompt], sequence)
+    got = generation.decode_batch({0: TOKENS[20], 1: TOKENS[3]})
+    assert relative_error([got[0], got[1]], [expected[20], expected[3]]) < 1e-5
+
+
 def test_a_model_whose_tokens_meet_elsewhere_says_so_and_still_gets_main(tmp_path):
     layers = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
     expected = exported(tmp_path, "lfm2", **layers)
