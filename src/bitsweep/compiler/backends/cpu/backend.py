@@ -30,6 +30,7 @@ from bitsweep.compiler.backends.cpu.ops import (
     positions,
     recurrence,
     resample,
+    row_scales,
     winograd,
 )
 from bitsweep.compiler.ir.kernel import Choice, Kernel
@@ -51,6 +52,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "pooling": pooling.Pooling,
     "concat": concat.Concatenation,
     "normalize": normalize.Normalization,
+    "row extremes": row_scales.RowExtremes,
     "group-norm": group_norm.GroupNormalization,
     "resample": resample.Resampling,
     "pick": pick.Picking,

@@ -8,6 +8,7 @@ from onnx import TensorProto
 from onnx_ir import Value
 
 from bitsweep.compiler.frontend.refusals import element_type, fixed_shape, refusal
+from bitsweep.compiler.frontend.rewrites.dynamic_quantization import rewrite_dynamic_quantization
 from bitsweep.compiler.frontend.rewrites.fourier import rewrite_fourier
 from bitsweep.compiler.frontend.rewrites.resize import rewrite_resize
 from bitsweep.graph.rewriting import Match, Replacement, Rule, array_of, rewrite
@@ -27,7 +28,7 @@ def rewrite_unusual_forms(model: onnx.ModelProto) -> onnx.ModelProto:
         "Resize": rewrite_resize,
         "STFT": rewrite_fourier,
     }
-    return rewrite(model, rules)
+    return rewrite(rewrite_dynamic_quantization(model), rules)
 
 
 def _winner_within_axis(op: Match) -> Value:
