@@ -8,11 +8,14 @@ from bitsweep.quantize.activations.calibration import calibrate
 from bitsweep.quantize.activations.clipping import Histogram, Quantization
 from bitsweep.quantize.activations.moments import RunningMoments
 from bitsweep.quantize.activations.store import ActivationStore
+from bitsweep.quantize.activations.stored import calibrate_file
 from bitsweep.quantize.activations.tensor_statistics import RunningStatistics
+from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.layers import find_layers
 from bitsweep.quantize.settings import Activations
 from helpers.data import export, inputs_for
-from helpers.graphs import Builder, reference, residual_network
+from helpers.graphs import Builder, attention, reference, residual_network
+from helpers.precisions import bundled
 
 
 def measured(batches, axis=None):
@@ -93,3 +96,34 @@ def test_batches_that_run_at_once_are_added_in_their_order(tmp_path):
         np.testing.assert_array_equal(three.tensors[name].peaks, statistics.peaks)
     for key, moments in one.moments.items():
         np.testing.assert_array_equal(three.moments[key].read(), moments.read())
+
+
+@pytest.mark.parametrize("model", [residual_network(), attention(tokens=24, heads=4)])
+@pytest.mark.parametrize("names", [("int8", "int16", "fp16"), ("w4a8", "w4g32")])
+def test_one_stored_pass_gives_each_precision_its_own_file(tmp_path, monkeypatch, model, names):
+    path, info = export(model, tmp_path)
+    inputs_for(info, "calibration", count=4, pooled=True)
+    given, stored = (path, tmp_path / "calibration.json"), tmp_path / "statistics.npz"
+    (statistics,) = {bundled(name).statistics for name in names}
+    calibrate_file(*given, statistics == "covariances", 1, stored)
+
+    def quantized(name, *stored):
+        outputs = tmp_path / "out.onnx", tmp_path / "layers.csv"
+        quantize_file(*given, bundled(name), 1, *outputs, *stored)
+        return [output.read_bytes() for output in outputs]
+
+    expected = [quantized(name) for name in names]
+    monkeypatch.delattr("bitsweep.quantize.state.calibrate")
+    assert [quantized(name, stored) for name in names] == expected
+
+
+def test_covariances_too_large_to_keep_are_measured_by_the_quantizer(tmp_path, monkeypatch):
+    path, info = export(residual_network(), tmp_path)
+    inputs_for(info, "calibration", count=4, pooled=True)
+    given, stored = (path, tmp_path / "calibration.json"), tmp_path / "statistics.npz"
+    monkeypatch.setattr("bitsweep.quantize.activations.stored._MOST_COVARIANCES", 100)
+    calibrate_file(*given, True, 1, stored)
+    assert stored.stat().st_size < 1000
+    for name, statistics in (("a.onnx", stored), ("b.onnx", None)):
+        quantize_file(*given, bundled("w4a8"), 1, tmp_path / name, tmp_path / "l.csv", statistics)
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()

@@ -144,6 +144,11 @@ def test_forcing_a_result_reruns_only_it_and_the_report(folder):
         (
             "precisions=[fp32,int8,w4a8]",
             {"quantize": 1, "tune": 1, "compile": 1, "describe": 1, "verify": 1, "profile": 1}
+            | {"calibrate": 1, "latency": 2, "accuracy": 2},
+        ),
+        (
+            "precisions=[fp32,int8,int16]",
+            {"quantize": 1, "tune": 1, "compile": 1, "describe": 1, "verify": 1, "profile": 1}
             | {"latency": 2, "accuracy": 2},
         ),
         (
@@ -152,7 +157,13 @@ def test_forcing_a_result_reruns_only_it_and_the_report(folder):
         ),
         (
             "calibration.count=3",
-            {"preprocess": 1, "quantize": 1, "quantize_for_onnxruntime": 1, "tune": 1}
+            {
+                "preprocess": 1,
+                "calibrate": 1,
+                "quantize": 1,
+                "quantize_for_onnxruntime": 1,
+                "tune": 1,
+            }
             | {"compile": 1, "describe": 1, "verify": 1, "profile": 1, "latency": 2, "accuracy": 2},
         ),
     ],

@@ -1,7 +1,34 @@
+rule calibrate:
+    input:
+        onnx=paths.EXPORT.output,
+        calibration=paths.CALIBRATION.output,
+    output:
+        result=paths.CALIBRATE.output,
+    log:
+        paths.CALIBRATE.log,
+    wildcard_constraints:
+        statistics="ranges|covariances",
+    conda:
+        CONDA
+    threads: machine_share
+    resources:
+        **needs("compile"),
+        runtime_threads=SWEEP.threads,
+    params:
+        code=code_key("quantize.activations.stored"),
+    script:
+        "../scripts/calibrate.py"
+
+
 rule quantize:
     input:
         onnx=paths.EXPORT.output,
         calibration=paths.CALIBRATION.output,
+        statistics=lambda wildcards: expand(
+            paths.CALIBRATE.output,
+            model=wildcards.model,
+            statistics=SWEEP.precision(wildcards.precision, wildcards.model).statistics or [],
+        ),
     output:
         result=paths.QUANTIZE.output,
         table=paths.LAYER_TABLE,

@@ -1,3 +1,5 @@
+import onnxscript.rewriter  # noqa: F401
+
 from bitsweep.quantize.driver import quantize_file
 from bitsweep.quantize.settings import Precision
 from bitsweep.sweep.workflow.job import job, runtime_threads
@@ -11,4 +13,5 @@ with job(snakemake) as (inputs, outputs, params):
         runtime_threads(snakemake),
         outputs.result,
         outputs.table,
+        inputs.statistics,
     )

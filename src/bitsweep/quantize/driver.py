@@ -1,19 +1,19 @@
 """The quantize step."""
 
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
-import onnx
+import numpy as np
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.external import is_large, load_model, move_to_disk, save_model
+from bitsweep.graph.external import save_model
+from bitsweep.quantize.activations.stored import read_calibration
 from bitsweep.quantize.bit_config import FLOAT
 from bitsweep.quantize.methods.reconstruction.checkpoints import remove_checkpoints
 from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.pinning import pinned_configs
+from bitsweep.quantize.scratch import load_mapped, scratch_folder
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.local_noise import measure_local_noise
 from bitsweep.quantize.sensitivity.sparing import too_noisy
@@ -30,13 +30,17 @@ def quantize_file(
     threads: int,
     out_path: Path,
     table_path: Path,
+    statistics_path: Path | None = None,
 ) -> None:
+    """Without the file of the precision's `statistics`, it measures what it needs."""
     started = time.monotonic()
     inputs = Inputs.read(calibration_path)
     if precision.reconstructs:
         held_out, fitting, inputs = split(inputs)
-    with scratch_folder(out_path) as folder:
-        state = QuantizerState(load_mapped(float_path, folder), inputs, precision, threads, folder)
+    stored = np.load(statistics_path) if statistics_path else nullcontext()
+    with scratch_folder(out_path) as folder, stored as archive:
+        model, calibration = load_mapped(float_path, folder), archive and read_calibration(archive)
+        state = QuantizerState(model, inputs, precision, threads, folder, calibration)
         pinned = pinned_configs(state)
         configs = state.configs() | pinned
         spared: dict[str, float] = {}
@@ -70,25 +74,6 @@ def _traces_noise(state: QuantizerState) -> bool:
     if state.precision.float_below_db is not None or state.precision.full_table:
         return True
     return not (state.is_large or state.precision.is_sequential)
-
-
-def load_mapped(path: Path, folder: Path) -> onnx.ModelProto:
-    """With its weights in a file, so that no copy, rewrite or session has to carry them."""
-    model = load_model(path)
-    if not is_large(model):
-        move_to_disk(model, (folder / "float.data").resolve())
-    return model
-
-
-@contextmanager
-def scratch_folder(out_path: Path) -> Iterator[Path]:
-    """Its name is fixed, so that the next run removes what a killed one left."""
-    folder = out_path.with_name(f".{out_path.name}.scratch")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def save_quantized(state: QuantizerState, parameters: QuantizedParameters, path: Path) -> None:

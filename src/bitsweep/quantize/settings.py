@@ -19,6 +19,7 @@ from bitsweep.support.settings import (
 )
 
 Family = Literal["int8", "bf16", "mixed", "source", "other"]
+Statistics = Literal["ranges", "covariances"]
 Bits = Annotated[Literal[1, 2, 3, 4, 5, 6, 7, 8, 16], BeforeValidator(not_boolean)]
 
 
@@ -249,6 +250,17 @@ class Precision(Settings):
         """That of the float model's patches. Qronos takes the quantized model's as it goes."""
         methods = (METHODS[used.weights.rounding] for used in self.used if used.weights)
         return not self.is_sequential and any(method.needs_covariance for method in methods)
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """The calibration that it shares with other precisions. Covariances come with ranges.
+
+        One that splits the inputs or rearranges the model measures its own.
+        """
+        is_rearranged = self.equalize or (self.activations and self.activations.wide_shortcuts)
+        if self.mixed or self.reconstructs or is_rearranged:
+            return None
+        return "covariances" if self.needs_covariance else "ranges" if self.needs_ranges else None
 
     @property
     def family(self) -> Family:

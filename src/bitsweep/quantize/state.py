@@ -58,6 +58,7 @@ class QuantizerState:
     """`model` is the float one, after any transforms.
 
     What does not fit in memory or in one ONNX file goes to `folder`, which a large model needs.
+    A `calibration` has the precision's `statistics` of this model and these inputs.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class QuantizerState:
         precision: Precision,
         threads: int,
         folder: Path | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         if precision.weights is None:
             raise ValueError("a float precision has nothing to quantize")
@@ -77,7 +79,7 @@ class QuantizerState:
         self.layers = find_layers(self.model.graph)
         if not self.layers:
             raise BitsweepError(NO_LAYERS)
-        self._calibration = self._calibrated()
+        self._calibration = calibration or self._calibrated()
         if precision.smoothing is not None:
             self._smooth(precision.smoothing)
         model = self.model

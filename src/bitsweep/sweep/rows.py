@@ -3,7 +3,7 @@
 from pydantic import ConfigDict
 
 from bitsweep.baselines.table import BASELINES, REFERENCE, runner_name
-from bitsweep.quantize.settings import Family
+from bitsweep.quantize.settings import Family, Statistics
 from bitsweep.results.summary import RowName
 from bitsweep.sweep.workflow import paths
 
@@ -29,6 +29,7 @@ class Row(RowName):
     is_quantized: bool = False
     family: Family = "int8"
     reconstructs: bool = False
+    statistics: Statistics | None = None
     is_tuned: bool = False
     is_host: bool = True
     is_file: bool = False
@@ -88,7 +89,10 @@ class Row(RowName):
         if self.states_task:
             steps += [paths.EVALUATION, paths.TRY_TASK]
         if quantize := self._quantizing():
-            steps += [paths.CALIBRATION, quantize]
+            steps.append(paths.CALIBRATION)
+            if quantize == paths.QUANTIZE and self.statistics:
+                steps.append(paths.CALIBRATE)
+            steps.append(quantize)
         steps += self._building() + self._originals()
         steps += [paths.LATENCY, paths.EVALUATION, paths.REFERENCE, paths.ACCURACY]
         return list(dict.fromkeys(steps))

@@ -9,12 +9,12 @@ from pathlib import Path
 import onnx
 
 from bitsweep.data.inputs import Inputs
-from bitsweep.graph.external import load_model
 from bitsweep.quantize.bit_config import FLOAT, BitConfig, BitConfigs
-from bitsweep.quantize.driver import save_quantized, scratch_folder
+from bitsweep.quantize.driver import save_quantized
 from bitsweep.quantize.methods.reconstruction.reconstruct import reconstruct, split
 from bitsweep.quantize.mixed.judge import Judge, judge_for
 from bitsweep.quantize.pinning import pinned_configs
+from bitsweep.quantize.scratch import load_mapped, scratch_folder
 from bitsweep.quantize.sensitivity.layer_table import write_layer_table
 from bitsweep.quantize.sensitivity.noise_sources import owners_of_noise
 from bitsweep.quantize.sensitivity.tracing import Noise, Tracer
@@ -62,7 +62,9 @@ def quantize_mixed(
     probed, inputs = ProbedTarget.read(target_path), Inputs.read(calibration_path)
     with scratch_folder(out_path) as folder:
         files = out_path, table_path, folder
-        search = _quantize(load_model(float_path), inputs, probed, precision, time_layers, *files)
+        search = _quantize(
+            load_mapped(float_path, folder), inputs, probed, precision, time_layers, *files
+        )
     search.write(result_path)
 
 

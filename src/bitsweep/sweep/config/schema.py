@@ -196,6 +196,7 @@ class Sweep(Settings):
             runtime=runtime,
             is_quantized=settings.is_quantized,
             reconstructs=settings.reconstructs,
+            statistics=settings.statistics,
             has_integers=settings.has_integer_activations,
             float_layers=self._float_layers(model, precision),
             family=settings.family,

@@ -46,6 +46,7 @@ CALIBRATION, EVALUATION, CHECK = map(PREPROCESS.for_split, ("calibration", "eval
 TRY_TASK = _step("try_task", _DATA, "task.json")
 REFERENCE = _step("reference", _DATA, "reference.json")
 REFERENCE_OUTPUTS, REFERENCE_PIXELS = _DATA + "/reference.outputs", _DATA + "/reference.pixels"
+CALIBRATE = Step("calibrate", _DATA + "/{statistics}.npz", _DATA + "/{statistics}.log")
 QUANTIZE = _step("quantize", _MODEL + "/{precision}", "model.onnx")
 LAYER_TABLE = _MODEL + "/{precision}/layers.csv"
 QUANTIZE_MIXED = _step("quantize_mixed", _MODEL + "/{precision}/{target}", "model.onnx")
