@@ -78,11 +78,14 @@ static void pause_core(void) {
 #endif
 }
 
-/* Returns whether it let other threads run. Where they outnumber the CPUs, it always does. */
-static int spin(const Pool *pool, unsigned *spins) {
-  if (pool->is_crowded || ++*spins % SPINS_PER_YIELD == 0) return sched_yield(), 1;
+/* Returns whether it let other threads run. */
+static int spin(unsigned *spins, unsigned spins_per_yield) {
+  if (++*spins % spins_per_yield == 0) return sched_yield(), 1;
   return pause_core(), 0;
 }
+
+/* Where the threads outnumber the CPUs, some are always absent, and waiting for them is in vain. */
+static double patience(const Pool *pool) { return pool->is_crowded ? 0 : PATIENCE_SECONDS * pool->threads; }
 
 static int range_start(int tasks, int owner, int width) { return ((int64_t)tasks * owner + width - 1) / width; }
 
@@ -127,7 +130,7 @@ static void help(Worker *worker, Stamp loop) {
 
 /* Whether no other loop starts for a while. */
 static int lasts(Pool *pool, Stamp loop) {
-  const double until = seconds_now() + PATIENCE_SECONDS * pool->threads;
+  const double until = seconds_now() + patience(pool);
   while (pool->loop == loop && seconds_now() < until) pause_core();
   return pool->loop == loop;
 }
@@ -135,7 +138,7 @@ static int lasts(Pool *pool, Stamp loop) {
 static Stamp loop_after(Pool *pool, Stamp last) {
   double until = 0;
   for (unsigned spins = 0; pool->loop == last;) {
-    if (!spin(pool, &spins)) continue;
+    if (!spin(&spins, pool->is_crowded ? 1 : SPINS_PER_YIELD)) continue;
     if (!until) until = seconds_now() + AWAKE_SECONDS;
     if (seconds_now() < until) continue;
     pthread_mutex_lock(&pool->mutex);
@@ -205,9 +208,9 @@ static int pool_launch(Pool *pool, Task task, void *data, int64_t steps, double 
   /* Noise only adds time, so the least is kept, unless the work has clearly grown. */
   if (found < *seconds || found > 2 * *seconds) *seconds = found;
 
-  while (seconds_now() < now + PATIENCE_SECONDS * pool->threads && !has_ended(pool, loop, tasks)) pause_core();
+  while (seconds_now() < now + patience(pool) && !has_ended(pool, loop, tasks)) pause_core();
   if (!has_ended(pool, loop, tasks)) help(pool->workers, loop);
-  for (unsigned spins = 0; !has_ended(pool, loop, tasks);) spin(pool, &spins);
+  for (unsigned spins = 0; !has_ended(pool, loop, tasks);) spin(&spins, SPINS_PER_YIELD);
   return pool->has_failed ? (pool->has_failed = 0, -1) : 0;
 }
 
