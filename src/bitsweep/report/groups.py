@@ -49,7 +49,7 @@ class Group:
                 _reference_ms(other)
                 for other in rows
                 if ratio(row, other) > _LEAST_REAL_RATIO
-                and median_ms(row) > _LEAST_REAL_RATIO * median_ms(other)
+                and _compared_ms(row) > _LEAST_REAL_RATIO * _compared_ms(other)
             ]
             if overtaking or _reference_ms(row) > _SLOWED * usual:
                 yield row, _reference_ms(row) / min([usual, *overtaking])
@@ -159,8 +159,13 @@ def median_ms(row: SummaryRow) -> float:
     return row.latency_median_ms or math.nan
 
 
+def _compared_ms(row: SummaryRow) -> float:
+    """The time that its speedup is of."""
+    return (row.streams and row.latency_mean_ms) or median_ms(row)
+
+
 def _reference_ms(row: SummaryRow) -> float:
-    return (row.speedup or math.nan) * median_ms(row)
+    return (row.speedup or math.nan) * _compared_ms(row)
 
 
 def speed(row: SummaryRow) -> tuple[float, float, float]:
