@@ -63,7 +63,7 @@ def machine_extender(
     cache = [] if on_gpu else [_new_cache(machine, decoder, device)]
 
     def extend(name: str, *arrays: np.ndarray) -> np.ndarray:
-        arguments = [*(tvm.runtime.tensor(each, device.handle) for each in arrays), *cache]
+        arguments = [*(tvm.runtime.tensor(array, device.handle) for array in arrays), *cache]
         if on_gpu:
             return np.asarray(functions[name](*arguments).numpy())
         if device.probed.rpc:
@@ -126,7 +126,7 @@ class TvmLibrary:
         return other
 
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        if [tuple(each.shape) for each in self._tensors] != [each.shape for each in inputs]:
+        if [tuple(x.shape) for x in self._tensors] != [x.shape for x in inputs]:
             self._tensors = [self.device.tensor(array) for array in inputs]
         self._use_threads()
         with time_limit():
@@ -198,7 +198,7 @@ class TvmLibrary:
         """A large result is not copied: the machine allocates the next one elsewhere."""
         if self.device.probed.rpc or prod(output.shape) < _WORTH_SHARING:
             return output.numpy()
-        is_input = any(output.data_ptr() == each.data_ptr() for each in self._tensors)
+        is_input = any(output.data_ptr() == given.data_ptr() for given in self._tensors)
         return output.numpy() if is_input else np.from_dlpack(output)
 
     def _run_there(self) -> Any:
