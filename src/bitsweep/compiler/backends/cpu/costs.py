@@ -47,7 +47,7 @@ MATRIX_SUM, PACKED_CELL, MATRIX_TASK = 5, 6, 1000
 
 # These are no times. They order choices that the model cannot tell apart.
 LIKELY_GAIN, NEAR_TIE, UNLIKELY_GAIN, REPEATED_FAMILY = 0.97, 1.01, 1.02, 1.06
-EVEN_ENOUGH = 1.1
+EVEN_ENOUGH, MOST_IMBALANCE = 1.1, 1.25
 WITHIN_REACH = 1.8
 """Machines differ enough that an algorithm this much slower by the model may still win."""
 
@@ -92,6 +92,15 @@ def work(kernel: Kernel, ukernel: Microkernel) -> int:
 
 def imbalance(tasks: int, threads: int) -> float:
     return -(-tasks // threads) * threads / tasks
+
+
+def idling(tasks: int, threads: int) -> float:
+    """A factor on a choice's whole time, if it leaves several threads and over a fifth idle.
+
+    Each core brings its own caches and its own path to memory, so those are idle too.
+    """
+    factor = imbalance(tasks, threads)
+    return factor if factor > MOST_IMBALANCE and threads - threads / factor > 1 else 1
 
 
 def overlapped(compute: float, weight_bytes: int) -> float:

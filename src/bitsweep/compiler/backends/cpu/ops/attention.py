@@ -27,6 +27,7 @@ from bitsweep.compiler.backends.algorithm import (
     Ranked,
     Signature,
 )
+from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels.arithmetic import floats
@@ -62,11 +63,13 @@ class TiledAttention(Algorithm[InstructionSet, PlainKernel[Attention], QueryTile
         """The tallest tile that fits the registers reads the keys least often."""
         op, isa = kernel.op, self.machine
         most = min((isa.registers - 4) // max(_BLOCK // isa.lanes, 2), _MOST_ROWS)
-        yield 1 / most, QueryTiles(self.name, most)
-        tokens = kernel.forms[0][1]
-        tallest = most if tokens < 0 else min(most, tokens * op.heads // op.key_heads)
-        for queries in range(most // 2, tallest):
-            yield 1 / queries, QueryTiles(self.name, queries)
+        batch, tokens, _ = kernel.forms[0]
+        rows = tokens * op.heads // op.key_heads
+        tallest = most if tokens < 0 else min(most, rows)
+        for queries in (most, *range(most // 2, tallest)):
+            tasks = batch * op.key_heads * _blocks(rows, queries)
+            idling = costs.idling(tasks, self.threads) if min(batch, tokens) > 0 else 1
+            yield idling / queries, QueryTiles(self.name, queries)
 
     def function(
         self, signature: Signature[PlainKernel[Attention]], choice: QueryTiles

@@ -108,6 +108,7 @@ class Direct(CpuAlgorithm[Conv, DirectChoice]):
             time = tiles * panels * tile_time + chunks * unpacking
             time *= costs.imbalance(chunks * panels, threads)
             time = costs.overlapped(time + costs.SHARED_BYTE * (shared + reread), weight_bytes)
+            time *= costs.idling(chunks * panels, threads)
             choice = replace(tiling, chunks=chunks)
             yield time, choice
             if chunks > 1 and panels % threads == 0 and threads > 1:

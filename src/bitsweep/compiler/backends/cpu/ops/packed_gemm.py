@@ -129,7 +129,8 @@ class PackedGemm(CpuAlgorithm[Conv, GemmChoice]):
         task = costs.MATRIX_TASK + packing + panel * -(-plan.panels.count // choice.parts)
         time = task * costs.round_up(choice.chunks * choice.parts, self.threads)
         shared = kernel.weight_bytes * choice.chunks + kernel.op.source_bytes(kernel) * choice.parts
-        return costs.overlapped(time + costs.SHARED_BYTE * shared, kernel.weight_bytes)
+        time = costs.overlapped(time + costs.SHARED_BYTE * shared, kernel.weight_bytes)
+        return time * costs.idling(choice.chunks * choice.parts, self.threads)
 
     def constants(self, kernel: Kernel[Conv], choice: GemmChoice, data: KernelData) -> Constants:
         unit = self.multiplier(kernel)
