@@ -1,6 +1,6 @@
-from bitsweep.sweep.workflow.resources import compiling_share
+from bitsweep.sweep.workflow.resources import compiling_processes, compiling_threads
 
-COMPILING_THREADS, COMPILING_PROCESSES = compiling_share(workflow, SWEEP)
+LIBRARIES = sum(not row.is_baseline for row in ROWS)
 
 
 rule compile:
@@ -16,10 +16,10 @@ rule compile:
         paths.COMPILE.log,
     conda:
         CONDA
-    threads: COMPILING_THREADS
+    threads: lambda wildcards: compiling_threads(workflow, LIBRARIES)
     resources:
         **needs("compile"),
-        processes=COMPILING_PROCESSES,
+        processes=lambda wildcards, threads: compiling_processes(workflow, threads),
     params:
         passes=pass_plan,
         dump_ir=SWEEP.dump_ir,

@@ -67,16 +67,14 @@ def rule_resources(
     return mark | {name: partial(value, name, request) for name, request in asked.items()}
 
 
-def compiling_share(workflow: Any, sweep: Sweep) -> tuple[int, int]:
-    """The threads that a compile step books, and the processes that it may start.
+def compiling_threads(workflow: Any, libraries: int) -> int:
+    """A compile step's share of the cores, in a sweep that has so many of them."""
+    return 1 if is_on_cluster(workflow) else max(workflow.cores // max(libraries, 2), 1)
 
-    For about half its time it runs only one, so it may start twice as many as it books.
-    """
-    if is_on_cluster(workflow):
-        return 1, 1
-    libraries = sum(not row.is_baseline for row in sweep.rows())
-    threads = max(workflow.cores // max(libraries, 2), 1)
-    return threads, min(2 * threads, workflow.cores)
+
+def compiling_processes(workflow: Any, threads: int) -> int:
+    """For about half its time the step runs only one, so it may start twice as many as it books."""
+    return threads if is_on_cluster(workflow) else min(2 * threads, workflow.cores)
 
 
 def require_names_for_a_cluster(sweep: Sweep) -> None:
