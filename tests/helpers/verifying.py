@@ -1,5 +1,8 @@
 """A row of a sweep up to its verify step, whose library may be compiled from another file."""
 
+import tempfile
+from pathlib import Path
+
 import onnx
 
 from bitsweep.compiler.emit.build import compile_model
@@ -10,6 +13,9 @@ from helpers.compiling import THREADS, bundled_plan
 from helpers.data import export, inputs_for
 from helpers.precisions import quantize
 from helpers.stored import read_result, write_result
+
+_CODE_CACHE = tempfile.TemporaryDirectory()
+"""Every CPU row's. A CUDA test may have put a stand-in in nvcc's place."""
 
 
 class Row:
@@ -27,6 +33,7 @@ class Row:
         host = {"llvm": resolve("host"), "threads": THREADS, "cpu_flags": []}
         write_result(self.target, {}, target or host)
         self._count = 0
+        self._cache = None if target and target.get("cuda") else Path(_CODE_CACHE.name)
 
     def compile(self, model=None, passes="O3"):
         """Each library has a name of its own, as the loader would hand back an earlier one."""
@@ -36,7 +43,8 @@ class Row:
             onnx.save(model, source := self.folder / "other.onnx")
         plan = bundled_plan(passes) if isinstance(passes, str) else passes
         files = self.library, self.folder / "compile.json"
-        compile_model(source, self.info, self.target, None, plan, self.batch, *files)
+        sources = source, self.info, self.target, None
+        compile_model(*sources, plan, self.batch, *files, cache_folder=self._cache)
         return self
 
     def verify(self):
