@@ -71,19 +71,22 @@ class Weights(Numbers):
 
 
 class Activations(Numbers):
-    """With a `group_size` they are rounded as the model runs, and no range is calibrated."""
+    """With a `group_size`, or `per_token`, their scales are found as the model runs."""
 
     group_size: Literal[32] | None = None
     symmetric: bool = False
     per_channel: bool = False
+    per_token: bool = False
     wide_shortcuts: bool = False
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
-        if self.group_size and (
-            (self.format, self.bits, self.range) != ("integer", 8, "mse") or self.per_channel
-        ):
-            raise ValueError("group_size is for 8-bit integers, without range or per_channel")
+        is_plain = (self.format, self.bits, self.range) == ("integer", 8, "mse")
+        if self.is_dynamic and (self.per_channel or not is_plain):
+            key = "group_size" if self.group_size else "per_token"
+            raise ValueError(f"{key} is for 8-bit integers, without range or per_channel")
+        if self.group_size and self.per_token:
+            raise ValueError("group_size and per_token exclude each other")
         if self.per_channel and (self.format != "integer" or self.range == "fixed"):
             raise ValueError("per_channel is for integers whose range is not fixed")
         if self.wide_shortcuts and self.bits >= 8:
@@ -91,6 +94,10 @@ class Activations(Numbers):
         if self.format != "integer" and not self.number_format.activations:
             raise ValueError(f"{self.number_format.label} is only for weights; use 16 bits")
         return self
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.group_size or self.per_token)
 
 
 class Mixed(Settings):
@@ -170,7 +177,8 @@ class Precision(Settings):
         if self.reconstruction.seconds != Reconstruction().seconds and not self.reconstructs:
             raise ValueError(f"`reconstruction` needs `weights.rounding: {RECONSTRUCTED}`")
         is_integer = self.weights.format == "integer"
-        if self.has_integer_activations and (not is_integer or self.weights.group_size):
+        has_integer_sums = self.has_integer_activations or self.rounds_tokens
+        if has_integer_sums and (not is_integer or self.weights.group_size):
             raise ValueError(
                 "integer activations need integer weights without a group_size, "
                 "or a group_size of their own"
@@ -212,12 +220,16 @@ class Precision(Settings):
         return (
             activations is not None
             and activations.format == "integer"
-            and not activations.group_size
+            and not activations.is_dynamic
         )
 
     @property
     def rounds_blocks(self) -> bool:
         return bool(self.activations and self.activations.group_size)
+
+    @property
+    def rounds_tokens(self) -> bool:
+        return bool(self.activations and self.activations.per_token)
 
     @property
     def _suits_blocks(self) -> bool:
@@ -242,7 +254,7 @@ class Precision(Settings):
     @property
     def needs_ranges(self) -> bool:
         """Whether it asks how large the activations grow."""
-        is_calibrated = any(used.activations and not used.rounds_blocks for used in self.used)
+        is_calibrated = any(x.activations and not x.activations.is_dynamic for x in self.used)
         return is_calibrated or self.smoothing is not None
 
     @property

@@ -177,13 +177,20 @@ class QuantizerState:
         for layer in narrow:
             name, config = layer.name, configs[layer.name]
             rank = ranks[name] if self._rounds_blocks(layer, config) else 0
-            half = self._half(layer, config)
-            layers[name] = QuantizedLayer(layer, weights[name], None, half, block_rank=rank)
+            half, per_token = self._half(layer, config), self._rounds_tokens(layer, config)
+            layers[name] = QuantizedLayer(layer, weights[name], None, half, None, rank, per_token)
         return layers
 
     def _rounds_blocks(self, layer: Layer, config: BitConfig) -> bool:
         fits = layer.channel_axis == -1 and layer.inputs % ACTIVATION_BLOCK == 0
         return bool(config.activations) and self._precision_of(config).rounds_blocks and fits
+
+    def _rounds_tokens(self, layer: Layer, config: BitConfig) -> bool:
+        """The scale comes between the product and the bias, so that must be a plain one."""
+        fits = layer.channel_axis == -1 and (
+            layer.bias is not None or not any(layer.node.input[2:])
+        )
+        return bool(config.activations) and self._precision_of(config).rounds_tokens and fits
 
     def _narrow(self, layers: Sequence[Layer], configs: BitConfigs) -> dict[str, QuantizedLayer]:
         def quantized(layer: Layer) -> tuple[str, QuantizedLayer]:
@@ -212,9 +219,11 @@ class QuantizerState:
         return config.activations if self._precision_of(config).has_integer_activations else None
 
     def dynamic_bits(self, layer: Layer, config: BitConfig) -> int | None:
-        """Of its source, if the layer itself rounds that: in blocks, or to a narrower float."""
-        if self._precision_of(config).rounds_blocks:
-            return _BYTE if self._rounds_blocks(layer, config) else None
+        """Of its source, if the layer itself rounds that: by block or token, or to a float."""
+        how = self._precision_of(config).activations
+        if how and how.is_dynamic:
+            is_rounded = self._rounds_blocks(layer, config) or self._rounds_tokens(layer, config)
+            return _BYTE if is_rounded else None
         return None if self._integer_bits(config) else config.activations
 
     def activations(self, configs: BitConfigs) -> dict[str, Quantization]:
@@ -280,7 +289,8 @@ class QuantizerState:
     def settings(self, layer: Layer, config: BitConfig) -> Weights:
         how = self._weights_of(config)
         can_group = layer.is_plain and (config.weights == how.bits or self.precision.is_sequential)
-        is_paired = not layer.has_few_inputs and bool(self._integer_bits(config))
+        has_integer_sums = bool(self._integer_bits(config)) or self._rounds_tokens(layer, config)
+        is_paired = has_integer_sums and not layer.has_few_inputs
         changes = {
             "bits": config.weights,
             "pair_limit": how.pair_limit and is_paired,
@@ -319,7 +329,8 @@ class QuantizerState:
         if bias is not None and how.bias_correction and layer.has_patches:
             error = (weights.real() - exact).reshape(layer.groups, -1, layer.columns)
             bias = bias - (error @ self.mean_patch(layer)[..., None]).ravel()
-        return QuantizedLayer(layer, weights, bias, self._half(layer, config), channel_scale)
+        half, per_token = self._half(layer, config), self._rounds_tokens(layer, config)
+        return QuantizedLayer(layer, weights, bias, half, channel_scale, per_token=per_token)
 
     def _half(self, layer: Layer, config: BitConfig) -> type | None:
         how = self._precision_of(config).activations

@@ -28,7 +28,8 @@ class QuantizedLayer:
     """`half` is the type that the layer's source is cast to and back from.
 
     `channel_scale` is what its weights expect the source to be divided by. With a `block_rank`,
-    the source has so many axes, and is rounded in blocks of its last.
+    the source has so many axes, and is rounded in blocks of its last. With `per_token`, each row
+    of it is rounded with a scale of its own, which the product then takes.
     """
 
     layer: Layer
@@ -37,6 +38,7 @@ class QuantizedLayer:
     half: type | None = None
     channel_scale: np.ndarray | None = None
     block_rank: int = 0
+    per_token: bool = False
 
     def multiplied(self, source: np.ndarray, stored: Quantization | None) -> np.ndarray:
         """What its weights meet, given a float source that is `stored` so. Blocks stay exact."""
@@ -44,6 +46,10 @@ class QuantizedLayer:
             source = stored.rounded(source)
         if self.channel_scale is not None:
             source = source / self.channel_scale
+        if self.per_token:
+            largest = abs(source).max(axis=-1, keepdims=True, initial=0)
+            step = np.maximum(largest / LARGEST_STEP, SMALLEST_BLOCK_SCALE)
+            source = np.rint(source / step) * step
         return source.astype(self.half).astype(np.float32) if self.half else source
 
 
@@ -61,6 +67,7 @@ def insert_qdq(
         if len(quantized.layer.nodes) > 1
     }
     rounded: dict[str, Value] = {}
+    by_token: dict[str, tuple[Value, Value]] = {}
 
     def round_trip(op: Match, name: str, value: Value, is_scaled: bool = False) -> Value:
         """The result lacks the tensor's channel scale."""
@@ -81,13 +88,18 @@ def insert_qdq(
         ]
         read = [activations.get(name) for name in names]
         channel_scales = [how.channel_scale if how else None for how in read]
+        token_scale = None
         if layer := layers.get(op.name):
             if not read[0]:
                 inputs[0] = _divided(op, inputs[0], layer.channel_scale, op.name)
             if layer.block_rank and (key := f"{names[0]} in blocks") not in rounded:
                 rounded[key] = _in_blocks(op, inputs[0], layer)
             inputs[0] = rounded[key] if layer.block_rank else inputs[0]
-            _quantize_operands(op, inputs, layer, read[0])
+            if layer.per_token:
+                if names[0] not in by_token:
+                    by_token[names[0]] = _by_token(op, inputs[0])
+                inputs[0], token_scale = by_token[names[0]]
+            _quantize_operands(op, inputs, layer, None if layer.per_token else read[0])
             channel_scales = [None, *channel_scales[1:], None][: len(inputs)]
         elif (layer := added.get(op.name)) and layer.bias is not None:
             index = int(names[0] == layer.layer.name)
@@ -95,7 +107,10 @@ def insert_qdq(
         moves = read if op.node.op_type == "Concat" else read[:1]
         is_scaled = bool(moves) and all(how and how.is_borrowed for how in moves)
         is_scaled = is_scaled and op.name in activations
-        outputs = op.again(*inputs) if is_scaled else on_scaled(op, inputs, channel_scales)
+        if token_scale is not None:
+            outputs = [_scaled_product(op, inputs, token_scale)]
+        else:
+            outputs = op.again(*inputs) if is_scaled else on_scaled(op, inputs, channel_scales)
         for name, value in zip(results, outputs, strict=True):
             if name in activations:
                 round_trip(op, name, value, is_scaled)
@@ -139,6 +154,22 @@ def _in_blocks(op: Match, value: Value, how: QuantizedLayer) -> Value:
         **axes,
     )
     return op("DequantizeLinear", stored, scale, name=f"{name}_dequantized", **axes)
+
+
+def _by_token(op: Match, value: Value) -> tuple[Value, Value]:
+    """Its rows in whole steps, and each row's step."""
+    name, one, middle = value.name, np.float32(1), np.uint8(LARGEST_STEP + 1)
+    largest = op("ReduceMax", op("Abs", value), [-1], keepdims=1)
+    bounds = np.float32(SMALLEST_BLOCK_SCALE), np.finfo(np.float32).max
+    scale = op("Clip", op("Div", largest, np.float32(LARGEST_STEP)), *bounds, name=f"{name}_scale")
+    stored = op("QuantizeLinear", op("Div", value, scale), one, middle, name=f"{name}_quantized")
+    return op("DequantizeLinear", stored, one, middle, name=f"{name}_dequantized"), scale
+
+
+def _scaled_product(op: Match, inputs: Sequence[Any], scale: Value) -> Value:
+    source, weights, *bias = inputs
+    product = op("Mul", *op.again(source, weights), scale)
+    return op("Add", product, *bias) if any(bias) else product
 
 
 def dequantized(op: Match, name: str, arrays: Sequence[np.ndarray], **axes: Any) -> Value:
