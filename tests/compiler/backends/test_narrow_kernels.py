@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto
 
 from bitsweep.compiler.backends.cpu.microkernels import bfloat
+from bitsweep.results.model import SizeRange
 from helpers.compiling import Compiled, Machine, context_of
 from helpers.emulation import emulated_bfloat_dot
 from helpers.graphs import Builder, exact_convolution
@@ -209,6 +210,21 @@ def test_a_layer_reads_the_bfloats_that_the_one_before_it_wrote(kind):
     assert compiled.count("to bfloat16)") == compiled.count("(bfloat16 to") == 1
     largest = np.maximum(x[:, :, 1:], x[:, :, :-1])
     assert_close(compiled, x, largest.astype(half), weights, attributes)
+
+
+def test_dynamic_rows_of_bfloats_need_not_fill_their_blocks():
+    rng, g, half = np.random.default_rng(0), Builder(), ml_dtypes.bfloat16
+    matrices = [rng.integers(-2, 3, shape).astype(half) for shape in ((7, 20), (20, 2))]
+    y = g.input(["rows", 7])
+    for matrix in matrices:
+        narrow = g("Cast", y, to=HALVES[half]), g.constant(matrix, half)
+        y = g("MatMul", *(g("Cast", operand, to=TensorProto.FLOAT) for operand in narrow))
+    compiled = Compiled(g.model(y), ranges={"rows": SizeRange(low=1, usual=8, high=99)})
+    assert compiled.count("to bfloat16)") == context_of().backend.stores_bfloats
+    for rows in (1, 5, 99):
+        x = rng.integers(-9, 10, (rows, 7)).astype(np.float32)
+        first, second = (matrix.astype(np.float32) for matrix in matrices)
+        np.testing.assert_array_equal(compiled(x), x @ first @ second)
 
 
 @pytest.mark.parametrize("kind", ["plain", "stem"])

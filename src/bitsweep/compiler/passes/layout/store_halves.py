@@ -10,7 +10,7 @@ import tvm
 from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.interface import Backend
-from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack, blocked_type
+from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.ir.kernel import Pool
 from bitsweep.compiler.ir.layout import Layout
@@ -44,9 +44,10 @@ def store_halves(backend: Backend) -> tvm.transform.Pass:
                     [(renamed.get(x, x), changed(x, y)) for x, y in read]
                 )
                 dst = changed(var, call.kernel.dst)
-                built = replace(call, kernel=replace(call.kernel, dst=dst)).build(
-                    blocked_type(dst, value)
-                )
+                # A mirror adds to the count. Dynamic rows, which never have one, keep their shape.
+                shape = value.ty.shape.values if call.kernel.is_open else [dst.count]
+                result = tvm.relax.TensorType(shape, dst.dtype)
+                built = replace(call, kernel=replace(call.kernel, dst=dst)).build(result)
             else:
                 return None
             if var not in changes:
