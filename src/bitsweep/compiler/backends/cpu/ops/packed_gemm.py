@@ -33,6 +33,8 @@ from bitsweep.compiler.ir.kernel import Conv, Kernel
 from bitsweep.compiler.ir.panels import Panels
 
 _CACHE_LINE = 64
+_BAND_BYTES = 896 * 1024
+"""Of a level-2 cache of 2 MB. Each band reads all the weights, so deep layers need long ones."""
 _TOGETHER = 4
 """Pixels that go through the epilogue as a group."""
 
@@ -107,7 +109,7 @@ class PackedGemm(CpuAlgorithm[Conv, GemmChoice]):
     def _divisions(self, whole: _Plan) -> Iterator[GemmChoice]:
         """Bands that the second cache holds, in numbers that keep the threads busy."""
         threads, panels = self.threads, whole.panels.count
-        fewest = -(-whole.band_bytes // (costs.CACHE_BYTES_PER_LANE * self.machine.lanes))
+        fewest = -(-whole.band_bytes // _BAND_BYTES)
         splits = [n for n in range(1, threads + 1) if threads % n == 0]
         if whole.cells.kernel.is_open:
             # There may be one chunk of rows, however many the usual size has.
@@ -202,8 +204,9 @@ class _Emitter:
         groups = pixels // _TOGETHER
 
         def runs(panel: V.Index, tile: V.Index, start: V.Index) -> Iterator[Run]:
-            step = -(-groups // plan.panels.span)
-            with T.serial(self._writer.hidden(plan.panels.span)) as cell:
+            span = plan.panels.span
+            step = -(-groups // span)
+            with T.serial(self._writer.hidden(span) if span > 1 else 1) as cell:
                 yield from self._cell_runs(panel, tile, start, cell)
                 self._finish(sums, waiting, cell * step, (cell + 1) * step)
 
