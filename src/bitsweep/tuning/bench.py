@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +99,7 @@ class Bench:
             self._add_entry(builder, name, trial)
         plan = self.context.plan.model_copy(update={"vm": "native", "extras": ()})
         context = replace(self.context.fresh(), passes=(), plan=plan, schedules={}, decoder=None)
+        context.cache_folder = Path(_cache_of_this_process().name)
         with linked(builder.get(), context, self.device).entry_timers() as runs:
             yield [
                 self._timer(runs[name], trial) for name, trial in zip(names, trials, strict=True)
@@ -127,6 +129,12 @@ class Bench:
         count = max(min(min(self.model_bytes, _PAST_THE_CACHES) // kernel_bytes, _MOST_COPIES), 1)
         copies = itertools.cycle([self.tensors(trial.constants) for _ in range(count)])
         return lambda: run(*trial.inputs, *next(copies), *trial.outputs)
+
+
+@cache
+def _cache_of_this_process() -> tempfile.TemporaryDirectory[str]:
+    """The runtime and the rule's kernels are compiled once, and no loser's code is kept."""
+    return tempfile.TemporaryDirectory()
 
 
 def _type_of(tensor: np.ndarray | tvm.runtime.Tensor) -> relax.TensorType:
