@@ -6,6 +6,7 @@ passes:
   - fuse_epilogues
   - cancel_layouts
   - use_winograd
+  - fuse_layers
   - fold_constants
   - fuse_operators
   - schedule_generic

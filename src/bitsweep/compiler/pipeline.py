@@ -15,6 +15,7 @@ from bitsweep.compiler.passes.added import added_pass
 from bitsweep.compiler.passes.generate.add_generation import add_generation
 from bitsweep.compiler.passes.generate.choose_kernels import choose_by_rule, use_tuned_kernels
 from bitsweep.compiler.passes.generate.emit_kernels import emit_kernels
+from bitsweep.compiler.passes.generate.fuse_layers import fuse_layers
 from bitsweep.compiler.passes.layout.cancel_layouts import cancel_layouts
 from bitsweep.compiler.passes.layout.store_halves import store_halves
 from bitsweep.compiler.passes.layout.wrap_layouts import wrap_layouts
@@ -81,6 +82,7 @@ def _graph_stages(context: Context) -> _Stages:
             choose_by_rule(context, with_winograd=False),
         ],
         "use_winograd": [choose_by_rule(context, with_winograd=True)],
+        "fuse_layers": [fuse_layers(backend)],
         "use_tuned_kernels": [use_tuned_kernels(context)],
     }
 

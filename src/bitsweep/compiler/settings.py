@@ -16,6 +16,7 @@ PLACES = {
     "cancel_layouts": "removes the packs around kernels that are already fused",
     "choose_kernels": "picks each kernel's tiles for its final layout",
     "use_winograd": "replaces direct kernels once their layouts are known",
+    "fuse_layers": "merges kernels whose algorithms are chosen, to keep their tensors in cache",
     "use_tuned_kernels": "overrides the rules' choices with measured ones",
     "emit_kernels": "generates our kernels' TIR",
     "legalize": "gives the other operators TVM's TIR",

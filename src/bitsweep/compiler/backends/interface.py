@@ -22,6 +22,7 @@ from bitsweep.compiler.backends.patterns import Pattern
 from bitsweep.compiler.ir.kernel import Choice, Kernel, Operator
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.plain import PlainKernel, PlainOperator
+from bitsweep.compiler.ir.stages import Stages
 from bitsweep.results.decoder import Decoder
 from bitsweep.results.tuning import StoredChoice
 
@@ -124,6 +125,10 @@ class Backend(ABC):
                     return tuple(choice for _, choice in _offers(algorithm, kernel))
                 offering.append(algorithm)
         return _in_trial_order(self, kernel, tuple(offering))
+
+    def fusion_gain(self, kernel: Kernel[Stages]) -> float:
+        """The time that it saves against its stages as kernels of their own, by the cost model."""
+        return 0
 
     def refusal(self, op: Operator | PlainOperator) -> str | None:
         """Why its algorithms for an operator all refuse it, whatever the tensors' sizes."""

@@ -5,6 +5,7 @@ In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ Index: TypeAlias = Expr | int
 
 _RAISED_ZERO = 0x4B400000
 WORTH_THREADS = 16_384
+_IS_WITHIN_TASK = ContextVar("is_within_task", default=False)
 
 
 @contextmanager
@@ -51,7 +53,18 @@ def tasks(count: Index, work: int) -> AbstractContextManager[Expr]:
     Each thread starts on one contiguous range.
     """
     is_several = not isinstance(count, int) or count > 1
-    return T.parallel(count) if is_several and work >= WORTH_THREADS else T.serial(count)
+    is_shared = is_several and work >= WORTH_THREADS and not _IS_WITHIN_TASK.get()
+    return T.parallel(count) if is_shared else T.serial(count)
+
+
+@contextmanager
+def within_task() -> Iterator[None]:
+    """Inside it, `tasks` is a serial loop, so one kernel's code can be a part of another's task."""
+    token = _IS_WITHIN_TASK.set(True)
+    try:
+        yield
+    finally:
+        _IS_WITHIN_TASK.reset(token)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ StepKind = Literal[
     "leaky_relu",
     Activation,
 ]
-OperationKind = Literal["scale", "shift", "cap", "round", "to_stored", StepKind]
+OperationKind = Literal["scale", "shift", "cap", "round", "to_stored", "end_of_stage", StepKind]
 QUANTIZED_TYPES: dict[StepKind, str] = {"quantize": "uint8", "quantize16": "uint16"}
 _LOG2_E = 1 / np.log(2)
 _LEAST_DIVIDING_GAIN = 1e-20

@@ -65,6 +65,12 @@ class Operator(ABC):
         """Whether its code takes any number of rows. Any other is run image by image."""
         return False
 
+    def weight_count(self, kernel: Kernel) -> int:
+        return 0
+
+    def weight_bytes(self, kernel: Kernel) -> int:
+        return 0
+
     def multiply_adds(self, kernel: Kernel) -> int:
         return kernel.weight_count * kernel.dst.pixels
 
@@ -123,6 +129,12 @@ class Conv(Operator):
 
     def takes_rows(self, kernel: Kernel) -> bool:
         return self.window == Window() and self.groups == 1 and not self.source.bits
+
+    def weight_count(self, kernel: Kernel) -> int:
+        return kernel.dst.channels * kernel.src.channels // self.groups * self.window.taps
+
+    def weight_bytes(self, kernel: Kernel) -> int:
+        return self.weight_count(kernel) * self.weights.bits // 8
 
     def names(self, kernel: Kernel) -> tuple[str, str]:
         is_dense = bool(self.matrix_product(kernel))
@@ -262,13 +274,11 @@ class Kernel(Generic[AnyOperator]):
 
     @property
     def weight_count(self) -> int:
-        if not isinstance(self.op, Conv):
-            return 0
-        return self.dst.channels * self.src.channels // self.op.groups * self.op.window.taps
+        return self.op.weight_count(self)
 
     @property
     def weight_bytes(self) -> int:
-        return self.weight_count and self.weight_count * self.conv.weights.bits // 8
+        return self.op.weight_bytes(self)
 
     @property
     def pads_weights(self) -> bool:

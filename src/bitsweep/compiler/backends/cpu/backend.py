@@ -31,11 +31,13 @@ from bitsweep.compiler.backends.cpu.ops import (
     recurrence,
     resample,
     row_scales,
+    stages,
     winograd,
 )
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.plain import PlainKernel
+from bitsweep.compiler.ir.stages import Stages
 from bitsweep.results.decoder import Decoder
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -56,6 +58,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "group-norm": group_norm.GroupNormalization,
     "resample": resample.Resampling,
     "pick": pick.Picking,
+    stages.NAME: stages.RowPipeline,
     "attention": attention.TiledAttention,
     "recurrence": recurrence.StepLoop,
 }
@@ -85,6 +88,10 @@ class Cpu(interface.Backend):
 
     def choices(self, kernel: Kernel | PlainKernel, passes: Collection[str]) -> tuple[Choice, ...]:
         return super().choices(as_tiled(kernel) if isinstance(kernel, Kernel) else kernel, passes)
+
+    def fusion_gain(self, kernel: Kernel[Stages]) -> float:
+        pipeline = stages.RowPipeline(stages.NAME, self.machine, self.threads, self.block)
+        return pipeline.gain(as_tiled(kernel))
 
     def arithmetic_trials(self) -> dict[str, interface.PeakTrial]:
         return peaks.arithmetic_trials(self.machine, self.threads)

@@ -44,6 +44,10 @@ MATRIX_PRODUCT, MATRIX_LOAD = 64, 60
 """One AMX instruction, untimed. A product could take 32, but whole layers reach half of that."""
 # What AMX adds: a vector of sums that passes through memory, a packed cell, and a task's set-up.
 MATRIX_SUM, PACKED_CELL, MATRIX_TASK = 5, 6, 1000
+# Fused stages: a vector's epilogue, the start of a block's row, and a barrier between two threads.
+FINISHED_VECTOR, STAGE_ROW, BARRIER = 6, 10, 4000
+FEWEST_FUSED_VALUES = 2**14
+"""Fusing away a smaller tensor gains little, and equal layers would no longer share their code."""
 
 # These are no times. They order choices that the model cannot tell apart.
 LIKELY_GAIN, NEAR_TIE, UNLIKELY_GAIN, REPEATED_FAMILY = 0.97, 1.01, 1.02, 1.06

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -29,7 +30,7 @@ from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
 from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
-from bitsweep.compiler.ir.epilogue import Parameter
+from bitsweep.compiler.ir.epilogue import Parameter, Program
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
 
@@ -59,7 +60,8 @@ class Writer:
     """Declares the arguments: the source, the operands, the constants and the output."""
 
     def __init__(self, signature: Signature, isa: InstructionSet) -> None:
-        self.isa, self._program = isa, signature.program
+        self.isa, self.program = isa, signature.program
+        self._is_stage = False
         kernel = self._kernel = signature.kernel
         rows = tirx.Var("rows", "int64") if kernel.is_open else None
         self.rows: Expr | None = None if rows is None else tirx.Cast("int32", rows)
@@ -87,7 +89,8 @@ class Writer:
             yield
 
     def _use(self, kernel: Kernel, tensors: list[Buffer]) -> None:
-        self._kernel, (*inputs, self._out) = kernel, tensors
+        self._kernel, self.tensors = kernel, tensors
+        *inputs, self._out = tensors
         count, self.source = len(kernel.sources), inputs[0]
         self.sources = inputs[:count]
         self._operands = list(zip(inputs[1:], kernel.operands, strict=True))[count - 1 :]
@@ -104,7 +107,26 @@ class Writer:
         self._use(whole, self._declared)
         self.rows = rows
 
+    def for_stage(
+        self, kernel: Kernel, program: Program, prefix: str, tensors: list[Buffer]
+    ) -> "Writer":
+        """For a kernel inside this one, whose constants' names have the `prefix`.
+
+        It fills no halo.
+        """
+        stage = copy(self)
+        stage.program, stage._is_stage = program, True
+        stage.constants = {
+            name.removeprefix(prefix): buffer
+            for name, buffer in self.constants.items()
+            if name.startswith(prefix)
+        }
+        stage._use(kernel, tensors)
+        return stage
+
     def fill_halo(self, block: V.Index, part: V.Index, parts: int) -> None:
+        if self._is_stage:
+            return
         dst = replace(self._kernel.dst, dtype=_held_as(self._kernel.dst.dtype))
         fill_halo(self._out, dst, block, part, parts, self.hidden(0))
 
@@ -130,7 +152,7 @@ class Writer:
 
     def _group_size(self, pixels: int) -> int:
         """How many of so many pixels are finished together."""
-        most = pixels_together(self._program, self._kernel.block, self.isa)
+        most = pixels_together(self.program, self._kernel.block, self.isa)
         return min(most, 1 << (pixels.bit_length() - 1))
 
     def hidden(self, count: int) -> V.Index:
@@ -177,7 +199,7 @@ class Writer:
         dst = self._kernel.dst
         loaded = [
             (operation.kind, [V.held(self._parameter(p, block)) for p in operation.parameters])
-            for operation in self._program
+            for operation in self.program
         ]
 
         def write_fixed(values: list[Expr], pixels: Sequence[Pixel]) -> None:

@@ -113,7 +113,7 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
         signature, constants = prepare(graph, call, choice)
         function = context.backend.function(signature, choice)
         sizes = {name: size * np.dtype(dtype).itemsize for name, size, dtype in signature.constants}
-        if "fixed" in sizes:
+        if any(name.endswith("fixed") for name in sizes):
             call = replace(call, reasons=(*call.reasons, "requantizes in fixed point"))
         described, work = describe(context, call, choice, call.key, call.kernel.label)
         work = replace(work, weight_bytes=sum(sizes.values()))

@@ -138,7 +138,8 @@ class Depthwise(CpuAlgorithm[Conv, DepthwiseChoice]):
 
         with writer.row_tasks(choice.chunks, kernel.multiply_adds // ukernel.lanes) as task:
             stored, first_row = _block_weights(writer, kernel, task.block)
-            _prefetch_next_weights(writer, kernel, task.block)
+            if 1 < dst.height <= costs.MOST_PIXELS:
+                _prefetch_next_weights(writer, kernel, task.block)
             row = T.alloc_buffer((dst.width * kernel.block,), ukernel.accumulator)
             with task.rows() as (image, y):
                 top = y * window.stride[0] - window.padding[0]
