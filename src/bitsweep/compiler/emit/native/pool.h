@@ -110,7 +110,8 @@ static int run_range(Worker *worker, Stamp loop, int owner) {
     for (int task = end - left; task < end - left + claimed; ++task) {
       if (!pool->task(task, &partition, pool->data)) continue;
       /* A kernel that fails does not return its scratch. */
-      pool->has_failed = 1, worker->scratch = scratch;
+      worker->scratch = scratch;
+      pool->has_failed = 1;
     }
     done += claimed, seen = number + left - claimed;
   }
@@ -211,7 +212,9 @@ static int pool_launch(Pool *pool, Task task, void *data, int64_t steps, double 
   while (seconds_now() < now + patience(pool) && !has_ended(pool, loop, tasks)) pause_core();
   if (!has_ended(pool, loop, tasks)) help(pool->workers, loop);
   for (unsigned spins = 0; !has_ended(pool, loop, tasks);) spin(&spins, SPINS_PER_YIELD);
-  return pool->has_failed ? (pool->has_failed = 0, -1) : 0;
+  if (!pool->has_failed) return 0;
+  pool->has_failed = 0;
+  return -1;
 }
 
 static void join_threads(Pool *pool, int started) {
