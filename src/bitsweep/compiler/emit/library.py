@@ -40,6 +40,8 @@ class Library(ABC):
         addons = list(map(str, self.object_files(scratch)))
         # TVM gives these options only to a file whose name ends in .so.
         options = ["-shared", "-fPIC"]
+        # gold would move the hole that is left for the weights.
+        options.append("-fuse-ld=bfd")
         self.executable.export_library(
             str(path), cc=linker, addons=addons, workspace_dir=str(scratch), options=options
         )

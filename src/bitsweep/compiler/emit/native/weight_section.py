@@ -46,5 +46,5 @@ def fill(library: Path, weights: WeightStore) -> None:
             start = whole.find(WEIGHTS_MARK.encode())
         file.seek(start + weights.size)
         if start < 0 or file.read(len(_END_MARK)) != _END_MARK.encode():
-            raise BitsweepError("The linker left no room for the weights. Use GNU's ld or gold.")
+            raise BitsweepError("The linker left no room for the weights. Use GNU's ld.")
         weights.write_into(file, start)
