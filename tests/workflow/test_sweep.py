@@ -87,6 +87,22 @@ def test_every_row_is_measured_and_shown(first_run):
     assert "chosen by measurement" in (folder / RUN / "compile.log").read_text()
 
 
+def test_one_job_timed_all_of_the_models_rows(folder):
+    logs = [path.read_text() for path in folder.glob("results/*/*/host/*/*/b2/latency.log")]
+    assert sorted("timed together" in text for text in logs) == [False, True, True, True]
+
+
+def test_the_report_has_the_seconds_of_each_step(folder):
+    steps = json.loads((folder / "results/summary.json").read_text())["steps"]
+    logs = {
+        str(path.relative_to(folder / "results")) for path in folder.glob("results/runs/**/*.log")
+    }
+    assert logs and logs <= {f"{step['step']}.log" for step in steps}
+    page = (folder / "results/report.html").read_text()
+    for step in steps:
+        assert step["seconds"] > 0 and f": {step['seconds']:.1f} s, and " in page
+
+
 def test_nothing_ran_beside_a_timing(first_run):
     started = r"^(?:local)?rule (\w+):\n(?:    .*\n)*?    jobid: (\d+)"
     running, timed = {}, 0
