@@ -40,15 +40,15 @@ class LibraryCheck:
         probed: ProbedTarget,
         threads: int,
     ) -> None:
-        self._library, self._info, self._model = library, info, model
-        self._probed, self._threads = probed, threads
+        self._library, self._info, self._model, self._probed = library, info, model, probed
+        self._whole = WholeOutputs(model, [], threads)
         self._segments = Segments(model, threads) if info and not probed.rpc else None
         self._is_recorded = bool(info and info.is_recorded)
         self._error, self._notes = 0.0, list[str]()
 
     def check(self, batches: Batches, is_large: bool = False) -> Batches:
         """Gives the library's outputs."""
-        whole = WholeOutputs(self._model, batches, self._threads)
+        whole = self._whole.on(batches)
         got = self._check_main(whole, batches, is_large)
         self._check_generation(whole, batches)
         return got
@@ -92,7 +92,7 @@ class LibraryCheck:
     def _check_resized(self, batches: Batches, is_large: bool) -> None:
         try:
             if self._is_recorded:
-                self._check_generation(WholeOutputs(self._model, batches, self._threads), batches)
+                self._check_generation(self._whole.on(batches), batches)
             else:
                 self.check(batches, is_large)
         except (ValueError, RuntimeError) as error:

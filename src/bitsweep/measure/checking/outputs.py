@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from functools import partial
 
 import numpy as np
 import onnx
@@ -55,24 +56,39 @@ class WholeOutputs:
 
     def __init__(self, model: onnx.ModelProto, batches: Batches, threads: int) -> None:
         self._model, self._batches, self._threads = model, batches, threads
+        self._frequencies = _FREQUENCIES if roundings(model) else ()
+        self._sessions: dict[int | None, OnnxRuntime] = {}
+        self._outputs: dict[int | None, Batches] = {}
         self.error = 0.0
 
-    @cached_property
+    def on(self, batches: Batches) -> WholeOutputs:
+        """For other inputs, with the sessions that are open."""
+        other = copy(self)
+        other._batches, other._outputs, other.error = batches, {}, 0.0
+        return other
+
+    @property
     def expected(self) -> Batches:
-        return self._run(self._model)
+        return self._outputs_with(None)
 
-    @cached_property
-    def _nudged(self) -> list[Batches]:
-        frequencies = _FREQUENCIES if roundings(self._model) else ()
-        return [self._run(dithered(self._model, _NUDGE, frequency)) for frequency in frequencies]
+    def _outputs_with(self, frequency: int | None) -> Batches:
+        """With the roundings nudged at this frequency, if one is given."""
+        if frequency not in self._outputs:
+            self._outputs[frequency] = list(map(self._runner(frequency), self._batches))
+        return self._outputs[frequency]
 
-    def _run(self, model: onnx.ModelProto) -> Batches:
-        if is_large_in_floats(model):
-            # A rewritten model is only freed with its cycles.
-            gc.collect()
-            return [run_by_nodes(model, batch, self._threads) for batch in self._batches]
-        runner = OnnxRuntime(with_exact_norms(model), self._threads, optimize=False)
-        return list(map(runner.run, self._batches))
+    def _runner(self, frequency: int | None) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+        if frequency not in self._sessions:
+            model = dithered(self._model, _NUDGE, frequency) if frequency else self._model
+            if is_large_in_floats(model):
+                # A rewritten model is only freed with its cycles.
+                gc.collect()
+                return partial(run_by_nodes, model, threads=self._threads)
+            exact = with_exact_norms(model)
+            self._sessions[frequency] = OnnxRuntime(
+                exact, self._threads, optimize=False, spins=False
+            )
+        return self._sessions[frequency].run
 
     def check_all(self, got: Batches) -> None:
         names = [output.name for output in self._model.graph.output]
@@ -95,21 +111,27 @@ class WholeOutputs:
             share = relative_error([got[i] for i in floats], [want[i] for i in floats])
             self.error = max(self.error, min(1, share / FLOAT_TOLERANCE))
             return
-        allowed = self._allowed(index, part) if self._nudged else 0
-        if not np.all((distances := _distances(got, want)) < allowed):
-            raise WrongLibraryError.because(f"{subject} {problem}.")
-        self.error = max(self.error, float(np.max(distances / allowed)))
+        distances = _distances(got, want)
+        for allowed in self._allowances(index, part):
+            if np.all(distances < allowed):
+                self.error = max(self.error, float(np.max(distances / allowed)))
+                return
+        raise WrongLibraryError.because(f"{subject} {problem}.")
 
     def limit(self, index: int, part: Callable[[np.ndarray], np.ndarray] = np.asarray) -> float:
         """The relative L2 error that this part of an output may have."""
-        return float(self._allowed(index, part)[0])
+        limits = (float(allowed[0]) for allowed in self._allowances(index, part))
+        return max(limits, default=FLOAT_TOLERANCE)
 
-    def _allowed(self, index: int, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        want, *others = (
-            [part(outputs[index]) for outputs in run] for run in (self.expected, *self._nudged)
-        )
-        spreads = [np.zeros(2), *(_distances(other, want) for other in others)]
-        return np.asarray(_NUDGED_RATIO * np.max(spreads, axis=0) + FLOAT_TOLERANCE)
+    def _allowances(
+        self, index: int, part: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """Each nudge can only allow more, so the next one is run only if it is needed."""
+        want, spread = [part(outputs[index]) for outputs in self.expected], np.zeros(2)
+        for frequency in self._frequencies:
+            nudged = [part(outputs[index]) for outputs in self._outputs_with(frequency)]
+            spread = np.maximum(spread, _distances(nudged, want))
+            yield _NUDGED_RATIO * spread + FLOAT_TOLERANCE
 
 
 def _distances(got: list[np.ndarray], want: list[np.ndarray]) -> np.ndarray:
