@@ -155,6 +155,26 @@ def test_other_data_is_compared_in_the_larger_batches_too(tmp_path):
         checked(tmp_path, **other)
 
 
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("None", "gives NoneType, which holds no tensor"),
+        ("x.numpy()", "gives ndarray, which holds no tensor"),
+        ("x.bfloat16()", "gives bfloat16"),
+        ("x @ x", r"does not run on \[1, 4\]"),
+    ],
+)
+def test_a_mistake_in_a_module_is_named_before_it_is_traced(tmp_path, monkeypatch, result, message):
+    name = tmp_path.name
+    (tmp_path / f"{name}.py").write_text(
+        f"import torch\nclass Net(torch.nn.Module):\n    def forward(self, x): return {result}\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("bitsweep.models.torch_export.to_onnx")
+    with pytest.raises(BitsweepError, match=message):
+        export_with(tmp_path, module={"_target_": f"{name}.Net"}, inputs={"x": [1, 4]})
+
+
 def test_large_values_do_not_hide_wrong_small_ones(tmp_path, monkeypatch):
     g = Builder()
     model = g.model(g("Mul", g("Sigmoid", g.input([1, 50, 5])), [1000, 1000, 1000, 1000, 0.9]))

@@ -126,7 +126,8 @@ def export_module(
 
     flattened, usual = Flattened(module), examples({})
     with _running(usual), torch.no_grad():
-        names = _output_names(module(*usual))
+        outputs = module(*usual)
+    names = _output_names(outputs)
     try:
         if has_batch:
             # A batch of one would be taken for a constant.
@@ -162,7 +163,14 @@ def _guards_at(module: torch.nn.Module, examples: tuple[Any, ...], axes: Axes) -
 
 
 def _output_names(outputs: Any) -> list[str]:
+    tensors = list(filter(torch.is_tensor, pytree.tree_leaves(outputs)))
+    if not tensors:
+        raise BitsweepError(
+            f"The module gives {type(outputs).__name__}, which holds no tensor. Return a tensor "
+            "from `forward`, or a tuple or dict of them."
+        )
+    if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
+        raise BitsweepError("The module gives bfloat16. Return `.float()` of it from `forward`.")
     if isinstance(outputs, Mapping) and all(map(torch.is_tensor, outputs.values())):
         return list(map(str, outputs))
-    count = sum(map(torch.is_tensor, pytree.tree_leaves(outputs)))
-    return ["logits"] if count == 1 else [f"output{index}" for index in range(count)]
+    return ["logits"] if len(tensors) == 1 else [f"output{index}" for index in range(len(tensors))]
