@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -62,11 +62,11 @@ def writing_set(folder: Path, kind: str, option: str) -> Iterator[Path]:
             folder.rmdir()
 
 
-def owned_files(folder: Path, kind: str = "") -> list[Path]:
+def owned_files(folder: Path, kind: str = "", without: Container[Path] = ()) -> list[Path]:
     """Those directly in the folder that belong to this kind of set, and are as we wrote them."""
     ledger = _read_ledger(folder)
     named = (folder / name for name, sets in ledger.items() if kind in sets.values())
-    return [path for path in named if _set_of(path, ledger) == kind]
+    return [path for path in named if path not in without and _set_of(path, ledger) == kind]
 
 
 def is_empty(folder: Path) -> bool:
@@ -78,7 +78,7 @@ def _move_set(scratch: Path, folder: Path, kind: str, option: str) -> None:
     files = {path: source for path, source in made.items() if source.is_file()}
     require_replaceable((path for path in made if path in files or not path.is_dir()), option)
     for subfolder in {folder, *made.keys() - files.keys()}:
-        for stale in set(owned_files(subfolder, kind)) - files.keys():
+        for stale in owned_files(subfolder, kind, without=files):
             stale.unlink()
     for path, source in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
