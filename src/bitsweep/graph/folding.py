@@ -41,7 +41,7 @@ class Folder:
         self._opset = default_opset(model)
         self._folded: dict[str, np.ndarray] = {}
         self._partial: dict[str, np.ndarray] = {}
-        self._open_sizes: dict[str | tuple[str, int], int] = {}
+        self._dynamic_dims: dict[str | tuple[str, int], int] = {}
         self._runner = NodeRunner(model, threads=1)
 
     def fold(self) -> None:
@@ -70,7 +70,7 @@ class Folder:
             self.define(node.output[0], numpy_helper.to_array(node.attribute[0].t))
             return
         if node.op_type == "Reshape":
-            self._spell_open_shape(node)
+            self._spell_dynamic_shape(node)
         self._infer(node)
         if (results := self._computed(node)) is not None:
             for name, array in zip(filter(None, node.output), results, strict=True):
@@ -149,7 +149,7 @@ class Folder:
     def _shape(self, name: str) -> np.ndarray | None:
         if (dims := self.dims(name)) is None:
             return None
-        codes = self._open_sizes
+        codes = self._dynamic_dims
         sizes = [
             size
             if isinstance(size, int)
@@ -183,7 +183,7 @@ class Folder:
             self.define(name, array)
         return True
 
-    def _spell_open_shape(self, node: onnx.NodeProto) -> None:
+    def _spell_dynamic_shape(self, node: onnx.NodeProto) -> None:
         """In a Reshape, 0 can stand for a dynamic dimension that stays put, and -1 for another."""
         wanted, had = self._partial.get(node.input[1]), self._shape(node.input[0])
         if wanted is None or had is None or 0 in wanted:

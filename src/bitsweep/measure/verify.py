@@ -66,7 +66,7 @@ def verify(
 
 
 def _to_check(inputs: Inputs, batch: int) -> Batches:
-    """Of texts at their own lengths, a few from the shortest to the longest."""
+    """Of texts of variable length, a few from the shortest to the longest."""
     if batch > len(inputs):
         return [inputs.batch_of(filling_order(len(inputs), batch))]
     batches = [arrays for arrays, _ in inputs.batches(batch)]
@@ -80,7 +80,7 @@ def _require_finite(got: Batches, float_path: Path, batches: Batches, threads: i
     """The library is right about its file, but that file may be broken."""
 
     def count_not_finite(outputs: Batches) -> int:
-        return sum(int(np.sum(~np.isfinite(array))) for each in outputs for array in each)
+        return sum(int(np.sum(~np.isfinite(array))) for arrays in outputs for array in arrays)
 
     if count := count_not_finite(got):
         runner = OnnxRuntime(float_path, threads, optimize=False)

@@ -25,7 +25,7 @@ from bitsweep.results.decoder import LENGTH_AXIS, POSITIONS, Decoder
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.steplog import last_line, log
 
-_USUAL_CAPACITY = 8192
+_DEFAULT_CAPACITY = 8192
 _MOST_CACHED = 2**31 - 1
 """Values, which a kernel counts in 32 bits."""
 _TRIED_TOKENS = 7
@@ -34,9 +34,9 @@ _TRIED_TOKENS = 7
 def export_decoder(
     network: Any, length: int, longest: int | None, scratch: Path
 ) -> tuple[onnx.ModelProto, Decoder, Guards]:
-    """Its cache holds `longest` tokens or, without that, the usual number and at least `length`."""
+    """Its cache holds `longest` tokens or else the default number, and at least `length`."""
     config = network.config.get_text_config()
-    positions = min(longest or max(_USUAL_CAPACITY, length), _most_positions(config))
+    positions = min(longest or max(_DEFAULT_CAPACITY, length), _most_positions(config))
     if positions < max(length, longest or 0, _TRIED_TOKENS):
         raise NoCacheError(f"it takes only {positions} tokens with the same rotations or positions")
     tokens = torch.arange(1, 1 + _TRIED_TOKENS)[None] * 37 % config.vocab_size
@@ -95,8 +95,8 @@ def _traced(
     module.watcher.is_tracing, any_size = True, torch.export.Dim.DYNAMIC
     examples = tokens.repeat(2, 1), torch.arange(tokens.shape[1])[None]
     axes = {0: BATCH_AXIS, 1: LENGTH_AXIS}, {1: LENGTH_AXIS}
-    open_axes = tuple(dict.fromkeys(names, any_size) for names in axes)
+    dynamic_axes = tuple(dict.fromkeys(names, any_size) for names in axes)
     with watched(module.network, module.watcher), fixed_rotations(module.network):
         names = ["input_ids", POSITIONS]
-        graph, program = to_onnx(module, examples, names, ["logits"], open_axes, scratch)
+        graph, program = to_onnx(module, examples, names, ["logits"], dynamic_axes, scratch)
     return graph, Guards(program, axes)

@@ -13,7 +13,7 @@ from bitsweep.results.preprocessing import Preprocessing
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.settings import Whole
 
-_USUAL_LENGTH = 128
+_OPTIMAL_LENGTH = 128
 _RANGE = ".."
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
@@ -62,8 +62,8 @@ class DynamicShapes:
                 (low, high), is_batch = _ends(size), has_batch and axis == 0
                 number = str(len(lengths) or "")
                 name = BATCH_AXIS if is_batch else lengths.setdefault(size, LENGTH_AXIS + number)
-                usual = low if is_batch else min(max(_USUAL_LENGTH, low), high)
-                limits = SizeRange(low=low, high=high, usual=usual)
+                optimal = low if is_batch else min(max(_OPTIMAL_LENGTH, low), high)
+                limits = SizeRange(low=low, high=high, usual=optimal)
                 if found.ranges.setdefault(name, limits) != limits:
                     raise BitsweepError(
                         "shapes gives two ranges for the batch. Make them the same."
@@ -71,7 +71,7 @@ class DynamicShapes:
                 shape[axis] = name
         return found
 
-    def usual(self, shape: Sequence[int | str | None]) -> tuple[int, ...]:
+    def optimal(self, shape: Sequence[int | str | None]) -> tuple[int, ...]:
         """With a batch of one, where that is dynamic."""
 
         def number(size: int | str | None) -> int:
@@ -87,11 +87,12 @@ class DynamicShapes:
         return {axis: size for axis, size in sizes if isinstance(size, str) and size != BATCH_AXIS}
 
 
-def image_shape(name: str, declared: list[int | None], how: Preprocessing) -> GivenShapes:
+def image_shape(name: str, declared: list[int | None], preprocessing: Preprocessing) -> GivenShapes:
     """The shape that preprocessing.size asks of an image input."""
-    if not how.size:
+    if not preprocessing.size:
         return {}
     batch, first, _, last = declared if len(declared) == 4 else [None] * 4
-    is_last = how.layout == "nhwc" or (not how.layout and last in (1, 3) and first not in (1, 3))
-    sizes = (*how.size, last or 3) if is_last else (first or 3, *how.size)
+    layout = preprocessing.layout
+    is_last = layout == "nhwc" or (not layout and last in (1, 3) and first not in (1, 3))
+    sizes = (*preprocessing.size, last or 3) if is_last else (first or 3, *preprocessing.size)
     return {name: (batch or 1, *sizes)}

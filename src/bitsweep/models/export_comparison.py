@@ -88,19 +88,19 @@ class Comparison:
     def largest_batch(self) -> int | None:
         """For a dynamic batch: the size up to which it is right, unless it always is."""
         space = self._space
-        faults = [self._batch_limit(space.usual, _TRIED_BATCH)]
-        if space.highest != space.usual:
+        faults = [self._batch_limit(space.optimal, _TRIED_BATCH)]
+        if space.highest != space.optimal:
             faults.append(self._batch_limit(space.highest, 1))
         return min(filter(None, faults), default=None)
 
-    def open_axes(self, usual: Batch) -> list[dict[int, str]]:
+    def dynamic_axes(self, optimal: Batch) -> list[dict[int, str]]:
         """Of each output, as the runs that changed a single range showed them."""
-        found: list[dict[int, str]] = [{} for _ in usual]
+        found: list[dict[int, str]] = [{} for _ in optimal]
         for sizes, shapes in self._output_shapes:
-            changed = [name for name, _ in sizes.items() - self._space.usual.items()]
+            changed = [name for name, _ in sizes.items() - self._space.optimal.items()]
             if len(changed) != 1 or BATCH_AXIS in changed:
                 continue
-            for axes, array, shape in zip(found, usual, shapes, strict=True):
+            for axes, array, shape in zip(found, optimal, shapes, strict=True):
                 for axis, size in enumerate(array.shape):
                     if shape[axis : axis + 1] != (size,):
                         axes[axis] = changed[0]

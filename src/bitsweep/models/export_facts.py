@@ -41,14 +41,14 @@ def described(exported: Exported, draw: Draw) -> Export:
             shape=sample_shape(array.shape, batch),
             holds_labels=holds_labels,
             is_sized_by_values=is_sized_by_values,
-            open_axes={} if is_sized_by_values else open_axes,
+            open_axes={} if is_sized_by_values else dynamic_axes,
         )
-        for value, array, holds_labels, is_sized_by_values, open_axes in zip(
+        for value, array, holds_labels, is_sized_by_values, dynamic_axes in zip(
             normal.graph.output,
             arrays,
             label_outputs(normal, arrays),
             outputs_sized_by_values(normal),
-            comparison.open_axes(arrays),
+            comparison.dynamic_axes(arrays),
             strict=True,
         )
     )
@@ -83,7 +83,7 @@ def _input_info(
 ) -> TensorInfo:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
     axes = sizes.axes(value.name)
-    shape = sizes.usual([axes.get(i, n) for i, n in enumerate(onnx_file.declared_shape(value))])
+    shape = sizes.optimal([axes.get(i, n) for i, n in enumerate(onnx_file.declared_shape(value))])
     return TensorInfo(
         name=value.name,
         dtype=dtype.name,

@@ -34,11 +34,11 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
     forward, shapes = partial(run_module, source.module), _all_shapes(source, model, shapes)
     has_batch = not model.module or _has_batch(source, shapes, forward)
     sizes = DynamicShapes.of(shapes, has_batch)
-    usual = {name: sizes.usual(shape) for name, shape in sizes.named.items()}
-    require_size(usual)
+    optimal = {name: sizes.optimal(shape) for name, shape in sizes.named.items()}
+    require_size(optimal)
     facts = {key: value for key, value in vars(source).items() if key in ModelInfo.model_fields}
     del facts["inputs"]
-    first = next(iter(usual.values()))
+    first = next(iter(optimal.values()))
     batch = (first[0] or 1) if has_batch else 1
     tensors = tuple(
         TensorInfo(
@@ -47,7 +47,7 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
             shape=sample_shape(shape, batch),
             open_axes=sizes.axes(name),
         )
-        for name, shape in usual.items()
+        for name, shape in optimal.items()
     )
     info = ModelInfo(inputs=tensors, outputs=(), fixed_batch=None, ranges=sizes.ranges, **facts)
     data = draw(info, source.tokenizer)
@@ -55,13 +55,13 @@ def from_module(model: Model, shapes: GivenShapes, draw: Draw, scratch: Path) ->
     result = _decoder(source, first[1], sizes, scratch) if is_causal else ""
     if isinstance(result, str):
         marks = DecoderGraph(why_not=result)
-        space = SizeSpace(sizes.ranges, [sizes.axes(name) for name in usual], batch)
+        space = SizeSpace(sizes.ranges, [sizes.axes(name) for name in optimal], batch)
         examples = _Ones(tensors) if data.is_random else data
         graph, traces = _traced(source, space, examples, has_batch, scratch)
-        opened = {
+        stated_shapes = {
             name: shape for name, shape in sizes.named.items() if sizes.axes(name) or not has_batch
         }
-        normal = normalize(graph, opened, has_batch)
+        normal = normalize(graph, stated_shapes, has_batch)
         if is_causal:
             normal.metadata_props.add(key=GRAPH_KEY, value=marks.model_dump_json())
     else:

@@ -98,10 +98,10 @@ class Traces:
         """
         if not (space.ranges and all(self.guards)):
             return
-        usual = space.usual
+        optimal = space.optimal
         scanned = ({BATCH_AXIS: space.batch} | sizes for sizes in space.scan())
         left = [x for x in scanned if not any(guards.hold(x) for guards in self.guards)]
-        left.sort(key=lambda sizes: sum(abs(math.log(sizes[x] / usual[x])) for x in usual))
+        left.sort(key=lambda sizes: sum(abs(math.log(sizes[x] / optimal[x])) for x in optimal))
         while len(left) > _FEW:
             yield (sizes := left.pop(0))
             if (guards := self._trace_once_more(sizes)) is not None:

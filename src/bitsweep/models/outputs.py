@@ -41,7 +41,7 @@ def outputs_sized_by_values(model: onnx.ModelProto) -> list[bool]:
             computed.update(node.output)
     stated = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim}
 
-    def stays_open(output: onnx.ValueInfoProto) -> bool:
+    def stays_dynamic(output: onnx.ValueInfoProto) -> bool:
         """What was selected may be reduced to a known size again."""
         tensor = output.type.tensor_type
         # Shape inference often loses the name of the batch axis.
@@ -49,7 +49,7 @@ def outputs_sized_by_values(model: onnx.ModelProto) -> list[bool]:
         known = (dim.HasField("dim_value") or dim.dim_param in stated - {""} for dim in dims)
         return not tensor.HasField("shape") or not all(known)
 
-    return [output.name in resized and stays_open(output) for output in model.graph.output]
+    return [output.name in resized and stays_dynamic(output) for output in model.graph.output]
 
 
 def label_outputs(model: onnx.ModelProto, arrays: Sequence[np.ndarray]) -> list[bool]:

@@ -20,12 +20,12 @@ Sizes = dict[str, int]
 """A size for each range, by its name."""
 
 _LEAST_GROWTH, _GROWTH_WEIGHTS = 16, 2**28
-"""Several ranges are tried high together up to this many times the usual work: more if small."""
+"""Several ranges are tried high together up to this `growth`: more in a small model."""
 _MOST_WEIGHT_READS, _MOST_SCORES = 2**36, 2**26
 """In one run of a language model's file: its weights times the tokens, and one tensor's values."""
 _MOST_HELD_SCORES = 2**28
 """Of any other attention. ONNX Runtime and torch hold several such tensors at once."""
-_USUAL_HEADS = 16
+_ASSUMED_HEADS = 16
 """For a graph whose shapes do not show them."""
 _MOST_SCANNED = 2**20
 _MOST_PIECES = 4
@@ -74,7 +74,7 @@ class SizeSpace:
         return SizeSpace(ranges, axes, batch, most_growth, reach, is_large_in_floats(model))
 
     @property
-    def usual(self) -> Sizes:
+    def optimal(self) -> Sizes:
         return {name: limits.usual for name, limits in self.ranges.items()}
 
     @property
@@ -90,28 +90,28 @@ class SizeSpace:
         }
 
     def growth(self, sizes: Sizes) -> float:
-        """How many times the usual work it is."""
-        return math.prod(sizes[name] / usual for name, usual in self.usual.items())
+        """How many times the work at the optimal sizes it is."""
+        return math.prod(sizes[name] / optimal for name, optimal in self.optimal.items())
 
     def spread(self) -> Iterator[Sizes]:
-        """Each range's ends and a size on either side of the usual one, and then the corners."""
-        usual, lowest, highest = self.usual, self.lowest, self.highest
+        """Each range's ends and a size on either side of the optimal one, and then the corners."""
+        optimal, lowest, highest = self.optimal, self.lowest, self.highest
         for name in self.ranges:
             for end in (lowest[name], highest[name]):
                 # An odd size leaves a remainder in every kernel's tiles.
-                between = math.isqrt(usual[name] * end) | 1
-                if min(usual[name], end) < between < max(usual[name], end) and not self.is_slow:
-                    yield usual | {name: between}
-                yield usual | {name: end}
+                between = math.isqrt(optimal[name] * end) | 1
+                if min(optimal[name], end) < between < max(optimal[name], end) and not self.is_slow:
+                    yield optimal | {name: between}
+                yield optimal | {name: end}
         yield lowest
         yield from (lowest | {name: highest[name]} for name in self.ranges)
         corner = dict(highest)
-        while sum(corner[name] > usual[name] for name in corner) > 1:
+        while sum(corner[name] > optimal[name] for name in corner) > 1:
             if self.growth(corner) <= self.most_growth:
                 yield corner
                 return
-            name = max(corner, key=lambda name: corner[name] / usual[name])
-            corner[name] = max(corner[name] // 2, usual[name])
+            name = max(corner, key=lambda name: corner[name] / optimal[name])
+            corner[name] = max(corner[name] // 2, optimal[name])
 
     def scan(self) -> Iterator[Sizes]:
         """All combinations or, of too many, all sizes of each range with the others held."""
@@ -119,7 +119,7 @@ class SizeSpace:
         if math.prod(map(len, spans.values())) <= _MOST_SCANNED:
             yield from (dict(zip(spans, sizes, strict=True)) for sizes in product(*spans.values()))
             return
-        for held, name in product((self.usual, self.lowest, self.highest), spans):
+        for held, name in product((self.optimal, self.lowest, self.highest), spans):
             step = 1 + len(spans[name]) // _MOST_SCANNED
             yield from (held | {name: size} for size in spans[name][::step])
 
@@ -155,7 +155,7 @@ def _attention_heads(model: onnx.ModelProto) -> int:
     scores = {node.input[0] for node in model.graph.node if node.op_type == "Softmax"}
     shapes = [declared_shape(value) for value in model.graph.value_info if value.name in scores]
     paired = (shape for shape in shapes if shape[2:] and shape[-2:] == [None, None])
-    heads = ([size or _USUAL_HEADS for size in shape[1:-2] or shape[:1]] for shape in paired)
+    heads = ([size or _ASSUMED_HEADS for size in shape[1:-2] or shape[:1]] for shape in paired)
     return max(map(math.prod, heads), default=0)
 
 
@@ -202,38 +202,38 @@ class SizeSearch:
         self._tried: dict[tuple[int, ...], BitsweepError | None] = {}
 
     def require_right(self) -> None:
-        """For a model that is known to be right at its usual sizes."""
+        """For a model that is known to be right at its optimal sizes."""
         if fault := self.fault():
             raise self._error(fault) from fault.cause
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Around work at the usual sizes: an error that other sizes avoid names their range."""
+        """Around work at the optimal sizes: an error that other sizes avoid names their range."""
         try:
             yield
         except BitsweepError:
-            usual = self._space.usual
-            if usual and self._error_at(usual) and (fault := self.fault()) and fault.working:
+            optimal = self._space.optimal
+            if optimal and self._error_at(optimal) and (fault := self.fault()) and fault.working:
                 raise self._error(fault) from fault.cause
             raise
 
     def fault(self) -> SizeFault | None:
         """The ranges that it gives have passed the same search."""
         space, found = self._space, None
-        self._tried.setdefault(self._key(space.usual), None)
+        self._tried.setdefault(self._key(space.optimal), None)
         while wrong := next(filter(self._error_at, self._candidates(space)), None):
-            if self._error_at(space.usual):
+            if self._error_at(space.optimal):
                 right = next((sizes for sizes in space.spread() if not self._error_at(sizes)), None)
                 if right is None:
-                    return self._fault(space.usual, None)
-                space, wrong = space.moved_to(right), space.usual
-            right, wrong = boundary(space.usual, wrong, self._error_at)
+                    return self._fault(space.optimal, None)
+                space, wrong = space.moved_to(right), space.optimal
+            right, wrong = boundary(space.optimal, wrong, self._error_at)
             space = space.cut(right, wrong)
             found = self._fault(wrong, space.ranges)
         return found
 
     def _candidates(self, space: SizeSpace) -> Iterator[Sizes]:
-        return chain([space.usual], space.spread(), self._suspects(space))
+        return chain([space.optimal], space.spread(), self._suspects(space))
 
     def _key(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[name] for name in self._space.ranges)

@@ -56,7 +56,7 @@ def to_onnx(
     examples: tuple[torch.Tensor, ...],
     inputs: Sequence[str],
     outputs: Sequence[str],
-    open_axes: Any,
+    dynamic_axes: Any,
     scratch: Path,
 ) -> tuple[onnx.ModelProto, Any]:
     """Gives the graph and torch's traced program.
@@ -71,7 +71,7 @@ def to_onnx(
             input_names=list(inputs),
             output_names=list(outputs),
             opset_version=OPSET,
-            dynamic_shapes=open_axes,
+            dynamic_shapes=dynamic_axes,
             optimize=False,
             verbose=False,
         )
@@ -114,31 +114,31 @@ def export_module(
     """It is traced on `data`. The batch is dynamic, unless the module works only with that one."""
 
     def examples(sizes: Sizes) -> tuple[torch.Tensor, ...]:
-        return tuple(map(torch.tensor, space.inputs_at(data, space.usual | sizes)))
+        return tuple(map(torch.tensor, space.inputs_at(data, space.optimal | sizes)))
 
     def export(sizes: Sizes, axes: Axes) -> tuple[onnx.ModelProto, Traces]:
         def trace(other: Sizes) -> Guards | None:
             return _guards_at(flattened, examples(other), axes)
 
-        open_axes = (_marked(axes, torch.export.Dim.DYNAMIC),) if any(axes) else None
-        graph, program = to_onnx(flattened, examples(sizes), inputs, names, open_axes, scratch)
+        dynamic_axes = (_marked(axes, torch.export.Dim.DYNAMIC),) if any(axes) else None
+        graph, program = to_onnx(flattened, examples(sizes), inputs, names, dynamic_axes, scratch)
         return graph, Traces([Guards(program, axes)], trace)
 
-    flattened, usual = Flattened(module), examples({})
-    with _running(usual), torch.no_grad():
-        outputs = module(*usual)
+    flattened, optimal = Flattened(module), examples({})
+    with _running(optimal), torch.no_grad():
+        outputs = module(*optimal)
     names = _output_names(outputs)
     try:
         if has_batch:
             # A batch of one would be taken for a constant.
-            batch = max(2, space.usual.get(BATCH_AXIS, 0))
+            batch = max(2, space.optimal.get(BATCH_AXIS, 0))
             axes = [
-                {0: BATCH_AXIS, **open_axes} if len(tensor) == len(usual[0]) else open_axes
-                for tensor, open_axes in zip(usual, space.axes, strict=True)
+                {0: BATCH_AXIS, **dynamic_axes} if len(tensor) == len(optimal[0]) else dynamic_axes
+                for tensor, dynamic_axes in zip(optimal, space.axes, strict=True)
             ]
             return export({BATCH_AXIS: batch}, axes)
     except torch.onnx.OnnxExporterError:
-        log.info("the module cannot be exported with an open batch", exc_info=True)
+        log.info("the module cannot be exported with a dynamic batch", exc_info=True)
     try:
         return export({}, space.axes)
     except torch.onnx.OnnxExporterError as error:
@@ -148,15 +148,15 @@ def export_module(
 
 
 def _marked(axes: Axes, mark: Any) -> tuple[dict[int, Any], ...]:
-    return tuple(dict.fromkeys(open_axes, mark) for open_axes in axes)
+    return tuple(dict.fromkeys(dynamic_axes, mark) for dynamic_axes in axes)
 
 
 def _guards_at(module: torch.nn.Module, examples: tuple[Any, ...], axes: Axes) -> Guards | None:
     try:
         # As the ONNX exporter does, so that a size of one is not taken for a constant.
         with symbolic_config.patch(backed_size_oblivious=True):
-            open_axes = (_marked(axes, torch.export.Dim.AUTO),)
-            return Guards(torch.export.export(module, examples, dynamic_shapes=open_axes), axes)
+            dynamic_axes = (_marked(axes, torch.export.Dim.AUTO),)
+            return Guards(torch.export.export(module, examples, dynamic_shapes=dynamic_axes), axes)
     except Exception:  # noqa: BLE001 (torch raises many kinds, and so may the module)
         log.info("the module cannot be traced at these sizes", exc_info=True)
         return None

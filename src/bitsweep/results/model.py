@@ -22,7 +22,7 @@ _SMALLEST_GREY_SIDE = 16
 
 
 class SizeRange(Settings):
-    """A size that a library leaves open. Its kernels are chosen and profiled at the `usual` one."""
+    """A dynamic dimension. Kernels are chosen and profiled at its optimal size, `usual`."""
 
     low: int
     high: int
@@ -39,7 +39,7 @@ class TensorInfo(Settings):
     An input with a `span` is valid from 0 up to it, as an index is in its table. An output that
     `holds_labels`, such as class numbers or a mask, is right or wrong in each place, never near.
     It `is_sized_by_values` if its size depends on the data, as after a selection.
-    `open_axes` name the entries of the model's `ranges`, and have the usual size in `shape`.
+    `open_axes` name the entries of the model's `ranges`, and have the optimal size in `shape`.
     """
 
     name: str
@@ -104,7 +104,7 @@ class Chat(Settings):
 class ModelInfo(Settings):
     """`fixed_batch` is the only batch size that the graph runs at, if there is only one.
 
-    Above `largest_batch`, an open batch gives other results than the source model.
+    Above `largest_batch`, a dynamic batch gives other results than the source model.
     `winner_among` counts the classes of a model that gives the winning one.
     `is_classifier` says that its library or its last operator shows that it has classes, and
     `class_output` which output holds them. `task` is its library's, and in a list of inputs also
@@ -138,7 +138,7 @@ class ModelInfo(Settings):
         """Which output names the class. Scores are preferred to the winner that they give."""
         if self.class_output is not None:
             return self.class_output
-        counts = [each.scores for each in self.outputs]
+        counts = [output.scores for output in self.outputs]
         return counts.index(self.classes) if self.classes and self.classes in counts else 0
 
     @property
@@ -146,7 +146,7 @@ class ModelInfo(Settings):
         """How many it has if it is a classifier, which an embedding of this shape is not."""
         if self.class_output is not None:
             return self.winner_among or self.outputs[self.class_output].scores
-        return self.winner_among or next((each.scores for each in self.outputs), None)
+        return self.winner_among or next((output.scores for output in self.outputs), None)
 
     @property
     def is_imagenet_classifier(self) -> bool:
@@ -165,12 +165,12 @@ class ModelInfo(Settings):
 
     def batch_near(self, wanted: int) -> int:
         """The nearest size that it runs at."""
-        own = self.ranges.get(BATCH_AXIS)
-        return self.fixed_batch or (min(max(wanted, own.low), own.high) if own else wanted)
+        limits = self.ranges.get(BATCH_AXIS)
+        return self.fixed_batch or (min(max(wanted, limits.low), limits.high) if limits else wanted)
 
     def at_usual_sizes(self) -> "ModelInfo":
         inputs, outputs = (
-            tuple(each.model_copy(update={"open_axes": {}}) for each in tensors)
+            tuple(tensor.model_copy(update={"open_axes": {}}) for tensor in tensors)
             for tensors in (self.inputs, self.outputs)
         )
         return self.model_copy(update={"inputs": inputs, "outputs": outputs})
@@ -178,10 +178,10 @@ class ModelInfo(Settings):
     def require_batch(self, batch: int) -> None:
         if self.fixed_batch not in (None, batch):
             raise BitsweepError(fixed_batch_reason(self.fixed_batch))
-        if (own := self.ranges.get(BATCH_AXIS)) and batch != self.batch_near(batch):
+        if (limits := self.ranges.get(BATCH_AXIS)) and batch != self.batch_near(batch):
             raise BitsweepError(
-                f"The batch size {batch} is outside the range {own.low}..{own.high} in shapes. "
-                "Change `batches`, or the range."
+                f"The batch size {batch} is outside the range {limits.low}..{limits.high} in "
+                "shapes. Change `batches`, or the range."
             )
         if self.largest_batch and batch > self.largest_batch:
             raise BitsweepError(
@@ -189,7 +189,7 @@ class ModelInfo(Settings):
                 f"{self.largest_batch + 1}, so {batch} cannot be used. Use batches of up to "
                 f"{self.largest_batch}."
             )
-        require_size({each.name: each.shape for each in self.inputs}, batch)
+        require_size({tensor.name: tensor.shape for tensor in self.inputs}, batch)
 
 
 class ExportCheck(Result):
@@ -220,7 +220,7 @@ class Original(Result):
 
 
 def require_size(shapes: Mapping[str, Sequence[int | None]], batch: int = 1) -> None:
-    """`shapes` are the inputs' own. A first size that is 1 or open stands for the batch."""
+    """`shapes` are the inputs' own. A first size that is 1 or dynamic stands for the batch."""
     sizes = {
         name: [batch if index == 0 and n in (1, None) else n or 1 for index, n in enumerate(shape)]
         for name, shape in shapes.items()

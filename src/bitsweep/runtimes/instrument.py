@@ -44,17 +44,17 @@ def watch_kernels(
             unwritten.add(result.data_ptr())
         elif not name.startswith(_BUILTIN):
             # A kernel's results are the arguments that were allocated for it.
-            for each in arguments:
-                if isinstance(each, tvm.runtime.Tensor) and each.data_ptr() in unwritten:
-                    unwritten.remove(each.data_ptr())
-                    see(name, each.numpy())
+            for argument in arguments:
+                if isinstance(argument, tvm.runtime.Tensor) and argument.data_ptr() in unwritten:
+                    unwritten.remove(argument.data_ptr())
+                    see(name, argument.numpy())
         return _PROCEED
 
     library.machine.set_instrument(watch)
     with time_limit():
         result = library.machine[function](*map(library.device.tensor, inputs))
     library.machine.set_instrument(lambda *_: _PROCEED)
-    return [each.numpy() for each in ([result] if hasattr(result, "numpy") else result)]
+    return [output.numpy() for output in ([result] if hasattr(result, "numpy") else result)]
 
 
 def listen(machine: Any) -> Workloads:
@@ -101,7 +101,7 @@ def time_calls(machine: Any, run: Callable[[], object], seconds: float) -> dict[
         runs.append(defaultdict(list))
         with time_limit():
             run()
-    return {name: np.median([each[name] for each in runs], axis=0).tolist() for name in runs[0]}
+    return {name: np.median([times[name] for times in runs], axis=0).tolist() for name in runs[0]}
 
 
 def time_native_calls(

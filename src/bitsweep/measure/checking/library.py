@@ -26,7 +26,7 @@ from bitsweep.support.numerics import is_silent
 from bitsweep.support.steplog import last_line, log
 
 _MOST_WATCHED_GROWTH = 16
-"""Past this many times the usual work, the kernels' results take gigabytes to record."""
+"""Past this many times the row's work, the kernels' results take gigabytes to record."""
 
 
 class LibraryCheck:

@@ -143,5 +143,5 @@ def _distances(got: list[np.ndarray], want: list[np.ndarray]) -> np.ndarray:
         # An index, such as the winning class, is right or not, never near.
         return np.full(2, np.mean(ours != theirs))
     a, b = (side[np.isfinite(theirs)].astype(np.float64) for side in (ours, theirs))
-    each_own = np.sum(abs(a - b) / (abs(a) + abs(b) + _FAINTEST)) / theirs.size
-    return np.array([relative_error([ours], [theirs]), each_own])
+    mean_relative = np.sum(abs(a - b) / (abs(a) + abs(b) + _FAINTEST)) / theirs.size
+    return np.array([relative_error([ours], [theirs]), mean_relative])

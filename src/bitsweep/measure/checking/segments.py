@@ -153,9 +153,9 @@ class Segments:
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
                 tensors[name] = self._adopt(name, tensor, matches, depth)
                 if node.op_type == "DequantizeLinear":
-                    tensors[name] = self._with_own_rounding(tensors[name], node, inputs)
+                    tensors[name] = self._with_scaling_error(tensors[name], node, inputs)
 
-    def _with_own_rounding(
+    def _with_scaling_error(
         self, adopted: Tensor, node: onnx.NodeProto, inputs: list[Tensor | None]
     ) -> Tensor:
         """Another kernel may read the same integers, and round differently as it scales them."""

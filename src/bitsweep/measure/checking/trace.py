@@ -75,7 +75,7 @@ class Trace:
             Layout(**{**fields, "halo": tuple(fields["halo"])}) for fields in described.layouts
         ]
         if stored.ndim == 2:
-            # An open batch has a row for each image.
+            # A dynamic batch has a row for each image.
             per_image = (x for x in layouts if x.image_count == stored.shape[1])
             layouts = [replace(layout, batch=len(stored)) for layout in per_image]
         else:
