@@ -143,8 +143,9 @@ def rewrite(
         return [value or Value() for value in (*values, *[None] * len(outputs))[: len(outputs)]]
 
     patterns = [RewriteRule(_pattern(form), replace) for form in dict.fromkeys(waiting.values())]
-    if not patterns or not RewriteRuleSet(patterns).apply_to_model(whole):
-        return model
+    with rules_by_operator():
+        if not patterns or not RewriteRuleSet(patterns).apply_to_model(whole):
+            return model
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
             del graph.initializers[name]
