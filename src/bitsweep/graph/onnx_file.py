@@ -105,7 +105,8 @@ def edit_structure(
     edited, graph = edit(_without_weights(model)), model.graph
     stored = {tensor.name for tensor in graph.initializer}
     graph.initializer.extend(x for x in edited.graph.initializer if x.name not in stored)
-    for field in ("node", "output", "value_info"):
+    del edited.graph.input[len(graph.input) :]
+    for field in ("node", "input", "output", "value_info"):
         graph.ClearField(field)
         getattr(graph, field).extend(getattr(edited.graph, field))
     del model.opset_import[:]
