@@ -67,7 +67,8 @@ def test_every_kernel_is_profiled_with_its_work(tmp_path, monkeypatch):
     target, library, compiled, out = (tmp_path / n for n in ("t.json", "m.so", "c.json", "p.json"))
     probe(Target(cpu="host", threads=THREADS), target)
     kinds = set(read_result(target)["peaks"]["operations_per_second"])
-    assert kinds - {"bf16", "int4"} == {"fp32", "int16", "int8", "bit-serial"}
+    optional = {"bf16", "int4", "int8 tiles", "bf16 tiles"}
+    assert kinds - optional == {"fp32", "int16", "int8", "bit-serial"}
     compile_model(onnx_path, info, target, None, pass_list("O3"), 1, library, compiled)
     profile_artifact(library, compiled, tmp_path / "check.json", target, out)
     profile = read_result(out)

@@ -1,7 +1,10 @@
 """The target `amx`, from its probe to its verified library and its export."""
 
+import signal
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from bitsweep.measure.probe import probe
 from bitsweep.models.settings import Model
 from bitsweep.results.compilation import Compilation
 from bitsweep.results.target import ProbedTarget
+from bitsweep.runtimes import modelled_tiles
 from bitsweep.targets import cpu_features
 from bitsweep.targets.machine_code import assembly, telling_instructions
 from helpers.amx import AMX, MISSING, TARGET, tiles  # noqa: F401
@@ -132,6 +136,21 @@ machine["main"](tvm.runtime.tensor(numpy.zeros((1, 3, 20, 20), "float32")))
 @without_amx
 def test_an_export_links_and_names_what_this_cpu_lacks(cnn_row):
     assert b"this CPU lacks amx_bf16" in Session(exported(cnn_row, "net"), "net").error()
+
+
+def test_the_model_faults_where_the_hardware_would(tmp_path):
+    model = Path(modelled_tiles.__file__).with_suffix(".c")
+    main = 'int main(void) { bitsweep_model_tiles(); __asm__ volatile("tilezero %tmm0"); }'
+    (source := tmp_path / "unconfigured.c").write_text(f'#include "{model}"\n{main}')
+    subprocess.run(["g++", "-x", "c", source, "-o", tmp_path / "program"], check=True)
+    done = subprocess.run(tmp_path / "program", capture_output=True, text=True, check=False)
+    assert done.returncode == -signal.SIGILL
+    assert "this thread has not configured the tile" in done.stderr
+
+
+def test_without_its_tiles_a_xeon_multiplies_bfloats_as_floats():
+    machine = context_of(replace(AMX, attributes=("-amx-tile",))).backend.machine
+    assert machine.rounds_bfloats and not (machine.has_tiles or machine.bfloat_dot)
 
 
 @pytest.mark.parametrize("is_granted", [False, True])

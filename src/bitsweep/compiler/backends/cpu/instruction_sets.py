@@ -132,6 +132,8 @@ def instruction_set_of(target: Target, most_lanes: int) -> InstructionSet:
         return best
     best = replace(best, rounds_bfloats=True)
     if has("amx-int8") and has("amx-bf16"):
-        # On these CPUs the vectors' bfloat16 dot product is slower than float32.
         return replace(best, name="amx", has_tiles=True)
+    # From Sapphire Rapids on, which has this feature, the dot product is slower than float32.
+    if has("serialize"):
+        return best
     return replace(best, bfloat_dot="llvm.x86.avx512bf16.dpbf16ps.512")
