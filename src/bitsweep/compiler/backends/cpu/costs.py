@@ -46,6 +46,8 @@ MATRIX_PRODUCT, MATRIX_LOAD = 64, 60
 MATRIX_SUM, PACKED_CELL, MATRIX_TASK = 5, 6, 1000
 # Fused stages: a vector's epilogue, the start of a block's row, and a barrier between two threads.
 FINISHED_VECTOR, STAGE_ROW, BARRIER = 6, 10, 4000
+FUSED_KERNEL, FIRST_ROW_BYTE = 8000, 0.15
+"""Its longer code is cold, and its first row waits for every byte of the weights."""
 FEWEST_FUSED_VALUES = 2**14
 """Fusing away a smaller tensor gains little, and equal layers would no longer share their code."""
 

@@ -116,7 +116,7 @@ class RowPipeline(CpuAlgorithm[Stages, RowChunks]):
             apart += size * costs.SPILLED_BYTE if size > cache_bytes else 0
             # Its lines are first taken from the cache that held them last, and then read.
             apart += 2 * size * costs.SHARED_BYTE if threads > 1 else 0
-        return apart - time - costs.SHARED_BYTE * kernel.weight_bytes * (1 - 1 / threads)
+        return apart - time - costs.FUSED_KERNEL - costs.FIRST_ROW_BYTE * kernel.weight_bytes
 
     def _image_time(self, stage: Stage) -> float:
         """Of its arithmetic alone."""
