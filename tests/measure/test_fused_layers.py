@@ -47,3 +47,20 @@ def test_a_fused_kernel_may_round_a_tie_either_way_and_nothing_else(decides):
 def test_a_kernel_of_one_layer_confirms_no_two(hidden):
     with pytest.raises(WrongLibraryError):
         check("single", hidden)
+
+
+def test_float_errors_are_not_expected_to_add_up_in_a_fused_kernel():
+    """Were all 256 hidden values at the end of their tolerance, the result would be 0.16."""
+    g = Builder()
+    hidden = g("MatMul", g.input([1, 64]), np.resize([1, -1], (256, 64)).T)
+    model = g.model(g("MatMul", hidden, np.ones((256, 1))))
+
+    def check_result(value):
+        with tempfile.TemporaryFile() as file:
+            trace, result = Trace(KERNELS, file), np.float32([[value]])
+            trace.add("fused", result)
+            Segments(model, 1).check([np.ones((1, 64), np.float32)], trace, [result])
+
+    check_result(0.01)
+    with pytest.raises(WrongLibraryError, match="its kernel fused"):
+        check_result(0.05)

@@ -26,6 +26,9 @@ from bitsweep.measure.checking.trace import KernelResult, Match, Trace, shares_u
 _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
 _DECISIONS = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "TopK"}
+_ROUNDING = {"Cast", "CastLike", "Ceil", "Floor", "QuantizeLinear", "Round", *_DECISIONS}
+_CARRIED_NOISE = 1 / 8
+"""The errors of float32 arithmetic largely cancel in the next layer's sum. Whole steps may not."""
 _MOST_NAMED = 8
 _KEPT_BYTES = 2**30
 _SPELLED_OUT = "DynamicQuantizeLinear"
@@ -42,6 +45,8 @@ class _Seen:
     """Whether the last layer was a product of two activations, as attention's first is."""
     fused: Tensor | None = None
     """The tensor with the tolerance of all those layers, if one kernel might compute them."""
+    is_rounded: bool = False
+    """Whether values were rounded to a coarser type since the last kernel's result."""
 
 
 @dataclass
@@ -136,17 +141,20 @@ class Segments:
             # One kernel may compute all of attention, so the tolerance reaches its second product.
             depth, is_scores = 0, False
         results = evaluate(node, inputs, self._runner)
+        is_rounded = node.op_type in _ROUNDING or any(seen[n].is_rounded for n in read if n)
         fused_results: Sequence[Tensor | None] = [None] * len(results)
         if 1 < depth <= trace.most_layers:
             carried = [seen[name].fused or tensors[name] if name else None for name in read]
+            if node.op_type in LAYERS and not is_rounded:
+                carried = [tensor and _as_noise(tensor) for tensor in carried]
             fused_results = evaluate(node, carried, self._runner)
         outputs = filter(None, node.output)
         for name, tensor, fused in zip(outputs, results, fused_results, strict=True):
             tensors[name] = tensor
-            seen[name] = _Seen(tensor.values.shape, depth, None, is_scores, fused)
+            seen[name] = _Seen(tensor.values.shape, depth, None, is_scores, fused, is_rounded)
             if tensor.is_constant:
                 self._keep(name, tensor)
-                seen[name].depth = 0
+                seen[name].depth, seen[name].is_rounded = 0, False
             elif matches := _matches(trace, tensor, fused, depth):
                 found.update(result.call for result, _, _ in matches)
                 first = min((result for result, _, _ in matches), key=lambda result: result.call)
@@ -277,6 +285,12 @@ def _require_alike(trace: Trace, found: set[int]) -> None:
             raise WrongLibraryError.because(
                 f"its kernel {result.kernel} (call {result.call}) treats equal rows differently."
             )
+
+
+def _as_noise(tensor: Tensor) -> Tensor:
+    if tensor.tolerance is None or tensor.values.dtype != np.float32:
+        return tensor
+    return replace(tensor, tolerance=_CARRIED_NOISE * tensor.tolerance)
 
 
 def _matches(trace: Trace, tensor: Tensor, fused: Tensor | None, depth: int) -> list[Match]:
