@@ -12,6 +12,7 @@ from bitsweep.quantize.activations.store import ActivationStore
 from bitsweep.quantize.activations.walk import Block, Step, cut, nodes_leading_to, steps_of
 from bitsweep.quantize.layers import Layer
 from bitsweep.quantize.methods.weights import QuantizedWeights
+from bitsweep.quantize.parallel import in_parallel
 
 
 def layer_blocks(graph: onnx.GraphProto, layers: Sequence[Layer]) -> list[Block]:
@@ -32,7 +33,10 @@ class NodeStream:
         folder: Path | None,
         weights: Mapping[str, QuantizedWeights],
     ) -> None:
-        self._index, self._runner = GraphIndex(model.graph), NodeRunner(model, threads)
+        # Batches run side by side, as many nodes are too small to share among threads.
+        self._at_once = min(threads, len(batches))
+        self._index = GraphIndex(model.graph)
+        self._runner = NodeRunner(model, threads // self._at_once)
         self._weights, self._batch_count = weights, len(batches)
         self.store = ActivationStore(folder)
         names = [value.name for value in model.graph.input]
@@ -44,14 +48,20 @@ class NodeStream:
             return
         constants = [self._constants(step) for step in block.steps]
         finished = last_readers([step.node for step in block.steps])
-        for batch in range(self._batch_count):
-            values = {name: self.store.read(name, batch) for name in block.inputs}
+
+        def outputs(values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             for step, fixed, done in zip(block.steps, constants, finished, strict=True):
                 given = [fixed[name] if name in fixed else values[name] for name in step.reads]
                 values.update(zip(step.writes, self._runner(step.node, given), strict=True))
                 for name in done.difference(block.outputs):
                     values.pop(name, None)
-            yield {name: values[name] for name in block.outputs}
+            return {name: values[name] for name in block.outputs}
+
+        batches = (
+            {name: self.store.read(name, batch) for name in block.inputs}
+            for batch in range(self._batch_count)
+        )
+        yield from in_parallel(outputs, batches, self._at_once)
 
     def _constants(self, step: Step) -> dict[str, np.ndarray]:
         constants = {}

@@ -3,7 +3,7 @@
 This is the form that needs one factorization (Chee et al., 2023).
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from bitsweep.quantize.methods.pair_limit import LARGEST_PAIR
 _DAMPING = 0.01
 _DAMPING_PER_COLUMN = 0.1
 """Times columns over samples: the fewer the samples, the less their covariance can be trusted."""
-_BLOCK = 128
-
-Rounder = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Given each group's column and its values [group][output], returns the values as rounded."""
+_BLOCK, _PANEL = 256, 16
+"""Errors are handed on by one product for each block, each panel in it, and each column."""
 
 
 class Gptq(Nearest):
@@ -53,33 +51,45 @@ class Gptq(Nearest):
         grid: Grid,
         limits_pairs: bool,
     ) -> np.ndarray:
-        groups, inputs = np.arange(len(self._energy)), matrix.shape[2]
-        shape = len(groups), -1, matrix[0].size
-        scales, zeros = (array.reshape(shape) for array in (scale, zero))
-        integers = np.zeros(scales.shape, np.float32)
-
-        def rounder(column: np.ndarray, values: np.ndarray) -> np.ndarray:
-            step, origin = scales[groups, :, column], zeros[groups, :, column]
-            whole = grid.nearest(values / step + origin)
-            if limits_pairs:
+        shape = len(self._order), -1, matrix[0].size
+        # As [column, in the order of rounding][group][output], so that each step is contiguous.
+        columns = np.arange(len(self._order)), self._order.T
+        weights, steps, zeros = (
+            array.reshape(shape).swapaxes(1, 2)[columns] for array in (matrix, scale, zero)
+        )
+        integers, errors = np.zeros(weights.shape, np.float32), np.zeros_like(weights)
+        partners = self._partners(matrix.shape[2]) if limits_pairs else None
+        for k, values in self._targets(weights, errors):
+            whole = grid.nearest(values / steps[k] + zeros[k])
+            if partners is not None:
                 # A partner that is not yet rounded, or an odd last input's own place, holds zero.
-                partner = column - column % inputs + np.minimum(column % inputs ^ 1, inputs - 1)
-                other = integers[groups, :, partner]
+                other = integers[partners[k], columns[0]]
                 whole = np.clip(whole, -LARGEST_PAIR - other, LARGEST_PAIR - other)
-            integers[groups, :, column] = whole
-            return (whole - origin) * step
+            integers[k] = whole
+            np.subtract(weights[k], (whole - zeros[k]) * steps[k], out=errors[k])
+        result = np.empty(integers.swapaxes(0, 1).shape, np.float32)
+        result[columns] = integers
+        return result.swapaxes(1, 2).reshape(matrix.shape)
 
-        self._feed_back(matrix.reshape(shape), rounder)
-        return integers.reshape(matrix.shape)
+    def _partners(self, inputs: int) -> np.ndarray:
+        """[turn][group]: the turn of the column that is paired with this turn's."""
+        within = self._order % inputs
+        partner = self._order - within + np.minimum(within ^ 1, inputs - 1)
+        return np.take_along_axis(np.argsort(self._order, axis=1), partner, axis=1).T
 
-    def _feed_back(self, weights: np.ndarray, rounder: Rounder) -> None:
-        """Calls `rounder` for each column of `weights`, which are [group][output][column]."""
-        ordered = np.take_along_axis(weights.swapaxes(1, 2), self._order[..., None], axis=1)
-        errors = np.zeros_like(ordered)
-        for start in range(0, ordered.shape[1], _BLOCK):
+    def _targets(self, weights: np.ndarray, errors: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each turn, and its weights with the feedback of the `errors` filled in so far."""
+
+        def feedback(later: slice, earlier: slice) -> np.ndarray:
+            product = self._feedback[:, later, earlier] @ errors[earlier].swapaxes(0, 1)
+            return np.asarray(product.swapaxes(0, 1))
+
+        for start in range(0, len(weights), _BLOCK):
             block = slice(start, start + _BLOCK)
-            targets = ordered[:, block] + self._feedback[:, block, :start] @ errors[:, :start]
-            for k in range(start, start + targets.shape[1]):
-                recent = self._feedback[:, k, None, start:k] @ errors[:, start:k]
-                rounded = rounder(self._order[:, k], targets[:, k - start] + recent[:, 0])
-                errors[:, k] = ordered[:, k] - rounded
+            targets = weights[block] + feedback(block, slice(start))
+            for offset in range(0, len(targets), _PANEL):
+                first = start + offset
+                panel = targets[offset : offset + _PANEL]
+                panel += feedback(slice(first, first + _PANEL), slice(start, first))
+                for k, target in enumerate(panel, first):
+                    yield k, target + feedback(slice(k, k + 1), slice(first, k))[0]

@@ -21,7 +21,12 @@ def place_grid(
     """
     rows = max(_CACHED_VALUES // cells.shape[1], 1)
     parts = (slice(start, start + rows) for start in range(0, len(cells), rows))
-    placed = [_place(cells[part], importance[part], floor[part], how) for part in parts]
+    # NumPy is fast only along a long axis, so short rows are laid out by column.
+    laid_out = np.asfortranarray if cells.shape[1] < rows else np.asarray
+    placed = [
+        _place(laid_out(cells[part]), laid_out(importance[part]), floor[part], how)
+        for part in parts
+    ]
     scale, zero = (np.concatenate(column) for column in zip(*placed, strict=True))
     return scale, zero
 
@@ -38,7 +43,7 @@ def _place(
     grid = Grid.of(how.bits, how.symmetric)
     low, high = _limits(cells, how)
 
-    def covering(fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    def covering(fraction: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         span = (high - low) / (grid.high - grid.low)
         exact = np.maximum(low / grid.low, high / grid.high) if how.symmetric else span
         scale = np.maximum(how.scale or fraction * exact, np.maximum(floor, _SMALLEST_SCALE))
@@ -46,20 +51,37 @@ def _place(
         if how.group_size:
             limits = np.finfo(np.float16)
             scale = np.clip(scale, limits.smallest_subnormal, limits.max).astype(np.float16)
-        zero = grid.nearest(grid.low - fraction * low / scale) * (not how.symmetric)
-        return scale.astype(np.float32), zero.astype(np.float32)
+        scale = scale.astype(np.float32)
+        if how.symmetric:
+            return scale, np.zeros_like(scale)
+        return scale, grid.nearest(grid.low - fraction * low / scale).astype(np.float32)
 
     if how.range != "mse":
         return covering(1)
     deepest = _DEEPEST_CLIP.get(how.bits)
     fractions = np.geomspace(1, deepest, 20) if deepest else np.linspace(1, 0.8, 5)
-    scales, zeros = (np.stack(column) for column in zip(*map(covering, fractions), strict=True))
+    scales, zeros = covering(fractions[:, None, None])
     errors = [
-        (np.square((grid.nearest(cells / scale + zero) - zero) * scale - cells) * importance).sum(1)
+        _squared_error(cells, importance, scale, None if how.symmetric else zero, grid)
         for scale, zero in zip(scales, zeros, strict=True)
     ]
     best = np.argmin(errors, axis=0), np.arange(len(cells))
     return scales[best], zeros[best]
+
+
+def _squared_error(
+    cells: np.ndarray,
+    importance: np.ndarray,
+    scale: np.ndarray,
+    zero: np.ndarray | None,
+    grid: Grid,
+) -> np.ndarray:
+    steps = cells / scale
+    if zero is not None:
+        steps += zero
+    steps -= grid.nearest(steps)
+    weighted = np.einsum("ij,ij->i", np.square(steps, out=steps), importance)
+    return np.asarray(weighted * np.square(scale[:, 0], dtype=float))
 
 
 def _limits(cells: np.ndarray, how: Weights) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ class Grid:
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
         whole = np.rint(values) if self.step == 1 else 2 * np.floor(values / 2) + 1
-        return np.clip(whole, self.low, self.high)
+        return np.asarray(whole.clip(self.low, self.high, out=whole))
 
 
 class Statistics(Protocol):

@@ -18,15 +18,14 @@ def ridge_solution(covariance: np.ndarray, cross: np.ndarray, samples: int) -> n
 
 
 class InputDrift:
-    """Of a quantized model's `patches`, where the float model has those plus `drift`.
+    """Of a quantized model's patches, where the float model has those plus a drift.
 
-    Both are [position][column]. One correction serves every layer that multiplies them.
+    One correction serves every layer that multiplies them.
     """
 
-    def __init__(self, patches: np.ndarray, drift: np.ndarray) -> None:
-        self.samples = len(patches)
-        self._products = patches.T @ patches / self.samples
-        self._cross = drift.T @ patches / self.samples
+    def __init__(self, products: np.ndarray, cross: np.ndarray, samples: int) -> None:
+        """The sums over all samples of patch times patch, and of drift times patch."""
+        self.samples, self._products, self._cross = samples, products / samples, cross / samples
 
     def covariance(self, centred: bool) -> np.ndarray:
         return np.asarray(self._products[None])

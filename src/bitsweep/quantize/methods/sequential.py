@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from threadpoolctl import ThreadpoolController
 
 from bitsweep.data.inputs import Inputs
+from bitsweep.graph.node_runner import NodeRunner
 from bitsweep.quantize.activations.calibration import not_finite
 from bitsweep.quantize.activations.node_stream import NodeStream, layer_blocks
 from bitsweep.quantize.activations.walk import walk
@@ -19,12 +21,16 @@ from bitsweep.quantize.methods.nearest import Nearest
 from bitsweep.quantize.methods.qronos import InputDrift
 from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_matrix, row_slices
+from bitsweep.quantize.parallel import in_parallel
 from bitsweep.quantize.settings import Weights
 from bitsweep.support.steplog import Progress
 
 _BATCH = 8
 _MOST_PATCHES = 4096
 """Of each batch."""
+_TRANSPOSED_PRODUCT = onnx.helper.make_node("Gemm", ["drift", "patches"], ["cross"], transA=1)
+
+_Sums = tuple[np.ndarray, np.ndarray, int]
 
 
 def round_in_order(
@@ -65,7 +71,8 @@ class _Fitter:
         threads: int,
         folder: Path | None,
     ) -> None:
-        self._settings = settings
+        self._settings, self._threads, self._runner = settings, threads, NodeRunner(model, 1)
+        self._blas = ThreadpoolController()
         self.quantized: NodeStream | None = None
         if any(METHODS[how.rounding].needs_covariance for how in settings.values()):
             batches = [arrays for arrays, _ in inputs.batches(inputs.model.batch_near(_BATCH))]
@@ -95,20 +102,25 @@ class _Fitter:
         key = kind, layer.patch_key
         if key not in self._fitted:
             self._fitted.clear()
-            drift = _drift(layer, self.floats, self.quantized)
+            drift = self._drift(layer, self.quantized)
             self._fitted[key] = kind(drift, False), drift.correction()
         return self._fitted[key]
 
+    def _drift(self, layer: Layer, quantized: NodeStream) -> InputDrift:
+        def sums(batch: tuple[int, tuple[np.ndarray, np.ndarray]]) -> _Sums:
+            seed, sources = batch
+            exact, patches = (layer.patches(x, _MOST_PATCHES, seed)[0] for x in sources)
+            if not np.isfinite(exact).all():
+                raise not_finite(layer.source)
+            (cross,) = self._runner(_TRANSPOSED_PRODUCT, [exact - patches, patches])
+            return patches.T @ patches, cross, len(patches)
 
-def _drift(layer: Layer, floats: NodeStream, quantized: NodeStream) -> InputDrift:
-    exact = _patches(layer, floats)
-    if not np.isfinite(exact).all():
-        raise not_finite(layer.source)
-    patches = _patches(layer, quantized)
-    exact -= patches
-    return InputDrift(patches, exact)
-
-
-def _patches(layer: Layer, stream: NodeStream) -> np.ndarray:
-    sources = enumerate(stream.store.read_all(layer.source))
-    return np.concatenate([layer.patches(x, _MOST_PATCHES, seed)[0] for seed, x in sources])
+        sources = (stream.store.read_all(layer.source) for stream in (self.floats, quantized))
+        with self._blas.limit(limits=1):
+            batches = in_parallel(sums, enumerate(zip(*sources, strict=True)), self._threads)
+            products, cross, samples = next(batches)
+            for more_products, more_cross, more_samples in batches:
+                products += more_products
+                cross += more_cross
+                samples += more_samples
+        return InputDrift(products, cross, samples)
