@@ -6,6 +6,7 @@ import pytest
 
 from bitsweep.graph import external
 from bitsweep.graph.node_runner import run_by_nodes
+from bitsweep.graph.reading import copy_of
 from bitsweep.models.settings import Model
 from bitsweep.quantize.driver import quantize_file
 from bitsweep.support.errors import BitsweepError
@@ -70,3 +71,18 @@ def test_run_by_nodes_gives_what_one_session_gives():
     x = np.random.default_rng(0).standard_normal((2, 6, 32), np.float32)
     for got, expected in zip(run_by_nodes(model, [x], 1), reference(model, x), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_small_model_is_saved_as_one_file_wherever_its_weights_are(tmp_path, mapped):
+    g = Builder()
+    model = g.model(g("MatMul", g.input([1, 64]), np.random.default_rng(0).normal(size=(64, 64))))
+    model.metadata_props.add(key="names", value="[]")
+    onnx.save(copy_of(model), source := tmp_path / "source.onnx", save_as_external_data=True)
+    loaded = external.load_model(source, mapped)
+    assert bool(external.on_disk(loaded)) == mapped
+    external.save_model(loaded, tmp_path / "out/model.onnx")
+    (saved,) = map(onnx.load, (tmp_path / "out").iterdir())
+    for tensor in saved.graph.initializer:
+        tensor.ClearField("data_location")
+    assert saved == model
