@@ -170,3 +170,18 @@ def test_layers_that_the_compiler_restates_are_followed_one_by_one(tmp_path, kin
     second = [node for node in planter.model.graph.node if node.op_type == operator][1]
     planter.change(second.input[2], np.zeros_like)
     assert repr(second.name) in refusal(row.compile(planter.model))
+
+
+def test_packed_weights_that_are_all_zero_pass_when_right_and_fail_by_one_step(tmp_path):
+    """As a padding token's are. A GEMV leaves the rounding of their offset."""
+
+    def product(first_code):
+        g, codes = Builder(), np.random.default_rng(0).integers(-8, 8, (64, 32))
+        codes[:, 0], codes[0, 0] = 0, first_code
+        stored, scales = g.constant(codes, "int4"), np.full((2, 32), 0.01)
+        weights = g("DequantizeLinear", stored, scales, axis=0, block_size=32)
+        return g.model(g("MatMul", g.input([1, 64]), weights))
+
+    row = Row(product(0), tmp_path)
+    assert row.compile().verify()["status"] == "ok"
+    refusal(row.compile(product(1)))

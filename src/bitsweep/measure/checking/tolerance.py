@@ -23,6 +23,8 @@ _SUM = 1e-5
 _WINOGRAD_SPREAD = 0.25
 """Its transforms carry the error of a large value to the pixels around it."""
 _ACTIVATION, _ACTIVATION_NEAR_ZERO = 2e-4, 2e-6
+_OFFSET = ROUNDING / 16
+"""Of a zero point that is subtracted after the scaling, or the sum."""
 _MIXING = 1e-4
 _DENORMAL = 1e-30
 _BYTES = (np.int8, np.uint8)
@@ -64,13 +66,15 @@ class Tensor:
     """Without `tolerance`, a right library holds just these values.
 
     Floats that were rounded to whole numbers, `is_whole`, carry no error of arithmetic. The least
-    one would let a cast to integers cut a whole step off each.
+    one would let a cast to integers cut a whole step off each. A dequantized constant's `offset`
+    is half the range of its codes, at its smallest scale.
     """
 
     values: np.ndarray
     tolerance: Tolerance = None
     is_constant: bool = False
     is_whole: bool = False
+    offset: float = 0.0
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
@@ -89,7 +93,7 @@ def evaluate(
     """A node's results, each with its tolerance."""
     step = _Step(node, inputs, runner)
     if all(tensor is None or tensor.is_constant for tensor in inputs):
-        return [Tensor(result, is_constant=True) for result in step.results]
+        return [Tensor(result, is_constant=True, offset=step.offset) for result in step.results]
     with np.errstate(all="ignore"):
         tolerances = _rule_for(node.op_type)(step)
     return [
@@ -115,6 +119,13 @@ class _Step:
         if not all(tensor.is_whole or tensor.is_constant for tensor in tensors):
             return False
         return all(np.array_equal(x.values, np.round(x.values)) for x in tensors if x.is_constant)
+
+    @property
+    def offset(self) -> float:
+        if self.node.op_type != "DequantizeLinear" or is_float(self.given[0].values.dtype):
+            return self.given[0].offset if 0 in self.given else 0.0
+        codes, scales = self.given[0].values, np.abs(as_numbers(self.given[1].values))
+        return float(scales.min(initial=np.inf) * 2.0 ** (ml_dtypes.iinfo(codes.dtype).bits - 1))
 
     def run(self, replaced: dict[int, np.ndarray]) -> list[np.ndarray]:
         arrays = [replaced.get(index, array) for index, array in enumerate(self.arrays)]
@@ -252,7 +263,7 @@ def _elementwise(step: _Step) -> Sequence[Tolerance]:
         shape = stored.shape if step.given[1].values.size > 1 else (1,) * stored.ndim
         least = ml_dtypes.iinfo(stored.dtype).min * (stored.itemsize <= 2)
         lowest = np.full(shape, least, stored.dtype)
-        parts.append(_sizes(step.run({0: lowest})[0], ROUNDING / 16))
+        parts.append(_sizes(step.run({0: lowest})[0], _OFFSET))
     return [_total(parts)]
 
 
@@ -286,6 +297,11 @@ def _layer(step: _Step) -> Sequence[Tolerance]:
         if uncertain == 0 or given[uncertain].tolerance is not None
     ]
     tolerance = _finite(reduce(np.add, parts))
+    if node.op_type in ("Gemm", "MatMul") and given[1].offset and given[1].values.ndim == 2:
+        # A GEMV takes the codes' offset off its sums, which rounds even where the weights are zero.
+        rows = given[0].values.T if attribute(node, "transA", 0) else given[0].values
+        sums = _sizes(rows, _OFFSET * given[1].offset).sum(-1, keepdims=True)
+        tolerance = np.maximum(tolerance, sums)
     if _may_be_winograd(node, given[1].values.shape if 1 in given else ()) and tolerance.size:
         tolerance += _WINOGRAD_SPREAD * tolerance.max(
             tuple(range(2, tolerance.ndim)), keepdims=True
