@@ -18,9 +18,7 @@ from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name
 from bitsweep.compiler.ir.kernel import ELEMENTWISE, Kernel, Operator
 from bitsweep.compiler.ir.ranges import form_of
 from bitsweep.compiler.ir.row_operands import for_each_row, is_row_operand
-
-_SHORTEST_ROW = 32
-"""A row's one number is stored in a whole block, which shorter rows would not repay."""
+from bitsweep.formats import ACTIVATION_BLOCK
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,9 @@ class RowExtreme(Operator):
 
 
 def _has_long_rows(value: Expr) -> bool:
+    """Short rows would not repay a kernel, and a dense layer rounds blocks of its source itself."""
     shape = form_of(value) or ()
-    return len(shape) > 1 and shape[-1] >= _SHORTEST_ROW and dtype_of(value) == "float32"
+    return len(shape) > 1 and shape[-1] > ACTIVATION_BLOCK and dtype_of(value) == "float32"
 
 
 def _is_over_rows(_graph: Graph, call: Call) -> bool:
