@@ -57,7 +57,7 @@ def measure(run: Path, folder: Path, name: str) -> None:
         raise SystemExit(1)
     subprocess.run(["make", "--silent", "-C", folder, "check"], stdout=sys.stderr, check=True)
     info, model = read_info(run / "model.so"), run.parts[-5]
-    drawn = Inputs.read(run.parents[5] / "data" / model / "check.json").at_usual_sizes()
+    drawn = Inputs.read(run.parents[5] / "data" / model / "check.json").at_optimal_shapes()
     inputs, _ = next(drawn.batches(info.batch))
     original = Artifact("tvm", run / "model.so", info.batch).open(info.target.threads)
     expected = original.run(inputs)

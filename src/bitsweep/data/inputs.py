@@ -47,7 +47,7 @@ class Inputs(InputList):
         labels = {"row_labels": kept(self.row_labels), "raw_labels": kept(self.raw_labels)}
         return self.model_copy(update={"samples": samples, "digest": digest, **labels})
 
-    def at_usual_sizes(self) -> Inputs:
+    def at_optimal_shapes(self) -> Inputs:
         resized = self.samples.model_copy(update={"is_resized": True})
         return self.model_copy(update={"samples": resized})
 
@@ -70,7 +70,7 @@ class Inputs(InputList):
         return np.array(self.row_labels) if self.row_labels else self.samples.labels(self.model)
 
     @property
-    def has_own_lengths(self) -> bool:
+    def has_variable_lengths(self) -> bool:
         """Whether a batch is only as long as its longest sample."""
         return self.samples.has_variable_lengths(self.model)
 

@@ -46,7 +46,7 @@ def measure_latency(
         return Times(settings=settings, size_mb=size, **untimed).write(result_path)
     drawn = Inputs.read(inputs_path)
     every_batch = (arrays for arrays, _ in drawn.batches(batch))
-    batches = list(every_batch) if drawn.has_own_lengths else [next(every_batch)]
+    batches = list(every_batch) if drawn.has_variable_lengths else [next(every_batch)]
     result = Times(settings=settings, size_mb=size, notes=notes)
     if probed.is_this_cpu:
         timing, reference = time_against(

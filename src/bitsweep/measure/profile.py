@@ -39,7 +39,7 @@ def profile_artifact(
     result_path.with_name(_WORKLOADS).unlink(missing_ok=True)
     if untimed := probed.not_timed():
         return Profile(settings=settings, **untimed).write(result_path)
-    inputs, _ = next(Inputs.read(inputs_path).at_usual_sizes().batches(batch))
+    inputs, _ = next(Inputs.read(inputs_path).at_optimal_shapes().batches(batch))
     artifact = Artifact("tvm", library_path, batch)
     functions = compiled.functions
 

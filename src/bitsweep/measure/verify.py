@@ -70,7 +70,7 @@ def _to_check(inputs: Inputs, batch: int) -> Batches:
     if batch > len(inputs):
         return [inputs.batch_of(filling_order(len(inputs), batch))]
     batches = [arrays for arrays, _ in inputs.batches(batch)]
-    if not inputs.has_own_lengths:
+    if not inputs.has_variable_lengths:
         return batches
     batches.sort(key=lambda arrays: arrays[0].size)
     return [batches[i] for i in np.unique(np.linspace(0, len(batches) - 1, _LENGTHS).astype(int))]

@@ -49,7 +49,7 @@ class Comparison:
     def first_outputs(self) -> Batch:
         """Of the smallest batch, at the optimal shapes."""
         inputs = self._inputs
-        samples = batch_of(inputs.at_usual_sizes(), self._space.batch)
+        samples = batch_of(inputs.at_optimal_shapes(), self._space.batch)
         try:
             outputs = self.run(samples)
         except BitsweepError as error:

@@ -27,7 +27,7 @@ def described(exported: Exported, draw: Draw) -> Export:
         first_check = comparison.check_samples()
     facts: dict[str, Any] = {}
     if info.fixed_batch is None and batch == 1:
-        if not _runs_in_batches(comparison.run, inputs.at_usual_sizes(), arrays):
+        if not _runs_in_batches(comparison.run, inputs.at_optimal_shapes(), arrays):
             facts["fixed_batch"] = 1
         _require_ranges(info.model_copy(update=facts))
     comparison.ranges.require_right()

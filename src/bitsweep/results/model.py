@@ -168,7 +168,7 @@ class ModelInfo(Settings):
         limits = self.ranges.get(BATCH_AXIS)
         return self.fixed_batch or (min(max(wanted, limits.low), limits.high) if limits else wanted)
 
-    def at_usual_sizes(self) -> "ModelInfo":
+    def at_optimal_shapes(self) -> "ModelInfo":
         inputs, outputs = (
             tuple(tensor.model_copy(update={"open_axes": {}}) for tensor in tensors)
             for tensors in (self.inputs, self.outputs)

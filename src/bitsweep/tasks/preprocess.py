@@ -52,7 +52,7 @@ def draw_inputs(
     """The split `check` needs no `model.outputs`, so export can draw it, without the `task`."""
     model, data_kind = with_task(model, task), kind_of_data(split.path)
     if split.name == "calibration" and not data_kind.has_fixed_sizes:
-        model = model.at_usual_sizes()
+        model = model.at_optimal_shapes()
     labeller = _LABELLERS.get(model.task.name) if model.task else None
     request = DrawRequest(model, split, data_kind.form, overrides, tokenizer, task, labeller)
     with split.decoding():

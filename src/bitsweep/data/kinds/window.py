@@ -49,7 +49,7 @@ class WindowKind(SampleKind):
     def draw(self, request: DrawRequest) -> InputList:
         model, split = request.model, request.split
         path = split.path if request.form == self.form else None
-        length = token_count(model.at_usual_sizes())
+        length = token_count(model.at_optimal_shapes())
         windows = tuple(draw_windows(path, request.tokenizer, length, split))
         require_vocabulary(model, windows)
         is_ignored = split.path and not path

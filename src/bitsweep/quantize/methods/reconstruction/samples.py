@@ -45,7 +45,7 @@ class Samples:
 
     @torch.no_grad()
     def _timed_blocks(self, inputs: Inputs) -> Iterator[float]:
-        network, (arrays, _) = self._network, next(inputs.at_usual_sizes().batches())
+        network, (arrays, _) = self._network, next(inputs.at_optimal_shapes().batches())
         tensors = (torch.tensor(array, device=network.device)[None] for array in arrays)
         values, floats = dict(zip(network.inputs, tensors, strict=True)), Simulation(network)
         for block in network.blocks:

@@ -50,7 +50,7 @@ class Stages:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._state, self._configs, self._checkpoints = state, configs, checkpoints
         self._started, self._deadline = clock
-        sample = next(inputs[0].at_usual_sizes().batches())[0]
+        sample = next(inputs[0].at_optimal_shapes().batches())[0]
         self._network = network = Network(state.model, state.layers, sample, threads, device)
         self._floats, self._rng = Simulation(network), np.random.default_rng(0)
         seconds = _PASSING_SHARE * self._left()

@@ -27,7 +27,7 @@ class Views:
         self._add(fitting.only(lambda index: index < most))
 
     def _add(self, inputs: Inputs) -> None:
-        for arrays, _ in inputs.at_usual_sizes().batches():
+        for arrays, _ in inputs.at_optimal_shapes().batches():
             tensors = (torch.tensor(array)[None] for array in arrays)
             self._store.append(*self._store.encoded(dict(zip(self._names, tensors, strict=True))))
             self.plain += 1
