@@ -33,17 +33,18 @@ def test_energies_are_told_from_their_sums(seed):
     assert energies[np.argsort(found)[-5:]].sum() > 0.95 * np.sort(energies)[-5:].sum()
 
 
-def branching(loud=None):
+def branching(loud=None, twin=None):
     """Layers that are alike where they round, and reach the output with different gains.
 
-    At the input of the layer `loud`, one token is far larger than those that are kept.
+    At the input of the layer `loud`, one token is far larger than those that are kept. Its
+    `twin` reads the same, and hardly reaches the output.
     """
     rng, g, is_first = np.random.default_rng(0), Builder(), np.arange(8)[:, None] == 0
     x, total = g.input([1, 8, 16]), None
+    spiked = g("Mul", x, np.where(is_first, 500, 1))
     for index, gain in enumerate(rng.lognormal(0, 0.7, BRANCHES)):
-        source = g("Mul", x, np.where(is_first, 500, 1)) if index == loud else x
-        product = g("MatMul", source, rng.normal(size=(16, 16)))
-        branch = g("Mul", product, ~is_first * gain * (4 if index == loud else 1))
+        product = g("MatMul", spiked if index in (loud, twin) else x, rng.normal(size=(16, 16)))
+        branch = g("Mul", product, ~is_first * gain * {loud: 4, twin: 0.05}.get(index, 1))
         total = branch if total is None else g("Sum", total, branch)
     return g.model(total)
 
@@ -78,6 +79,15 @@ def test_shared_runs_rank_the_layers_as_the_full_table_does(tmp_path, monkeypatc
 def test_shared_runs_find_the_layer_to_leave_in_float(tmp_path, monkeypatch):
     rows, _ = table(branching(loud=17), tmp_path, monkeypatch)
     assert [index for index, row in enumerate(rows) if row["spared_snr_db"]] == [17]
+    assert float(rows[17]["sensitivity"]) == 0
+
+
+def test_a_layer_that_shares_a_spared_input_is_traced_again(tmp_path, monkeypatch):
+    source = branching(loud=17, twin=18)
+    quick, _ = table(source, tmp_path, monkeypatch)
+    full, _ = table(source, tmp_path, monkeypatch, full_table=True)
+    assert [index for index, row in enumerate(quick) if row["spared_snr_db"]] == [17]
+    assert quick[18]["output_snr_db"] == full[18]["output_snr_db"]
 
 
 def test_layers_that_make_up_for_each_other_have_no_full_table():

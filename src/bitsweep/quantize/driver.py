@@ -49,12 +49,13 @@ def quantize_file(
             tracer = Tracer(state, inputs, threads)
             noises = tracer.noise(configs)
             if spared := too_noisy(state, noises, pinned):
-                configs |= dict.fromkeys(spared, FLOAT)
-                parameters = state.parameters(configs)
+                before, configs = configs, configs | dict.fromkeys(spared, FLOAT)
+                parameters, noises = (
+                    state.parameters(configs),
+                    tracer.revised(noises, before, configs),
+                )
             if precision.full_table:
                 (noises,) = tracer.full_noise([configs])
-            elif spared:
-                noises = tracer.noise(configs)
             del tracer
         else:
             noises = measure_local_noise(state, parameters, inputs, threads)

@@ -1,6 +1,6 @@
 """How much noise each rounding makes when it is the only one, and how much reaches the output."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from math import ceil
@@ -75,37 +75,53 @@ class Tracer:
 
     def noise(self, configs: BitConfigs) -> dict[str, Noise]:
         """With a run for each source if that costs little, and else from a few shared runs."""
-        rest = self._observed()
-        first, values = next(rest)
-        observed = chain([(first, values)], rest)
-        del values
+        first, observed = self._first_and_all()
         count = len(self._sources)
         shared_runs = len(paired_runs(min(count, _MOST_SEGMENTS))) + _FEWEST_CONFIRMED
         is_cheap = _FEWEST_INPUTS * count * first.work <= _QUICK_WORK and count <= _MOST_SEGMENTS
+        affordable_runs = int(_FULL_WORK // max(_FEWEST_INPUTS * first.work, 1))
         if count <= shared_runs or (is_cheap and not self._state.is_large):
-            most = count
+            segments = _segments(count, count)
         elif sum(output.size for output in first.clean) < _FEWEST_OUTPUTS:
-            affordable = int(_FULL_WORK // (_FEWEST_INPUTS * first.work))
-            most = min(max(affordable, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
+            segments = _segments(count, min(max(affordable_runs, _FEWEST_SEGMENTS), _MOST_SEGMENTS))
         else:
-            return self._estimated(configs, islice(observed, _FEWEST_INPUTS))
-        return self._one_by_one([configs], observed, _segments(count, most), _QUICK_WORK)[0]
+            traced = [
+                (sample, self._errors.at(configs, values))
+                for sample, values in islice(observed, _FEWEST_INPUTS)
+            ]
+            del observed
+            return self._estimated(traced, _FEWEST_INPUTS if shared_runs <= affordable_runs else 1)
+        inputs = self._affordable_inputs(_QUICK_WORK, first, len(segments))
+        return self._one_by_one([configs], islice(observed, inputs), segments)[0]
 
     def full_noise(self, options: Sequence[BitConfigs], effort: int = 1) -> list[dict[str, Noise]]:
         """For each option, with a run for each source. `effort` multiplies the number of inputs."""
+        first, observed = self._first_and_all()
         count = len(self._sources)
         # In a very deep model, a run for each would cost the square of the depth.
         affordable = 0 if self._state.is_large else _MOST_SEGMENTS**2 // count
         segments = _segments(count, max(affordable, _FEWEST_SEGMENTS))
-        return self._one_by_one(options, self._observed(), segments, _FULL_WORK, effort)
+        inputs = effort * self._affordable_inputs(_FULL_WORK, first, len(segments))
+        return self._one_by_one(options, islice(observed, inputs), segments)
+
+    def revised(
+        self, noises: Mapping[str, Noise], before: BitConfigs, after: BitConfigs
+    ) -> dict[str, Noise]:
+        """The `noises` of one set of bit configs, for another: only what differs is traced."""
+        old, new = self._state.activations(before), self._state.activations(after)
+        segments = []
+        for index, (key, source) in enumerate(self._sources.items()):
+            tensor = source.source if isinstance(source, Layer) else source.name
+            if before.get(key) != after.get(key) or old.get(tensor) != new.get(tensor):
+                segments.append(slice(index, index + 1))
+        observed = islice(self._observed(), max(noise.inputs for noise in noises.values()))
+        return {**noises, **self._one_by_one([after], observed, segments)[0]}
 
     def _one_by_one(
         self,
         options: Sequence[BitConfigs],
         observed: Iterable[tuple[_Sample, Values]],
         segments: Sequence[slice],
-        budget: float,
-        effort: int = 1,
     ) -> list[dict[str, Noise]]:
         parts, samples, changes = OutputParts(), [], []
         local = np.zeros((len(options), len(self._sources)))
@@ -120,8 +136,6 @@ class Tracer:
                     if any(error.any() for error in errors[segment]):
                         noisy = self._outputs_with(sample, errors, [segment])
                         changes[-1][option, index] = parts.changes(noisy, sample.clean)
-            if len(samples) >= effort * self._affordable_inputs(budget, sample, len(segments)):
-                break
         alone = np.zeros(len(segments), int)
         return [
             self._noises(samples, made, segments, at_output, alone)
@@ -129,14 +143,14 @@ class Tracer:
         ]
 
     def _estimated(
-        self, configs: BitConfigs, observed: Iterable[tuple[_Sample, Values]]
+        self, traced: Sequence[tuple[_Sample, list[np.ndarray]]], ranking: int
     ) -> dict[str, Noise]:
-        traced = [(sample, self._errors.at(configs, values)) for sample, values in observed]
+        """The first `ranking` samples rank the sources, and all of them confirm the noisiest."""
         local = np.sum([[energy(error) for error in errors] for _, errors in traced], axis=0)
         segments = _segments(len(local), _MOST_SEGMENTS)
         noisy = np.flatnonzero([local[segment].any() for segment in segments])
         members, parts, products = paired_runs(len(noisy)), OutputParts(), []
-        for sample, errors in traced:
+        for sample, errors in traced[:ranking]:
             parts.add(sample.clean)
             runs = ([segments[index] for index in noisy[row]] for row in members)
             outputs = [self._outputs_with(sample, errors, run, _MIXED_SHARE) for run in runs]
@@ -144,6 +158,8 @@ class Tracer:
         at_output, company = np.zeros(len(segments)), np.zeros(len(segments), int)
         at_output[noisy] = unmixed(members, parts.ratio(np.sum(products, axis=0)))
         company[noisy] = (members.sum(axis=1) - 1) @ members
+        for sample, _ in traced[ranking:]:
+            parts.add(sample.clean)
         for index in self._to_confirm(at_output):
             changes = [
                 parts.changes(self._outputs_with(sample, errors, [segments[index]]), sample.clean)
@@ -156,13 +172,19 @@ class Tracer:
         doubtful = 0
         if (decibels := self._state.precision.float_below_db) is not None:
             doubtful = int(np.count_nonzero(2 * at_output > 10 ** (-decibels / 10)))
-        count = min(max(doubtful, _FEWEST_CONFIRMED), _MOST_CONFIRMED)
+        count = min(doubtful + _FEWEST_CONFIRMED, _MOST_CONFIRMED)
         return np.argsort(-at_output, kind="stable")[:count]
 
-    def _affordable_inputs(self, budget: float, sample: _Sample, segments: int) -> float:
-        affordable = min(budget // max(sample.work * segments, 1), ceil(_RUNS / segments))
+    def _affordable_inputs(self, budget: float, sample: _Sample, segments: int) -> int:
+        affordable = min(int(budget // max(sample.work * segments, 1)), ceil(_RUNS / segments))
         is_deep = segments < len(self._state.layers)
         return _FEWEST_INPUTS if is_deep else min(max(affordable, _FEWEST_INPUTS), _MOST_INPUTS)
+
+    def _first_and_all(self) -> tuple[_Sample, Iterator[tuple[_Sample, Values]]]:
+        rest = self._observed()
+        first = next(rest)
+        # An iterator lets go of the first values once it has given them.
+        return first[0], chain(iter([first]), rest)
 
     def _observed(self) -> Iterator[tuple[_Sample, Values]]:
         model, inputs, sources = self._state.model, self._inputs, self._sources.values()
@@ -217,15 +239,14 @@ class Tracer:
         `company` counts the other segments that shared its runs.
         """
         local = errors / np.maximum(np.sum([sample.signal for sample in samples], axis=0), _TINY)
-        noises = []
+        keys, noises = list(self._sources), {}
         for segment, total, others in zip(segments, at_output, company, strict=True):
             made, work = local[segment], samples[-1].multiply_adds[segment]
             shares, traced_with = made / max(made.sum(), _TINY), int(others) + len(made) - 1
-            noises += [
-                Noise(float(ratio), float(share * total), len(samples), traced_with, size)
-                for ratio, share, size in zip(made, shares, work, strict=True)
-            ]
-        return dict(zip(self._sources, noises, strict=True))
+            for key, ratio, share, size in zip(keys[segment], made, shares, work, strict=True):
+                reaching = float(share * total)
+                noises[key] = Noise(float(ratio), reaching, len(samples), traced_with, size)
+        return noises
 
 
 def _segments(sources: int, most: int) -> list[slice]:
