@@ -1,18 +1,21 @@
 """Pooling, and elementwise steps as a pooling over one pixel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
+from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import Pixel, load_block
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
-from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.cpu.writer import RowTask, Writer
 from bitsweep.compiler.backends.patterns import POOLING
 from bitsweep.compiler.ir.kernel import Kernel, Pool, Window
+from bitsweep.compiler.ir.layout import Layout
 
 _UNROLLED_TAPS = 25
 
@@ -50,10 +53,10 @@ def _bounded_tap(
     return Pixel(pixel.image, *found), tirx.all(*checks) if checks else None
 
 
-def _maximum(writer: Writer, kernel: Kernel, block: V.Index, pixel: Pixel) -> Expr:
+def _maximum(source: Buffer, kernel: Kernel, block: V.Index, pixel: Pixel) -> Expr:
     window = kernel.window
     if window == Window():
-        return load_block(writer.source, kernel.src, block, pixel)
+        return load_block(source, kernel.src, block, pixel)
     lowest = V.splat(0 if kernel.is_integer else -np.inf, kernel.src.dtype, kernel.block)
     best = V.Register(lowest)
     # A float comparison drops NaN, so a sum of the taps watches for it.
@@ -61,7 +64,7 @@ def _maximum(writer: Writer, kernel: Kernel, block: V.Index, pixel: Pixel) -> Ex
 
     def visit(ky: V.Index, kx: V.Index) -> None:
         position, inside = _bounded_tap(kernel, pixel, (ky, kx), reads_padding=False)
-        value = V.held(load_block(writer.source, kernel.src, block, position))
+        value = V.held(load_block(source, kernel.src, block, position))
         # Without dilation the nearest pixel is in the window anyway, and may count twice.
         if inside is not None and window.dilation != (1, 1):
             value = V.held(tirx.Select(inside, value, lowest))
@@ -71,6 +74,30 @@ def _maximum(writer: Writer, kernel: Kernel, block: V.Index, pixel: Pixel) -> Ex
 
     _each_tap(window, visit)
     return tirx.Select(tirx.isnan(watch.get()), watch.get(), best.get()) if watch else best.get()
+
+
+def _is_separated(pool: Pool) -> bool:
+    """Whether a maximum of each column's maximum takes under half of the loads."""
+    (height, width), across = pool.window.size, pool.window.stride[1]
+    return pool.reduction == "max" and 2 * (height * across + width) < pool.window.taps
+
+
+def _write_separated(
+    writer: Writer, kernel: Kernel[Pool], task: RowTask, image: V.Index, y: V.Index
+) -> None:
+    src, dst, window = kernel.src, kernel.dst, kernel.window
+    top, left, bottom, right = window.padding
+    down = Window((window.size[0], 1), (window.stride[0], 1), window.dilation, (top, 0, bottom, 0))
+    across = replace(window, size=(1, window.size[1]), padding=(0, left, 0, right))
+    columns = Kernel(Pool(down, "max"), src, replace(dst, width=src.width))
+    row_layout = Layout(1, src.block, 1, src.width, src.dtype, src.block)
+    rows = Kernel(Pool(across, "max"), row_layout, replace(dst, height=1))
+    row = T.alloc_buffer((row_layout.count,), src.dtype)
+    with T.serial(writer.hidden(src.width)) as x:
+        V.store(
+            row, x * src.block, _maximum(writer.source, columns, task.block, Pixel(image, y, x))
+        )
+    writer.write_row(task, image, y, lambda x: _maximum(row, rows, 0, Pixel(0, 0, x)))
 
 
 def _mean(writer: Writer, kernel: Kernel, pool: Pool, block: V.Index, pixel: Pixel) -> Expr:
@@ -104,10 +131,12 @@ class Pooling(RowAlgorithm[Pool]):
             return
         work = dst.pixels * dst.channels * op.window.taps
         with writer.row_tasks(choice.chunks, work) as task, task.rows() as (image, y):
+            if _is_separated(op):
+                return _write_separated(writer, kernel, task, image, y)
 
             def pooled(x: V.Index) -> Expr:
                 if op.reduction == "max":
-                    return _maximum(writer, kernel, task.block, Pixel(image, y, x))
+                    return _maximum(writer.source, kernel, task.block, Pixel(image, y, x))
                 return _mean(writer, kernel, op, task.block, Pixel(image, y, x))
 
             writer.write_row(task, image, y, pooled)
