@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 
 from tvm import tirx
@@ -29,7 +28,6 @@ from bitsweep.compiler.backends.cpu.fixed_point import requantized
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
 from bitsweep.compiler.backends.cpu.microkernels import bfloat
 from bitsweep.compiler.backends.cpu.microkernels.interface import Tile
-from bitsweep.compiler.backends.cpu.planes import SQUARE, write_planes
 from bitsweep.compiler.ir.epilogue import Parameter, Program
 from bitsweep.compiler.ir.kernel import Kernel
 from bitsweep.compiler.ir.layout import Layout
@@ -90,7 +88,7 @@ class Writer:
 
     def _use(self, kernel: Kernel, tensors: list[Buffer]) -> None:
         self._kernel, self.tensors = kernel, tensors
-        *inputs, self._out = tensors
+        *inputs, self.out = tensors
         count, self.source = len(kernel.sources), inputs[0]
         self.sources = inputs[:count]
         self._operands = list(zip(inputs[1:], kernel.operands, strict=True))[count - 1 :]
@@ -128,7 +126,7 @@ class Writer:
         if self._is_stage:
             return
         dst = replace(self._kernel.dst, dtype=_held_as(self._kernel.dst.dtype))
-        fill_halo(self._out, dst, block, part, parts, self.hidden(0))
+        fill_halo(self.out, dst, block, part, parts, self.hidden(0))
 
     @contextmanager
     def row_tasks(self, chunks: int, work: int) -> Iterator[RowTask]:
@@ -168,18 +166,7 @@ class Writer:
         self, task: RowTask, image: V.Index, y: V.Index, read: Callable[[V.Index], Expr]
     ) -> None:
         """`read` gives the value at each x."""
-        width = (dst := self._kernel.dst).width
-        if dst.planar:
-            row = T.alloc_buffer((width * dst.block,), dst.dtype)
-            with T.serial(self.hidden(width)) as x:
-                V.store(row, x * dst.block, V.cast(dst.dtype, read(x)))
-            return write_planes(
-                dst,
-                task.block,
-                Pixel(image, y, 0),
-                lambda x, lane: V.load(row, x * dst.block + lane, SQUARE),
-                partial(V.store, self._out),
-            )
+        width = self._kernel.dst.width
         write, count = self._group_writer(task.block), self._group_size(width)
 
         def write_from(first: V.Index, pixels: int) -> None:
@@ -206,7 +193,7 @@ class Writer:
             for value, pixel in zip(values, pixels, strict=True):
                 operands = (_operand(*operand, block, pixel) for operand in self._operands)
                 whole = requantized(value, loaded, operands, dst.dtype)
-                V.store(self._out, offset(dst, block, pixel), whole)
+                V.store(self.out, offset(dst, block, pixel), whole)
 
         def write(values: list[Expr], pixels: Sequence[Pixel]) -> None:
             places = [offset(dst, block, pixel) for pixel in pixels]
@@ -223,10 +210,10 @@ class Writer:
                 if dst.dtype == "bfloat16":
                     result = bfloat.rounded_bits(result)
                 if _are_neighbours(places, dst.block):
-                    return V.store(self._out, places[0], result)
+                    return V.store(self.out, places[0], result)
                 values = V.split(V.held(result), dst.block)
             for value, place in zip(values, places, strict=True):
-                V.store(self._out, place, value)
+                V.store(self.out, place, value)
 
         return write_fixed if "fixed" in self.constants else write
 

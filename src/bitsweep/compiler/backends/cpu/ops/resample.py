@@ -6,20 +6,21 @@ joins the kernel before it, so one kernel is left.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Self
 
 import numpy as np
 from tvm import tirx
 from tvm.ir import Call, Expr
+from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.addressing import Pixel, load_block
+from bitsweep.compiler.backends.addressing import Pixel, load_block, share, tile_start
 from bitsweep.compiler.backends.algorithm import Constants, KernelData
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
-from bitsweep.compiler.backends.cpu.planes import has_squares
+from bitsweep.compiler.backends.cpu.planes import SQUARE, has_squares, write_planes
 from bitsweep.compiler.backends.cpu.writer import Writer
 from bitsweep.compiler.backends.patterns import Pattern, as_image
 from bitsweep.compiler.ir.calls import KernelCall
@@ -162,21 +163,10 @@ class Resampling(RowAlgorithm[Resample]):
         return tables
 
     def emit(self, writer: Writer, kernel: Kernel[Resample], choice: RowChunks) -> None:
-        src, lanes, tables = kernel.src, kernel.block, writer.constants
-
-        def blender(axis: int, output: V.Index) -> Callable[[Callable[[V.Index], Expr]], Expr]:
-            """Loads one output's taps; returns what blends the values at their positions."""
-            taps, name = kernel.op.taps[axis], _AXES[axis]
-            places = [output * len(taps.weights) + tap for tap in range(len(taps.weights))]
-            positions = [T.Bind(tables[name][place]) for place in places]
-            if taps.only_picks:
-                return lambda read: read(positions[0])
-            weights = [V.held(tirx.Broadcast(tables[f"{name}_weights"][p], lanes)) for p in places]
-            return lambda read: reduce(
-                add,
-                (V.cast("float32", read(p)) * w for p, w in zip(positions, weights, strict=True)),
-            )
-
+        if kernel.dst.planar:
+            return self._emit_planes(writer, kernel, choice)
+        src, lanes = kernel.src, kernel.block
+        blender = partial(_blender, writer, kernel, lanes)
         with writer.row_tasks(choice.chunks, kernel.dst.count) as task, task.rows() as (image, y):
             down = blender(0, y)
 
@@ -194,3 +184,58 @@ class Resampling(RowAlgorithm[Resample]):
             writer.write_row(
                 task, image, y, lambda x: blender(1, x)(lambda at: V.load(row, at * lanes, lanes))
             )
+
+    def _emit_planes(self, writer: Writer, kernel: Kernel[Resample], choice: RowChunks) -> None:
+        """Only the source's few rows are transposed. The result's are then blended as planes."""
+        src, dst = kernel.src, kernel.dst
+        planes, lanes = _widened_planes(writer, kernel), self.machine.lanes
+        lanes = lanes if lanes <= dst.width else SQUARE
+        with V.tasks(choice.chunks * dst.channels, dst.count) as task:
+            first, last = share(dst.batch * dst.height, task // dst.channels, choice.chunks)
+            with T.serial(first, last) as row:
+                plane = T.Bind(row // dst.height * dst.channels + task % dst.channels)
+                y = T.Bind(row % dst.height)
+                down = _blender(writer, kernel, lanes, 0, y)
+                with T.serial(writer.hidden(-(-dst.width // lanes))) as run:
+                    x = tile_start(run, lanes, dst.width)
+                    column = V.Part(planes, plane * src.height * dst.width + x)
+                    value = down(lambda at: V.load(column, at * dst.width, lanes))
+                    V.store(writer.out, (plane * dst.height + y) * dst.width + x, value)
+
+
+def _widened_planes(writer: Writer, kernel: Kernel[Resample]) -> Buffer:
+    """The source as planes, blended along its rows only."""
+    src, lanes = kernel.src, kernel.block
+    widened = replace(kernel.dst, height=src.height)
+    planes = V.scratch(widened.count, "float32")
+    with V.tasks(src.batch * src.height * src.blocks, widened.count) as task:
+        row, block = T.Bind(task // src.blocks), T.Bind(task % src.blocks)
+        image, y = T.Bind(row // src.height), T.Bind(row % src.height)
+        pixels = T.alloc_buffer((widened.width * lanes,), "float32")
+        with T.serial(writer.hidden(widened.width)) as x:
+            across = _blender(writer, kernel, lanes, 1, x)
+            value = across(lambda at: load_block(writer.source, src, block, Pixel(image, y, at)))
+            V.store(pixels, x * lanes, V.cast("float32", value))
+        write_planes(
+            widened,
+            block,
+            Pixel(image, y, 0),
+            lambda x, lane: V.load(pixels, x * lanes + lane, SQUARE),
+            partial(V.store, planes),
+        )
+    return planes
+
+
+def _blender(
+    writer: Writer, kernel: Kernel[Resample], lanes: int, axis: int, output: V.Index
+) -> Callable[[Callable[[V.Index], Expr]], Expr]:
+    """Loads one output's taps; returns what blends the values at their positions."""
+    taps, name, tables = kernel.op.taps[axis], _AXES[axis], writer.constants
+    places = [output * len(taps.weights) + tap for tap in range(len(taps.weights))]
+    positions = [T.Bind(tables[name][place]) for place in places]
+    if taps.only_picks:
+        return lambda read: read(positions[0])
+    weights = [V.held(tirx.Broadcast(tables[f"{name}_weights"][p], lanes)) for p in places]
+    return lambda read: reduce(
+        add, (V.cast("float32", read(p)) * w for p, w in zip(positions, weights, strict=True))
+    )
