@@ -151,3 +151,55 @@ def test_onnxs_own_group_norm():
     g, x = Builder(), normal(2, 24, 3, 5)
     result = g("GroupNormalization", g.input(x.shape), *normal(2, 24), num_groups=4, epsilon=0.1)
     np.testing.assert_allclose(*run(g, result, x, kernels={"group_norm": 1}), atol=1e-5)
+
+
+def focus(g, x, rounds):
+    rows = [sliced(2, first, 99, 2)(g, x) for first in (0, 1)]
+    parts = [sliced(3, first, 99, 2)(g, part) for first in (0, 1) for part in rows]
+    if rounds:
+        parts = [g.round_trip(part, SCALE * (1 + n), ZERO - n) for n, part in enumerate(parts)]
+    return g("Concat", *parts, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("move", "count"),
+    [
+        (lambda g, x: focus(g, x, rounds=False), 1),
+        (lambda g, x: focus(g, x, rounds=True), 1),
+        (lambda g, x: g("SpaceToDepth", x, blocksize=3), 1),
+        (lambda g, x: g("Concat", *[sliced(3, 0, 99, 2)(g, x)] * 2, axis=1), 0),
+    ],
+)
+def test_space_to_depth_reads_the_plain_input(move, count):
+    g, x = Builder(), normal(2, 3, 6, 30)
+    model = g.model(blocked(g, move(g, g.input(x.shape))))
+    compiled = Compiled(model, passes="O3")
+    np.testing.assert_allclose(compiled(x), reference(model, x)[0], atol=1e-5)
+    assert compiled.count("space_to_depth") == count
+    assert not (count and compiled.count("TVM's"))
+
+
+@pytest.mark.parametrize("transposed", ["before", "after", "never"])
+def test_a_detectors_heads_are_joined_by_one_kernel(transposed):
+    g, inputs = Builder(), [normal(2, 21, 5, 4), 2 * normal(2, 21, 3, 1)]
+    parts = [blocked(g, g.input(x.shape)) for x in inputs]
+    if transposed == "before":
+        parts = [g("Transpose", part, perm=[0, 2, 3, 1]) for part in parts]
+        joined = g("Concat", *(g("Reshape", x, integers(g, 2, -1, 7)) for x in parts), axis=1)
+    else:
+        joined = g("Concat", *(g("Reshape", x, integers(g, 2, 21, -1)) for x in parts), axis=2)
+    if transposed == "after":
+        joined = g("Transpose", joined, perm=[0, 2, 1])
+    model = g.model(g("Sigmoid", g("Add", joined, 1.0)))
+    compiled = Compiled(model, passes="O3")
+    np.testing.assert_allclose(compiled(*inputs), reference(model, *inputs)[0], atol=1e-6)
+    assert compiled.count("heads_2") == (transposed != "never")
+
+
+@pytest.mark.parametrize(("stride", "dilation", "is_integer"), [(1, 1, True), (2, 2, False)])
+def test_a_large_max_pool_takes_columns_and_then_rows(stride, dilation, is_integer):
+    g, x = Builder(), normal(2, 20, 15, 17) - 3
+    source = g.round_trip(g.input(x.shape), SCALE, 200) if is_integer else g.input(x.shape)
+    window = {"strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [3, 4, 2, 1]}
+    model = g.model(g("MaxPool", source, kernel_shape=[7, 9], ceil_mode=1, **window))
+    np.testing.assert_allclose(Compiled(model)(x), reference(model, x)[0], atol=1e-5)

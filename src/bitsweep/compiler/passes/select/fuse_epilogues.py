@@ -55,7 +55,8 @@ class _Host:
 
 def _host(graph: Graph, value: Expr) -> _Host | None:
     stored = _Stored.of(graph, value)
-    if not (call := KernelCall.match(graph.value(stored.tensor))):
+    call = KernelCall.match(graph.value(stored.tensor))
+    if not call or call.kernel.dst.planar:
         return None
     is_shared = not (graph.has_one_reader(value) and graph.has_one_reader(stored.tensor))
     if is_shared:

@@ -108,9 +108,9 @@ def _joining(graph: Graph, tensor: Expr) -> KernelCall | None:
     return call if call and isinstance(call.kernel.op, Concat | Pick) else None
 
 
-def _traced(graph: Graph, call: Call) -> tuple[Expr, list[Call], list[Step]]:
+def traced_moves(graph: Graph, tensor: Expr) -> tuple[Expr, list[Call], list[Step]]:
     """Where the moves begin, the moves, and the roundings between them, which can come after."""
-    tensor, moves, steps = call.args[0], [call], list[Step]()
+    moves, steps = list[Call](), list[Step]()
     while True:
         before, rounds = _rounding(graph, tensor) or (tensor, ())
         if is_move(graph, move := graph.value(before)):
@@ -141,7 +141,7 @@ def _channels(graph: Graph, shape: list[int], moves: Sequence[Call]) -> np.ndarr
 def _pick(graph: Graph, call: Call, block: int = USUAL_BLOCK) -> KernelCall | None:
     if len(shape_of(call) or ()) != 4 or not is_move(graph, call):
         return None
-    tensor, moves, roundings = _traced(graph, call)
+    tensor, moves, roundings = traced_moves(graph, call)
     if not is_image(graph, tensor) or all(op_name(move) in RESHAPES for move in moves):
         return None
     if (channels := _channels(graph, sizes_of(tensor), moves)) is None:
