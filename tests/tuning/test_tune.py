@@ -25,6 +25,7 @@ from bitsweep.tuning.generator_task import GeneratorTask, generator_tasks
 from bitsweep.tuning.model import TunedModel
 from bitsweep.tuning.settings import Tuning
 from bitsweep.tuning.tune import tune_model
+from helpers.amx import AMX, tiles  # noqa: F401
 from helpers.compiling import THREADS, context_of, imported, pass_list
 from helpers.data import export, inputs_for
 from helpers.graphs import Builder, reference, residual_network
@@ -249,6 +250,19 @@ def test_metaschedule_searches_what_has_no_generator_and_resumes(tmp_path, monke
     )
     assert run.error() < 1e-5
     assert "sch.split" in (tmp_path / "search/schedules.txt").read_text()
+
+
+@pytest.mark.usefixtures("tiles")
+def test_tiles_and_vectors_both_pass_their_check_on_a_padded_layer(tmp_path):
+    g, weights = Builder(), np.random.default_rng(0).normal(size=(32, 64, 3, 3))
+    run = Run(tmp_path, g.model(g("Conv", g.input([1, 64, 9, 9]), weights, pads=[1] * 4)))
+    onnx.save(quantize(run.onnx, run.inputs), run.onnx)
+    # Without flags to ask for, modelled tiles are timed as if they were real.
+    llvm = resolve(AMX.cpu, AMX.triple, AMX.attributes)
+    write_result(run.target, {}, {"llvm": llvm, "threads": THREADS, "cpu_flags": []})
+    records = run.tune(trials=2)["records"]
+    on_tiles = [record["choice"]["algorithm"] == "packed GEMM" for record in records]
+    assert sorted(on_tiles) == [False, True] and all(record["seconds"] for record in records)
 
 
 @pytest.mark.parametrize("name", ["bf16", "int16", "w4g32", "w4a4", "w2a2"])

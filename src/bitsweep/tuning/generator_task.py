@@ -116,5 +116,18 @@ def _random_tensor(layout: Layout, rng: np.random.Generator) -> np.ndarray:
         floats = _random_tensor(replace(layout, mirror=None), rng)
         return np.concatenate([floats, floats.astype(layout.mirror).view(np.float32)])
     if "float" in layout.dtype:
-        return rng.standard_normal(layout.count, np.float32).astype(layout.dtype)
-    return rng.integers(0, np.iinfo(layout.dtype).max + 1, layout.count).astype(layout.dtype)
+        values = rng.standard_normal(layout.count, np.float32).astype(layout.dtype)
+    else:
+        values = rng.integers(0, np.iinfo(layout.dtype).max + 1, layout.count).astype(layout.dtype)
+    if layout.has_halo:
+        _fill_halo(values, layout)
+    return values
+
+
+def _fill_halo(values: np.ndarray, layout: Layout) -> None:
+    """An algorithm may read one part of the padding in place of another."""
+    planes = values[: layout.batch * layout.blocks * layout.block_stride]
+    top, left = layout.halo[:2]
+    is_halo = np.ones((layout.rows, layout.pitch), bool)
+    is_halo[top : top + layout.height, left : left + layout.width] = False
+    planes.reshape(-1, *is_halo.shape, layout.block)[:, is_halo] = layout.fill
