@@ -30,7 +30,7 @@ def _made_by(value: Value | None, operator: str) -> Node | None:
 def _scaled_integer_product(op: Match) -> Value | None:
     """Cast(MatMulInteger(q, w, z, w's zero)) * (s * w's scale), as `quantize_dynamic` writes it."""
     cast, scales = _made_by(op.inputs[0], "Cast"), _made_by(op.inputs[1], "Mul")
-    product = cast and _made_by(cast.inputs[0], "MatMulInteger")
+    product = _made_by(cast.inputs[0], "MatMulInteger") if cast else None
     if not product or not scales:
         return None
     stored, weights, zero, weight_zero = [*product.inputs, None, None][:4]
@@ -39,9 +39,10 @@ def _scaled_integer_product(op: Match) -> Value | None:
 
 def _dequantized_product(op: Match) -> Value | None:
     source, weights = (_made_by(factor, "DequantizeLinear") for factor in op.inputs[:2])
-    if not source or not weights or weights.attributes.get_int("block_size", 0):
+    if source is None or weights is None or weights.attributes.get_int("block_size", 0):
         return None
-    if np.size(array_of(weights.inputs[1])) > 1 and weights.attributes.get_int("axis", 1) % 2 != 1:
+    is_by_row = weights.attributes.get_int("axis", 1) in (0, -2)
+    if is_by_row and np.size(array_of(weights.inputs[1])) > 1:
         return None
     return _product(op, list(source.inputs), [*weights.inputs, None][:3])
 
