@@ -21,6 +21,7 @@ CHANGE_NO_RESULT = {
     "psutil",
     "pydantic",
     "snakemake",
+    "threadpoolctl",
     "typing_extensions",
     "yaml",
 }
