@@ -124,7 +124,8 @@ def write_row(spec: Spec, probed: ProbedTarget, work: Path, kit: Path, candidate
     program = info.program
     assert program
     vocabulary = info.decoder and info.decoder.vocabulary
-    given = seeded.inputs(shape := list(program.main.parameters[0].shape), vocabulary)
+    shape = list(program.main.parameters[0].shape_at(program.main.usual_dimensions))
+    given = seeded.inputs(shape, vocabulary)
     limit, *_ = export_cuda(built.library, built.source, [given], folder, "model")
     context = context_for(probed, built.plan)
     graph = Graph(plan_kernels(open_model(built.source, built.info, spec.batch), context))

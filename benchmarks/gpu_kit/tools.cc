@@ -13,7 +13,7 @@ Handle load(Session* session, const void* image) { return session->load(image ? 
 
 void replace(Session* session, int index, Handle module, const char* kernel, int blocks, int threads, int shared_bytes) {
   Launch launch = CALLS[index].launch;
-  launch.kernel = kernel, launch.grid[0] = blocks, launch.block[0] = threads, launch.shared_bytes = shared_bytes;
-  session->replace(index, module, launch);
+  launch.kernel = kernel, launch.block[0] = threads, launch.shared_bytes = shared_bytes;
+  session->replace(index, module, launch, blocks);
 }
 }

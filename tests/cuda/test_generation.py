@@ -9,7 +9,6 @@ import torch
 import transformers
 import tvm
 
-from bitsweep.compiler.backends.cuda.backend import Cuda
 from bitsweep.compiler.emit.build import compile_model
 from bitsweep.compiler.emit.cuda.tables import IMAGE
 from bitsweep.measure.artifact import Artifact
@@ -43,12 +42,6 @@ def folder(tmp_path_factory):
     export_model(model, {"input_ids": [1, LENGTH]}, folder / "model.onnx", folder / "model.json")
     write_result(folder / "target.json", {}, target())
     return folder
-
-
-@pytest.fixture(autouse=True)
-def short_parts(monkeypatch):
-    """So that these prompts are cut in several."""
-    monkeypatch.setattr(Cuda, "prefill_rows", 16)
 
 
 def compiled(folder, source, batch=1):

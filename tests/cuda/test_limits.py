@@ -41,9 +41,11 @@ def test_attention_over_a_long_cache_fits_the_smallest_gpu():
     cache[0, 0] *= np.linspace([0.5, 3], [3, 0.5], 32768).T[..., None]
     cache[:, :, :, positions[0, 0] :] = np.nan
     projected = rng.normal(size=(2, 3, heads, size)).astype(np.float32)
-    inputs = projected.reshape(1, 2, -1), positions, np.array([0]), np.zeros(1, np.int32), cache
+    sources = [projected.reshape(1, 2, -1)] * 3
+    inputs = *sources, positions, np.array([0]), np.zeros(1, np.int32), cache
     mixed = np.zeros((1, 2, heads * size), np.float32)
-    op, shapes = Attention(heads, heads, size, size, size**-0.5), (inputs[0].shape,)
+    columns, shapes = (0, heads * size, 2 * heads * size), (sources[0].shape,) * 3
+    op = Attention(heads, heads, size, size, size**-0.5, columns, is_causal=True)
     kernel = PlainKernel(op, shapes, shapes, decoder.cache_shape)
     backend = context_of(Machine(cuda="sm_75"), "O3").backend
     (choice,) = backend.choices(kernel, ())

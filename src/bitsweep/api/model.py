@@ -133,5 +133,5 @@ class Model:
         if shape[:1] == [1]:
             shape[0] = BATCH_AXIS if BATCH_AXIS in model.ranges else self._info.batch
         for axis, name in tensor.open_axes.items():
-            shape[axis] = shape[axis] if self._info.is_recorded else name
+            shape[axis] = name
         return shape

@@ -1,6 +1,5 @@
 """One opset, fixed shapes but for the batch and any ranges, and constants and batch norm folded."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import onnx
@@ -58,15 +57,6 @@ def with_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
         for dim in value.type.tensor_type.shape.dim[:1]:
             if not dim.HasField("dim_value") and not dim.dim_param.startswith(LENGTH_AXIS):
                 dim.dim_value = batch
-    return with_sizes(model, {})
-
-
-def with_sizes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
-    """Fix dynamic dimensions by name, in place, and fold what was computed from the shapes."""
-    for value in model.graph.input:
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param in sizes:
-                dim.dim_value = sizes[dim.dim_param]
     _forget_inferred_shapes(model)
     return _fold_fully(model) if _unfolded(model) else model
 

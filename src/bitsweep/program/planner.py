@@ -11,7 +11,7 @@ from tvm.ir import Call, Expr, GenericConst, GlobalVar, Op, Var
 from tvm.sym import Analyzer
 
 from bitsweep.program.entries import entries_of, states_in, states_of
-from bitsweep.program.sizes import NotStraightError, in_tvm, size_of
+from bitsweep.program.sizes import NotStraightError, in_tvm, product_of, size_of
 from bitsweep.program.weights import WEIGHTS_MARK, WeightStore
 from bitsweep.results.model import SizeRange
 from bitsweep.results.program import COPY, Buffer, Entry, Program, Size, Space, Step
@@ -140,7 +140,8 @@ class _EntryPlanner:
         if is_state:
             tensor.storage.place = "state", self._states[parameter.name].offset
         elif self._launcher.is_recorded:
-            tensor.storage.place = self._allocate(self._buffer(tensor).bytes_at())
+            size = product_of(self._buffer(tensor).item_bytes, *tensor.shape)
+            tensor.storage.place = self._allocate(self._arena.largest(size))
         self._values[parameter] = tensor
         self._parameters.append(tensor)
 

@@ -1,7 +1,8 @@
 """A size as TVM's expression, as the record's, and as C."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
 
 from tvm import tirx
 from tvm.ir import Expr, Var
@@ -48,6 +49,26 @@ def size_of(expr: Expr, dimensions: Sequence[Var]) -> Size:
         raise NotStraightError
 
     return convert(expr if isinstance(expr, tirx.IntImm | Var) else Analyzer().simplify(expr))
+
+
+def _combined(operator: Any, left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return int(ARITHMETIC[operator](left, right))
+    return Operation(operator=operator, left=left, right=right)
+
+
+def product_of(*sizes: Size) -> Size:
+    return reduce(partial(_combined, "mul"), sizes)
+
+
+def divided_up(size: Size, divisor: int) -> Size:
+    return _combined("floordiv", _combined("add", size, divisor - 1), divisor)
+
+
+def substituted(size: Size, dimensions: Sequence[Size]) -> Size:
+    """With these sizes in place of its dimensions."""
+    operators = {name: partial(_combined, name) for name in ARITHMETIC}
+    return cast(Size, evaluate(size, dimensions, operators))
 
 
 def in_tvm(size: Size, dimensions: Sequence[Var]) -> Expr | int:

@@ -73,14 +73,17 @@ class Buffer(Fields):
 
 
 class Launch(Fields):
-    """Of a GPU's kernel. One that `overlaps` may start before the one before it has ended."""
+    """Of a GPU's kernel. One that `overlaps` may start before the one before it has ended.
+
+    Of its `arguments`, only numbers may depend on the dimensions.
+    """
 
     kernel: str
-    grid: tuple[int, ...]
+    grid: tuple[Size, ...]
     block: tuple[int, ...]
     shared_bytes: int
     overlaps: bool
-    arguments: list[tuple[Space, int]]
+    arguments: list[tuple[Space, Size]]
 
 
 class Step(Fields):
@@ -124,6 +127,16 @@ class Entry(Fields):
     def largest_dimensions(self) -> list[int]:
         return [dimension.high for dimension in self.dimensions]
 
+    def dimensions_in(self, inputs: Sequence[np.ndarray]) -> list[int]:
+        """The sizes that these arrays, given as its parameters, set."""
+        lengths = {
+            size.index: length
+            for parameter, array in zip(self.parameters, inputs, strict=False)
+            for size, length in zip(parameter.shape, array.shape, strict=False)
+            if isinstance(size, Dimension)
+        }
+        return [lengths[index] for index in range(len(self.dimensions))]
+
 
 class CudaCode(Fields):
     """`fault_messages` has each guard's error by its number, as a printf format."""
@@ -140,8 +153,8 @@ class Program(Fields):
     allocates more than `scratch_bytes` itself. The weights start with `weights_mark`, by which
     they are found in a library.
 
-    If it `is_recorded`, each entry is replayed as one graph. Its sizes and addresses are then
-    fixed, and one call runs at a time.
+    If it `is_recorded`, each entry is replayed as one graph for each set of sizes. Its addresses
+    are then fixed, and one call runs at a time.
     """
 
     entries: dict[str, Entry]

@@ -142,7 +142,7 @@ class TvmLibrary:
     def timer(self, inputs: list[np.ndarray]) -> Callable[[], float]:
         """It runs `main` on inputs that are already there, and gives the device's own seconds."""
         if self.cuda:
-            self.cuda.write(self.cuda.main.parameters, inputs)
+            self.cuda.set_inputs(inputs)
             return self.cuda.seconds
         self.machine.set_input("main", *map(self.device.tensor, inputs))
         return partial(self.device.timer(self.machine.module, "invoke_stateful"), "main")

@@ -15,7 +15,7 @@ from bitsweep.measure.checking.outputs import WholeOutputs
 from bitsweep.program.tables import TABLES_FILE
 from bitsweep.program.weights import copy_weights, embedding
 from bitsweep.results.library import LibraryInfo
-from bitsweep.results.program import KERNELS_FILE, LINKAGE_FILE, Dimension, Entry, Linkage, Program
+from bitsweep.results.program import KERNELS_FILE, LINKAGE_FILE, Linkage, Program
 from bitsweep.results.target import ProbedTarget
 from bitsweep.ship.cpu_features import FEATURES
 from bitsweep.ship.interface import exported_functions, facts_of, write_sources
@@ -88,7 +88,6 @@ def export_cpu(
         "threads": info.target.threads,
         "cross_compiler": re.sub(r"\+\+$", "", re.sub(r"g\+\+$", "gcc", linkage.linker)),
         "qemu": linkage.qemu,
-        "checked_sizes": _dimensions_of(program.main, inputs),
         "reference": reference,
         "times_are": "the median",
         "timed_seconds": 1,
@@ -107,16 +106,6 @@ def _largest_bytes(program: Program) -> list[int]:
         for entry in program.entries.values()
     )
     return [max(sizes) for sizes in zip_longest(*by_entry, fillvalue=0)]
-
-
-def _dimensions_of(entry: Entry, inputs: Sequence[np.ndarray]) -> list[int]:
-    lengths = {
-        size.index: length
-        for parameter, array in zip(entry.parameters, inputs, strict=True)
-        for size, length in zip(parameter.shape, array.shape, strict=True)
-        if isinstance(size, Dimension)
-    }
-    return [lengths[index] for index in range(len(entry.dimensions))]
 
 
 def _link(

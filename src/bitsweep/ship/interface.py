@@ -127,6 +127,7 @@ def write_sources(
         keep_trailing_newline=True,
     )
     more = {"NAME": facts["name"].upper(), "given": checked[0], "expected": checked[1]}
+    more["checked_sizes"] = facts["program"].main.dimensions_in(checked[0])
     for file, template in {**_TEMPLATES, **templates}.items():
         (path := folder / file.format(**facts)).parent.mkdir(exist_ok=True)
         path.write_text(environment.get_template(template).render(facts, **more))

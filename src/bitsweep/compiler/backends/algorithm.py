@@ -11,8 +11,8 @@ from tvm.ir import Expr
 
 from bitsweep.compiler.backends.patterns import Pattern
 from bitsweep.compiler.ir.epilogue import Program, Step, fold
-from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel, Operator
-from bitsweep.compiler.ir.plain import PlainKernel, PlainOperator
+from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel
+from bitsweep.compiler.ir.plain import PlainKernel
 
 AnyMachine = TypeVar("AnyMachine")
 AnyKernel = TypeVar("AnyKernel", bound=Kernel | PlainKernel)
@@ -78,10 +78,6 @@ class Algorithm(ABC, Generic[AnyMachine, AnyKernel, AnyChoice]):
     """Whether no other algorithm is offered for a kernel that this one has choices for."""
     needs_pass: ClassVar[str | None] = None
     """It is offered only if the pass list has this pass."""
-
-    def refusal(self, op: Operator | PlainOperator) -> str | None:
-        """Why it has no choices for an operator, whatever the tensors' sizes."""
-        return None
 
     @abstractmethod
     def choices(self, kernel: AnyKernel) -> Iterable[Ranked[AnyChoice]]:

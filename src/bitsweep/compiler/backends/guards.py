@@ -14,14 +14,14 @@ from tvm.tirx.script import builder as T
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import flat
 from bitsweep.compiler.ir.guards import FAULT_WORDS, MESSAGE, NUMBER
+from bitsweep.compiler.ir.ranges import shape_with_variables
 
 _MESSAGE_BYTES = 512
 _GPU_THREADS = 128
 
 
 def cpu_guard(form: Sequence[int], dtype: str, message: str) -> tirx.PrimFunc:
-    """Negative sizes in `form` are open."""
-    shape = [tirx.Var("size", "int64") if size < 0 else size for size in form]
+    shape = shape_with_variables(form)
     with V.prim_func() as builder:
         T.func_attr({MESSAGE: message})
         given = T.arg("values", T.Buffer(shape, dtype))
@@ -36,7 +36,9 @@ def cpu_guard(form: Sequence[int], dtype: str, message: str) -> tirx.PrimFunc:
     return builder.get()
 
 
-def gpu_guard(shape: Sequence[int], dtype: str, message: str, number: int) -> tirx.PrimFunc:
+def gpu_guard(form: Sequence[int], dtype: str, message: str, number: int) -> tirx.PrimFunc:
+    shape = shape_with_variables(form)
+    blocks = (prod(shape) + _GPU_THREADS - 1) // _GPU_THREADS
     with V.prim_func() as builder:
         T.func_attr({MESSAGE: message, NUMBER: number})
         given = T.arg("values", T.Buffer(shape, dtype))
@@ -46,7 +48,7 @@ def gpu_guard(shape: Sequence[int], dtype: str, message: str, number: int) -> ti
         with V.body():
             values, checked = flat(given, shape, dtype), flat(result, shape, "int64")
             with (
-                T.thread_binding(0, -(-prod(shape) // _GPU_THREADS), thread="blockIdx.x") as block,
+                T.thread_binding(0, blocks, thread="blockIdx.x") as block,
                 T.thread_binding(0, _GPU_THREADS, thread="threadIdx.x") as thread,
                 V.when((at := block * _GPU_THREADS + thread) < prod(shape)),
             ):

@@ -43,9 +43,8 @@ class Backend(ABC):
     """`block` channels are stored together. `machine` has a `name`, and its vectors' `lanes`.
 
     Unless it `packs_integers`, weights of fewer bits than a byte fill one in integer kernels.
-    If it `stores_halves`, its kernels read and write tensors of half precision. With
-    `prefill_rows`, no size is left open, and a prompt is read so many tokens at a time. Unless it
-    `fuses_attention`, it has that operator only with a cache, on one tensor of all three inputs.
+    If it `stores_halves`, its kernels read and write tensors of half precision. Unless it
+    `fuses_attention`, it has that operator only for a decoder.
     """
 
     machine: Any
@@ -58,8 +57,6 @@ class Backend(ABC):
     packs_integers: ClassVar[bool] = True
     stores_halves: ClassVar[bool] = False
     fuses_attention: ClassVar[bool] = True
-    prefill_rows: ClassVar[int | None] = None
-    has_dynamic_shapes: ClassVar[bool] = True
     has_serial_loops: ClassVar[bool] = True
     """Whether a kernel may be one serial loop, as TopK, a cumulative sum and a recurrence are."""
     kernels_can_fail: ClassVar[bool] = True
@@ -129,11 +126,6 @@ class Backend(ABC):
     def fusion_gain(self, kernel: Kernel[Stages]) -> float:
         """The time that it saves against its stages as kernels of their own, by the cost model."""
         return 0
-
-    def refusal(self, op: Operator | PlainOperator) -> str | None:
-        """Why its algorithms for an operator all refuse it, whatever the tensors' sizes."""
-        reasons = [self.algorithm(name).refusal(op) for name in self._algorithms_for(op)]
-        return reasons[0] if reasons and all(reasons) else None
 
     def _algorithms_for(self, op: Operator | PlainOperator) -> list[str]:
         return [name for name, kind in self.algorithms.items() if isinstance(op, kind.operator)]

@@ -31,28 +31,14 @@ class Sizes(NamedTuple):
     rows: int | str
 
 
-def cached_entries(decoder: Decoder, prefill_rows: int | None) -> dict[str, Sizes]:
-    """Only attention tells sequences apart, so all else sees their tokens as one text's.
-
-    With `prefill_rows`, no size is dynamic.
-    """
-    together = decoder.sequences if prefill_rows or decoder.sequences == 1 else LENGTH_AXIS
-    return {
-        "prefill": Sizes(1, prefill_rows or LENGTH_AXIS, 1),
-        "decode": Sizes(1, together, together),
-    }
+def cached_entries(decoder: Decoder) -> dict[str, Sizes]:
+    """Only attention tells sequences apart, so all else sees their tokens as one text's."""
+    together = 1 if decoder.sequences == 1 else LENGTH_AXIS
+    return {"prefill": Sizes(1, LENGTH_AXIS, 1), "decode": Sizes(1, together, together)}
 
 
-def bodies_of(
-    model: onnx.ModelProto,
-    decoder: Decoder,
-    ranges: Mapping[str, SizeRange],
-    prefill_rows: int | None,
-) -> dict[str, "Body"]:
-    """By entry. One of dynamic sizes serves them all, and passes for `main` until then."""
-    if prefill_rows:
-        entries = cached_entries(decoder, prefill_rows)
-        return {name: Body(model, decoder, sizes, {}) for name, sizes in entries.items()}
+def body_of(model: onnx.ModelProto, decoder: Decoder, ranges: Mapping[str, SizeRange]) -> "Body":
+    """Its sizes are dynamic, so it serves every entry. It passes for `main` until then."""
     ranges, batch = dict(ranges), decoder.sequences
     if batch > 1:
         ranges.setdefault(BATCH_AXIS, SizeRange(low=batch, high=batch, usual=batch))
@@ -61,7 +47,7 @@ def bodies_of(
     ranges[ROWS_AXIS] = length.model_copy(update={"high": most})
     ranges[LENGTH_AXIS] = SizeRange(low=1, high=decoder.positions, usual=length.usual)
     sizes = Sizes(BATCH_AXIS if BATCH_AXIS in ranges else 1, LENGTH_AXIS, ROWS_AXIS)
-    return {"main": Body(model, decoder, sizes, ranges)}
+    return Body(model, decoder, sizes, ranges)
 
 
 class Body:
@@ -76,7 +62,6 @@ class Body:
     ) -> None:
         graph, marks = model.graph, DecoderGraph.of(model)
         self._decoder, self._marks, self._sizes, self.ranges = decoder, marks, sizes, ranges
-        self.attentions: list[Attention] = []
         self._layers = {nodes.mixed: index for index, nodes in enumerate(marks.attentions)}
         self.final = _final_state(graph, marks.attentions[-1].mixed)
         self._kept = f"{self.final} before it is given"
@@ -125,7 +110,6 @@ class Body:
             layer=layer,
             is_arranged=False,
         )
-        self.attentions.append(op)
         fused = builder.emit(op.call(*tensors))
         return builder.emit(relax.op.reshape(fused, [batch, tokens, heads, op.value_size]))
 

@@ -84,11 +84,13 @@ def _extern(
 def shape_tensor(data: te.Tensor, start: int, end: int) -> list[te.Tensor]:
     sizes = list(data.shape)[start:end]
 
-    def write(_: Any, result: Any) -> None:
+    def size_at(position: Expr) -> Expr:
+        picked = _index(0)
         for axis, size in enumerate(sizes):
-            result[axis] = _index(size)
+            picked = tirx.Select(position == axis, _index(size), picked)
+        return picked
 
-    return _extern("sizes", [data], [((len(sizes),), _INDEX)], write)
+    return [te.compute((len(sizes),), size_at, "sizes")]
 
 
 def top_k(data: te.Tensor, k: Index, axis: int, largest: bool) -> list[te.Tensor]:

@@ -6,24 +6,29 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 from tvm import tirx
 
+from bitsweep.results.program import Size
+
 ATTRIBUTE = "bitsweep.cuda"
 
 
 @dataclass(frozen=True)
 class CudaKernel:
-    """It takes a pointer to each of its function's tensors, declared by `parameters`.
+    """Its `parameters` are a pointer to each of its function's tensors, and then each variable in
+    their shapes. Those variables are the dimensions of `blocks`.
 
-    `types` precede it, with NAME standing for its name. Kernels share equal `helpers`.
+    `types` precede it, with NAME standing for its name. Kernels share equal `helpers`. A call whose
+    variables are all known to be 1 launches the kernel `for_one_row`, if there is one.
     """
 
     parameters: Sequence[str]
     body: str
-    blocks: int
+    blocks: Size
     threads: int
     shared_bytes: int = 0
     blocks_together: int = 1
     types: str = ""
     helpers: Sequence[str] = ()
+    for_one_row: "CudaKernel | None" = None
 
     @staticmethod
     def of(function: tirx.PrimFunc) -> "CudaKernel | None":

@@ -37,6 +37,11 @@ def form_of(value: Expr) -> tuple[int, ...] | None:
     )
 
 
+def shape_with_variables(form: Sequence[int]) -> list[Var | int]:
+    """For the buffer of a function that takes any tensor of this form."""
+    return [tirx.Var("size", "int64") if size < 0 else size for size in form]
+
+
 def product(sizes: Sequence[Expr | int]) -> Expr:
     return Analyzer().simplify(reduce(mul, sizes, tirx.const(1, "int64")))
 

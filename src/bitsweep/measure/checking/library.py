@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,7 +14,6 @@ from bitsweep.measure.checking.segments import Segments
 from bitsweep.measure.checking.trace import Trace
 from bitsweep.measure.generation import generation_of
 from bitsweep.models.size_search import Sizes, SizeSearch, SizeSpace
-from bitsweep.results.decoder import LENGTH_AXIS
 from bitsweep.results.library import LibraryInfo
 from bitsweep.results.measurements import Verification
 from bitsweep.results.target import ProbedTarget
@@ -54,11 +52,6 @@ class LibraryCheck:
         return got
 
     def check_ranges(self, space: SizeSpace, inputs: Inputs) -> None:
-        if self._is_recorded:
-            # There `main` has fixed sizes, and only the cache takes any length.
-            names = [LENGTH_AXIS] if self._info and self._info.decoder else []
-            space = replace(space, ranges={name: space.ranges[name] for name in names})
-
         def check_at(sizes: Sizes) -> None:
             log.info("checking at %s", sizes)
             is_large = space.growth(sizes) > _MOST_WATCHED_GROWTH
@@ -91,10 +84,7 @@ class LibraryCheck:
 
     def _check_resized(self, batches: Batches, is_large: bool) -> None:
         try:
-            if self._is_recorded:
-                self._check_generation(self._whole.on(batches), batches)
-            else:
-                self.check(batches, is_large)
+            self.check(batches, is_large)
         except (ValueError, RuntimeError) as error:
             if self._probed.rpc:
                 # The connection may have broken, which the caller repairs.

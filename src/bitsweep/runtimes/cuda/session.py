@@ -23,6 +23,7 @@ class Session:
     def __init__(self, machine: Any, program: Program, device: Device) -> None:
         self._machine, self._device, self.main = machine, device, program.main
         self._program, self._has_run = program, set[str]()
+        self._dimensions = self.main.usual_dimensions
         self._whole = program.launch_range("main")
         self._steps = list(zip(self.main.steps, program.launch_ranges("main"), strict=True))
         if device.probed.emulates_gpu:
@@ -40,10 +41,22 @@ class Session:
     def _move(self, tool: str, place: Buffer, array: np.ndarray) -> np.ndarray:
         tensor = self._device.tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         self._call(tool, get_args(Space).index(place.space), place.offset, tensor)
-        return tensor.numpy().view(place.dtype).reshape(place.shape_at())
+        return tensor.numpy().view(place.dtype).reshape(place.shape_at(self._dimensions))
 
     def read(self, place: Buffer) -> np.ndarray:
-        return self._move("read_memory", place, np.empty(place.bytes_at(), np.uint8))
+        size = place.bytes_at(self._dimensions)
+        return self._move("read_memory", place, np.empty(size, np.uint8))
+
+    def set_inputs(self, inputs: list[np.ndarray]) -> None:
+        """Those of `main`, which then runs at their sizes."""
+        self._dimensions = self.main.dimensions_in(inputs)
+        self._resize()
+        self.write(self.main.parameters, inputs)
+
+    def _resize(self) -> None:
+        if self._dimensions:
+            sizes = self._device.tensor(np.array(self._dimensions, np.int64))
+            self._call("resize", self._program.number_of("main"), sizes)
 
     def write(self, places: list[Buffer], arrays: list[np.ndarray]) -> None:
         for place, array in zip(places, arrays, strict=True):
@@ -51,6 +64,7 @@ class Session:
 
     def seconds(self, repeats: int = 1) -> float:
         """Runs `main` as one graph, on what the arena holds."""
+        self._resize()
         return self._launch(self._whole, repeats)
 
     def time_entry(self, name: str, *tensors: Any) -> float:
@@ -72,7 +86,7 @@ class Session:
         self, inputs: list[np.ndarray], see: Callable[[str, np.ndarray], None]
     ) -> list[np.ndarray]:
         """Runs `main` step by step, and gives `see` each kernel's name with each of its results."""
-        self.write(self.main.parameters, inputs)
+        self.set_inputs(inputs)
         for step, launches in self._steps:
             self._launch(launches)
             for result in step.results:
@@ -81,7 +95,7 @@ class Session:
 
     def time_calls(self, inputs: list[np.ndarray]) -> dict[str, list[float]]:
         """By function. Each call is repeated on its real inputs, so its caches are warm."""
-        self.write(self.main.parameters, inputs)
+        self.set_inputs(inputs)
         times = defaultdict(list)
         for step, launches in self._steps:
             rounds = [self._launch(launches, _REPEATS) for _ in range(_ROUNDS)]

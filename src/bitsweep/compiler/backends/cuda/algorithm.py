@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -18,6 +18,7 @@ from bitsweep.compiler.backends.cuda.gpu import Gpu
 from bitsweep.compiler.backends.cuda.writer import CudaWriter, aligned_parameters
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel
+from bitsweep.compiler.ir.launch import CudaKernel
 
 
 class CudaAlgorithm(BlockedAlgorithm[Gpu, AnyOperator, AnyChoice]):
@@ -25,10 +26,22 @@ class CudaAlgorithm(BlockedAlgorithm[Gpu, AnyOperator, AnyChoice]):
     def emit(self, writer: CudaWriter, kernel: Kernel[AnyOperator], choice: AnyChoice) -> None:
         """Gives `writer.launch` the call of its template."""
 
+    def for_one_row(self) -> "CudaAlgorithm | None":
+        """The algorithm, with the same constants, for a dynamic batch that an entry fixes at 1."""
+        return None
+
     def function(self, signature: Signature, choice: AnyChoice) -> tirx.PrimFunc:
         writer = CudaWriter(signature)
         self.emit(writer, signature.kernel, choice)
-        return writer.function
+        single = self.for_one_row() if signature.kernel.is_open else None
+        row = signature.kernel.with_batch(1) if single else signature.kernel
+        if not (single and (options := list(single.choices(row)))):
+            return writer.function
+        _, row_choice = min(options, key=lambda option: option[0])
+        for_one_row = CudaKernel.of(single.function(replace(signature, kernel=row), row_choice))
+        general = CudaKernel.of(writer.function)
+        assert general
+        return replace(general, for_one_row=for_one_row).attached_to(writer.function)
 
     def epilogue_constants(
         self, kernel: Kernel[AnyOperator], program: Program, parameters: np.ndarray

@@ -35,7 +35,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "pooling": window.Pooling,
     "normalize": normalize.Normalization,
     "group-norm": normalize.GroupNormalization,
-    "attention": attention.CachedAttention,
+    "attention": attention.CausalAttention,
 }
 _OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
 _HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{module.TEMPLATE}" for module in _OPS))
@@ -45,8 +45,8 @@ _HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{module.TEMPLATE}" for mo
 class Cuda(Backend):
     machine: Gpu
     algorithms, kernel_noun, packs_integers = ALGORITHMS, "CUDA kernel", False
-    stores_halves, fuses_attention, prefill_rows = True, False, 128
-    has_dynamic_shapes = has_serial_loops = kernels_can_fail = kernels_are_tir = False
+    stores_halves, fuses_attention = True, False
+    has_serial_loops = kernels_can_fail = kernels_are_tir = False
 
     def pack(
         self, shape: tuple[int, ...], dtype: str, layout: Layout, how: Quantizing
@@ -68,7 +68,7 @@ class Cuda(Backend):
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)
 
     def checked_positions(self, decoder: Decoder, shape: Any) -> tirx.PrimFunc:
-        return attention.positions(decoder.sequences, *map(int, shape))
+        return attention.positions()
 
 
 def gpu_target(arch: str, host: Target) -> Target:

@@ -76,22 +76,25 @@ BITSWEEP_INLINE Quad constants(const float* first) {
 }
 
 // [image][channels / block][rows][pitch][block]. With a Mirror, a rounded copy follows.
+// With a kStride the batch is dynamic: this is one image, and the others follow at that distance.
 template <class T, int kImages, int kChannels, int kHeight, int kWidth, int kBlock, int kTop,
-          int kLeft, int kBottom, int kRight, int kFill, class Mirror = void>
+          int kLeft, int kBottom, int kRight, int kFill, int kStride, class Mirror = void>
 struct Layout {
   using Element = T;
   static constexpr int channels = kChannels, height = kHeight, width = kWidth, block = kBlock;
-  static constexpr int left = kLeft, images = kImages, pixels = kImages * kHeight * kWidth;
+  static constexpr int left = kLeft, images = kImages, area = kHeight * kWidth;
   static constexpr int blocks = ceiling(kChannels, kBlock), padded = blocks * kBlock;
   static constexpr int pitch = kLeft + kWidth + kRight, cells = (kTop + kHeight + kBottom) * pitch;
   static constexpr int plane = cells * kBlock, count = kImages * blocks * plane;
+  static constexpr bool is_dynamic = kStride > 0;
+  static constexpr int stride = is_dynamic ? kStride : blocks * plane;
 
   static BITSWEEP_INLINE Pixel pixel(unsigned index) {
     return {int(index / (kHeight * kWidth)), int(index / kWidth % kHeight), int(index % kWidth)};
   }
   static BITSWEEP_INLINE int64_t offset(Channel channel, Pixel at) {
     const unsigned own = channel.first + channel.more % kBlock;
-    const int first = at.image * blocks * plane + ((at.y + kTop) * pitch + at.x + kLeft) * kBlock +
+    const int first = at.image * stride + ((at.y + kTop) * pitch + at.x + kLeft) * kBlock +
                       int(own / kBlock * plane + own % kBlock);
     return first + int64_t{channel.more / kBlock * plane};
   }
@@ -105,21 +108,25 @@ struct Layout {
     *reinterpret_cast<Stored<T>*>(tensor + at) = narrow<T>(value);
     if constexpr (!is<Mirror, void>) {
       Mirror* copy = reinterpret_cast<Mirror*>(tensor + count);
+      // The next image's mirror is twice as many of its own elements away.
+      if constexpr (is_dynamic) copy += unsigned(at) / stride * stride;
       *reinterpret_cast<Stored<Mirror>*>(copy + at) = narrow<Mirror>(value);
     }
   }
 
   // Storage is reused, so every call must write the halo. All of the grid's threads share it.
-  static BITSWEEP_INLINE void fill_halo(T* tensor) {
+  static BITSWEEP_INLINE void fill_halo(T* tensor, int batch) {
     constexpr unsigned halo = cells - kHeight * kWidth, quads = kBlock / 4;
     if constexpr (halo > 0) {
       constexpr int lead = kTop * pitch + kLeft, gap = kLeft + kRight;
       const Quad fill = all(std::is_integral<T>::value ? kWhole + kFill : 0.0f);
-      for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < kImages * blocks * halo * quads;
+      for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < batch * blocks * halo * quads;
            i += gridDim.x * blockDim.x) {
         const int cell = i / quads % halo;
         const int rows = cell < lead ? 0 : gap ? least((cell - lead) / (gap ? gap : 1) + 1, kHeight) : kHeight;
-        store(tensor, i / quads / halo * plane + (cell + rows * kWidth) * kBlock + i % quads * 4, fill);
+        const unsigned number = i / quads / halo;
+        const unsigned start = is_dynamic ? number / blocks * stride + number % blocks * plane : number * plane;
+        store(tensor, start + (cell + rows * kWidth) * kBlock + i % quads * 4, fill);
       }
     }
   }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import Var
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
@@ -14,10 +15,11 @@ from bitsweep.compiler.ir.epilogue import Operation, Parameter, Program
 from bitsweep.compiler.ir.kernel import Conv, Kernel, Window
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import Layout
+from bitsweep.results.program import Dimension, Size
 
 QUAD = 4
 """So many channels are read, finished and written together."""
-Argument = tuple[str, Sequence[int], str]
+Argument = tuple[str, Sequence[int | Var], str]
 """A tensor's name, shape and type."""
 
 _FLOATS = {"float32": "float", "float16": "bs::f16", "bfloat16": "bs::bf16"}
@@ -50,9 +52,37 @@ def listed(*values: object) -> str:
     )
 
 
-def c_layout(layout: Layout) -> str:
+class Batch:
+    """The images of a kernel's tensors. If their number `is_dynamic`, each tensor has a row for
+    each image, and the kernel is given the number as `images`.
+    """
+
+    def __init__(self, layout: Layout, is_dynamic: bool) -> None:
+        self._variable = tirx.Var("images", "int64") if is_dynamic else None
+        self.is_dynamic = is_dynamic
+        self.size: Size = Dimension(index=0) if is_dynamic else layout.batch
+        self.in_c = "images" if is_dynamic else str(layout.batch)
+
+    def argument(self, name: str, layout: Layout) -> Argument:
+        if self._variable is None:
+            return name, [layout.count], layout.dtype
+        return name, [self._variable, layout.image_count], layout.dtype
+
+    def plain_shape(self, shape: Sequence[int]) -> Sequence[int | Var]:
+        return shape if self._variable is None else [self._variable, *shape[1:]]
+
+    def c_layout(self, layout: Layout, read: Layout | None = None) -> str:
+        """Or that of its mirror, if that is what is `read`."""
+        read = read or layout
+        if not self.is_dynamic:
+            return _c_layout(read, 0)
+        stride = replace(layout, batch=1).nbytes // np.dtype(read.dtype).itemsize
+        return _c_layout(replace(read, batch=1), stride)
+
+
+def _c_layout(layout: Layout, stride: int) -> str:
     mirror = [c_type(layout.mirror)] if layout.mirror else []
-    sizes = *layout.shape, layout.block, *layout.halo, layout.fill
+    sizes = *layout.shape, layout.block, *layout.halo, layout.fill, stride
     return f"bs::Layout<{listed(c_type(layout.dtype), *sizes, *mirror)}>"
 
 
@@ -75,6 +105,8 @@ def carrier(arguments: Sequence[Argument], kernel: CudaKernel) -> tirx.PrimFunc:
         with V.body():
             T.evaluate(tirx.call_extern("int32", "cuda_kernel"))
     parameters = [f"{c_type(dtype)}* {name}" for name, _, dtype in arguments]
+    sizes = (size for _, shape, _ in arguments for size in shape if isinstance(size, Var))
+    parameters += dict.fromkeys(f"int {size.name}" for size in sizes)
     return replace(kernel, parameters=parameters).attached_to(builder.get())
 
 
@@ -100,14 +132,12 @@ class CudaWriter:
         kernel = self.kernel = signature.kernel
         self._program = signature.program
         self.constants = {name: dtype for name, _, dtype in signature.constants}
+        batch = self.batch = Batch(kernel.dst, kernel.is_open)
         self._arguments: list[Argument] = [
-            ("source", [kernel.src.count], kernel.src.dtype),
-            *(
-                (f"operand{i}", [layout.count], layout.dtype)
-                for i, layout in enumerate(kernel.operands)
-            ),
+            batch.argument("source", kernel.src),
+            *(batch.argument(f"operand{i}", layout) for i, layout in enumerate(kernel.operands)),
             *((name, [count], dtype) for name, count, dtype in signature.constants),
-            ("out", [kernel.dst.count], kernel.dst.dtype),
+            batch.argument("out", kernel.dst),
         ]
         self._offsets: dict[Parameter, int] = {}
         width, offset = kernel.dst.blocks * kernel.block, 0
@@ -123,19 +153,24 @@ class CudaWriter:
         fields = [("source", (), read.dtype), *self._arguments[1:]]
         op = self.kernel.op
         rounding = op.source.rounding if isinstance(op, Conv) and read.dtype == "float32" else None
+        values = [source, *(name for name, _, _ in fields[1:])]
+        images = "static constexpr int images = Dst::images;"
+        if self.batch.is_dynamic:
+            images = "int images;"
+            values.append("images")
         lines = [
-            f"using Src = {c_layout(read)};",
-            f"using Dst = {c_layout(self.kernel.dst)};",
+            f"using Src = {self.batch.c_layout(src, read)};",
+            f"using Dst = {self.batch.c_layout(self.kernel.dst)};",
             f"using Win = {_c_window(self.kernel.window)};",
             f"using Rounding = {c_type(rounding or 'float32')};",
             *(f"{c_type(dtype)}* {name};" for name, _, dtype in fields),
+            images,
             *members,
             *self._fetch(),
             *self._finish(),
         ]
         types = "struct NAME_arguments {\n" + "".join(f"  {line}\n" for line in lines) + "};\n"
-        values = listed(source, *(name for name, _, _ in fields[1:]))
-        body = f"using K = NAME_arguments;\n  const K k{{{values}}};\n  {kernel.body}"
+        body = f"using K = NAME_arguments;\n  const K k{{{listed(*values)}}};\n  {kernel.body}"
         self.function = carrier(self._arguments, replace(kernel, body=body, types=types))
 
     @property
@@ -147,7 +182,8 @@ class CudaWriter:
         fields = (f"bs::Stored<{c_type(layout.dtype)}> quad{i}; " for i, layout in self._operands)
         yield f"struct Operands {{ {''.join(fields)}}};"
         quads = [
-            f"{c_layout(layout)}::quad(operand{i}, {0 if layout.channels == 1 else 'channel'}, "
+            f"{self.batch.c_layout(layout)}::quad(operand{i}, "
+            f"{0 if layout.channels == 1 else 'channel'}, "
             f"{'{at.image, 0, 0}' if layout.height == layout.width == 1 else 'at'})"
             for i, layout in self._operands
         ]

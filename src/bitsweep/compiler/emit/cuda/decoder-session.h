@@ -1,4 +1,4 @@
-// A session that also fits a language model's tokens to its entries, whose sizes are fixed.
+// A session that also checks a language model's tokens and positions, as no kernel can stop a run.
 #pragma once
 #include "session.h"
 
@@ -24,17 +24,12 @@ class DecoderSession : public Session {
                                   std::to_string(lengths_[sequence]) + " tokens");
     }
     const int entry = count == 1 ? decoder.decode : decoder.prefill;
-    const size_t room = parameter_bytes(entry, 0) / sizeof(int64_t);
-    for (size_t done = 0; done < tokens.size(); done += room) {
-      std::vector<int64_t> part(tokens.begin() + done, tokens.begin() + std::min(tokens.size(), done + room));
-      const int64_t read = part.size() / sequences.size();
-      part.resize(room, -1);
-      const void* parameters[] = {part.data(), first.data(), cache};
-      run(entry, parameters, &logits, sequences.size() * decoder.vocabulary * sizeof(float));
-      for (int sequence : sequences) {
-        first[sequence] += read;
-        if (!cache) lengths_[sequence] = first[sequence];
-      }
+    const int64_t dimensions[] = {int64_t(tokens.size()), decoder.sequences};
+    const void* parameters[] = {tokens.data(), first.data(), cache};
+    resize(entry, dimensions);
+    run(entry, parameters, &logits);
+    for (int sequence : sequences) {
+      if (!cache) lengths_[sequence] = first[sequence] + count;
     }
   }
 

@@ -1,7 +1,7 @@
 """A GPU's step is the launches that one call of a function makes, of kernels in CUDA source.
 
-TVM's own lowering may launch several kernels, in loops. All sizes are known, so its host code is
-run here, once.
+TVM's own lowering may launch several kernels, in loops. Its host code is run here, once, with the
+entry's dynamic dimensions as unknowns.
 """
 
 import struct
@@ -23,23 +23,27 @@ from bitsweep.compiler.ir.guards import FAULT_WORDS, fault_of
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.markers import MARKER_FUNCTION
 from bitsweep.program.planner import Arena, Launcher
-from bitsweep.results.program import Buffer, CudaCode, Launch, Space, Step
+from bitsweep.program.sizes import NotStraightError, in_tvm, size_of, substituted
+from bitsweep.results.program import Buffer, CudaCode, Launch, Size, Space, Step
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.nvcc import capability_of
 
 _DEVICE_KERNEL = 2
 _AFTER_THE_SPLIT = "tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"
 """They prepare the host code for LLVM."""
+_ONE_ROW = "one_row"
 _SHARED = "tirx.use_dyn_shared_memory"
 _FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
 _FAULT = Buffer(space="arena", offset=0, shape=(FAULT_WORDS,), dtype="int64")
 """Where every guard reports, and the session looks."""
+_Argument = tuple[Space, Size]
 
 
 class CudaLauncher(Launcher):
     is_recorded, reserved_bytes, ignored = True, ALIGNMENT, (MARKER_FUNCTION,)
 
     def __init__(self, module: tvm.IRModule, context: Context) -> None:
+        self._module = module
         self._kernels: dict[str, CudaKernel] = {}
         lowered_by_tvm: dict[str, tirx.PrimFunc] = {}
         for var, function in module.functions_items():
@@ -47,6 +51,8 @@ class CudaLauncher(Launcher):
                 continue
             if kernel := CudaKernel.of(function):
                 self._kernels[var.name_hint] = kernel
+                if kernel.for_one_row:
+                    self._kernels[var.name_hint + _ONE_ROW] = kernel.for_one_row
             else:
                 lowered_by_tvm[var.name_hint] = function
         faults = {name: fault_of(function) for name, function in lowered_by_tvm.items()}
@@ -72,15 +78,30 @@ class CudaLauncher(Launcher):
         if not kernel:
             step.launches = list(_HostCode(self._hosts[step.function], step.operands, arena).run())
             return
+        name, operands = step.function, step.operands
+        sizes = list(_variables(self._module[name], operands).values())
+        if kernel.for_one_row and sizes == [1]:
+            name, kernel, sizes = name + _ONE_ROW, kernel.for_one_row, []
+        pointers: list[_Argument] = [(operand.space, operand.offset) for operand in operands]
         launch = Launch(
-            kernel=f"{step.function}_kernel",
-            grid=(kernel.blocks, 1, 1),
+            kernel=f"{name}_kernel",
+            grid=(substituted(kernel.blocks, sizes), 1, 1),
             block=(kernel.threads, 1, 1),
             shared_bytes=kernel.shared_bytes,
             overlaps=capability_of(self.code.arch) >= 90,
-            arguments=[(operand.space, operand.offset) for operand in step.operands],
+            arguments=[*pointers, *(("number", size) for size in sizes)],
         )
         step.launches = [launch]
+
+
+def _variables(function: tirx.PrimFunc, operands: Sequence[Buffer]) -> dict[Var, Size]:
+    """The sizes that a call gives its function's variables, in the order in which those appear."""
+    sizes: dict[Var, Size] = {}
+    for parameter, operand in zip(function.params, operands, strict=True):
+        declared = [parameter] if operand.space == "number" else parameter.shape
+        pairs = zip(declared, operand.shape, strict=True)
+        sizes |= {name: size for name, size in pairs if isinstance(name, Var)}
+    return sizes
 
 
 def _split(
@@ -111,38 +132,47 @@ class _HostCode:
     def __init__(self, function: tirx.PrimFunc, tensors: Sequence[Buffer], arena: Arena) -> None:
         self._function, self._arena, self._analyzer = function, arena, Analyzer()
         self._numbers: dict[Var, Expr] = {}
-        self._pointers: dict[Var, tuple[Space, int]] = {}
+        self._pointers: dict[Var, _Argument] = {}
+        for name, size in _variables(function, tensors).items():
+            self._numbers[name] = tirx.Cast(name.ty.dtype, in_tvm(size, arena.dimensions))
         for buffer, tensor in zip(function.params, tensors, strict=True):
-            self._pointers[buffer] = tensor.space, tensor.offset
-            sizes = zip([*buffer.shape, buffer.elem_offset], [*tensor.shape_at(), 0], strict=True)
-            self._numbers |= {
-                name: tirx.const(size, name.ty.dtype)
-                for name, size in sizes
-                if isinstance(name, Var)
-            }
+            if tensor.space != "number":
+                self._pointers[buffer] = tensor.space, tensor.offset
+                if isinstance(offset := buffer.elem_offset, Var):
+                    self._numbers[offset] = tirx.const(0, offset.ty.dtype)
 
     def run(self) -> Iterator[Launch]:
         return self._statement(self._function.body)
 
     def _refuse(self) -> BitsweepError:
+        remedy = "Give fixed sizes, or compile" if self._arena.dimensions else "Compile"
         return BitsweepError(
             f"{self._function.attrs['global_symbol']} needs the CPU while it runs, so it cannot be "
-            "part of a CUDA graph. Compile the model for a CPU."
+            f"part of a CUDA graph. {remedy} the model for a CPU."
         )
 
-    def _number(self, expr: Expr) -> Any:
+    def _value(self, expr: Expr) -> Expr:
         known = structural_map(expr, (Var, lambda var: self._numbers.get(var, var)))
-        if not isinstance(value := self._analyzer.simplify(known), tirx.IntImm | tirx.FloatImm):
+        return self._analyzer.simplify(known)
+
+    def _number(self, expr: Expr) -> Any:
+        if not isinstance(value := self._value(expr), tirx.IntImm | tirx.FloatImm):
             raise self._refuse()
         return value
 
-    def _argument(self, expr: Expr) -> tuple[Space, int]:
+    def _size(self, expr: Expr) -> Size:
+        try:
+            return size_of(self._value(expr), self._arena.dimensions)
+        except NotStraightError:
+            raise self._refuse() from None
+
+    def _argument(self, expr: Expr) -> _Argument:
         if isinstance(expr, Call) and expr.op.name == "tirx.buffer_data":
             return self._pointers[expr.args[0]]
-        number = self._number(expr)
-        if layout := _FLOAT_FORMATS.get(str(number.ty.dtype)):
-            return "number", int.from_bytes(struct.pack(layout, number.value), "little")
-        return "number", int(number.value) % 2**64
+        if layout := _FLOAT_FORMATS.get(str(expr.ty.dtype)):
+            return "number", int.from_bytes(struct.pack(layout, self._number(expr).value), "little")
+        size = self._size(expr)
+        return "number", size % 2**64 if isinstance(size, int) else size
 
     def _statement(self, statement: Any) -> Iterator[Launch]:
         match statement:
@@ -152,9 +182,9 @@ class _HostCode:
             case tirx.AttrStmt():
                 yield from self._statement(statement.body)
             case tirx.Bind():
-                self._numbers[statement.var] = self._number(statement.value)
+                self._numbers[statement.var] = self._value(statement.value)
             case tirx.AllocBuffer(buffer=buffer):
-                count = prod(self._number(size).value for size in buffer.shape)
+                count = prod(self._arena.largest(self._size(size)) for size in buffer.shape)
                 size = count * tvm.DataType(str(buffer.dtype)).itemsize
                 self._pointers[buffer] = "arena", self._arena.allocate(size)
             case tirx.DeclBuffer():
@@ -179,17 +209,16 @@ class _HostCode:
         name, *values = call.args
         tags = list(call.attrs.launch_params)
         count = len(values) - len(tags)
-        sizes = {tag: self._number(x).value for tag, x in zip(tags, values[count:], strict=True)}
-        grid, block = (
-            tuple(sizes.get(f"{kind}Idx.{axis}", 1) for axis in "xyz")
-            for kind in ("block", "thread")
-        )
-        if all(grid):
+        sizes = dict(zip(tags, values[count:], strict=True))
+        one, zero = tirx.const(1), tirx.const(0)
+        grid = tuple(self._size(sizes.get(f"blockIdx.{axis}", one)) for axis in "xyz")
+        block = tuple(self._number(sizes.get(f"threadIdx.{axis}", one)).value for axis in "xyz")
+        if 0 not in grid:
             yield Launch(
                 kernel=name.value,
                 grid=grid,
                 block=block,
-                shared_bytes=sizes.get(_SHARED, 0),
+                shared_bytes=self._number(sizes.get(_SHARED, zero)).value,
                 overlaps=False,
                 arguments=list(map(self._argument, values[:count])),
             )

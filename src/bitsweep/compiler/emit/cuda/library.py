@@ -13,7 +13,7 @@ from bitsweep.compiler.emit.cuda.launcher import CudaLauncher
 from bitsweep.compiler.emit.cuda.tables import ALIGNMENT, HEADERS, IMAGE, tables
 from bitsweep.compiler.emit.library import Library, generating_code
 from bitsweep.compiler.emit.objects import compile_object
-from bitsweep.compiler.emit.wrappers import wrap_entry, wrap_tool
+from bitsweep.compiler.emit.wrappers import dimensions_of, wrap_entry, wrap_tool
 from bitsweep.compiler.ir.dumps import dump_code
 from bitsweep.compiler.pipeline import lower_to_machine
 from bitsweep.program.entries import state_allocators
@@ -28,14 +28,14 @@ from bitsweep.support.files import write_text
 from bitsweep.targets.gpu_limits import most_shared_bytes
 
 _ENTRY = Path(__file__).with_name("tvm_entry.cc")
-_TOOLS = {"use_driver": 1, "run_launches": 3, "read_memory": 3, "write_memory": 3}
+_TOOLS = {"use_driver": 1, "resize": 2, "run_launches": 3, "read_memory": 3, "write_memory": 3}
 """With how many arguments each takes."""
 _GENERATION = "prefill", "decode"
 
 
 class CudaLibrary(Library):
     def __init__(self, calls: tvm.IRModule, context: Context) -> None:
-        functions, weights = lower_to_machine(calls, context), WeightStore(ALIGNMENT)
+        functions, weights = lower_to_machine(calls.clone(), context), WeightStore(ALIGNMENT)
         with generating_code(context):
             launcher = CudaLauncher(functions, context)
             program = self.program = _planned(calls, weights, launcher)
@@ -77,7 +77,7 @@ class CudaLibrary(Library):
 
 def _planned(calls: tvm.IRModule, weights: WeightStore, launcher: CudaLauncher) -> Program:
     try:
-        return plan_program(calls, lambda _function: {}, weights, launcher)
+        return plan_program(calls, dimensions_of, weights, launcher)
     except NotStraightError:
         raise BitsweepError(
             "The model has a size or a branch that depends on its data, as after "
@@ -109,7 +109,7 @@ def _wrappers(calls: tvm.IRModule, program: Program, generates: bool) -> tvm.IRM
 
 
 def _wrap_generation(builder: relax.BlockBuilder, program: Program) -> None:
-    """The runtime cuts any number of tokens to fit the entries. `extend` uses its own cache."""
+    """The runtime checks their tokens, as no kernel can stop. `extend` uses its own cache."""
     decode, state = program.entries["decode"], program.states["cache"]
     rows, length, given = (tirx.Var(name, "int64") for name in ("rows", "length", "given"))
     cache, first = relax.TensorType(state.shape, state.dtype), relax.TensorType([given], "int64")

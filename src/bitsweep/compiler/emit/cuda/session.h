@@ -8,22 +8,27 @@
 #include <map>
 #include <stdexcept>
 #include <string>
-#include <tuple>
 #include <vector>
 
-// Each of its call's operands is one argument: a NUMBER's `offset`, or an address.
+// Each of its call's operands is one argument: an address, or a NUMBER's one size or else its `offset`.
+// `grid` is the position of three among the sizes.
 struct Launch {
   const char* kernel;
-  unsigned grid[3], block[3], shared_bytes;
+  unsigned grid, block[3], shared_bytes;
   bool overlaps;
 };
 #include "program-types.h"
 
 namespace {
+struct Range { int64_t low, high, usual; };
+using Ranges = std::vector<Range>;
+
+// It has the `ranges` of each entry's dynamic dimensions.
 struct Model {
   const Program& program;
   const void* image;
   std::map<long long, const char*> fault_messages;
+  std::vector<Ranges> ranges;
 };
 
 // The arena starts with this. The first guard that meets a bad value, such as an index outside its
@@ -41,6 +46,7 @@ struct LaunchConfig {
 };
 constexpr int kDynamicSharedLimit = 8, kProgrammaticSerialization = 6;
 constexpr unsigned kNonBlocking = 1, kCaptureThisThread = 1;
+constexpr size_t kMostGraphs = 256;
 constexpr char kDriverName[] = "libcuda.so.1";
 
 // A model's image is one or more fatbins in a row, and then zeros.
@@ -96,7 +102,12 @@ class Session {
   Session(const Model& model, const Driver& driver, int device)
       : model_(model), program_(model.program), cu_(driver),
         calls_(program_.calls, program_.calls + program_.call_count),
-        states_(program_.state_count), own_states_(states_), staged_states_(states_) {
+        states_(program_.state_count), own_states_(states_), staged_states_(states_),
+        sizes_(program_.sizes, program_.sizes + program_.size_count), dimensions_(model.ranges.size()) {
+    for (size_t entry = 0; entry < dimensions_.size(); ++entry) {
+      for (const Range& range : model.ranges[entry]) dimensions_[entry].push_back(range.usual);
+      program_.entries[entry].resize(dimensions_[entry].data(), sizes_.data());
+    }
     cu_("cuDeviceGet", &device_, device);
     cu_("cuDevicePrimaryCtxRetain", &context_, device_);
     try {
@@ -126,9 +137,22 @@ class Session {
   // for that one, but not for other sessions.
   void use_stream(Handle stream) { stream_ = stream ? stream : own_stream_; }
 
+  // Sets an entry's dynamic dimensions for its later runs. At first they have their usual sizes.
+  void resize(int entry, const int64_t* dimensions) {
+    const Ranges& ranges = model_.ranges.at(entry);
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      if (dimensions[i] >= ranges[i].low && dimensions[i] <= ranges[i].high) continue;
+      throw std::invalid_argument("size " + std::to_string(i) + " is " + std::to_string(dimensions[i]) + ", and must be from " +
+                                  std::to_string(ranges[i].low) + " to " + std::to_string(ranges[i].high) +
+                                  ", as the library was compiled for that");
+    }
+    dimensions_[entry].assign(dimensions, dimensions + ranges.size());
+    program_.entries[entry].resize(dimensions, sizes_.data());
+  }
+
   // The buffers may be in the host's memory or in the GPU's. A state must be in the GPU's, or else
-  // be null for the session's own. No output gets more than `most_bytes`.
-  void run(int number, const void* const* parameters, void* const* outputs, size_t most_bytes = SIZE_MAX) {
+  // be null for the session's own.
+  void run(int number, const void* const* parameters, void* const* outputs) {
     const Current current(*this);
     const Entry& entry = program_.entries[number];
     const Operand* buffer = program_.operands + entry.first_operand;
@@ -137,7 +161,7 @@ class Session {
       else copy(pointer(*buffer), parameters[i], bytes(*buffer));
     }
     if (entry.count) cu_("cuGraphLaunch", graph(entry.first, entry.count, 1), stream_);
-    for (int i = 0; i < entry.outputs; ++i, ++buffer) copy(outputs[i], pointer(*buffer), std::min(bytes(*buffer), most_bytes));
+    for (int i = 0; i < entry.outputs; ++i, ++buffer) copy(outputs[i], pointer(*buffer), bytes(*buffer));
     if (!model_.fault_messages.empty()) copy(&fault_, pointer(ARENA, 0), sizeof fault_);
     cu_("cuStreamSynchronize", stream_);
     if (fault_.number) {
@@ -148,7 +172,8 @@ class Session {
     }
   }
 
-  size_t parameter_bytes(int entry, int index) const {
+  // Of one of an entry's parameters and outputs, at its current sizes.
+  size_t buffer_bytes(int entry, int index) const {
     return bytes(program_.operands[program_.entries[entry].first_operand + index]);
   }
 
@@ -188,8 +213,10 @@ class Session {
   }
 
   // For tuning: puts a kernel from a module that `load` gave in a launch's place.
-  void replace(int index, Handle module, const Launch& launch) {
+  void replace(int index, Handle module, Launch launch, int64_t blocks) {
     const Current current(*this);
+    launch.grid = sizes_.size();
+    sizes_.insert(sizes_.end(), {blocks, 1, 1});
     kernels_.at(index) = kernel(module, launch);
     calls_[index].launch = launch;
     forget_graphs();
@@ -214,7 +241,7 @@ class Session {
   };
 
   void* pointer(const Operand& operand) const { return pointer(operand.space, operand.offset); }
-  size_t bytes(const Operand& operand) const { return operand_bytes(&operand, program_.sizes); }
+  size_t bytes(const Operand& operand) const { return operand_bytes(&operand, sizes_.data()); }
 
   // A graph holds the addresses that it was recorded with.
   void use_state(int number, const void* given) {
@@ -246,27 +273,42 @@ class Session {
     if (!model_.fault_messages.empty()) copy_now(pointer(ARENA, 0), &fault_, sizeof fault_);
   }
 
-  void record(int index, bool is_first) {
+  // Gives whether there was anything to launch.
+  bool record(int index, bool is_first) {
     const Call& call = calls_[index];
     const Launch& launch = call.launch;
+    const int64_t* grid = &sizes_[launch.grid];
+    if (!grid[0] || !grid[1] || !grid[2]) return false;
     std::vector<void*> values, places;
-    for (int i = 0; i < call.count; ++i) values.push_back(pointer(program_.operands[call.first + i]));
+    for (int i = 0; i < call.count; ++i) {
+      const Operand& operand = program_.operands[call.first + i];
+      values.push_back(operand.rank ? reinterpret_cast<void*>(sizes_[operand.shape]) : pointer(operand));
+    }
     for (void*& value : values) places.push_back(&value);
     places.push_back(nullptr);
     LaunchAttribute overlap = {kProgrammaticSerialization, 0, {1}};
-    const LaunchConfig config = {{launch.grid[0], launch.grid[1], launch.grid[2]},
+    const LaunchConfig config = {{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},
                                  {launch.block[0], launch.block[1], launch.block[2]},
                                  launch.shared_bytes, recorder_, &overlap, launch.overlaps && !is_first};
     cu_("cuLaunchKernelEx", &config, kernels_[index], places.data(), static_cast<void**>(nullptr));
+    return true;
   }
 
+  // A graph also holds its sizes, so there is one for each set of them that is met.
   Handle graph(int first, int count, int repeats) {
-    Handle& ready = graphs_[{first, count, repeats}];
+    std::vector<int64_t> key = {first, count, repeats};
+    for (size_t number = 0; number < dimensions_.size(); ++number) {
+      const Entry& entry = program_.entries[number];
+      const bool takes_part = first < entry.first + entry.count && entry.first < first + count;
+      if (takes_part) key.insert(key.end(), dimensions_[number].begin(), dimensions_[number].end());
+    }
+    if (graphs_.size() >= kMostGraphs && !graphs_.count(key)) forget_graphs();
+    Handle& ready = graphs_[key];
     if (ready) return ready;
     Handle recorded = nullptr;
     cu_("cuStreamBeginCapture_v2", recorder_, kCaptureThisThread);
     try {
-      for (int i = 0; i < count * repeats; ++i) record(first + i % count, i == 0);
+      for (int i = 0, made = 0; i < count * repeats; ++i) made += record(first + i % count, made == 0);
     } catch (...) {
       cu_.attempt("cuStreamEndCapture", recorder_, &recorded);
       throw;
@@ -310,8 +352,10 @@ class Session {
   const Driver cu_;
   std::vector<Call> calls_;
   std::vector<uint64_t> states_, own_states_, staged_states_;
+  std::vector<int64_t> sizes_;
+  std::vector<std::vector<int64_t>> dimensions_;
   std::vector<Handle> kernels_, modules_;
-  std::map<std::tuple<int, int, int>, Handle> graphs_;
+  std::map<std::vector<int64_t>, Handle> graphs_;
   int device_ = 0;
   Handle context_ = nullptr, own_stream_ = nullptr, stream_ = nullptr, recorder_ = nullptr, events_[2] = {};
   uint64_t bases_[STATE] = {};

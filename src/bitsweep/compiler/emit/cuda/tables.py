@@ -1,12 +1,13 @@
 """A GPU's program as C++ tables, with the image of its kernels and its weights beside them."""
 
 import json
+from itertools import starmap
 from pathlib import Path
 
 from bitsweep.program.tables import TYPES_HEADER, Tables, braced
 from bitsweep.program.weights import embedding
 from bitsweep.results.decoder import Decoder
-from bitsweep.results.program import Buffer, Program, Step
+from bitsweep.results.program import Buffer, Entry, Program, Size, Space, Step
 
 ALIGNMENT = 256
 IMAGE = "kernels.fatbin"
@@ -14,14 +15,21 @@ IMAGE = "kernels.fatbin"
 HEADERS = [*map(Path(__file__).with_name, ("decoder-session.h", "session.h")), TYPES_HEADER]
 
 
+def _argument(space: Space, value: Size) -> Buffer:
+    """A kernel takes only addresses and numbers, each of 64 bits."""
+    if isinstance(value, int):
+        return Buffer(space=space, offset=value, shape=(), dtype="uint64")
+    return Buffer(space=space, offset=0, shape=(value,), dtype="uint64")
+
+
+def _ranges(entry: Entry) -> str:
+    return braced(*(f"Range{braced(x.low, x.high, x.usual)}" for x in entry.dimensions))
+
+
 def _add_calls(written: Tables, step: Step) -> None:
     for launch in step.launches:
-        sizes = braced(*launch.grid), braced(*launch.block), launch.shared_bytes
-        # A kernel takes only addresses and numbers, each of 64 bits.
-        arguments = [
-            Buffer(space=space, offset=value, shape=(), dtype="uint64")
-            for space, value in launch.arguments
-        ]
+        sizes = written.position_of(launch.grid), braced(*launch.block), launch.shared_bytes
+        arguments = list(starmap(_argument, launch.arguments))
         overlaps = str(launch.overlaps).lower()
         written.add_call(braced(f'"{launch.kernel}"', *sizes, overlaps), arguments)
 
@@ -30,6 +38,7 @@ def tables(program: Program, decoder: Decoder | None) -> str:
     assert program.cuda
     messages = program.cuda.fault_messages.items()
     faults = braced(*(braced(number, json.dumps(text)) for number, text in messages))
+    ranges = braced(*(f"Ranges{_ranges(entry)}" for entry in program.entries.values()))
     limits = braced()
     if decoder:
         entries = map(program.number_of, ("prefill", "decode"))
@@ -49,6 +58,6 @@ extern const char kImage[] asm(".Lbitsweep_image") __attribute__((visibility("hi
 extern const char* const kWeights asm(".Lbitsweep_pointer") __attribute__((visibility("hidden")));
 
 {Tables(program, _add_calls).source("kWeights")}
-static const Model MODEL = {{PROGRAM, kImage, {faults}}};
+static const Model MODEL = {{PROGRAM, kImage, {faults}, {ranges}}};
 [[maybe_unused]] static const Decoder DECODER = {limits};
 """

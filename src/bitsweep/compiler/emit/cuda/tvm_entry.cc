@@ -105,16 +105,19 @@ void* in_memory(const Session& session, const TVMFFIAny* arguments) {
   }                                                                                                           \
   static void name(const Request& call)
 
-// The entry's number comes before its parameters and its outputs.
+// The entry's number comes before its dynamic dimensions, its parameters and its outputs.
 ENTRY(run) {
   Session& session = session_for(call);
   Staging staging(session);
   const int number = call.arguments[0].v_int64;
   const Entry& entry = ENTRIES[number];
+  std::vector<int64_t> dimensions(MODEL.ranges[number].size());
+  for (size_t i = 0; i < dimensions.size(); ++i) dimensions[i] = call.arguments[1 + i].v_int64;
+  session.resize(number, dimensions.data());
   std::vector<void*> buffers;
   for (int i = 0; i < entry.parameters + entry.outputs; ++i) {
     const Operand& operand = OPERANDS[entry.first_operand + i];
-    const TVMFFIAny& given = call.arguments[1 + i];
+    const TVMFFIAny& given = call.arguments[1 + dimensions.size() + i];
     const bool is_state = i < entry.parameters && operand.space == STATE;
     buffers.push_back(is_state ? staging.on_gpu(operand.offset, given) : data(given));
   }
@@ -137,6 +140,11 @@ ENTRY(use_driver) {
   const std::string path(static_cast<const char*>(data(call.arguments[0])), bytes(call.arguments[0]));
   sessions.clear();
   driver.emplace(path.c_str());
+}
+
+ENTRY(resize) {
+  Session& session = session_for(call);
+  session.resize(call.arguments[0].v_int64, numbers(session, call.arguments[1]).data());
 }
 
 ENTRY(run_launches) {

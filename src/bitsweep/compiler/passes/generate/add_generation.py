@@ -33,12 +33,8 @@ def add_generation(context: Context) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         if not (decoder := context.decoder):
             return module
-        builder, prefill_rows = relax.BlockBuilder(module), context.backend.prefill_rows
-        cached = cached_entries(decoder, prefill_rows)
-        if prefill_rows:
-            bodies = {name: module[name] for name in cached}
-        else:
-            bodies = _specialized(module["main"], decoder, cached)
+        builder, cached = relax.BlockBuilder(module), cached_entries(decoder)
+        bodies = _specialized(module["main"], decoder, cached)
         functions = {
             name: _Writer(builder, context, decoder, body, name in cached).function()
             for name, body in bodies.items()
@@ -143,8 +139,7 @@ class _Writer:
         return with_states(function, given.name) if self._is_cached else function
 
     def _given_positions(self) -> Expr | int:
-        is_fixed = self._context.backend.prefill_rows or self._decoder.sequences == 1
-        return self._decoder.sequences if is_fixed else tirx.Var(_SEQUENCES_AXIS, "int64")
+        return 1 if self._decoder.sequences == 1 else tirx.Var(_SEQUENCES_AXIS, "int64")
 
     def _checked(self, tokens: Var, first: Var) -> list[Var]:
         """Binds the body's tokens and positions. Gives attention's positions and sequences."""

@@ -5,19 +5,21 @@ cores. On a CPU it stays in float32.
 """
 
 from dataclasses import replace
+from math import prod
 
 import tvm
 from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.interface import Backend
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
-from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.graph import Graph, shape_of
 from bitsweep.compiler.ir.kernel import Pool
-from bitsweep.compiler.ir.layout import Layout
+from bitsweep.compiler.ir.layout import NARROW_CHANNELS, Layout
 from bitsweep.compiler.ir.operands import Half
 
 _Change = tuple[Half, bool]
 """The type, and whether the floats are kept too."""
+_MOST_MIRRORED = 2**29
 
 
 def store_halves(backend: Backend) -> tvm.transform.Pass:
@@ -44,8 +46,10 @@ def store_halves(backend: Backend) -> tvm.transform.Pass:
                     [(renamed.get(x, x), changed(x, y)) for x, y in read]
                 )
                 dst = changed(var, call.kernel.dst)
-                # A mirror adds to the count. Dynamic rows, which never have one, keep their shape.
-                shape = value.ty.shape.values if call.kernel.is_open else [dst.count]
+                # A mirror adds to the count: to each row's, if they are dynamic.
+                shape = [dst.count]
+                if call.kernel.is_open:
+                    shape = [value.ty.shape.values[0], dst.image_count]
                 result = tvm.relax.TensorType(shape, dst.dtype)
                 built = replace(call, kernel=replace(call.kernel, dst=dst)).build(result)
             else:
@@ -91,8 +95,19 @@ def _changes(graph: Graph) -> dict[Expr, _Change]:
         return _read_as(graph, var, reader)
 
     for var, value in reversed(graph.calls()):
-        if Pack.match(value) or KernelCall.match(value):
+        pack, call = Pack.match(value), KernelCall.match(value)
+        if written := (pack.layout if pack else call.kernel.dst if call else None):
             halves = [wanted(var, reader) for reader in graph.readers(var)]
             if half := next(filter(None, halves), None):
-                changes[var] = half, set(halves) != {half}
+                keeps_floats = set(halves) != {half}
+                if not keeps_floats or _has_room_for_mirror(graph, var, written):
+                    changes[var] = half, keeps_floats
     return changes
+
+
+def _has_room_for_mirror(graph: Graph, var: Var, layout: Layout) -> bool:
+    """Dynamic rows each have their mirror, and must stay aligned and within 32-bit offsets."""
+    if shape_of(var) is not None:
+        return True
+    largest = prod(graph.ranges.shape(var, "high") or ())
+    return layout.block > NARROW_CHANNELS and largest <= _MOST_MIRRORED

@@ -13,7 +13,8 @@ from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
 from bitsweep.compiler.backends.addressing import flat
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
+from bitsweep.compiler.ir.ranges import form_of, shape_with_variables
 
 _THREADS = 128
 
@@ -23,18 +24,21 @@ def lower_cumulative_sums() -> tvm.transform.Pass:
 
 
 def _lower(graph: Graph, _var: Var, call: Call) -> Expr | None:
-    if op_name(call) != "cumsum" or not (shape := shape_of(call)):
+    if op_name(call) != "cumsum" or not (form := form_of(call)):
         return None
-    given, axis, dtype = call.args[0], int(call.attrs.axis or 0) % len(shape), dtype_of(call)
+    shape = shape_with_variables(form)
+    given = graph.emit(relax.op.reshape(call.args[0], call.ty.shape))
+    axis, dtype = int(call.attrs.axis or 0) % len(shape), dtype_of(call)
     length, stride = shape[axis], prod(shape[axis + 1 :])
     count = prod(shape[:axis]) * stride
+    blocks = (count + _THREADS - 1) // _THREADS
     with V.prim_func() as builder:
-        whole_source = T.arg("source", T.Buffer(shape_of(given), dtype_of(given)))
+        whole_source = T.arg("source", T.Buffer(shape, dtype_of(given)))
         whole_out = T.arg("out", T.Buffer(shape, dtype))
         with V.body():
             source, out = flat(whole_source, shape, dtype_of(given)), flat(whole_out, shape, dtype)
             with (
-                T.thread_binding(0, -(-count // _THREADS), thread="blockIdx.x") as block,
+                T.thread_binding(0, blocks, thread="blockIdx.x") as block,
                 T.thread_binding(0, _THREADS, thread="threadIdx.x") as thread,
                 V.when((own := block * _THREADS + thread) < count),
             ):

@@ -6,8 +6,9 @@ from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.guards import gpu_guard
 from bitsweep.compiler.context import Context
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
 from bitsweep.compiler.ir.guards import FAULT_WORDS, message_of
+from bitsweep.compiler.ir.ranges import form_of
 from bitsweep.results.compilation import Work
 
 
@@ -31,11 +32,11 @@ def _for_gpu(module: tvm.IRModule) -> tvm.IRModule:
 
     def lower(graph: Graph, _var: Var, call: Call) -> Expr | None:
         message = message_of(module[call.args[0]]) if op_name(call) == "call_tir" else None
-        if not message or (shape := shape_of(call)) is None:
+        if not message or (form := form_of(call)) is None:
             return None
         values, bounds = call.args[1].fields
         number = numbers.setdefault(message, len(numbers) + 1)
-        function = gpu_guard(shape, dtype_of(values), message, number)
+        function = gpu_guard(form, dtype_of(values), message, number)
         guard = graph.builder.add_func(function.without_attr("global_symbol"), "guard_")
         results = [call.ty, relax.TensorType([FAULT_WORDS], "int64")]
         return graph.emit(relax.call_tir(guard, [values, bounds], results))[0]

@@ -14,6 +14,9 @@ from bitsweep.results.model import SizeRange
 
 def check_sizes(context: Context) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        if not context.backend.kernels_can_fail:
+            # Its runtime checks the sizes, before it launches anything.
+            return module
         builder = relax.BlockBuilder(module)
         for name, function in module.functions_items():
             if not isinstance(function, relax.Function):

@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 2**30
 def fuse_attention(backend: Backend) -> tvm.transform.Pass:
     def fuse(graph: Graph, _var: Var, call: Call) -> Expr | None:
         if found := Attention.match(call):
-            return _arranged(graph, *found, backend.fuses_attention)
+            return _arranged(graph, *found, True)
         if op_name(call) == "permute_dims":
             return _cancelled(graph, call)
         return _recognized(graph, call) if backend.fuses_attention else None

@@ -44,7 +44,7 @@ BITSWEEP_INLINE void batched_matmul(const K& k) {
   float sums[2 * kAcross][4] = {};
   wait_for_earlier_kernels();
   copy(0);
-  Dst::fill_halo(k.out);
+  Dst::fill_halo(k.out, k.images);
   for (int stage = 0; stage * depth < K::inner; ++stage) {
     wait_for_copies<0>();
     __syncthreads();

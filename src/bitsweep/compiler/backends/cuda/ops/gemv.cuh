@@ -69,6 +69,6 @@ BITSWEEP_INLINE void gemv(const K& k) {
     });
     write(k, value, first, {0, 0, 0});
   }
-  K::Dst::fill_halo(k.out);
+  K::Dst::fill_halo(k.out, k.images);
 }
 }  // namespace bs

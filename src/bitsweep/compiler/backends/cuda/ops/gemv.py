@@ -30,7 +30,7 @@ class Gemv(CudaAlgorithm[Conv, Warps]):
         src = kernel.src
         is_dense = kernel.op.groups == 1
         is_one_row = kernel.window == Window() and src.pixels == 1 and not src.has_halo
-        if not (is_dense and is_one_row and src.block > NARROW_CHANNELS):
+        if kernel.is_open or not (is_dense and is_one_row and src.block > NARROW_CHANNELS):
             return
         stored = Weights(kernel)
         if src.block * np.dtype(stored.source_type).itemsize >= 16:

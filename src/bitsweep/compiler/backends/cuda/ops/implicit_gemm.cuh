@@ -44,7 +44,7 @@ struct ImplicitGemm {
   static constexpr int run = ceiling(run_bytes, 16), chunks = Src::blocks * Win::height * run;
   static constexpr int stages = ceiling(chunks, 2 * kSteps);
   static constexpr int alignment =
-      16 | pixel_bytes * (Win::column_gap > 1 ? 1 : Win::across | Src::pitch | (Src::left - Win::left));
+      16 | Src::stride % 16 * int{sizeof(T)} | pixel_bytes * (Win::column_gap > 1 ? 1 : Win::across | Src::pitch | (Src::left - Win::left));
   static constexpr int piece = alignment & -alignment;
   static constexpr int own_rows = rows / 16 * kSteps / warps;
 
@@ -65,7 +65,8 @@ struct ImplicitGemm {
 
   // Rows and channels past the end repeat the last.
   BITSWEEP_INLINE Pixel pixel(int row) const {
-    return Dst::pixel(Dst::pixels % rows ? least(first_row + row, Dst::pixels - 1) : first_row + row);
+    constexpr bool may_pass_end = Dst::is_dynamic || Dst::images * Dst::area % rows;
+    return Dst::pixel(may_pass_end ? least(first_row + row, k.images * Dst::area - 1) : first_row + row);
   }
   template <int kLast>
   BITSWEEP_INLINE int channel(int column) const {
@@ -248,7 +249,7 @@ struct ImplicitGemm {
     for (int quad = 0; quad < quads; ++quad) {
       k.prefetch_operands(read_channel(quad), quad_pixel(quad));
     }
-    Dst::fill_halo(k.out);
+    Dst::fill_halo(k.out, k.images);
     pin_sums();
 
     _Pragma("unroll 1")

@@ -9,6 +9,7 @@ from tvm.ir import Call
 from bitsweep.compiler.backends.algorithm import Constants, KernelData, Multiplier, Ranked
 from bitsweep.compiler.backends.cuda.algorithm import CudaAlgorithm
 from bitsweep.compiler.backends.cuda.gpu import Gpu
+from bitsweep.compiler.backends.cuda.ops.gemv import Gemv
 from bitsweep.compiler.backends.cuda.ops.weights import (
     FRAGMENT,
     STEP_BYTES,
@@ -23,6 +24,7 @@ from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph, sizes_of
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.launch import CudaKernel
+from bitsweep.program.sizes import divided_up, product_of
 
 TEMPLATE = "implicit_gemm.cuh"
 _CORES = {"gemm": "bs::kScalar", "mma": "bs::kWarp", "wgmma": "bs::kWarpgroup"}
@@ -89,9 +91,12 @@ class _Tiling:
     gpu: Gpu
 
     @property
+    def panels(self) -> int:
+        return -(-Weights(self.kernel).outputs // self.choice.columns)
+
+    @property
     def count(self) -> int:
-        panels = -(-Weights(self.kernel).outputs // self.choice.columns)
-        return -(-self.kernel.dst.pixels // self.choice.rows) * panels
+        return -(-self.kernel.dst.pixels // self.choice.rows) * self.panels
 
     @property
     def stage_bytes(self) -> int:
@@ -201,6 +206,9 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
     def constants(self, kernel: Kernel[Conv], choice: GemmChoice, data: KernelData) -> Constants:
         return arranged_weights(kernel, data)
 
+    def for_one_row(self) -> Gemv:
+        return Gemv("GEMV", self.machine, self.threads, self.block)
+
     def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: GemmChoice) -> None:
         tiling, stored = _Tiling(kernel, choice, self.machine), Weights(kernel)
         warps = choice.warps_down, choice.warps_across
@@ -208,10 +216,11 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
         sizes = *warps, *fragments, stored.steps_in_stage, choice.stages
         template = f"bs::ImplicitGemm<{listed('K', _CORES[choice.algorithm], *sizes)}>"
         is_wgmma = choice.algorithm == "wgmma"
+        pixels = product_of(writer.batch.size, kernel.dst.height * kernel.dst.width)
         launched = CudaKernel(
             (),
             f"{template}{{k}}.run_tile();",
-            tiling.count,
+            product_of(divided_up(pixels, choice.rows), tiling.panels),
             choice.threads,
             tiling.shared_bytes,
             tiling.together,

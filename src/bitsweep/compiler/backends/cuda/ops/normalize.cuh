@@ -10,8 +10,8 @@ BITSWEEP_INLINE void normalize(const K& k, float epsilon) {
   const int first = threadIdx.x % kLanes * 4;
   if (first < Src::padded) k.prefetch_parameters(first);
   wait_for_earlier_kernels();
-  K::Dst::fill_halo(k.out);
-  if (index >= Src::pixels) return;
+  K::Dst::fill_halo(k.out, k.images);
+  if (index >= k.images * Src::area) return;
   const Pixel at = Src::pixel(index);
   auto reduce = [&](float total, auto combine, auto term) {
     _Pragma("unroll 4")
@@ -48,10 +48,10 @@ BITSWEEP_INLINE void normalize(const K& k, float epsilon) {
 template <class K, int kSize, int kSpan, int kThreads>
 BITSWEEP_INLINE void group_norm(const K& k, float epsilon) {
   using Src = typename K::Src;
-  constexpr int area = Src::height * Src::width, spans = ceiling(Src::padded, kSpan);
+  constexpr int area = Src::area, spans = ceiling(Src::padded, kSpan);
   const int image = blockIdx.x / spans, first = blockIdx.x % spans * kSpan;
   wait_for_earlier_kernels();
-  K::Dst::fill_halo(k.out);
+  K::Dst::fill_halo(k.out, k.images);
   float means[kSpan / kSize] = {}, gains[kSpan / kSize] = {};
   BITSWEEP_UNROLL
   for (int group = 0; group < kSpan / kSize; ++group) {

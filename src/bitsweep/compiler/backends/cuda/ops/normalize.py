@@ -11,6 +11,7 @@ from bitsweep.compiler.backends.operators.group_norm import GroupNorm
 from bitsweep.compiler.backends.operators.normalize import Normalize
 from bitsweep.compiler.ir.kernel import Choice, Kernel
 from bitsweep.compiler.ir.launch import CudaKernel
+from bitsweep.program.sizes import divided_up, product_of
 
 TEMPLATE = "normalize.cuh"
 _FUNCTIONS = {"softmax": "bs::kSoftmax", "layer_norm": "bs::kLayerNorm", "rms_norm": "bs::kRmsNorm"}
@@ -29,12 +30,14 @@ class Normalization(CudaAlgorithm[Normalize, Warps]):
         yield 1, Warps(self.name, 1)
         yield 0 if is_wide and are_few else 2, Warps(self.name, _WARPS)
 
+    def for_one_row(self) -> "Normalization":
+        return self
+
     def emit(self, writer: CudaWriter, kernel: Kernel[Normalize], choice: Warps) -> None:
         arguments = listed("K", _FUNCTIONS[kernel.op.function], 32 * choice.warps)
         body = f"bs::normalize<{arguments}>(k, {kernel.op.epsilon}f);"
-        writer.launch(
-            CudaKernel((), body, -(-kernel.src.pixels * choice.warps // _WARPS), 32 * _WARPS)
-        )
+        warps = product_of(writer.batch.size, kernel.src.height * kernel.src.width * choice.warps)
+        writer.launch(CudaKernel((), body, divided_up(warps, _WARPS), 32 * _WARPS))
 
 
 class GroupNormalization(FixedAlgorithm[GroupNorm]):
@@ -47,5 +50,5 @@ class GroupNormalization(FixedAlgorithm[GroupNorm]):
         body = (
             f"bs::group_norm<{listed('K', size, span, _GROUP_THREADS)}>(k, {kernel.op.epsilon}f);"
         )
-        blocks = src.batch * -(-src.blocks * src.block // span)
+        blocks = product_of(writer.batch.size, -(-src.blocks * src.block // span))
         writer.launch(CudaKernel((), body, blocks, _GROUP_THREADS))

@@ -4,11 +4,11 @@ template <class Plain>
 constexpr int kRaise = std::is_integral<Plain>::value && std::is_signed<Plain>::value ? 1 << (8 * sizeof(Plain) - 1) : 0;
 
 template <class Dst, class Plain>
-BITSWEEP_INLINE void pack(const Plain* plain, typename Dst::Element* out, float scale = 1, float zero = 0) {
+BITSWEEP_INLINE void pack(const Plain* plain, typename Dst::Element* out, int images, float scale = 1, float zero = 0) {
   using T = typename Dst::Element;
-  const Place own = place_of<Dst>(blockIdx.x * blockDim.x + threadIdx.x);
+  const Place own = place_of<Dst>(blockIdx.x * blockDim.x + threadIdx.x, images);
   wait_for_earlier_kernels();
-  Dst::fill_halo(out);
+  Dst::fill_halo(out, images);
   if (!own.exists) return;
   const Quad values = each([&](int i) {
     const int plane = own.pixel.image * Dst::channels + own.channel + i;
@@ -22,11 +22,11 @@ BITSWEEP_INLINE void pack(const Plain* plain, typename Dst::Element* out, float 
 }
 
 template <class Src, class Plain>
-BITSWEEP_INLINE void unpack(const typename Src::Element* source, Plain* plain) {
-  constexpr unsigned area = Src::height * Src::width;
+BITSWEEP_INLINE void unpack(const typename Src::Element* source, Plain* plain, int images) {
+  constexpr unsigned area = Src::area;
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x, plane = index / area;
   wait_for_earlier_kernels();
-  if (plane >= Src::images * Src::channels) return;
+  if (plane >= images * Src::channels) return;
   const Pixel at = {int(plane / Src::channels), int(index % area / Src::width), int(index % Src::width)};
   plain[index] = Plain(source[Src::offset(plane % Src::channels, at)] - kRaise<Plain>);
 }

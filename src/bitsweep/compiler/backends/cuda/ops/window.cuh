@@ -4,22 +4,22 @@ struct Place { int channel; Pixel pixel; bool exists; };
 
 // Of the index-th strip of kPixels in a row. The last strip is moved back to fit.
 template <class Dst, int kPixels = 1>
-BITSWEEP_INLINE Place place_of(unsigned index) {
+BITSWEEP_INLINE Place place_of(unsigned index, int images) {
   constexpr unsigned quads = Dst::block / 4, strips = ceiling(Dst::width, kPixels);
   const unsigned row = index / quads / strips, plane = row / Dst::height;
   const int x = least(index / quads % strips * kPixels, Dst::width - kPixels);
   return {int(plane % Dst::blocks * Dst::block + index % quads * 4),
           {int(plane / Dst::blocks), int(row % Dst::height), x},
-          plane < Dst::images * Dst::blocks};
+          plane < images * Dst::blocks};
 }
 
 // The weights are [tap][channel], as floats or as 32-bit integers.
 template <class K, int kPixels>
 BITSWEEP_INLINE void depthwise(const K& k) {
   using Win = typename K::Win;
-  const Place own = place_of<typename K::Dst, kPixels>(blockIdx.x * blockDim.x + threadIdx.x);
+  const Place own = place_of<typename K::Dst, kPixels>(blockIdx.x * blockDim.x + threadIdx.x, k.images);
   wait_for_earlier_kernels();
-  K::Dst::fill_halo(k.out);
+  K::Dst::fill_halo(k.out, k.images);
   if (!own.exists) return;
   Sum<K> sums[kPixels][4];
   BITSWEEP_UNROLL
@@ -60,9 +60,9 @@ BITSWEEP_INLINE void pool(const K& k) {
   using Win = typename K::Win;
   using Combine = std::conditional_t<kMean, Plus, Larger>;
   constexpr int lanes = kShared ? 32 : 1;
-  const Place own = place_of<typename K::Dst>((blockIdx.x * blockDim.x + threadIdx.x) / lanes);
+  const Place own = place_of<typename K::Dst>((blockIdx.x * blockDim.x + threadIdx.x) / lanes, k.images);
   wait_for_earlier_kernels();
-  K::Dst::fill_halo(k.out);
+  K::Dst::fill_halo(k.out, k.images);
   if (!own.exists) return;
   Quad total = all(kMean ? 0 : minus_infinity());
   float count = 0;

@@ -13,6 +13,8 @@ from bitsweep.compiler.backends.patterns import POOLING
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Pool
 from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.layout import NO_MARGINS, Layout
+from bitsweep.program.sizes import divided_up, product_of
+from bitsweep.results.program import Size
 
 TEMPLATE = "window.cuh"
 _THREADS = 256
@@ -22,12 +24,13 @@ _LARGE_WINDOW = 64
 
 
 def strips(layout: Layout, pixels: int = 1) -> int:
+    """In one image."""
     quads = layout.blocks * layout.block // QUAD
-    return layout.batch * quads * layout.height * -(-layout.width // pixels)
+    return quads * layout.height * -(-layout.width // pixels)
 
 
-def one_thread_each(body: str, count: int) -> CudaKernel:
-    return CudaKernel((), body, -(-count // _THREADS), _THREADS)
+def one_thread_each(body: str, count: Size) -> CudaKernel:
+    return CudaKernel((), body, divided_up(count, _THREADS), _THREADS)
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,8 @@ class Depthwise(CudaAlgorithm[Conv, Strip]):
         """A longer strip reads less, and leaves fewer threads."""
         for pixels in (1, 2, 4) if kernel.is_depthwise else ():
             if pixels <= kernel.dst.width:
-                threads = max(
-                    strips(kernel.dst, pixels), _BUSY_THREADS * self.machine.multiprocessors
-                )
+                count = kernel.dst.batch * strips(kernel.dst, pixels)
+                threads = max(count, _BUSY_THREADS * self.machine.multiprocessors)
                 yield threads * (pixels + 1), Strip(self.name, pixels)
 
     def constants(self, kernel: Kernel[Conv], choice: Strip, data: KernelData) -> Constants:
@@ -67,7 +69,8 @@ class Depthwise(CudaAlgorithm[Conv, Strip]):
 
     def emit(self, writer: CudaWriter, kernel: Kernel[Conv], choice: Strip) -> None:
         body = f"bs::depthwise<K, {choice.pixels}>(k);"
-        writer.launch(one_thread_each(body, strips(kernel.dst, choice.pixels)))
+        count = product_of(writer.batch.size, strips(kernel.dst, choice.pixels))
+        writer.launch(one_thread_each(body, count))
 
 
 class Pooling(FixedAlgorithm[Pool]):
@@ -80,4 +83,5 @@ class Pooling(FixedAlgorithm[Pool]):
         bounds = -top, -left, src.height + bottom, src.width + right
         is_shared = pool.window.taps >= _LARGE_WINDOW
         body = f"bs::pool<{listed('K', pool.reduction == 'mean', is_shared, *bounds)}>(k);"
-        writer.launch(one_thread_each(body, strips(kernel.dst) * (32 if is_shared else 1)))
+        count = product_of(writer.batch.size, strips(kernel.dst) * (32 if is_shared else 1))
+        writer.launch(one_thread_each(body, count))
