@@ -10,3 +10,4 @@ activations:
 smoothing: 0.5
 float_below_db: 20
 embeddings: true
+attention: true

@@ -8,6 +8,8 @@ import numpy as np
 ACTIVATION_BLOCK, LARGEST_STEP, SMALLEST_BLOCK_SCALE = 32, 127, 2.0**-100
 """Activations that are rounded at run time: so many share a scale, by which the largest takes so
 many steps. The smallest scale is for a block of zeros."""
+BYTE_MIDDLE, PROBABILITY_STEPS = 128, 255
+"""Attention in integers: the zero point of its sources, and each query's largest probability."""
 
 
 @dataclass(frozen=True)

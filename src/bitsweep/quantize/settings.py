@@ -128,6 +128,7 @@ class Precision(Settings):
     `layers` holds other precisions, by patterns over the names in layers.csv. A rounding that
     alone brings the outputs under `float_below_db`, and is far worse than the others, is left out.
     A `full_table` traces every rounding alone, where most would be estimated from shared runs.
+    With `attention`, its products are rounded too where its projections read 8-bit integers.
     """
 
     weights: Weights | None = None
@@ -135,6 +136,7 @@ class Precision(Settings):
     first_and_last_bits: Literal[8, 16] | None = None
     equalize: bool = False
     embeddings: bool = False
+    attention: bool = False
     smoothing: Annotated[float, BeforeValidator(not_boolean), Field(ge=0, le=1)] | None = None
     mixed: Mixed | None = None
     source: bool = False

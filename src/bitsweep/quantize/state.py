@@ -32,6 +32,7 @@ from bitsweep.quantize.methods.table import METHODS
 from bitsweep.quantize.methods.weights import QuantizedWeights, quantize_matrix, row_slices
 from bitsweep.quantize.parallel import in_parallel
 from bitsweep.quantize.qdq.insert import LARGEST_BIAS, QuantizedLayer, insert_qdq
+from bitsweep.quantize.qdq.probabilities import round_probabilities
 from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.quantize.transforms.shortcuts import with_own_shortcuts
@@ -48,9 +49,11 @@ class QuantizedParameters:
     layers: dict[str, QuantizedLayer]
     activations: dict[str, Quantization]
     tables: dict[str, QuantizedWeights]
+    probabilities: Sequence[str] = ()
 
     def applied_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
         model = insert_qdq(model, self.layers, self.activations)
+        model = round_probabilities(model, self.probabilities) if self.probabilities else model
         return quantize_embeddings(model, self.tables) if self.tables else model
 
 
@@ -85,7 +88,7 @@ class QuantizerState:
         model = self.model
         self.placement = Placement()
         if any(used.has_integer_activations for used in precision.used):
-            self.placement = place_tensors(model.graph, self.layers)
+            self.placement = place_tensors(model.graph, self.layers, precision.attention)
         self._range_of = self.placement.ranges
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -137,7 +140,8 @@ class QuantizerState:
         if mixed and mixed.aim == "size":
             bits = min(mixed.widths)
         statistics = self._calibration.tensors
-        return choose_channel_scales(self.model, self.layers, self.placement, bits, statistics)
+        placement = place_tensors(self.model.graph, self.layers, with_attention=False)
+        return choose_channel_scales(self.model, self.layers, placement, bits, statistics)
 
     def configs(self, wanted: BitConfig | None = None) -> dict[str, BitConfig]:
         """The precision's own, or `wanted`, in all but the first and last layers."""
@@ -163,7 +167,9 @@ class QuantizerState:
             # A tied table is rounded as its layer is, so that it is stored once.
             tied = layers.get(self._tied.get(name, ""))
             tables[name] = tied.weights if tied else self.quantized_table(node.input[0], config)
-        return QuantizedParameters(layers, self.activations(configs), tables)
+        activations, blocks = self.activations(configs), self.placement.attention
+        probabilities = [x.probabilities for x in blocks if x.tensors[0] in activations]
+        return QuantizedParameters(layers, activations, tables, probabilities)
 
     def written(self, parameters: QuantizedParameters) -> onnx.ModelProto:
         return self._serializable(parameters.applied_to(self.model), "quantized")
@@ -241,6 +247,10 @@ class QuantizerState:
             if bits and not self._calibration.tensors[shared].is_mask:
                 least = 0 if shared in self._multiplied else _BYTE
                 found[name] = self.quantization(name, max(bits, least), widest.pattern)
+        for block in self.placement.attention:
+            rounded = [found.pop(name) for name in block.tensors if name in found]
+            if [quantization.bits for quantization in rounded] == [_BYTE] * len(block.tensors):
+                found |= block.quantizations(self._calibration.tensors)
         return found
 
     def source_quantization(self, layer: Layer, config: BitConfig) -> Quantization | None:

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from bitsweep.compiler.ir.calls import KernelCall
-from bitsweep.compiler.ir.graph import Graph
+from bitsweep.compiler.ir.graph import Graph, dtype_of
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel
 from bitsweep.compiler.ir.layout import Layout
 from bitsweep.compiler.ir.operands import LARGEST_SMALL
@@ -56,7 +56,12 @@ class GeneratorTask(TuningTask):
                 self._call.kernel.shapes,
                 list(map(int, self._call.result.shape.values)),
             )
-            sources = [rng.standard_normal(shape, np.float32) for shape in shapes]
+            sources = [
+                rng.integers(0, 256, shape, np.uint8)
+                if dtype_of(source) == "uint8"
+                else rng.standard_normal(shape, np.float32)
+                for shape, source in zip(shapes, self._call.inputs, strict=True)
+            ]
             return sources, [np.full(result, _UNWRITTEN, np.float32)]
         kernel = self._call.kernel
         if kernel.is_open:

@@ -45,3 +45,19 @@ def test_shares_that_are_needed_elsewhere_are_kept():
     compiled = Compiled(model)
     assert not compiled.count("attention in tiles")
     np.testing.assert_allclose(compiled(x), reference(model, x), atol=2e-5)
+
+
+def test_a_mask_for_each_window_is_added_in_the_kernel():
+    rng, g = np.random.default_rng(0), Builder()
+    images, windows, heads, tokens = 2, 3, 2, 19
+    x = rng.standard_normal((images * windows, heads, tokens, 8), np.float32)
+    given, square = g.input(x.shape), [heads, tokens, tokens]
+    scores = g("MatMul", given, g("Transpose", given, perm=[0, 1, 3, 2]))
+    scores = g("Add", scores, rng.normal(size=square))
+    parted = g("Reshape", scores, g.constant([-1, windows, *square], "int64"))
+    masked = g("Add", parted, -100 * (rng.random((1, windows, 1, tokens, tokens)) < 0.4))
+    shares = g("Softmax", g("Reshape", masked, g.constant([-1, *square], "int64")))
+    model = g.model(g("MatMul", shares, given))
+    compiled = Compiled(model)
+    assert compiled.count("attention in tiles") == 1
+    np.testing.assert_allclose(compiled(x), reference(model, x)[0], atol=1e-4)

@@ -13,11 +13,15 @@ class Attention(PlainOperator):
     """It takes queries, keys and values as [batch][token][column], where the heads lie side by
     side from each one's entry of `columns`, and gives its result in the same form.
 
-    Then come, if it `has_mask`, what is added to the scores as [batch][head][query][key], with 1
-    for an axis that repeats; and, if it `rotates`, rotary embedding's cosines and sines as
-    [token][size]. If it `is_causal`, a query sees the keys up to its own, or the last `window`
-    of those. Scores are held within `softcap`, unless that is 0. With `is_safe`, a query whose
-    keys are all masked gives zeros.
+    Then come so many `masks`, which are added to the scores as [batch][head][query][key], with 1
+    for an axis that repeats, and a batch that may be a divisor of the queries'; and, if it
+    `rotates`, rotary embedding's cosines and sines as [token][size]. If it `is_causal`, a query
+    sees the keys up to its own, or the last `window` of those. Scores are held within `softcap`,
+    unless that is 0. With `is_safe`, a query whose keys are all masked gives zeros.
+
+    If it `rounds_probabilities`, a query's largest takes `PROBABILITY_STEPS`, and the others whole
+    such steps. If it `reads_bytes`, the first three are unsigned with the zero point `BYTE_MIDDLE`,
+    and a last one holds the values' scales and then that of the scores.
 
     A decoder's has the `layer` of the cache. Its kernel may then also take the tokens' positions
     as [batch][token], which count up by one; each batch row's sequence; the layer; and the cache.
@@ -32,7 +36,7 @@ class Attention(PlainOperator):
     value_size: int
     scale: float
     columns: tuple[int, int, int] = (0, 0, 0)
-    has_mask: bool = False
+    masks: int = 0
     rotates: bool = False
     is_causal: bool = False
     window: int = 0
@@ -40,6 +44,8 @@ class Attention(PlainOperator):
     is_safe: bool = False
     layer: int | None = None
     is_arranged: bool = True
+    rounds_probabilities: bool = False
+    reads_bytes: bool = False
 
     def description(self) -> Description:
         label, reason = f"attention_{self.heads}x{self.size}", "two products around a softmax"
@@ -48,7 +54,8 @@ class Attention(PlainOperator):
         return Description(label, "this attention", "attention in tiles", reason)
 
     def activation_bytes(self, shapes: Shapes) -> int:
-        return 16 * prod(shapes[0][:2]) * self.key_heads * self.size
+        source_bytes = 1 if self.reads_bytes else 4
+        return (3 * source_bytes + 4) * prod(shapes[0][:2]) * self.key_heads * self.size
 
     def multiply_adds(self, shapes: Shapes) -> int:
         (batch, queries), keys = shapes[0][:2], shapes[1][1]

@@ -28,7 +28,7 @@ class Description(NamedTuple):
 
 
 class PlainOperator(ABC):
-    """A subclass is a frozen dataclass. Its calls take float32 sources, and then its weights."""
+    """A subclass is a frozen dataclass. Its calls take their sources, and then its weights."""
 
     weight_tensors: ClassVar[int] = 0
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from bitsweep.quantize.activations.attention import AttentionBlock, find_attention
 from bitsweep.quantize.layers import Layer
 
 KEEP_VALUES = ("MaxPool", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
@@ -33,14 +34,18 @@ class Placement:
     """By each activation to quantize: the tensor whose range it takes, and the layers that own it.
 
     A tensor belongs to the layers that multiply it. If there are none, it belongs to those that it
-    is pooled or joined for, and to the convolution that it is added to.
+    is pooled or joined for, and to the convolution that it is added to. Those of the blocks of
+    `attention` belong to the layers that write them.
     """
 
     ranges: dict[str, str] = field(default_factory=dict)
     owners: dict[str, set[str]] = field(default_factory=dict)
+    attention: Sequence[AttentionBlock] = ()
 
 
-def place_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
+def place_tensors(
+    graph: onnx.GraphProto, layers: Sequence[Layer], with_attention: bool = True
+) -> Placement:
     """The tensors that are stored between integer kernels.
 
     Values that exist only inside one, such as a convolution's sum before its residual add and
@@ -84,7 +89,11 @@ def place_tensors(graph: onnx.GraphProto, layers: Sequence[Layer]) -> Placement:
             ranges.setdefault(name, name)
             served[name] |= serving
     ranges = {name: source for name, source in ranges.items() if name not in constants}
-    return Placement(ranges, {name: owners(source) for name, source in ranges.items()})
+    found = find_attention(graph, layers) if with_attention else []
+    blocks = [block for block in found if ranges.keys().isdisjoint(block.tensors)]
+    for layer in (layer for block in blocks for layer in block.projections):
+        ranges[layer.output], served[layer.output] = layer.output, {layer.name}
+    return Placement(ranges, {name: owners(source) for name, source in ranges.items()}, blocks)
 
 
 def channel_axes(placement: Placement, layers: Sequence[Layer]) -> dict[str, int | None]:
@@ -93,6 +102,7 @@ def channel_axes(placement: Placement, layers: Sequence[Layer]) -> dict[str, int
     multiplied: dict[str, set[int | None]] = defaultdict(set)
     for layer in layers:
         multiplied[layer.source].add(layer.channel_axis)
+    multiplied.update((name, {-1}) for block in placement.attention for name in block.tensors)
 
     def axis(name: str) -> int | None:
         if axes := multiplied.get(name):

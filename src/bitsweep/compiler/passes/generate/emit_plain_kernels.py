@@ -50,9 +50,10 @@ def add_plain_kernel(
         algorithm=choice.title,
         reason=described.reason,
     )
+    is_integer = multiplier.kind == "int8"
     context.implementations.append(
         Implementation(
-            kernel.label, how, described.reason, count, False, multiplier.kind, added.name_hint
+            kernel.label, how, described.reason, count, is_integer, multiplier.kind, added.name_hint
         )
     )
     context.keys.setdefault(added.name_hint, []).append(call.key)

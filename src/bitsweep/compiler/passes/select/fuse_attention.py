@@ -11,9 +11,10 @@ from tvm.ir import Call, Expr, Var
 from bitsweep.compiler.backends.interface import Backend
 from bitsweep.compiler.ir.attention import Attention
 from bitsweep.compiler.ir.constants import is_constant, scalar
-from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass
+from bitsweep.compiler.ir.graph import Graph, dtype_of, op_name, rewriting_pass, shape_of
 from bitsweep.compiler.ir.moves import is_move, moved, slices_of
 from bitsweep.compiler.ir.ranges import form_of, items_in
+from bitsweep.compiler.passes.select.integer_attention import on_bytes, unrounded_probabilities
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 _MOST_ELEMENTS = 2**30
@@ -66,28 +67,35 @@ def _unscaled(graph: Graph, expr: Expr) -> tuple[Expr, float]:
     return expr, 1.0
 
 
-def _softmax_behind(graph: Graph, shares: Expr) -> tuple[Call | None, bool]:
-    """And whether its NaN become zeros, which is how torch writes a row that is all masked."""
+def _before_zeroing(graph: Graph, shares: Expr) -> Expr | None:
+    """The tensor whose NaN become zeros, which is how torch writes a row that is all masked."""
     if (where := _only(graph, shares, "where")) is None:
-        return _only(graph, shares, "nn.softmax"), False
+        return None
     condition, zero, inner = where.args
-    test, softmax = _only(graph, condition, "isnan"), graph.value(inner)
+    test = _only(graph, condition, "isnan")
     is_safe = test is not None and test.args[0].same_as(inner) and scalar(graph, zero) == 0
-    is_own = len(graph.readers(inner)) == 2 and op_name(softmax) == "nn.softmax"
-    return softmax if is_safe and is_own else None, True
+    return inner if is_safe else None
+
+
+def _softmax_behind(graph: Graph, shares: Expr) -> tuple[Call | None, bool, bool]:
+    """And whether it is safe, and whether its probabilities are rounded."""
+    unsafe = _before_zeroing(graph, shares)
+    shares = shares if unsafe is None else unsafe
+    if not (graph.has_one_reader(shares) if unsafe is None else len(graph.readers(shares)) == 2):
+        return None, False, False
+    exact = unrounded_probabilities(graph, shares)
+    softmax = graph.value(shares if exact is None else exact)
+    found = softmax if op_name(softmax) == "nn.softmax" else None
+    return found, unsafe is not None, exact is not None
 
 
 def _recognized(graph: Graph, call: Call) -> Expr | None:
     if op_name(call) != "matmul" or dtype_of(call) != "float32" or call.ty.ndim not in (3, 4):
         return None
-    softmax, is_safe = _softmax_behind(graph, call.args[0])
+    softmax, is_safe, is_rounded = _softmax_behind(graph, call.args[0])
     if softmax is None or softmax.attrs.axis not in (-1, call.ty.ndim - 1):
         return None
-    scores, masks = softmax.args[0], list[Expr]()
-    while (added := _only(graph, scores, "add")) is not None:
-        if form_of(added.args[0]) != form_of(added):
-            return None
-        scores, masks = added.args[0], [*masks, added.args[1]]
+    scores, masks = _unmasked(graph, softmax.args[0])
     scores, scale = _unscaled(graph, scores)
     if (first := _only(graph, scores, "matmul")) is None:
         return None
@@ -112,24 +120,51 @@ def _recognized(graph: Graph, call: Call) -> Expr | None:
     attention = Attention(
         int(heads), int(heads), int(size), forms[2][-1], scale * a * b, is_safe=is_safe
     )
-    if masks:
-        tensors.append(_mask(graph, masks, call.ty.ndim, axis, tensors[1].ty.shape.values[2]))
-    fused = graph.emit(_arranged(graph, replace(attention, has_mask=bool(masks)), tensors, True))
+    keys = tensors[1].ty.shape.values[2]
+    tensors += (_mask(graph, mask, call.ty.ndim, axis, keys) for mask in masks)
+    attention = replace(attention, masks=len(masks), rounds_probabilities=is_rounded)
+    fused = graph.emit(on_bytes(graph, _arranged(graph, attention, tensors, True)))
     parted = graph.emit(relax.op.reshape(fused, [batch, tokens, heads, attention.value_size]))
     result = relax.op.permute_dims(parted, _SWAP_HEADS_AND_TOKENS)
     return result if axis is None else relax.op.squeeze(graph.emit(result), axis)
 
 
-def _mask(graph: Graph, masks: list[Expr], rank: int, axis: int | None, keys: Expr) -> Expr:
-    total, *others = reversed(masks)
-    for other in others:
-        total = graph.emit(relax.op.add(total, other))
-    sizes = [*[1] * rank, *total.ty.shape.values][-rank:]
+def _unmasked(graph: Graph, scores: Expr) -> tuple[Expr, list[Expr]]:
+    """The scores, and what is added to them in its order."""
+    added = _only(graph, scores, "add")
+    if added is not None and form_of(added.args[0]) == form_of(added):
+        inner, mask = added.args
+    elif by_windows := _masked_by_windows(graph, scores):
+        inner, mask = by_windows
+    else:
+        return scores, []
+    inner, masks = _unmasked(graph, inner)
+    return inner, [*masks, mask]
+
+
+def _masked_by_windows(graph: Graph, scores: Expr) -> tuple[Expr, Expr] | None:
+    """Where the batch is parted into images and their windows, to add a mask for each window."""
+    joined = _only(graph, scores, "reshape")
+    added = None if joined is None else _only(graph, joined.args[0], "add")
+    parted = None if added is None else _only(graph, added.args[0], "reshape")
+    if added is None or parted is None:
+        return None
+    inner, mask = parted.args[0], added.args[1]
+    form, parts, shape = form_of(scores) or (), form_of(parted) or (), shape_of(mask) or ()
+    if len(form) != 4 or form != form_of(inner) or parts != form_of(added) or parts[2:] != form[1:]:
+        return None
+    if len(shape) < 4 or prod(shape[:-4]) != 1:
+        return None
+    return inner, graph.emit(relax.op.reshape(mask, shape[-4:]))
+
+
+def _mask(graph: Graph, mask: Expr, rank: int, axis: int | None, keys: Expr) -> Expr:
+    sizes = [*[1] * rank, *mask.ty.shape.values][-rank:]
     if axis is not None:
         sizes.insert(axis, 1)
-    total = graph.emit(relax.op.reshape(total, sizes))
-    is_repeated = (form_of(total) or ())[-1] == 1
-    return graph.emit(relax.op.broadcast_to(total, [*sizes[:3], keys])) if is_repeated else total
+    mask = graph.emit(relax.op.reshape(mask, sizes))
+    is_repeated = (form_of(mask) or ())[-1] == 1
+    return graph.emit(relax.op.broadcast_to(mask, [*sizes[:3], keys])) if is_repeated else mask
 
 
 def _arranged(graph: Graph, attention: Attention, tensors: list[Expr], in_place: bool) -> Expr:
@@ -181,13 +216,13 @@ def _unrotated(graph: Graph, tensor: Expr) -> tuple[Expr, Expr, Expr] | None:
 def _as_rows(graph: Graph, tensor: Expr) -> tuple[Expr, int]:
     """From [batch][head][token][size] to [batch][token][column], and its first column."""
     batch, heads, tokens, size = tensor.ty.shape.values
-    origin, moves, shape_of = tensor, list[Call](), graph.ranges.shape
-    while is_move(graph, move := graph.value(origin), shape_of):
+    origin, moves, usual_shape = tensor, list[Call](), graph.ranges.shape
+    while is_move(graph, move := graph.value(origin), usual_shape):
         origin, moves = move.args[0], [move, *moves]
     # One byte for each element, of which only the strides and the address count.
-    positions = whole = np.empty(shape_of(origin) or (), np.uint8)
+    positions = whole = np.empty(usual_shape(origin) or (), np.uint8)
     for move in moves:
-        positions = moved(graph, move, positions, shape_of)
+        positions = moved(graph, move, positions, usual_shape)
     images, _, rows, _ = positions.shape
     pitch, first = whole.size // (images * rows), positions.ctypes.data - whole.ctypes.data
     strides = zip(positions.strides, (rows * pitch, int(size), pitch, 1), strict=True)
@@ -195,6 +230,9 @@ def _as_rows(graph: Graph, tensor: Expr) -> tuple[Expr, int]:
     is_inside = np.may_share_memory(positions, whole) and first + int(heads * size) <= pitch
     is_whole = graph.ranges.analyzer.can_prove_equal(items_in(origin, pitch), batch * tokens)
     if fits and is_inside and is_whole and whole.size == images * rows * pitch:
+        if form_of(origin) == (*(form_of(tensor) or ())[:3:2], pitch):
+            # TVM would fuse this reshape with the one before, and then copy.
+            return origin, first
         return graph.emit(relax.op.reshape(origin, [batch, tokens, pitch])), first
     joined = graph.emit(relax.op.permute_dims(tensor, _SWAP_HEADS_AND_TOKENS))
     return graph.emit(relax.op.reshape(joined, [batch, tokens, heads * size])), 0
