@@ -1,5 +1,7 @@
 """Kernels of several stages give what their stages give apart, and a fault in any is caught."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,8 @@ from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph
 from bitsweep.compiler.pipeline import plan_kernels
 from bitsweep.support.errors import BitsweepError
+from bitsweep.tuning.bench import Bench
+from bitsweep.tuning.generator_task import generator_tasks
 from helpers.compiling import Compiled, Machine, context_of, imported, pass_list
 from helpers.data import export
 from helpers.graphs import Builder, reference
@@ -130,3 +134,13 @@ def test_the_check_passes_it_but_not_with_one_wrong_weight_in_any_stage(
         monkeypatch.setattr(stages.RowPipeline, "arguments", faulty)
         with pytest.raises(BitsweepError, match="its kernel conv1x1s1_16to48_depthwise"):
             row.compile().verify()
+
+
+def test_the_tuner_measures_other_divisions_of_a_fused_kernel(eager):
+    context = context_of()
+    planned = plan_kernels(imported(inverted_residual([1, 16, 12, 12], 48)), context)
+    (task,) = generator_tasks(Graph(planned), Bench(context)).values()
+    other = task.choices[-1]
+    assert other.algorithm == "stages" and other != task.rule
+    assert all(task.measure([other]))
+    assert context.backend.stored_choice(asdict(other)) == other
