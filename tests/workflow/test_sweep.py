@@ -110,9 +110,7 @@ def test_nothing_ran_beside_a_timing(first_run):
         rf"{started}|^Finished jobid: (\d+)", first_run[1], re.MULTILINE
     ):
         running.pop(finished) if finished else running.update({job: rule})
-        if {"latency", "tune", "probe", "profile", "quantize_for_onnxruntime"} & {
-            *running.values()
-        }:
+        if {"latency", "tune", "probe", "profile"} & {*running.values()}:
             assert len(running) == 1, running
             timed += 1
     assert timed == 10

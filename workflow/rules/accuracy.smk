@@ -32,7 +32,7 @@ rule reference:
     threads: machine_share
     resources:
         **needs("run"),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=step_threads,
     params:
         code=code_key("measure.reference"),
     script:
@@ -58,7 +58,7 @@ rule accuracy:
     threads: scoring_share
     resources:
         **needs("run", on_target=True),
-        runtime_threads=scoring_threads,
+        runtime_threads=step_threads,
     params:
         runtime=runtime_name,
         task_code=task_code,

@@ -24,18 +24,18 @@ from bitsweep.sweep.workflow.scheduling import (
     is_on_cluster,
     run_timed_jobs_alone,
 )
+from bitsweep.sweep.workflow.threads import booked_cores, started_threads
 from bitsweep.sweep.workflow.users_files import keep_edited_files, note_report_files
 from bitsweep.targets.toolchain import installed_tools
 from bitsweep.support.watchdog import announce_the_sweep
 
 SWEEP = sweep_for_workflow(config, workflow.is_main_process)
 ROWS = SWEEP.rows()
+LIBRARIES = sum(not row.is_baseline for row in ROWS)
 ROW_RESULTS = sorted({file for row in ROWS for file in row.results()})
 ROW_KEY = row_keys(workflow)
 CONDA = "../../envs/conda.yaml"
 
-CLUSTER_THREADS = 4
-ROWS_SCORED_AT_ONCE = 4
 config["timeout"] = SWEEP.timeout
 snakemake_patches.keep_angle_brackets_as_text()
 if workflow.is_main_process:
@@ -67,28 +67,21 @@ def ALL_CORES(wildcards):
     return 1 if is_on_cluster(workflow) else 1_000_000
 
 
-def share_for(threads):
-    if is_on_cluster(workflow):
-        return min(threads, CLUSTER_THREADS)
-    # Thread pools that share a core spin against each other, however large --cores is.
-    return -(-workflow.cores * threads // physical_cores())
-
-
 def machine_share(wildcards):
-    return share_for(SWEEP.threads)
-
-
-def scoring_threads(wildcards):
-    # Rows side by side use the cores better than one row's threads, unless they fill the memory.
-    is_large = os.path.exists(paths.EXPORT.output.format(**wildcards) + ".data")
-    if is_large or is_on_cluster(workflow):
-        return SWEEP.threads
-    side_by_side = max(min(len(ROWS), ROWS_SCORED_AT_ONCE), 1)
-    return min(SWEEP.threads, max(physical_cores() // side_by_side, 1))
+    return booked_cores(workflow, wildcards.model, SWEEP.threads)
 
 
 def scoring_share(wildcards):
-    return share_for(scoring_threads(wildcards))
+    return booked_cores(workflow, wildcards.model, SWEEP.threads, len(ROWS))
+
+
+def compiling_share(wildcards):
+    cores = 1 if is_on_cluster(workflow) else physical_cores()
+    return booked_cores(workflow, wildcards.model, cores, LIBRARIES)
+
+
+def step_threads(wildcards, threads):
+    return started_threads(workflow, threads, SWEEP.threads)
 
 
 @cache

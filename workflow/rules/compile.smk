@@ -1,8 +1,3 @@
-from bitsweep.sweep.workflow.resources import compiling_processes, compiling_threads
-
-LIBRARIES = sum(not row.is_baseline for row in ROWS)
-
-
 rule compile:
     input:
         onnx=source_onnx,
@@ -16,10 +11,10 @@ rule compile:
         paths.COMPILE.log,
     conda:
         CONDA
-    threads: lambda wildcards: compiling_threads(workflow, LIBRARIES)
+    threads: compiling_share
     resources:
         **needs("compile"),
-        processes=lambda wildcards, threads: compiling_processes(workflow, threads),
+        processes=lambda wildcards, threads: started_threads(workflow, threads, physical_cores()),
     params:
         passes=pass_plan,
         dump_ir=SWEEP.dump_ir,

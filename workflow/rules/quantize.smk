@@ -13,7 +13,7 @@ rule calibrate:
     threads: machine_share
     resources:
         **needs("compile"),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=step_threads,
     params:
         code=code_key("quantize.activations.stored"),
     script:
@@ -39,7 +39,7 @@ rule quantize:
     threads: machine_share
     resources:
         **needs("quantize"),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=step_threads,
     params:
         precision=precision_settings,
         code=code_key("quantize.driver"),
@@ -82,10 +82,10 @@ rule quantize_for_onnxruntime:
         paths.QUANTIZE_BASELINE.log,
     conda:
         CONDA
-    threads: ALL_CORES
+    threads: machine_share
     resources:
-        **needs("quantize", is_timed=True),
-        runtime_threads=SWEEP.threads,
+        **needs("quantize"),
+        runtime_threads=step_threads,
     params:
         precision=precision_settings,
         code=code_key("baselines.onnx_runtime"),
@@ -108,7 +108,7 @@ rule convert_for_llamacpp:
     threads: machine_share
     resources:
         **needs("export"),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=step_threads,
     params:
         source=lambda wildcards: SWEEP.model(wildcards.model).export_settings(),
         format=lambda wildcards: list(gguf_format(wildcards)),

@@ -15,7 +15,7 @@ rule verify:
     threads: machine_share
     resources:
         **needs("run", on_target=True),
-        runtime_threads=SWEEP.threads,
+        runtime_threads=step_threads,
     params:
         code=code_key("measure.verify"),
     script:

@@ -172,11 +172,14 @@ class _Search:
         return sorted(IntegerOpsRegistry.keys() - spared)
 
     def _trial(self, name: str, model: onnx.ModelProto) -> Trial:
-        """It ends early for a file that is far too slow to be kept."""
+        """It ends early for a file that is far too slow to be kept.
+
+        It is timed by one thread's own clock, which the steps that run beside it hardly move.
+        """
         sound = [trial.ms for trial in self.trials if trial.snr_db >= _COLLAPSED_DB]
         hopeless_ms = _HOPELESS * min(sound, default=np.inf)
         errors, times_ms = [], []
-        runs = _outputs(model, self._judged, self._threads)
+        runs = _outputs(model, self._judged, threads=1)
         for (got, seconds), want in zip(runs, self._expected, strict=True):
             errors.append(np.clip(relative_error(got, want), 1e-6, _LARGEST_ERROR))
             times_ms.append(1000 * seconds)
@@ -217,7 +220,7 @@ def _is_convolutional(model: onnx.ModelProto, inputs: Inputs, threads: int) -> b
 def _outputs(
     model: onnx.ModelProto, inputs: Inputs, threads: int
 ) -> Iterator[tuple[list[np.ndarray], float]]:
-    """For each batch, with the seconds that it took."""
+    """For each batch, with the seconds of CPU time that the calling thread spent on it."""
     model = copy_of(model)
     expose_scores(model.graph, used_outputs(inputs.model))
     batch = inputs.model.fixed_batch or 1
@@ -225,9 +228,9 @@ def _outputs(
     batches = [arrays for arrays, _ in inputs.batches(batch)]
     runner.run(batches[0])
     for arrays in batches:
-        started = time.perf_counter()
+        started = time.thread_time()
         outputs = runner.run(arrays)
-        yield outputs, time.perf_counter() - started
+        yield outputs, time.thread_time() - started
 
 
 def _may_be_kept_if_clipped(static: Trial, kept: Trial) -> bool:

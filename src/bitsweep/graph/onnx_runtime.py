@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,13 @@ import onnxruntime
 from bitsweep.results.model import BATCH_AXIS
 from bitsweep.support.errors import BitsweepError
 from bitsweep.support.steplog import last_line
+from bitsweep.support.variables import SHARED_CORES_VARIABLE
 
 if TYPE_CHECKING:
     import onnx
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_BRIEF_SPIN_US = "30"
 _FAILING_OPTIMIZERS = {
     # It fails on 4-bit integers. Wider ones need it for their fused kernels.
     "clip_quantizelinear": ["ClipQuantRewrite"],
@@ -76,6 +79,8 @@ class OnnxRuntime:
             options.add_session_config_entry("session.disable_prepacking", "1")
         if not spins:
             options.add_session_config_entry("session.force_spinning_stop", "1")
+        if SHARED_CORES_VARIABLE in os.environ:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", _BRIEF_SPIN_US)
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:

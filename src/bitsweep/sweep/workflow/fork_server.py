@@ -30,6 +30,8 @@ from threadpoolctl import threadpool_limits
 from bitsweep.support.watchdog import exit_at_once
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_BRIEF_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "16"}
+"""As a power of two, the cycles for which its idle threads spin. It reads this as it is loaded."""
 
 
 class Script(NamedTuple):
@@ -56,7 +58,7 @@ class ForkServer:
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 # A fork keeps no thread but its own, so the server starts none.
-                env=os.environ | dict.fromkeys(_THREAD_VARIABLES, "1"),
+                env=os.environ | dict.fromkeys(_THREAD_VARIABLES, "1") | _BRIEF_SPINS,
             )
         weakref.finalize(self, _stop, self._requests, self._process)
 

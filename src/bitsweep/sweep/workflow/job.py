@@ -16,6 +16,7 @@ from bitsweep.support.files import write_text
 from bitsweep.support.stamps import stamp
 from bitsweep.support.steplog import logged
 from bitsweep.support.user_files import used_files
+from bitsweep.support.variables import SHARED_CORES_VARIABLE
 from bitsweep.support.watchdog import end_with_the_sweep, set_time_limit
 from bitsweep.targets.hardware import physical_cores
 
@@ -43,6 +44,8 @@ def job(snakemake: Any) -> Iterator[tuple[SimpleNamespace, SimpleNamespace, Any]
     if snakemake.resources.get(TIMED) is None:
         # A spinning worker gives its turn away, so on busy cores every kernel waits for the next.
         os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        os.environ[SHARED_CORES_VARIABLE] = "1"
         _keep_freed_memory()
         collect_garbage_less_often()
     log = str(snakemake.log[0])
@@ -85,4 +88,4 @@ def _cpu_seconds() -> float:
 
 
 def runtime_threads(snakemake: Any) -> int:
-    return min(int(snakemake.threads), int(snakemake.resources.runtime_threads), physical_cores())
+    return min(int(snakemake.resources.runtime_threads), physical_cores())

@@ -67,16 +67,6 @@ def rule_resources(
     return mark | {name: partial(value, name, request) for name, request in asked.items()}
 
 
-def compiling_threads(workflow: Any, libraries: int) -> int:
-    """A compile step's share of the cores, in a sweep that has so many of them."""
-    return 1 if is_on_cluster(workflow) else max(workflow.cores // max(libraries, 2), 1)
-
-
-def compiling_processes(workflow: Any, threads: int) -> int:
-    """For about half its time the step runs only one, so it may start twice as many as it books."""
-    return threads if is_on_cluster(workflow) else min(2 * threads, workflow.cores)
-
-
 def require_names_for_a_cluster(sweep: Sweep) -> None:
     axes = sweep.axes
     for name in (*axes.models, *axes.targets, *axes.precisions, *axes.passes):

@@ -101,7 +101,8 @@ def fork_scripts_from_a_server(workflow: Any) -> None:
                 server = ForkServer()
         environment = {**os.environ, "TMPDIR": self.resources.tmpdir}
         upcoming = () if self.resources.get(TIMED) else sources
-        status = server.run(Script(fname, self.source, self.threads, environment, upcoming))
+        threads = self.resources.get("runtime_threads", self.threads)
+        status = server.run(Script(fname, self.source, threads, environment, upcoming))
         if status:
             raise subprocess.CalledProcessError(status, fname)
 
