@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import add
 
 import numpy as np
@@ -11,7 +12,7 @@ from tvm.ir import Expr
 from tvm.tirx.script import builder as T
 
 from bitsweep.compiler.backends import vectors as V
-from bitsweep.compiler.backends.addressing import load_block, nth_pixel, share
+from bitsweep.compiler.backends.addressing import Pixel, load_block, nth_pixel, share, tile_start
 from bitsweep.compiler.backends.algorithm import Ranked
 from bitsweep.compiler.backends.cpu.activations import LOG2_E, ActivationFunctions
 from bitsweep.compiler.backends.cpu.algorithm import RowAlgorithm, RowChunks
@@ -22,6 +23,8 @@ from bitsweep.compiler.ir.layout import Layout
 
 Blocks = Callable[[V.Index], Expr]
 """One pixel's value in each channel block."""
+_TOGETHER = 4
+"""So many pixels share the loads of the epilogue's parameters, and its narrowing to bytes."""
 
 
 @dataclass(frozen=True)
@@ -83,18 +86,24 @@ class OverChannels(RowAlgorithm[AnyOperator]):
 
     def emit(self, writer: Writer, kernel: Kernel[AnyOperator], choice: RowChunks) -> None:
         src, dst = kernel.src, kernel.dst
-        pixels, chunks = (src.pixels, choice.chunks) if writer.rows is None else [writer.rows] * 2
+        together = 1 if kernel.is_open or src.pixels < _TOGETHER * choice.chunks else _TOGETHER
+        groups = -(-src.pixels // together)
+        chunks = choice.chunks if writer.rows is None else writer.rows
+
+        def result_of(pixel: Pixel) -> Blocks:
+            read = partial(load_block, writer.source, src, pixel=pixel)
+            return self.result(Channels(src), read, kernel.op)
+
         with V.tasks(chunks, src.count) as chunk:
-            bounds = share(pixels, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
-            with T.serial(*bounds) as index:
-                pixel = nth_pixel(index, src.batch, src.height, src.width)
-
-                def read(block: V.Index) -> Expr:
-                    return load_block(writer.source, src, block, pixel)
-
-                result = self.result(Channels(src), read, kernel.op)
-                with T.serial(dst.blocks) as block:
-                    writer.writer(block)(result(block), pixel)
+            bounds = share(groups, chunk, chunks) if writer.rows is None else (chunk, chunk + 1)
+            with T.serial(*bounds) as group:
+                first = tile_start(group, together, src.pixels)
+                sizes = src.batch, src.height, src.width
+                pixels = [nth_pixel(first + i, *sizes) for i in range(together)]
+                results = list(map(result_of, pixels))
+                with T.serial(writer.hidden(dst.blocks)) as block:
+                    tile = [[V.Register(result(block))] for result in results]
+                    writer.write_tile(tile, pixels, block)
             with T.serial(dst.blocks) as block:
                 writer.fill_halo(block, chunk, choice.chunks)
 
