@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 
@@ -23,6 +26,17 @@ _ROUNDER = 1.5 * 2**23 + 127
 _TAIL = (-0.9999937, -1.1511985, -0.458773, -0.05341747, 0.008088283, -7.72499e-4, 3.355512e-5)
 _ROUGH_TAIL = (-1.0000532, -1.1504096, -0.46112777, -0.05068269, 0.006625529, -4.103224e-4)
 """log2 of the normal distribution's tail beyond a size, fitted for GELU's own error."""
+_PIECES_PER_UNIT, _LAST_PIECE = 3, avx512.LANES - 1
+
+
+@cache
+def _gelu_pieces() -> list[list[float]]:
+    """[power][piece]: cubics in |x| for relu(x) - gelu(x), to 6e-6, around evenly spaced sizes."""
+    gap = np.vectorize(lambda size: size * math.erfc(size / math.sqrt(2)) / 2)
+    edges = np.maximum(np.arange(_LAST_PIECE + 2) - 0.5, 0) / _PIECES_PER_UNIT
+    fits = (np.polynomial.Chebyshev.interpolate(gap, 3, span) for span in pairwise(edges))
+    pieces = [fit.convert(kind=np.polynomial.Polynomial).coef for fit in fits]
+    return [list(map(float, coefficients)) for coefficients in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -88,10 +102,21 @@ class ActivationFunctions:
         return x * (n / (n + self._of(2)))
 
     def gelu(self, x: Expr) -> Expr:
+        if self.rough and self.has_avx512:
+            return self._gelu_in_pieces(x)
         # Further out the tail is nothing, and computing it would meet slow denormal numbers.
         size, zero = V.held(V.cap(tirx.abs(x), self._of(8))), self._of(0)
         tail = self._bounded_exp2(self._polynomial(size, _ROUGH_TAIL if self.rough else _TAIL))
         return tirx.Select(x < zero, zero, x) - size * tail
+
+    def _gelu_in_pieces(self, x: Expr) -> Expr:
+        """Its chain of dependent instructions is half as long."""
+        size = V.held(V.cap(tirx.abs(x), self._of((_LAST_PIECE + 0.49) / _PIECES_PER_UNIT)))
+        piece = V.held(V.reinterpret("int32", size * self._of(_PIECES_PER_UNIT) + self._of(2**23)))
+        *lower, gap = (avx512.looked_up(table, piece) for table in _gelu_pieces())
+        for coefficient in reversed(lower):
+            gap = gap * size + coefficient
+        return tirx.Select(x < self._of(0), self._of(0), x) - gap
 
     def gelu_tanh(self, x: Expr) -> Expr:
         gain = -LOG2_E * math.sqrt(8 / math.pi)

@@ -1,5 +1,7 @@
 """AVX-512 instructions that shorten an epilogue, and that LLVM would not choose by itself."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 from tvm.ir import Expr
 
@@ -25,6 +27,15 @@ def scaled_by_power(value: Expr, exponent: Expr) -> Expr:
             tirx.call_llvm_pure_intrin("float32x16", name, x, y, x, _ALL_LANES, _CURRENT_ROUNDING)
             for x, y in pairs
         ]
+    )
+
+
+def looked_up(table: Sequence[float], indices: Expr) -> Expr:
+    """From a table of one register, by the low four bits of held `indices`."""
+    entries = V.held(V.join([tirx.const(entry, "float32") for entry in table]))
+    name = "llvm.x86.avx512.permvar.sf.512"
+    return V.join(
+        [tirx.call_llvm_pure_intrin("float32x16", name, entries, part) for part in _split(indices)]
     )
 
 
