@@ -23,7 +23,7 @@ _MOST_ELEMENTS = 2**30
 def fuse_attention(backend: Backend) -> tvm.transform.Pass:
     def fuse(graph: Graph, _var: Var, call: Call) -> Expr | None:
         if found := Attention.match(call):
-            return _arranged(graph, *found, True)
+            return _arranged(graph, *found)
         if op_name(call) == "permute_dims":
             return _cancelled(graph, call)
         return _recognized(graph, call) if backend.fuses_attention else None
@@ -123,7 +123,7 @@ def _recognized(graph: Graph, call: Call) -> Expr | None:
     keys = tensors[1].ty.shape.values[2]
     tensors += (_mask(graph, mask, call.ty.ndim, axis, keys) for mask in masks)
     attention = replace(attention, masks=len(masks), rounds_probabilities=is_rounded)
-    fused = graph.emit(on_bytes(graph, _arranged(graph, attention, tensors, True)))
+    fused = graph.emit(on_bytes(graph, _arranged(graph, attention, tensors)))
     parted = graph.emit(relax.op.reshape(fused, [batch, tokens, heads, attention.value_size]))
     result = relax.op.permute_dims(parted, _SWAP_HEADS_AND_TOKENS)
     return result if axis is None else relax.op.squeeze(graph.emit(result), axis)
@@ -167,11 +167,10 @@ def _mask(graph: Graph, mask: Expr, rank: int, axis: int | None, keys: Expr) -> 
     return graph.emit(relax.op.broadcast_to(mask, [*sizes[:3], keys])) if is_repeated else mask
 
 
-def _arranged(graph: Graph, attention: Attention, tensors: list[Expr], in_place: bool) -> Expr:
-    """Unless it reads `in_place`, the kernel takes all three as the columns of one tensor."""
+def _arranged(graph: Graph, attention: Attention, tensors: list[Expr]) -> Expr:
     query, key, value, *others = tensors
     turned = [_unrotated(graph, tensor) for tensor in (query, key)]
-    if in_place and turned[0] and turned[1]:
+    if turned[0] and turned[1]:
         (query, *angles), (key, *theirs) = turned[0], turned[1]
         if all(a.same_as(b) for a, b in zip(angles, theirs, strict=True)):
             others += (graph.emit(relax.op.reshape(x, x.ty.shape.values[-2:])) for x in angles)
@@ -179,13 +178,6 @@ def _arranged(graph: Graph, attention: Attention, tensors: list[Expr], in_place:
         else:
             query, key = tensors[:2]
     sources, (a, b, c) = zip(*(_as_rows(graph, x) for x in (query, key, value)), strict=True)
-    if not in_place:
-        width = attention.heads * attention.size
-        parts = [
-            graph.emit(relax.op.strided_slice(source, [2], [first], [first + width]))
-            for source, first in zip(sources, (a, b, c), strict=True)
-        ]
-        sources, (a, b, c) = (graph.emit(relax.op.concat(parts, 2)),), (0, width, 2 * width)
     return replace(attention, columns=(a, b, c), is_arranged=True).call(*sources, *others)
 
 

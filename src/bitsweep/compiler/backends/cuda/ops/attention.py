@@ -48,8 +48,7 @@ class CausalAttention(Algorithm[Gpu, PlainKernel[Attention], Choice]):
 
     def choices(self, kernel: PlainKernel[Attention]) -> Iterator[Ranked[Choice]]:
         op = kernel.op
-        has_mask = len(kernel.forms) > (len(_SOURCES) if op.rotates else len(op.columns))
-        if op.is_causal and not has_mask and op.value_size <= QUAD * _THREADS:
+        if op.is_causal and not op.masks and op.value_size <= QUAD * _THREADS:
             yield 1, Choice(self.name)
 
     def function(
