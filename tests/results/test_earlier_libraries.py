@@ -3,7 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from bitsweep.results.library import LibraryInfo
+from bitsweep.ship import cuda as shipping
+from bitsweep.support.errors import BitsweepError
 
 SIZES = {"layers": 1, "heads": 2, "key_heads": 2, "key_size": 4, "width": 8, "vocabulary": 9}
 
@@ -42,3 +46,12 @@ def test_a_gpus_launches_keep_their_places_and_its_cache_becomes_a_state():
     assert program.launches[3].arguments == [("state", 0)]
     assert program.entries["decode"].parameters[-1] == program.states["cache"]
     assert program.states["cache"].shape == (1, 2, 2, 32, 4)
+
+
+def test_a_gpus_decoder_that_cuts_its_prompts_is_not_exported(monkeypatch, tmp_path):
+    entries = {name: {"inputs": [], "results": [], "calls": []} for name in ("main", "prefill")}
+    cuda = {"arch": "sm_90", "source": "", "launches": [], "weights_digest": "ab"}
+    info = migrated(cuda=cuda | {"entries": entries}, decoder={**SIZES, "positions": 32})
+    monkeypatch.setattr(shipping, "read_info", lambda _: info)
+    with pytest.raises(BitsweepError, match="Compile it again"):
+        shipping.export_cuda(Path("model.so"), Path("model.onnx"), [], tmp_path, "lm")

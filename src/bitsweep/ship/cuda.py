@@ -13,6 +13,7 @@ from bitsweep.program.tables import TABLES_FILE
 from bitsweep.program.weights import WEIGHTS_FILE, copy_weights
 from bitsweep.results.library import read_info
 from bitsweep.ship.interface import facts_of, require_name, write_sources
+from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.hardware import physical_cores
 from bitsweep.targets.nvcc import nvcc_options
 
@@ -31,6 +32,10 @@ def export_cuda(
     info = read_info(library)
     program = info.program
     assert program and program.cuda
+    if info.decoder and not program.entries["prefill"].dimensions:
+        raise BitsweepError(
+            f"{library} reads prompts in parts, which an export no longer does. Compile it again."
+        )
     whole = WholeOutputs(load_model(source), [inputs], physical_cores())
     facts: dict[str, Any] = facts_of(info, program, whole, name) | {
         "image": IMAGE,
