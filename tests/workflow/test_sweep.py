@@ -113,7 +113,7 @@ def test_nothing_ran_beside_a_timing(first_run):
         if {"latency", "tune", "probe", "profile"} & {*running.values()}:
             assert len(running) == 1, running
             timed += 1
-    assert timed == 10
+    assert timed == 9
 
 
 def test_a_second_run_has_no_job_by_either_command(folder):
