@@ -42,6 +42,18 @@ BITSWEEP_INLINE Quad rotated_quad(const K& k, const float* head, int channel, si
   }
 }
 
+// kTogether quads of the key are asked for at once.
+template <class K, int kTogether, class Function>
+BITSWEEP_INLINE float score_of(const uint4* query, Function key_quad) {
+  float product = 0;
+  _Pragma("unroll kTogether")
+  for (int channel = 0; channel < K::size; channel += 4) {
+    product = dot<float>(product, query[channel / 4], narrow<float>(key_quad(channel)));
+  }
+  if constexpr (K::softcap > 0) return K::softcap * tanhf(product * (K::scale / K::softcap));
+  else return product * K::scale;
+}
+
 // A block takes one head of one token. It reads the new tokens' keys and values from their sources,
 // so it need not wait for the blocks that put them in the cache. The softmax is online: it takes
 // K::tile positions at a time, and scales its sums down when a tile has a larger score.
@@ -87,15 +99,6 @@ BITSWEEP_INLINE void attention(const K& k) {
   }
   __syncthreads();
 
-  auto score_of = [&](auto key_quad) {
-    float product = 0;
-    _Pragma("unroll 16")
-    for (int channel = 0; channel < K::size; channel += 4) {
-      product = dot<float>(product, query[channel / 4], narrow<float>(key_quad(channel)));
-    }
-    if constexpr (K::softcap > 0) return K::softcap * tanhf(product * (K::scale / K::softcap));
-    else return product * K::scale;
-  };
   const bool sums_values = threadIdx.x < slices * value_quads;
   const int oldest = K::window > 0 && position >= K::window ? position + 1 - K::window : 0;
   float largest = minus_infinity(), total = 0;
@@ -104,8 +107,10 @@ BITSWEEP_INLINE void attention(const K& k) {
     const int end = least(start + K::tile, position + 1);
     const float earlier = largest;
     for (int at = start + threadIdx.x; at < end; at += threads) {
-      shares[at - start] = at < first ? score_of([&](int channel) { return head_quad<K>(cached(0, at), channel); })
-                                      : score_of([&](int channel) { return new_key(at, channel); });
+      // A rotation makes four loads for each quad, and they would not all fit in registers.
+      constexpr int old_quads = 16, new_quads = K::rotates ? 2 : old_quads;
+      shares[at - start] = at < first ? score_of<K, old_quads>(query, [&](int channel) { return head_quad<K>(cached(0, at), channel); })
+                                      : score_of<K, new_quads>(query, [&](int channel) { return new_key(at, channel); });
       largest = larger(largest, shares[at - start]);
     }
     largest = across_block<threads>(largest, Larger{});
