@@ -37,6 +37,7 @@ from bitsweep.quantize.settings import Precision, Weights
 from bitsweep.quantize.transforms.equalize import equalize
 from bitsweep.quantize.transforms.shortcuts import with_own_shortcuts
 from bitsweep.quantize.transforms.smoothquant import smooth
+from bitsweep.results.decoder import Decoder
 from bitsweep.support.errors import BitsweepError
 
 _BYTE = 8
@@ -88,7 +89,9 @@ class QuantizerState:
         model = self.model
         self.placement = Placement()
         if any(used.has_integer_activations for used in precision.used):
-            self.placement = place_tensors(model.graph, self.layers, precision.attention)
+            # A decoder's attention is compiled with a float cache, and rounds nothing.
+            with_attention = precision.attention and not Decoder.of(model)
+            self.placement = place_tensors(model.graph, self.layers, with_attention)
         self._range_of = self.placement.ranges
         self._multiplied = {layer.source for layer in self.layers}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
