@@ -39,7 +39,7 @@ def _scaled_integer_product(op: Match) -> Value | None:
 
 def _dequantized_product(op: Match) -> Value | None:
     source, weights = (_made_by(factor, "DequantizeLinear") for factor in op.inputs[:2])
-    if source is None or weights is None or weights.attributes.get_int("block_size", 0):
+    if source is None or weights is None:
         return None
     is_by_row = weights.attributes.get_int("axis", 1) in (0, -2)
     if is_by_row and np.size(array_of(weights.inputs[1])) > 1:
