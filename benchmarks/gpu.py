@@ -84,6 +84,15 @@ def tasks(graph: Graph, context: Context, program: Program, folder: Path, most: 
         choices = backend.choices(call.kernel, context.passes)[: 1 + most]
         signature, _ = backend.prepare(call.kernel, choices[0], data_of(graph, call))
         kernels = [CudaKernel.of(backend.function(signature, choice)) for choice in choices]
+        # The kit replaces a launch's kernel and sizes, but not its tensor maps.
+        choices, kernels = zip(
+            *(
+                x
+                for x in zip(choices, kernels, strict=True)
+                if x[1].tensor_maps == kernels[0].tensor_maps
+            ),
+            strict=True,
+        )
         name = next(each for each in launches if kernels[0].source(each) in program.cuda.source)
         if name in found or not choices[1:]:
             continue

@@ -42,16 +42,22 @@ def with_block(block):
 
 
 @pytest.mark.parametrize(
-    ("arch", "block", "algorithm"),
-    [("sm_90", 16, "wgmma"), ("sm_90", 8, "wgmma"), ("sm_80", 32, " mma"), ("sm_75", 16, "gemm")],
+    ("arch", "block", "counts"),
+    [
+        ("sm_90", 16, {"wgmma": 3, " mma": 2}),
+        ("sm_90", 8, {"wgmma": 1, " mma": 4}),
+        ("sm_80", 32, {" mma": 5}),
+        ("sm_75", 16, {"gemm": 5}),
+    ],
 )
-def test_integer_sums_are_exact_under_any_tiling(arch, block, algorithm):
+def test_integer_sums_are_exact_under_any_tiling(arch, block, counts):
     rng = np.random.default_rng([int(arch[3:]), block])
     models, inputs, expected = zip(*(exact_case(rng, kind) for kind in KINDS), strict=True)
     compiled = Emulated(
         side_by_side(models), arch, passes=with_block(block), choose=any_tiling(rng)
     )
-    assert compiled.is_all_integer and compiled.count(f"{algorithm}, tile") == len(KINDS) - 1
+    assert compiled.is_all_integer
+    assert {name: compiled.count(f"{name}, tile") for name in counts} == counts
     for got, want in zip(compiled(*inputs), expected, strict=True):
         np.testing.assert_array_equal(got, want)
 

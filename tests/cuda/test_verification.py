@@ -54,15 +54,10 @@ def test_only_a_residual_connection_keeps_its_floats_beside_its_halves(tmp_path)
     assert row.verify()["method"] == "kernels"
 
 
-BARRIER = "show_shared_to_wgmma();\n      __syncthreads();"
+WAIT = "wait_for_copies<ahead - 1>();"
 FAULTS = {
-    "a missing barrier": ("sm_90", BARRIER, "show_shared_to_wgmma();"),
-    "a missing barrier before mma": ("sm_80", BARRIER, "show_shared_to_wgmma();"),
-    "a copy that is not waited for": (
-        "sm_90",
-        "wait_for_copies<ahead - 1>",
-        "wait_for_copies<ahead>",
-    ),
+    "a missing barrier": ("sm_80", f"{WAIT}\n      __syncthreads();", WAIT),
+    "a copy that is not waited for": ("sm_80", WAIT, "wait_for_copies<ahead>();"),
     "a wrong fragment of the weights": ("sm_80", "x[i], w[2], w[3]", "x[i], w[3], w[2]"),
     "a wrong fragment of the sums": ("sm_90", "4 * (i / 2) + 2 * half", "2 * (i / 2) + 4 * half"),
 }

@@ -61,6 +61,10 @@ def product_of(*sizes: Size) -> Size:
     return reduce(partial(_combined, "mul"), sizes)
 
 
+def least_of(left: Size, right: Size) -> Size:
+    return _combined("min", left, right)
+
+
 def divided_up(size: Size, divisor: int) -> Size:
     return _combined("floordiv", _combined("add", size, divisor - 1), divisor)
 

@@ -72,10 +72,28 @@ class Buffer(Fields):
         return prod(self.shape_at(dimensions)) * self.item_bytes
 
 
+class TensorMap(Fields):
+    """How Hopper's copy engine sees the tensor that starts `offset` bytes into an `argument`.
+
+    Axes are counted from the innermost, and all others have `pitches`, in bytes. A copy takes a
+    `box` of channels by pixels. With four axes, those pixels are one tap of successive windows,
+    whose `strides` and whose `reach` from the first tap to the last are given across and down.
+    """
+
+    argument: int
+    offset: int = 0
+    item_bytes: int
+    sizes: tuple[Size, ...]
+    pitches: tuple[int, ...]
+    box: tuple[int, int]
+    reach: tuple[int, int] = (0, 0)
+    strides: tuple[int, int] = (1, 1)
+
+
 class Launch(Fields):
     """Of a GPU's kernel. One that `overlaps` may start before the one before it has ended.
 
-    Of its `arguments`, only numbers may depend on the dimensions.
+    Of its `arguments`, only numbers may depend on the dimensions. Its `tensor_maps` follow them.
     """
 
     kernel: str
@@ -84,6 +102,7 @@ class Launch(Fields):
     shared_bytes: int
     overlaps: bool
     arguments: list[tuple[Space, Size]]
+    tensor_maps: list[TensorMap] = []
 
 
 class Step(Fields):

@@ -87,6 +87,10 @@ class Backend(ABC):
         """What TVM's functions must go through to run here at all."""
         return None
 
+    def as_stored(self, layout: Layout) -> Layout:
+        """The order in which its kernels keep the elements of a tensor that has this layout."""
+        return layout
+
     def prelude(self) -> str:
         """What must stand before its kernels, if they are source."""
         return ""

@@ -107,7 +107,7 @@ def _library_info(
         checks_indices=True,
         kernels={
             name: library.KernelFacts(
-                layouts=list(map(asdict, layouts)),
+                layouts=[asdict(context.backend.as_stored(layout)) for layout in layouts],
                 computes=name in context.keys,
                 layers=context.work[name].layers,
             )

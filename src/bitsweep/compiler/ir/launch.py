@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 from tvm import tirx
 
-from bitsweep.results.program import Size
+from bitsweep.results.program import Size, TensorMap
 
 ATTRIBUTE = "bitsweep.cuda"
 
@@ -14,7 +14,8 @@ ATTRIBUTE = "bitsweep.cuda"
 @dataclass(frozen=True)
 class CudaKernel:
     """Its `parameters` are a pointer to each of its function's tensors, and then each variable in
-    their shapes. Those variables are the dimensions of `blocks`.
+    their shapes. Those variables are the dimensions of `blocks` and of its `tensor_maps`, which it
+    is given last, as `map0` and so on.
 
     `types` precede it, with NAME standing for its name. Kernels share equal `helpers`. A call whose
     variables are all known to be 1 launches the kernel `for_one_row`, if there is one.
@@ -28,6 +29,7 @@ class CudaKernel:
     blocks_together: int = 1
     types: str = ""
     helpers: Sequence[str] = ()
+    tensor_maps: Sequence[TensorMap] = ()
     for_one_row: "CudaKernel | None" = None
 
     @staticmethod
@@ -40,9 +42,12 @@ class CudaKernel:
 
     def source(self, name: str) -> str:
         bounds = f"__launch_bounds__({self.threads}, {self.blocks_together})"
+        maps = (
+            f"const __grid_constant__ bs::TensorMap map{i}" for i in range(len(self.tensor_maps))
+        )
         return (
             f'{self.types}extern "C" __global__ void {bounds} {name}('
-            f"{', '.join(self.parameters)}) {{\n  {self.body}\n}}\n"
+            f"{', '.join([*self.parameters, *maps])}) {{\n  {self.body}\n}}\n"
         ).replace("NAME", name)
 
 

@@ -48,6 +48,11 @@ class Layout:
         return -(-self.channels // self.block)
 
     @property
+    def padded(self) -> int:
+        """Its channels, with the spare ones that fill the last block."""
+        return self.blocks * self.block
+
+    @property
     def rows(self) -> int:
         return self.halo[0] + self.height + self.halo[2]
 
@@ -78,8 +83,12 @@ class Layout:
         return replace(self, batch=1).count
 
     @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
     def nbytes(self) -> int:
-        return self.count * np.dtype(self.dtype).itemsize
+        return self.count * self.item_bytes
 
     @property
     def has_halo(self) -> bool:

@@ -7,7 +7,7 @@ from bitsweep.targets.gpu_limits import most_shared_bytes
 from bitsweep.targets.nvcc import capability_of
 from bitsweep.targets.toolchain import run_tool
 
-_HEADERS = "threads.h", "language.h", "instructions.h", "driver.h"
+_HEADERS = "threads.h", "language.h", "instructions.h", "driver.h", "hopper.h"
 _TOOLKIT_HEADERS = "cuda.h", "cuda_fp16.h", "math_constants.h", "sm_61_intrinsics.h"
 """language.h has what is needed of these."""
 _OPTIONS = (
@@ -25,6 +25,7 @@ def build_driver(program: Program, folder: Path) -> Path:
         (folder / name).touch()
     parts = [
         f"#define BITSWEEP_MOST_SHARED {most_shared_bytes(program.cuda.arch)}",
+        f"#define BITSWEEP_CAPABILITY {capability_of(program.cuda.arch)}",
         *(f'#include "{name}"' for name in _HEADERS),
         *["#define BITSWEEP_WARPGROUPS"] * (capability_of(program.cuda.arch) == 90),
         program.cuda.source,

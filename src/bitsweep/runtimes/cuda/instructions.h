@@ -98,42 +98,4 @@ void mma(Element kind, Sum* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t 
   }
   for (int i = 0; i < 4; ++i) sums[i] += line_product(kind, rows[i / 2], columns[i % 2]);
 }
-
-// A descriptor holds its first address and the step to the next 8 rows, both in units of 16
-// bytes. With the 32-byte swizzle, bit 7 of an address flips its bit 4.
-inline Line line_of(uint64_t descriptor, int row) {
-  const size_t start = (descriptor & 0x3FFF) * 16 + row / 8 * (descriptor >> 32 & 0x3FFF) * 16 + row % 8 * 32;
-  emulator::require(descriptor >> 62 == 3 && start + 32 <= emulator::shared_bytes, "a wrong descriptor for wgmma");
-  Line line = {};
-  if (!emulator::fault) memcpy(&line, emulator::shared + start, sizeof line);
-  return start & 128 ? __builtin_shuffle(line, Line{4, 5, 6, 7, 0, 1, 2, 3}) : line;
-}
-
-// Warp w of four has rows 16 * w to 16 * w + 15, and its sums lie as those of a row of mma's.
-template <class Element, class Sum>
-void add_by_warpgroup(void* to, uint64_t a, uint64_t b, int columns) {
-  const int row = emulator::current->number / 32 % 4 * 16 + lane_number() / 4;
-  const Line upper = line_of(a, row), lower = line_of(a, row + 8);
-  Sum* sums = static_cast<Sum*>(to);
-  for (int i = 0; i < columns / 4; ++i) {
-    const Line column = line_of(b, i / 2 * 8 + lane_number() % 4 * 2 + i % 2);
-    sums[i / 2 * 4 + i % 2] += line_product(Element{}, upper, column);
-    sums[i / 2 * 4 + i % 2 + 2] += line_product(Element{}, lower, column);
-  }
-}
-
-template <class Element, int kColumns>
-struct Wgmma {
-  template <class Sum>
-  static void add(Sum* sums, uint64_t a, uint64_t b) {
-    emulator::current->products.started.push_back({add_by_warpgroup<Element, Sum>, sums, a, b, kColumns});
-  }
-};
-inline void show_shared_to_wgmma() {}
-inline void start_wgmma() {}
-inline void commit_wgmma() { emulator::current->products.commit(); }
-template <int kPending>
-void wait_for_wgmma() { emulator::current->products.wait(kPending); }
-template <class Sum>
-void pin(Sum&) {}
 }  // namespace bs

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 
 #include "threads.h"
 
 #define __global__
 #define __device__
 #define __host__
+#define __grid_constant__
 #define __shared__ static
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -41,6 +43,10 @@ inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value)
 inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
 template <class T>
 T __ldg(const T* pointer) { return *pointer; }
+template <class T>
+T __ldcg(const T* pointer) { return *pointer; }
+template <class T>
+void __stcg(T* pointer, T value) { *pointer = value; }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t picked = 0;
@@ -58,6 +64,8 @@ inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
 inline int __clzll(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
 template <class T>
 T atomicAdd(T* sum, T value) { return (*sum += value) - value; }
+inline unsigned atomicInc(unsigned* count, unsigned last) { return std::exchange(*count, *count >= last ? 0 : *count + 1); }
+inline void __threadfence() {}
 
 inline void __syncthreads() { emulator::pause(emulator::kAtBarrier); }
 inline void __syncwarp(unsigned = ~0u) { emulator::exchange(0); }

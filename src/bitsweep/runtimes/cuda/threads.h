@@ -7,9 +7,11 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -18,6 +20,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 constexpr int kPoison = 0xFF, kMostShared = BITSWEEP_MOST_SHARED, kStackBytes = 256 * 1024;
+constexpr int kCapability = BITSWEEP_CAPABILITY;
 inline const char* fault = nullptr;
 alignas(1024) inline unsigned char shared[kMostShared];
 inline unsigned shared_bytes;
@@ -57,7 +60,12 @@ struct Product {
   void finish() const { add(sums, a, b, columns); }
 };
 
-enum State { kReady, kAtExchange, kAtBarrier, kDone };
+struct Store {
+  std::function<void()> finish;
+};
+
+struct Barrier;
+enum State { kReady, kAtExchange, kAtBarrier, kAtPhase, kDone };
 struct Thread {
   jmp_buf resume;
   State state;
@@ -65,6 +73,9 @@ struct Thread {
   dim3 index;
   Pending<Copy> copies;
   Pending<Product> products;
+  Pending<Store> stores;
+  Barrier* awaited;
+  int awaited_parity;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
 
@@ -94,11 +105,47 @@ __attribute__((noinline)) inline void add_thread() {
   if (!_setjmp(scheduler)) setcontext(&start);
 }
 
-// What each lane of the running warp has offered. The two sets take turns, as one lane may make
-// its next offer before another has read the last.
+// An mbarrier. A phase ends when all its arrivals have come, and the bytes that they announced.
+struct Barrier {
+  int arrivals, missing, parity = 0;
+  int64_t missing_bytes = 0;
+  // Each gives the bytes that it has delivered.
+  std::vector<std::function<int()>> loads;
+
+  void end_phase_if_complete() {
+    if (missing == 0 && missing_bytes == 0) missing = arrivals, parity ^= 1;
+  }
+  void arrive(int bytes) {
+    require(missing > 0, "more arrivals at a barrier than its phase has");
+    require(bytes < 1 << 20, "more bytes than a barrier can count");
+    --missing, missing_bytes += bytes;
+    end_phase_if_complete();
+  }
+  bool has_ended(int awaited) {
+    while (parity == awaited && missing == 0 && !loads.empty()) {
+      missing_bytes -= loads.front()();
+      loads.erase(loads.begin());
+      end_phase_if_complete();
+    }
+    return parity != awaited;
+  }
+  void wait(int awaited) {
+    current->awaited = this, current->awaited_parity = awaited;
+    if (!has_ended(awaited)) pause(kAtPhase);
+  }
+};
+inline std::map<const void*, Barrier> barriers;
+
+inline Barrier& barrier_at(const void* address) {
+  require(barriers.count(address), "a barrier that was not initialized");
+  return barriers[address];
+}
+
+// What each lane of a warp has offered. Its two sets take turns, as one lane may make its next
+// offer before another has read the last.
 struct alignas(64) Offer { unsigned char bytes[64]; };
-inline Offer offers[2][32];
-inline int offering;
+inline Offer offers[32][2][32];
+inline int offering[32];
 
 template <class T>
 struct Offers {
@@ -109,7 +156,7 @@ struct Offers {
 template <class T>
 Offers<T> exchange(const T& own) {
   static_assert(sizeof(T) <= sizeof(Offer));
-  Offer* lanes = offers[offering];
+  Offer* lanes = offers[current->number / 32][offering[current->number / 32]];
   memcpy(lanes + current->number % 32, &own, sizeof(T));
   pause(kAtExchange);
   return {lanes};
@@ -123,35 +170,59 @@ inline bool release(unsigned first, unsigned end, State waiting) {
   return any;
 }
 
+// Gives whether any of its lanes could run.
+inline bool run_warp(unsigned first, unsigned end) {
+  for (bool has_run = false;; has_run = true) {
+    bool any = false, is_whole = true;
+    for (unsigned i = first; i < end; ++i) {
+      Thread& thread = *threads[i];
+      if (thread.state == kAtPhase && thread.awaited->has_ended(thread.awaited_parity)) thread.state = kReady;
+      if (thread.state == kReady) resume(thread), any = true;
+      is_whole &= thread.state != kAtPhase;
+    }
+    if (is_whole && release(first, end, kAtExchange)) offering[first / 32] ^= 1;
+    else if (is_whole || !any) return has_run || any;
+  }
+}
+
+inline void require_all_ended(unsigned count) {
+  for (unsigned i = 0; i < count; ++i) {
+    require(threads[i]->state == kDone, "a thread waits for ever at a barrier");
+    require(threads[i]->stores.started.empty(), "a block ends before its stores");
+  }
+  for (const auto& [_, barrier] : barriers) require(barrier.loads.empty(), "a block ends before its loads");
+}
+
 inline void run_block(bool backwards) {
   const unsigned count = blockDim.x * blockDim.y * blockDim.z, warps = (count + 31) / 32;
   while (threads.size() < count) add_thread();
   memset(shared, kPoison, shared_bytes);
+  barriers.clear();
   for (unsigned i = 0; i < count; ++i) {
     Thread& thread = *threads[i];
     thread.state = kReady;
     thread.index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
     thread.copies.started.clear(), thread.copies.group_ends.clear();
     thread.products.started.clear(), thread.products.group_ends.clear();
+    thread.stores.group_ends.clear();
   }
-  do {
+  for (bool has_run = true; has_run;) {
+    has_run = false;
     for (unsigned turn = 0; turn < warps; ++turn) {
-      const unsigned first = 32 * (backwards ? warps - 1 - turn : turn), end = std::min(first + 32, count);
-      do {
-        for (unsigned i = first; i < end; ++i) {
-          if (threads[i]->state == kReady) resume(*threads[i]);
-        }
-        offering ^= 1;
-      } while (release(first, end, kAtExchange));
+      const unsigned first = 32 * (backwards ? warps - 1 - turn : turn);
+      has_run |= run_warp(first, std::min(first + 32, count));
     }
-  } while (release(0, count, kAtBarrier));
+    const auto is_at_phase = [](const auto& thread) { return thread->state == kAtPhase; };
+    if (std::none_of(threads.begin(), threads.begin() + count, is_at_phase)) has_run = release(0, count, kAtBarrier);
+  }
+  require_all_ended(count);
 }
 
 inline void run_grid() {
   static unsigned blocks_run;
   for (unsigned z = 0; z < gridDim.z; ++z) {
     for (unsigned y = 0; y < gridDim.y; ++y) {
-      for (unsigned x = 0; x < gridDim.x; ++x) blockIdx = {x, y, z}, run_block(blocks_run++ % 2);
+      for (unsigned x = 0; x < gridDim.x && !fault; ++x) blockIdx = {x, y, z}, run_block(blocks_run++ % 2);
     }
   }
 }

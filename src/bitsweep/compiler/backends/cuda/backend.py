@@ -1,5 +1,6 @@
 """The CUDA backend, and the table of its algorithms."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from bitsweep.compiler.backends.cuda.ops import (
     implicit_gemm,
     normalize,
     repack,
+    warpgroup_gemm,
     weights,
     window,
 )
@@ -29,7 +31,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "GEMV": gemv.Gemv,
     "gemm": implicit_gemm.ImplicitGemm,
     "mma": implicit_gemm.ImplicitGemm,
-    "wgmma": implicit_gemm.ImplicitGemm,
+    "wgmma": warpgroup_gemm.WarpgroupGemm,
     "depthwise": window.Depthwise,
     "batched matmul": batched_matmul.TiledMatmul,
     "pooling": window.Pooling,
@@ -37,8 +39,9 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "group-norm": normalize.GroupNormalization,
     "attention": attention.CausalAttention,
 }
-_OPS = weights, implicit_gemm, gemv, window, repack, normalize, batched_matmul, attention
-_HEADERS = ("instructions.cuh", "tensors.cuh", *(f"ops/{module.TEMPLATE}" for module in _OPS))
+_PRODUCTS = weights, implicit_gemm, warpgroup_gemm, gemv
+_OPS = *_PRODUCTS, window, repack, normalize, batched_matmul, attention
+_HEADERS = "instructions.cuh", "hopper.cuh", "tensors.cuh", *(f"ops/{op.TEMPLATE}" for op in _OPS)
 """Each may use those before it."""
 
 
@@ -63,6 +66,10 @@ class Cuda(Backend):
     def required_schedule(self) -> Pass:
         rules = gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()
         return ApplyDefaultSchedule(*rules)
+
+    def as_stored(self, layout: Layout) -> Layout:
+        """Channels last, so a block is only what their number is rounded up to."""
+        return replace(layout, block=layout.padded)
 
     def prelude(self) -> str:
         return "\n".join((Path(__file__).parent / name).read_text() for name in _HEADERS)

@@ -1,9 +1,6 @@
-// Every PTX instruction that the kernels use. Without a GPU, the emulator's header stands in.
+// The PTX instructions that are not only Hopper's. Without a GPU, the emulator's header stands in.
 #ifndef BITSWEEP_EMULATED
 #include <cstdint>
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define BITSWEEP_WARPGROUPS
-#endif
 
 namespace bs {
 struct f16 { uint16_t bits; };
@@ -81,26 +78,6 @@ BITSWEEP_MMA(f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 BITSWEEP_MMA(bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 BITSWEEP_MMA(float, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 BITSWEEP_MMA(uint8_t, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
-
-// wgmma names each of its sums, so the generator writes one of these for each width.
-template <class Element, int kColumns>
-struct Wgmma;
-
-__device__ __forceinline__ void show_shared_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-__device__ __forceinline__ void start_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_wgmma() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-template <int kPending>
-__device__ __forceinline__ void wait_for_wgmma() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// The compiler does not know that wgmma ends later, and would move a sum's uses before the wait.
-__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-__device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 __device__ __forceinline__ int dp4a(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));

@@ -1,4 +1,4 @@
-// Blocked tensors, which every kernel reads and writes four channels at a time.
+// Tensors whose channels come last, which every kernel reads and writes four channels at a time.
 #include <type_traits>
 #define BITSWEEP_INLINE __device__ __forceinline__
 #define BITSWEEP_UNROLL _Pragma("unroll")
@@ -10,12 +10,6 @@ template <class A, class B>
 constexpr bool is = std::is_same<A, B>::value;
 
 struct Pixel { int image, y, x; };
-// A channel in two parts. If the second is a constant, addresses differ only by constants too.
-struct Channel {
-  int first, more;
-  BITSWEEP_INLINE Channel(int first, int more = 0) : first(first), more(more) {}
-  BITSWEEP_INLINE operator int() const { return first + more; }
-};
 struct Quad { float at[4]; };
 
 template <class Function>
@@ -75,7 +69,7 @@ BITSWEEP_INLINE Quad constants(const float* first) {
   return widen<float>(__ldg(reinterpret_cast<const uint4*>(first)));
 }
 
-// [image][channels / block][rows][pitch][block]. With a Mirror, a rounded copy follows.
+// [image][rows][pitch][channels, up to a multiple of kBlock]. With a Mirror, a rounded copy follows.
 // With a kStride the batch is dynamic: this is one image, and the others follow at that distance.
 template <class T, int kImages, int kChannels, int kHeight, int kWidth, int kBlock, int kTop,
           int kLeft, int kBottom, int kRight, int kFill, int kStride, class Mirror = void>
@@ -83,22 +77,19 @@ struct Layout {
   using Element = T;
   static constexpr int channels = kChannels, height = kHeight, width = kWidth, block = kBlock;
   static constexpr int left = kLeft, images = kImages, area = kHeight * kWidth;
-  static constexpr int blocks = ceiling(kChannels, kBlock), padded = blocks * kBlock;
+  static constexpr int padded = ceiling(kChannels, kBlock) * kBlock;
   static constexpr int pitch = kLeft + kWidth + kRight, cells = (kTop + kHeight + kBottom) * pitch;
-  static constexpr int plane = cells * kBlock, count = kImages * blocks * plane;
+  static constexpr int count = kImages * cells * padded;
   static constexpr bool is_dynamic = kStride > 0;
-  static constexpr int stride = is_dynamic ? kStride : blocks * plane;
+  static constexpr int stride = is_dynamic ? kStride : cells * padded;
 
   static BITSWEEP_INLINE Pixel pixel(unsigned index) {
     return {int(index / (kHeight * kWidth)), int(index / kWidth % kHeight), int(index % kWidth)};
   }
-  static BITSWEEP_INLINE int64_t offset(Channel channel, Pixel at) {
-    const unsigned own = channel.first + channel.more % kBlock;
-    const int first = at.image * stride + ((at.y + kTop) * pitch + at.x + kLeft) * kBlock +
-                      int(own / kBlock * plane + own % kBlock);
-    return first + int64_t{channel.more / kBlock * plane};
+  static BITSWEEP_INLINE int64_t offset(int channel, Pixel at) {
+    return at.image * stride + ((at.y + kTop) * pitch + at.x + kLeft) * padded + int64_t{channel};
   }
-  static BITSWEEP_INLINE const Stored<T>* quad(const T* tensor, Channel channel, Pixel at) {
+  static BITSWEEP_INLINE const Stored<T>* quad(const T* tensor, int channel, Pixel at) {
     return reinterpret_cast<const Stored<T>*>(tensor + offset(channel, at));
   }
   static BITSWEEP_INLINE Quad read(const T* tensor, int channel, Pixel at) {
@@ -116,17 +107,15 @@ struct Layout {
 
   // Storage is reused, so every call must write the halo. All of the grid's threads share it.
   static BITSWEEP_INLINE void fill_halo(T* tensor, int batch) {
-    constexpr unsigned halo = cells - kHeight * kWidth, quads = kBlock / 4;
+    constexpr unsigned halo = cells - kHeight * kWidth, quads = padded / 4;
     if constexpr (halo > 0) {
       constexpr int lead = kTop * pitch + kLeft, gap = kLeft + kRight;
       const Quad fill = all(std::is_integral<T>::value ? kWhole + kFill : 0.0f);
-      for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < batch * blocks * halo * quads;
+      for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < batch * halo * quads;
            i += gridDim.x * blockDim.x) {
         const int cell = i / quads % halo;
         const int rows = cell < lead ? 0 : gap ? least((cell - lead) / (gap ? gap : 1) + 1, kHeight) : kHeight;
-        const unsigned number = i / quads / halo;
-        const unsigned start = is_dynamic ? number / blocks * stride + number % blocks * plane : number * plane;
-        store(tensor, start + (cell + rows * kWidth) * kBlock + i % quads * 4, fill);
+        store(tensor, i / quads / halo * stride + (cell + rows * kWidth) * padded + i % quads * 4, fill);
       }
     }
   }
@@ -136,14 +125,14 @@ template <int kHeight, int kWidth, int kDown, int kAcross, int kRowGap, int kCol
           int kLeft>
 struct Window {
   static constexpr int height = kHeight, width = kWidth, taps = kHeight * kWidth;
-  static constexpr int across = kAcross, row_gap = kRowGap, column_gap = kColumnGap, left = kLeft;
+  static constexpr int down = kDown, across = kAcross, row_gap = kRowGap, column_gap = kColumnGap, left = kLeft;
   static BITSWEEP_INLINE Pixel tap(Pixel at, int row = 0, int column = 0) {
     return {at.image, at.y * kDown - kTop + row * kRowGap, at.x * kAcross - kLeft + column * kColumnGap};
   }
 };
 
 template <class K>
-BITSWEEP_INLINE void write(const K& k, Quad value, Channel channel, Pixel at, const typename K::Operands& operands) {
+BITSWEEP_INLINE void write(const K& k, Quad value, int channel, Pixel at, const typename K::Operands& operands) {
   K::Dst::store(k.out, K::Dst::offset(channel, at), k.finish(value, channel, operands));
 }
 

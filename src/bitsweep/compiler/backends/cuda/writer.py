@@ -146,6 +146,10 @@ class CudaWriter:
             offset += width if parameter.per_channel else 1
         self.function: tirx.PrimFunc
 
+    def position(self, name: str) -> int:
+        """Of one of its function's tensors."""
+        return [argument[0] for argument in self._arguments].index(name)
+
     def launch(self, kernel: CudaKernel, members: Sequence[str] = ()) -> None:
         """Its body finds the struct in `k`, whose type is `K` and has these further members."""
         src, read = self.kernel.src, source_as_read(self.kernel)
@@ -187,10 +191,10 @@ class CudaWriter:
             f"{'{at.image, 0, 0}' if layout.height == layout.width == 1 else 'at'})"
             for i, layout in self._operands
         ]
-        yield "BITSWEEP_INLINE Operands fetch(bs::Channel channel, bs::Pixel at) const {"
+        yield "BITSWEEP_INLINE Operands fetch(int channel, bs::Pixel at) const {"
         yield f"  return {{{', '.join(f'*{quad}' for quad in quads)}}};"
         yield "}"
-        yield "BITSWEEP_INLINE void prefetch_operands(bs::Channel channel, bs::Pixel at) const {"
+        yield "BITSWEEP_INLINE void prefetch_operands(int channel, bs::Pixel at) const {"
         yield from (f"  bs::prefetch({quad});" for quad in quads)
         yield "}"
         yield "BITSWEEP_INLINE void prefetch_parameters(int channel) const {"

@@ -24,7 +24,7 @@ from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.compiler.ir.markers import MARKER_FUNCTION
 from bitsweep.program.planner import Arena, Launcher
 from bitsweep.program.sizes import NotStraightError, in_tvm, size_of, substituted
-from bitsweep.results.program import Buffer, CudaCode, Launch, Size, Space, Step
+from bitsweep.results.program import Buffer, CudaCode, Launch, Size, Space, Step, TensorMap
 from bitsweep.support.errors import BitsweepError
 from bitsweep.targets.nvcc import capability_of
 
@@ -90,8 +90,14 @@ class CudaLauncher(Launcher):
             shared_bytes=kernel.shared_bytes,
             overlaps=capability_of(self.code.arch) >= 90,
             arguments=[*pointers, *(("number", size) for size in sizes)],
+            tensor_maps=[_with_sizes(tensor_map, sizes) for tensor_map in kernel.tensor_maps],
         )
         step.launches = [launch]
+
+
+def _with_sizes(tensor_map: TensorMap, variables: Sequence[Size]) -> TensorMap:
+    sizes = tuple(substituted(size, variables) for size in tensor_map.sizes)
+    return tensor_map.model_copy(update={"sizes": sizes})
 
 
 def _variables(function: tirx.PrimFunc, operands: Sequence[Buffer]) -> dict[Var, Size]:

@@ -10,12 +10,23 @@
 #include <string>
 #include <vector>
 
+// What the copy engine is told of one of a launch's arguments. `sizes` is a position among the sizes.
+struct TensorView {
+  unsigned rank, sizes, argument, item_bytes;
+  uint64_t offset, pitches[3];
+  unsigned box[2];
+  int reach[2];
+  unsigned strides[2];
+};
+constexpr int kMostViews = 4;
+
 // Each of its call's operands is one argument: an address, or a NUMBER's one size or else its `offset`.
-// `grid` is the position of three among the sizes.
+// `grid` is the position of three among the sizes. Each view that has a rank adds a tensor map.
 struct Launch {
   const char* kernel;
   unsigned grid, block[3], shared_bytes;
   bool overlaps;
+  TensorView views[kMostViews];
 };
 #include "program-types.h"
 
@@ -44,6 +55,8 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
+struct alignas(128) TensorMap { uint64_t opaque[16]; };
+constexpr int kSwizzle64 = 2, kSwizzle128 = 3, kPromoteTo128 = 2;
 constexpr int kDynamicSharedLimit = 8, kProgrammaticSerialization = 6;
 constexpr unsigned kNonBlocking = 1, kCaptureThisThread = 1;
 constexpr size_t kMostGraphs = 256;
@@ -273,6 +286,29 @@ class Session {
     if (!model_.fault_messages.empty()) copy_now(pointer(ARENA, 0), &fault_, sizeof fault_);
   }
 
+  // GCC may misalign a temporary of this type, so the map is not returned.
+  void encode(TensorMap& map, const TensorView& view, void* argument) const {
+    void* const address = static_cast<char*>(argument) + view.offset;
+    const int64_t* const sizes = &sizes_[view.sizes];
+    // The unsigned types of 1, 2 and 4 bytes are numbered from 0.
+    const int type = view.item_bytes / 2, swizzle = view.box[0] * view.item_bytes == 128 ? kSwizzle128 : kSwizzle64;
+    const unsigned strides[] = {1, view.strides[0], view.strides[1], 1};
+    const int lower[] = {0, 0}, upper[] = {-view.reach[0], -view.reach[1]};
+    if (view.rank == 2) {
+      cu_("cuTensorMapEncodeTiled", &map, type, view.rank, address, sizes, view.pitches, view.box, strides, 0, swizzle,
+          kPromoteTo128, 0);
+    } else {
+      cu_("cuTensorMapEncodeIm2col", &map, type, view.rank, address, sizes, view.pitches, lower, upper, view.box[0],
+          view.box[1], strides, 0, swizzle, kPromoteTo128, 0);
+    }
+    // Drivers up to 13.1 set a bit that is wrong for a small tensor. CUTLASS and Triton clear it too.
+    int version = 0;
+    cu_("cuDriverGetVersion", &version);
+    uint64_t span = sizes[0] * view.item_bytes;
+    for (unsigned axis = 1; axis < view.rank; ++axis) span += (sizes[axis] - 1) * view.pitches[axis - 1];
+    if (version <= 13010 && span < 128 * 1024) map.opaque[1] &= ~(uint64_t{1} << 21);
+  }
+
   // Gives whether there was anything to launch.
   bool record(int index, bool is_first) {
     const Call& call = calls_[index];
@@ -285,6 +321,11 @@ class Session {
       values.push_back(operand.rank ? reinterpret_cast<void*>(sizes_[operand.shape]) : pointer(operand));
     }
     for (void*& value : values) places.push_back(&value);
+    TensorMap maps[kMostViews];
+    for (int i = 0; i < kMostViews && launch.views[i].rank; ++i) {
+      encode(maps[i], launch.views[i], values[launch.views[i].argument]);
+      places.push_back(maps + i);
+    }
     places.push_back(nullptr);
     LaunchAttribute overlap = {kProgrammaticSerialization, 0, {1}};
     const LaunchConfig config = {{unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])},

@@ -7,7 +7,7 @@ from pathlib import Path
 from bitsweep.program.tables import TYPES_HEADER, Tables, braced
 from bitsweep.program.weights import embedding
 from bitsweep.results.decoder import Decoder
-from bitsweep.results.program import Buffer, Entry, Program, Size, Space, Step
+from bitsweep.results.program import Buffer, Entry, Program, Size, Space, Step, TensorMap
 
 ALIGNMENT = 256
 IMAGE = "kernels.fatbin"
@@ -26,12 +26,19 @@ def _ranges(entry: Entry) -> str:
     return braced(*(f"Range{braced(x.low, x.high, x.usual)}" for x in entry.dimensions))
 
 
+def _tensor_map(written: Tables, view: TensorMap) -> str:
+    axes = len(view.sizes), written.position_of(view.sizes)
+    lists = (braced(*values) for values in (view.pitches, view.box, view.reach, view.strides))
+    return braced(*axes, view.argument, view.item_bytes, view.offset, *lists)
+
+
 def _add_calls(written: Tables, step: Step) -> None:
     for launch in step.launches:
         sizes = written.position_of(launch.grid), braced(*launch.block), launch.shared_bytes
         arguments = list(starmap(_argument, launch.arguments))
         overlaps = str(launch.overlaps).lower()
-        written.add_call(braced(f'"{launch.kernel}"', *sizes, overlaps), arguments)
+        maps = braced(*(_tensor_map(written, view) for view in launch.tensor_maps))
+        written.add_call(braced(f'"{launch.kernel}"', *sizes, overlaps, maps), arguments)
 
 
 def tables(program: Program, decoder: Decoder | None) -> str:

@@ -7,12 +7,11 @@ WIDENED_UNIT = 32
 
 
 def _rows(weights: np.ndarray, block: int, outputs: int, chunk: int, multiple: int) -> np.ndarray:
-    """OIHW to [output][input block, ky, kx, input], with each window row in whole chunks."""
-    real, inputs, height, width = weights.shape
+    """OIHW to [output][ky, kx, input], with each window row in whole chunks."""
+    real, inputs, height, _ = weights.shape
     padded = np.pad(weights, ((0, outputs - real), (0, -inputs % block), (0, 0), (0, 0)))
-    runs = padded.reshape(outputs, -1, block, height, width).transpose(0, 1, 3, 4, 2)
-    runs = runs.reshape(outputs, -1, width * block)
-    rows = np.pad(runs, ((0, 0), (0, 0), (0, -width * block % chunk))).reshape(outputs, -1)
+    runs = padded.transpose(0, 2, 3, 1).reshape(outputs, height, -1)
+    rows = np.pad(runs, ((0, 0), (0, 0), (0, -runs.shape[2] % chunk))).reshape(outputs, -1)
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % multiple)))
 
 
@@ -21,9 +20,10 @@ def _by_unit(rows: np.ndarray, unit: int) -> np.ndarray:
 
 
 def plain(weights: np.ndarray, block: int, outputs: int, steps: int) -> dict[str, np.ndarray]:
-    """In steps of 32 bytes, up to a multiple of `steps`."""
+    """Rows of a multiple of `steps` times 32 bytes, in the order of `channel_in_column`."""
     step = 32 // weights.itemsize
-    return {"weights": _by_unit(_rows(weights, block, outputs, step // 2, steps * step), step)}
+    rows = _rows(weights, block, outputs, step // 2, steps * step)
+    return {"weights": rows.reshape(-1, 4, 2, 2, rows.shape[1]).swapaxes(1, 2).ravel()}
 
 
 def widened(

@@ -20,6 +20,9 @@ BITSWEEP_INLINE void gemv(const K& k) {
     for (int i = 0; i < batch; ++i) {
       const int own = least((first + i) * slices + slice, units - 1);
       const auto* from = reinterpret_cast<const uint4*>(k.weights) + size_t(own * outputs + channel) * unit_chunks;
+      if constexpr (!kWidensWeights<K>) {
+        from = reinterpret_cast<const uint4*>(k.weights + size_t(column_of_channel(channel)) * K::row_bytes) + own * unit_chunks;
+      }
       BITSWEEP_UNROLL
       for (int chunk = 0; chunk < unit_chunks; ++chunk) stored[i][chunk] = __ldg(from + chunk);
       if constexpr (kWidensWeights<K>) {

@@ -1,56 +1,38 @@
 // Convolution and dense layers, as a product of pixels by output channels.
 //
 // A step is 32 bytes of the inputs under each pixel. Shared memory holds a ring of stages of a few
-// steps each, which asynchronous copies fill while earlier ones are multiplied. All three kinds of
-// core read the same tiles, and leave their sums in the same places: lane 4 * g + t has rows g and
-// g + 8 of every 16, and channels 4 * t to 4 * t + 3 of every 16.
+// steps each, which asynchronous copies fill while earlier ones are multiplied. Both kinds of core
+// read the same tiles, and leave their sums in the same places: lane 4 * g + t has rows g and g + 8
+// of every 16, and channels 4 * t to 4 * t + 3 of every 16.
 namespace bs {
-enum Cores { kScalar, kWarp, kWarpgroup };
+enum Cores { kScalar, kWarp };
 
-// wgmma's 32-byte swizzle, which also spreads the rows that ldmatrix reads over all banks.
+// This spreads the rows that ldmatrix reads over all banks.
 BITSWEEP_INLINE int swizzled(int row, int chunk) { return row * 32 + (chunk ^ (row >> 2 & 1)) * 16; }
 
-// The instructions give a lane two neighbouring columns of every 8.
-BITSWEEP_INLINE int channel_in_column(int column) {
-  return (column & ~15) | (column & 6) << 1 | (column & 8) >> 2 | (column & 1);
-}
-
-// A tile's place in shared memory is counted in units of 16 bytes.
-BITSWEEP_INLINE uint64_t descriptor(uint32_t place) {
-  constexpr uint64_t swizzle_32 = 3ull << 62, next_8_rows = uint64_t{256 / 16} << 32;
-  return swizzle_32 | next_8_rows | place;
-}
-
 // kWarpsDown by kWarpsAcross warps each make kDown by kAcross fragments of 16 by 16.
-template <class K, Cores kWanted, int kWarpsDown, int kWarpsAcross, int kDown, int kAcross,
+template <class K, Cores kCores, int kWarpsDown, int kWarpsAcross, int kDown, int kAcross,
           int kSteps, int kSlots>
 struct ImplicitGemm {
   using Src = typename K::Src;
   using Dst = typename K::Dst;
   using Win = typename K::Win;
   using T = typename Src::Element;
-#ifdef BITSWEEP_WARPGROUPS
-  static constexpr Cores cores = kWanted;
-#else
-  static constexpr Cores cores = kWanted == kWarpgroup ? kWarp : kWanted;
-#endif
   static constexpr int warps = kWarpsDown * kWarpsAcross, threads = 32 * warps;
   static constexpr int rows = 16 * kWarpsDown * kDown, columns = 16 * kWarpsAcross * kAcross;
   static constexpr int outputs = ceiling(Dst::padded, 16) * 16, panels = ceiling(outputs, columns);
-  static constexpr int step_bytes = 32 * (rows + columns), stage_bytes = kSteps * step_bytes;
+  // With a spare row between them, the steps of one row lie in different banks.
+  static constexpr int step_bytes = 32 * (rows + columns + 1), stage_bytes = kSteps * step_bytes;
 
-  // A run is the inputs under one row of the window, in one block of channels.
-  static constexpr int pixel_bytes = Src::block * sizeof(T), run_bytes = Win::width * pixel_bytes;
-  static constexpr int run = ceiling(run_bytes, 16), chunks = Src::blocks * Win::height * run;
+  // A run is the inputs under one row of the window.
+  static constexpr int pixel_bytes = Src::padded * sizeof(T), run_bytes = Win::width * pixel_bytes;
+  static constexpr int run = ceiling(run_bytes, 16), chunks = Win::height * run;
   static constexpr int stages = ceiling(chunks, 2 * kSteps);
   static constexpr int alignment =
       16 | Src::stride % 16 * int{sizeof(T)} | pixel_bytes * (Win::column_gap > 1 ? 1 : Win::across | Src::pitch | (Src::left - Win::left));
   static constexpr int piece = alignment & -alignment;
-  static constexpr int own_rows = rows / 16 * kSteps / warps;
-
-  // With slots to spare, one stage is still being multiplied while the next is started.
-  static constexpr int lag = cores == kWarpgroup && kSlots >= 4 && kSlots < stages;
-  static constexpr int ahead = kSlots >= stages ? stages : kSlots - 1 - lag;
+  static constexpr int rows_at_once = threads / (2 * kSteps), copied_rows = rows / rows_at_once;
+  static constexpr int ahead = kSlots >= stages ? stages : kSlots - 1;
 
   const K& k;
   // The shuffle tells the compiler that a whole warp has this number.
@@ -58,9 +40,8 @@ struct ImplicitGemm {
   const int first_row = blockIdx.x / panels * rows, first_channel = blockIdx.x % panels * columns;
   const int warp_row = warp % kWarpsDown * 16, warp_column = warp / kWarpsDown * 16 * kAcross;
   // Neighbouring lanes copy neighbouring bytes.
-  const int own_row = pixel_bytes > 16 ? lane / 2 : lane % 16;
-  const int own_chunk = pixel_bytes > 16 ? lane % 2 : lane / 16;
-  unsigned corners[own_rows];
+  const int copied_row = threadIdx.x / (2 * kSteps), copied_chunk = threadIdx.x % (2 * kSteps);
+  unsigned corners[copied_rows];
   Sum<K> sums[kDown][8 * kAcross];
 
   // Rows and channels past the end repeat the last.
@@ -72,19 +53,14 @@ struct ImplicitGemm {
   BITSWEEP_INLINE int channel(int column) const {
     return Dst::padded % columns ? least(first_channel + column, kLast) : first_channel + column;
   }
-  BITSWEEP_INLINE int copied_row(int i) const {
-    return (warp / kSteps + i * (warps / kSteps)) * 16 + own_row;
-  }
-  static BITSWEEP_INLINE int sum_index(int block, int half, int i) {
-    return 8 * block + 4 * (i / 2) + 2 * half + i % 2;
+  BITSWEEP_INLINE unsigned char* copied_place(unsigned char* slot, int first_row) const {
+    return slot + copied_chunk / 2 * step_bytes + swizzled(copied_row, copied_chunk % 2) + first_row * 32;
   }
 
   BITSWEEP_INLINE void copy_inputs(int stage, unsigned char* slot) const {
-    const unsigned wanted = (stage * kSteps + warp % kSteps) * 2 + own_chunk;
+    const unsigned wanted = stage * kSteps * 2 + copied_chunk;
     const bool exists = chunks % (2 * kSteps) == 0 || wanted < chunks;
-    const unsigned chunk = exists ? wanted : 0, row = chunk / run;
-    const unsigned down = row / Win::height * Src::cells + row % Win::height * Win::row_gap * Src::pitch;
-    unsigned char* first = slot + warp % kSteps * step_bytes + swizzled(copied_row(0), own_chunk);
+    const unsigned chunk = exists ? wanted : 0, down = chunk / run * Win::row_gap * Src::pitch;
     BITSWEEP_UNROLL
     for (int part = 0; part < 16; part += piece) {
       const unsigned along = chunk % run * 16 + part;
@@ -92,8 +68,8 @@ struct ImplicitGemm {
       const int valid = exists && left > 0 ? left : 0;
       const unsigned at = (down + along / pixel_bytes * (Win::column_gap - 1)) * pixel_bytes + along;
       BITSWEEP_UNROLL
-      for (int i = 0; i < own_rows; ++i) {
-        unsigned char* to = first + i * (warps / kSteps) * 16 * 32 + part;
+      for (int i = 0; i < copied_rows; ++i) {
+        unsigned char* to = copied_place(slot, i * rows_at_once) + part;
         copy_async<piece, (Win::taps > 1)>(to, reinterpret_cast<const unsigned char*>(k.source) + (corners[i] + at), valid);
       }
     }
@@ -101,7 +77,6 @@ struct ImplicitGemm {
 
   BITSWEEP_INLINE void copy_weights(int stage, unsigned char* slot) const {
     constexpr int in_step = kWidensWeights<K> ? columns : 2 * columns, count = kSteps * in_step;
-    const auto* weights = reinterpret_cast<const unsigned char*>(k.weights);
     BITSWEEP_UNROLL
     for (int first = 0; first < count; first += threads) {
       const unsigned i = first + threadIdx.x;
@@ -109,10 +84,10 @@ struct ImplicitGemm {
       if constexpr (kWidensWeights<K>) {
         widen_weights(stage, i % kSteps, i / kSteps, slot);
       } else {
-        const int step = i / in_step, column = i % in_step / 2;
-        const int own = (step * outputs + channel<outputs - 1>(channel_in_column(column))) * 32 + i % 2 * 16;
-        copy_async<16, false>(slot + step * step_bytes + swizzled(rows + column, i % 2),
-                              weights + size_t(stage) * (kSteps * outputs * 32) + own);
+        const int column = first_channel + first / (2 * kSteps) + copied_row;
+        const size_t row = outputs % columns ? least(column, outputs - 1) : column;
+        copy_async<16, false>(copied_place(slot, rows + first / (2 * kSteps)),
+                              k.weights + row * K::row_bytes + (stage * kSteps * 2 + copied_chunk) * 16);
       }
     }
   }
@@ -172,19 +147,7 @@ struct ImplicitGemm {
   }
 
   BITSWEEP_INLINE void multiply(const unsigned char* slot) {
-    if constexpr (cores == kWarpgroup) {
-      const uint32_t first = (shared_address(slot) & 0x3FFFF) / 16;
-      const uint32_t x = first + warp_row / 64 * 128, w = first + (rows + warp_column) * 2;
-      start_wgmma();
-      BITSWEEP_UNROLL
-      for (int at = 0; at < stage_bytes / 16; at += step_bytes / 16) {
-        BITSWEEP_UNROLL
-        for (int i = 0; i < kDown; ++i) {
-          Wgmma<T, 16 * kAcross>::add(sums[i], descriptor(x + at + i * kWarpsDown * 32), descriptor(w + at));
-        }
-      }
-      commit_wgmma();
-    } else if constexpr (cores == kWarp) {
+    if constexpr (kCores == kWarp) {
       BITSWEEP_UNROLL
       for (int step = 0; step < kSteps; ++step) multiply_by_warp(slot + step * step_bytes);
     } else {
@@ -193,22 +156,15 @@ struct ImplicitGemm {
     }
   }
 
-  BITSWEEP_INLINE void pin_sums() {
-    if constexpr (cores == kWarpgroup) {
-      BITSWEEP_UNROLL
-      for (int i = 0; i < 8 * kAcross * kDown; ++i) pin(sums[i / (8 * kAcross)][i % (8 * kAcross)]);
-    }
-  }
-
   // A thread's quads are counted down its rows, and then across its blocks of channels.
   static constexpr int quads = 2 * kDown * kAcross;
   using Operands = typename K::Operands;
   static constexpr int batch = least(quads, sizeof(Operands) <= 4 ? 4 : 2);
-  BITSWEEP_INLINE Channel quad_channel(int quad) const {
-    return {int(first_channel + warp_column + lane % 4 * 4), quad / (2 * kDown) * 16};
+  BITSWEEP_INLINE int quad_channel(int quad) const {
+    return first_channel + warp_column + int(lane % 4 * 4) + quad / (2 * kDown) * 16;
   }
-  BITSWEEP_INLINE Channel read_channel(int quad) const {
-    return Dst::padded % columns ? Channel(least(quad_channel(quad), Dst::padded - 4)) : quad_channel(quad);
+  BITSWEEP_INLINE int read_channel(int quad) const {
+    return Dst::padded % columns ? least(quad_channel(quad), Dst::padded - 4) : quad_channel(quad);
   }
   BITSWEEP_INLINE Pixel quad_pixel(int quad) const {
     return pixel(quad % (2 * kDown) / 2 * 16 * kWarpsDown + warp_row + quad % 2 * 8 + lane / 4);
@@ -227,8 +183,8 @@ struct ImplicitGemm {
     BITSWEEP_UNROLL
     for (int stage = 0; stage < ahead; ++stage) copy_weights(stage, ring + stage * stage_bytes);
     BITSWEEP_UNROLL
-    for (int i = 0; i < own_rows; ++i) {
-      corners[i] = Src::offset(0, Win::tap(pixel(copied_row(i)))) * unsigned{sizeof(T)};
+    for (int i = 0; i < copied_rows; ++i) {
+      corners[i] = Src::offset(0, Win::tap(pixel(copied_row + i * rows_at_once))) * unsigned{sizeof(T)};
     }
     BITSWEEP_UNROLL
     for (int quad = 0; quad < quads; ++quad) {
@@ -250,28 +206,19 @@ struct ImplicitGemm {
       k.prefetch_operands(read_channel(quad), quad_pixel(quad));
     }
     Dst::fill_halo(k.out, k.images);
-    pin_sums();
 
     _Pragma("unroll 1")
     for (int stage = 0; stage < stages; ++stage) {
       wait_for_copies<ahead - 1>();
-      if constexpr (cores == kWarpgroup) show_shared_to_wgmma();
       __syncthreads();
-      auto refill = [&] {
-        if (ahead < stages && stage + ahead < stages) {
-          unsigned char* slot = ring + (stage + ahead) % kSlots * stage_bytes;
-          copy_inputs(stage + ahead, slot);
-          copy_weights(stage + ahead, slot);
-        }
-        commit_copies();
-      };
-      // Only wgmma goes on while the copies are started.
-      if constexpr (cores != kWarpgroup) refill();
+      if (ahead < stages && stage + ahead < stages) {
+        unsigned char* slot = ring + (stage + ahead) % kSlots * stage_bytes;
+        copy_inputs(stage + ahead, slot);
+        copy_weights(stage + ahead, slot);
+      }
+      commit_copies();
       multiply(ring + stage % kSlots * stage_bytes);
-      if constexpr (cores == kWarpgroup) refill(), wait_for_wgmma<lag>();
     }
-    if constexpr (cores == kWarpgroup) wait_for_wgmma<0>();
-    pin_sums();
 
     Operands operands[2][batch];
     fetch(0, operands[0]);
@@ -280,7 +227,7 @@ struct ImplicitGemm {
       if (quad % batch == 0) fetch(quad + batch, operands[(quad / batch + 1) % 2]);
       const Sum<K>* own = sums[quad / 2 % kDown];
       const Quad value = each([&](int i) { return float(own[sum_index(quad / (2 * kDown), quad % 2, i)]); });
-      if (const Channel at = quad_channel(quad); Dst::padded % columns == 0 || at < Dst::padded) {
+      if (const int at = quad_channel(quad); Dst::padded % columns == 0 || at < Dst::padded) {
         write(k, value, at, quad_pixel(quad), operands[quad / batch % 2][quad % batch]);
       }
     }

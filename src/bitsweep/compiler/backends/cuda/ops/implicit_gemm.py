@@ -1,4 +1,4 @@
-"""Convolution and dense layers as a matrix product: with wgmma, with mma, or thread by thread."""
+"""Convolution and dense layers as a matrix product: with mma, or thread by thread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from bitsweep.compiler.backends.cuda.ops.weights import (
     scalar_arithmetic,
     tensor_core_arithmetic,
 )
-from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, c_type, listed
+from bitsweep.compiler.backends.cuda.writer import QUAD, CudaWriter, listed
 from bitsweep.compiler.backends.patterns import CONVOLUTION, DENSE, computed_weights
 from bitsweep.compiler.ir.calls import KernelCall
 from bitsweep.compiler.ir.graph import Graph, sizes_of
@@ -27,27 +27,21 @@ from bitsweep.compiler.ir.launch import CudaKernel
 from bitsweep.program.sizes import divided_up, product_of
 
 TEMPLATE = "implicit_gemm.cuh"
-_CORES = {"gemm": "bs::kScalar", "mma": "bs::kWarp", "wgmma": "bs::kWarpgroup"}
+_CORES = {"gemm": "bs::kScalar", "mma": "bs::kWarp"}
 _WARP_TILES = {
     "gemm": ((1, 1), (1, 2), (2, 2), (2, 4)),
     "mma": ((1, 1), (1, 2), (2, 2), (2, 4), (4, 2), (4, 4)),
-    "wgmma": ((1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (2, 4), (2, 8)),
 }
-_WARPS = {"gemm": ((1, 4), (2, 2), (4, 1), (4, 2)), "wgmma": ((4, 1), (8, 1), (4, 2))}
+_WARPS = ((1, 4), (2, 2), (4, 1), (4, 2))
 _SLOTS = (2, 3, 4, 6)
 _REGISTERS = 2**16
-_SPARE_REGISTERS = {"gemm": 100, "mma": 80, "wgmma": 60}
+_SPARE_REGISTERS = {"gemm": 100, "mma": 80}
 """What a thread needs beside its sums."""
 _LATER_SHARED_BYTES = 99 * 1024
 """What every later GPU has for a block, when it compiles the PTX."""
-_WGMMA_TYPES = {
-    "float16": ("k16.f32.f16.f16", "1, 1, 1, 0, 0"),
-    "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 1, 0, 0"),
-    "uint8": ("k32.s32.u8.s8", "1"),
-}
 
 # The cost model, in clocks of one multiprocessor. They are estimates for an H100, and not measured.
-_FRAGMENT_CLOCKS = {"gemm": 20.0, "mma": 3.5, "wgmma": 2.0}
+_FRAGMENT_CLOCKS = {"gemm": 20.0, "mma": 3.5}
 """For one step of a fragment."""
 _COPIED_BYTES = 40.0
 """In one clock, into shared memory."""
@@ -100,11 +94,8 @@ class _Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (
-            Weights(self.kernel).steps_in_stage
-            * STEP_BYTES
-            * (self.choice.rows + self.choice.columns)
-        )
+        lines = self.choice.rows + self.choice.columns + 1
+        return Weights(self.kernel).steps_in_stage * STEP_BYTES * lines
 
     @property
     def shared_bytes(self) -> int:
@@ -143,29 +134,7 @@ class _Tiling:
 
 
 def _algorithm_for(kernel: Kernel, gpu: Gpu) -> str:
-    if not gpu.has_mma or Weights(kernel).source_type == "float32":
-        return "gemm"
-    return "wgmma" if gpu.has_wgmma else "mma"
-
-
-def _wgmma(dtype: str, columns: int) -> str:
-    (shape, flags), count = _WGMMA_TYPES[dtype], columns // 2
-    total, constraint = ("int", "+r") if dtype == "uint8" else ("float", "+f")
-    names = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"{constraint}"(sums[{i}])' for i in range(count))
-    return f"""\
-#if defined(BITSWEEP_WARPGROUPS) && !defined(BITSWEEP_EMULATED)
-template <>
-struct bs::Wgmma<{c_type(dtype)}, {columns}> {{
-  static BITSWEEP_INLINE void add({total}* sums, uint64_t a, uint64_t b) {{
-    asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}{shape} "
-                 "{{{names}}}, %{count}, %{count + 1}, {flags};"
-                 : {sums}
-                 : "l"(a), "l"(b));
-  }}
-}};
-#endif
-"""
+    return "mma" if gpu.has_mma and Weights(kernel).source_type != "float32" else "gemm"
 
 
 def _convolution(graph: Graph, call: Call, block: int) -> KernelCall:
@@ -197,7 +166,7 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
         if kernel.op.groups > 1 or _algorithm_for(kernel, self.machine) != name:
             return
         slots = sorted({min(count, Weights(kernel).stages) for count in _SLOTS})
-        sizes = product(_WARP_TILES[name], _WARPS.get(name, _WARPS["gemm"]), slots)
+        sizes = product(_WARP_TILES[name], _WARPS, slots)
         for fragments, warps, stages in sizes:
             choice = GemmChoice(name, *fragments, *warps, stages)
             if (tiling := _Tiling(kernel, choice, self.machine)).is_possible:
@@ -215,7 +184,6 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
         fragments = choice.fragments_down, choice.fragments_across
         sizes = *warps, *fragments, stored.steps_in_stage, choice.stages
         template = f"bs::ImplicitGemm<{listed('K', _CORES[choice.algorithm], *sizes)}>"
-        is_wgmma = choice.algorithm == "wgmma"
         pixels = product_of(writer.batch.size, kernel.dst.height * kernel.dst.width)
         launched = CudaKernel(
             (),
@@ -224,8 +192,5 @@ class ImplicitGemm(CudaAlgorithm[Conv, GemmChoice]):
             choice.threads,
             tiling.shared_bytes,
             tiling.together,
-            helpers=[_wgmma(stored.source_type, FRAGMENT * choice.fragments_across)]
-            if is_wgmma
-            else [],
         )
         writer.launch(launched, stored.members(writer))

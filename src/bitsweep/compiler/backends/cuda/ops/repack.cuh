@@ -6,7 +6,8 @@ constexpr int kRaise = std::is_integral<Plain>::value && std::is_signed<Plain>::
 template <class Dst, class Plain>
 BITSWEEP_INLINE void pack(const Plain* plain, typename Dst::Element* out, int images, float scale = 1, float zero = 0) {
   using T = typename Dst::Element;
-  const Place own = place_of<Dst>(blockIdx.x * blockDim.x + threadIdx.x, images);
+  // With few channels at a time, a warp reads neighbouring pixels of each.
+  const Place own = place_of<Dst, 1, Dst::block>(blockIdx.x * blockDim.x + threadIdx.x, images);
   wait_for_earlier_kernels();
   Dst::fill_halo(out, images);
   if (!own.exists) return;

@@ -1,5 +1,17 @@
-// Reading a layer's weights, which are stored as [unit of inputs][output channel][input].
+// Reading a layer's weights. Those that are widened are stored as [unit of inputs][output channel][input],
+// and others as a matrix with a row of K::row_bytes for each column of the product.
 namespace bs {
+// The matrix instructions give lane 4 * g + t the columns 2 * t and 2 * t + 1 of every 8. With the
+// channels in this order among the columns, it has channels 4 * t to 4 * t + 3 of every 16.
+BITSWEEP_INLINE int channel_in_column(int column) {
+  return (column & ~15) | (column & 6) << 1 | (column & 8) >> 2 | (column & 1);
+}
+BITSWEEP_INLINE int column_of_channel(int channel) {
+  return (channel & ~15) | (channel & 12) >> 1 | (channel & 2) << 2 | (channel & 1);
+}
+// Where a lane keeps channel i of its quad in the j-th 16 columns, for row g or for row g + 8.
+BITSWEEP_INLINE int sum_index(int j, int half, int i) { return 8 * j + 4 * (i / 2) + 2 * half + i % 2; }
+
 // Codes of 4 or 8 bits, from which an offset and a scale make a weight.
 template <int kBits>
 struct Codes {};

@@ -34,13 +34,13 @@ class Weights:
 
     @property
     def outputs(self) -> int:
-        return -(-self.kernel.dst.blocks * self.kernel.block // FRAGMENT) * FRAGMENT
+        return -(-self.kernel.dst.padded // FRAGMENT) * FRAGMENT
 
     @property
     def steps(self) -> int:
         src, (height, width) = self.kernel.src, self.kernel.window.size
-        run_bytes = width * src.block * np.dtype(self.source_type).itemsize
-        return -(-src.blocks * height * -(-run_bytes // (STEP_BYTES // 2)) // 2)
+        run_bytes = width * src.padded * np.dtype(self.source_type).itemsize
+        return -(-height * -(-run_bytes // (STEP_BYTES // 2)) // 2)
 
     @property
     def steps_in_stage(self) -> int:
@@ -52,6 +52,11 @@ class Weights:
     @property
     def stages(self) -> int:
         return -(-self.steps // self.steps_in_stage)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one output's weights, unless they are widened."""
+        return self.stages * self.steps_in_stage * STEP_BYTES
 
     @property
     def code_bits(self) -> int:
@@ -84,7 +89,8 @@ class Weights:
     def members(self, writer: CudaWriter) -> list[str]:
         """For the struct that a template is given."""
         if not self.are_widened:
-            return [f"using Weight = {c_type(self.source_type)};"]
+            weight = f"using Weight = {c_type(self.source_type)};"
+            return [weight, f"static constexpr int row_bytes = {self.row_bytes};"]
         stored = self.kernel.conv.weights.stored.format
         weight = f"bs::Codes<{self.code_bits}>" if stored == "integer" else c_type(stored)
         offset = "offsets[entry]" if "offsets" in writer.constants else self.common_offset or 0

@@ -2,15 +2,16 @@
 namespace bs {
 struct Place { int channel; Pixel pixel; bool exists; };
 
-// Of the index-th strip of kPixels in a row. The last strip is moved back to fit.
-template <class Dst, int kPixels = 1>
+// Of the index-th strip of kPixels in a row. The last strip is moved back to fit. The threads go
+// through a whole image for kChannels channels at a time.
+template <class Dst, int kPixels = 1, int kChannels = Dst::padded>
 BITSWEEP_INLINE Place place_of(unsigned index, int images) {
-  constexpr unsigned quads = Dst::block / 4, strips = ceiling(Dst::width, kPixels);
+  constexpr unsigned quads = kChannels / 4, planes = Dst::padded / kChannels, strips = ceiling(Dst::width, kPixels);
   const unsigned row = index / quads / strips, plane = row / Dst::height;
   const int x = least(index / quads % strips * kPixels, Dst::width - kPixels);
-  return {int(plane % Dst::blocks * Dst::block + index % quads * 4),
-          {int(plane / Dst::blocks), int(row % Dst::height), x},
-          plane < images * Dst::blocks};
+  return {int(plane % planes * kChannels + index % quads * 4),
+          {int(plane / planes), int(row % Dst::height), x},
+          plane < images * planes};
 }
 
 // The weights are [tap][channel], as floats or as 32-bit integers.

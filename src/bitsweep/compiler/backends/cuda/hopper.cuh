@@ -1,0 +1,80 @@
+// The PTX instructions of Hopper's copy engine, barriers and warpgroups.
+#ifndef BITSWEEP_EMULATED
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define BITSWEEP_WARPGROUPS
+#endif
+
+namespace bs {
+// The driver's CUtensorMap.
+struct alignas(128) TensorMap { uint64_t opaque[16]; };
+
+__device__ __forceinline__ void barrier_init(uint64_t* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+__device__ __forceinline__ void barrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+// Arrives, and holds the phase open until copies have delivered so many bytes.
+__device__ __forceinline__ void barrier_expect(uint64_t* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+// Waits for the phase of this parity to end. On a fresh barrier, parity 1 passes at once.
+__device__ __forceinline__ void barrier_wait(uint64_t* barrier, int parity) {
+  for (int done = 0; !done;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  }
+}
+template <int kThreads>
+__device__ __forceinline__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+__device__ __forceinline__ void show_shared_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Each copies its map's box. What lies outside the tensor is read as zeros, and is not written.
+__device__ __forceinline__ void load_rows(void* to, const TensorMap& map, uint64_t* barrier, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(column), "r"(row) : "memory");
+}
+// One tap of the windows that follow the one whose corner is at x and y.
+__device__ __forceinline__ void load_windows(void* to, const TensorMap& map, uint64_t* barrier, int channel, int x,
+                                             int y, int image, uint16_t right, uint16_t down) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y),
+                 "r"(image), "h"(right), "h"(down) : "memory");
+}
+__device__ __forceinline__ void store_rows(const void* from, const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(column), "r"(row) : "memory");
+}
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// wgmma names each of its sums, so the generator writes one of these for each width.
+template <class Element, int kColumns>
+struct Wgmma;
+
+#ifdef BITSWEEP_WARPGROUPS
+__device__ __forceinline__ void start_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending>
+__device__ __forceinline__ void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+#else
+// mma stands in for it, and has ended when the warp's lanes meet.
+__device__ __forceinline__ void start_wgmma() { __syncwarp(); }
+__device__ __forceinline__ void commit_wgmma() { __syncwarp(); }
+template <int kPending>
+__device__ __forceinline__ void wait_for_wgmma() {}
+#endif
+
+// The compiler does not know that wgmma ends later, and would move a sum's uses before the wait.
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+}  // namespace bs
+#endif

@@ -1,0 +1,281 @@
+// Convolution and dense layers on Hopper, as a product of pixels by output channels.
+//
+// One thread asks the copy engine for tiles, whose im2col mode walks the windows. One or two
+// warpgroups multiply them, and leave the results in shared memory, where the residual has landed.
+// A block takes tile after tile, so its next operands arrive during its epilogue.
+namespace bs {
+// How the copy engine reaches a tensor's pixels: as the rows of a matrix, or through im2col.
+enum Access { kNoAccess, kAsRows, kAsWindows };
+
+// Where the blocks that share a tile's reduction meet. One kernel at a time uses them, and leaves
+// the counts at zero. As templates, they take no memory in a library that splits nothing.
+constexpr int kMostPartialSums = 1 << 21;
+template <class Sum>
+__device__ Sum partial_sums[kMostPartialSums];
+template <class Sum>
+__device__ unsigned finished_parts[kMostPartialSums / (64 * 64)];
+
+// A tile has rows of kBytes, 64 or 128, and starts on a multiple of 1024 bytes.
+template <int kBytes>
+BITSWEEP_INLINE int swizzled_byte(int row, int byte) {
+  return row * kBytes + (byte ^ (kBytes == 128 ? row % 8 : row / 2 % 4) * 16);
+}
+template <int kBytes>
+BITSWEEP_INLINE uint64_t descriptor(const void* tile) {
+  constexpr uint64_t swizzle = kBytes == 128 ? 1 : 2, next_8_rows = 8 * kBytes / 16;
+  return swizzle << 62 | next_8_rows << 32 | 1 << 16 | (shared_address(tile) & 0x3FFFF) / 16;
+}
+
+// A step is kStepBytes of the channels under one tap. kSplits blocks share a tile's steps.
+template <class K, int kRows, int kColumns, int kStepBytes, int kSlots, int kSplits, Access kSource,
+          Access kResidual, Access kOut>
+struct WarpgroupGemm {
+  using Src = typename K::Src;
+  using Dst = typename K::Dst;
+  using Win = typename K::Win;
+  using T = typename Src::Element;
+  using Out = typename Dst::Element;
+  static constexpr int group_rows = least(kRows, 128), group_columns = least(kColumns, 128);
+  static constexpr int groups = kRows / group_rows * (kColumns / group_columns), multipliers = 128 * groups;
+  static constexpr int depth = kStepBytes / sizeof(T), slices = ceiling(Src::channels, depth);
+  static constexpr int steps = Win::taps * slices, panels = ceiling(Dst::padded, kColumns);
+  static constexpr int slot_bytes = (kRows + kColumns) * kStepBytes;
+  // The results are staged in strips of columns, each as wide as one swizzle.
+  static constexpr int staging_bytes = kRows * kColumns * sizeof(Out);
+  static constexpr int strip_bytes = least(kColumns * sizeof(Out), 128), strip_columns = strip_bytes / sizeof(Out);
+  using Sums = Sum<K>[group_rows / 64][group_columns / 2];
+
+  struct Barriers { uint64_t filled[kSlots], emptied[kSlots], staged; };
+  struct Slot {
+    int index = 0, lap = 0;
+    BITSWEEP_INLINE void advance() {
+      if (++index == kSlots) index = 0, lap ^= 1;
+    }
+  };
+  struct Job {
+    int tile, part, row, channel, first_step, end_step;
+    BITSWEEP_INLINE explicit Job(unsigned number)
+        : tile(number / kSplits), part(number % kSplits), row(tile / panels * kRows), channel(tile % panels * kColumns),
+          first_step(part * steps / kSplits), end_step((part + 1) * steps / kSplits) {}
+  };
+
+  const K& k;
+  const TensorMap &source, &weights, &residual, &out;
+  unsigned char* const staging = shared_memory() + (-shared_address(shared_memory()) & 1023);
+  unsigned char* const ring = staging + staging_bytes;
+  const int pixels = k.images * Dst::area;
+  const unsigned jobs = ceiling(pixels, kRows) * panels * kSplits;
+  const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 % 4 * 16;
+  const int group_row = kRows > group_rows ? threadIdx.x / 128 * group_rows : 0;
+  const int group_column = kColumns > group_columns ? threadIdx.x / 128 * group_columns : 0;
+
+  BITSWEEP_INLINE void load_operands(Barriers& barriers) const {
+    Slot slot;
+    for (unsigned number = blockIdx.x; number < jobs; number += gridDim.x) {
+      const Job job(number);
+      const Pixel first = Dst::pixel(job.row);
+      _Pragma("unroll 1")
+      for (unsigned step = job.first_step; step < job.end_step; ++step, slot.advance()) {
+        const int tap = step / slices, channel = step % slices * depth;
+        unsigned char* const to = ring + slot.index * slot_bytes;
+        uint64_t* const filled = barriers.filled + slot.index;
+        barrier_wait(barriers.emptied + slot.index, slot.lap ^ 1);
+        barrier_expect(filled, slot_bytes);
+        if constexpr (kSource == kAsRows) {
+          load_rows(to, source, filled, channel, job.row);
+        } else {
+          load_windows(to, source, filled, channel, first.x * Win::across, first.y * Win::down, first.image,
+                       tap % Win::width * Win::column_gap, tap / Win::width * Win::row_gap);
+        }
+        // Past the last channel these are the next tap's, but the source has zeros there.
+        load_rows(to + kRows * kStepBytes, weights, filled, tap * Src::padded + channel, job.channel);
+      }
+    }
+  }
+
+  // The staging is free once the last tile's store has read it.
+  BITSWEEP_INLINE void load_residual(const Job& job, uint64_t* staged) const {
+    wait_until_stores_have_read();
+    barrier_expect(staged, kResidual == kNoAccess ? 0 : staging_bytes);
+    const Pixel first = Dst::pixel(job.row);
+    BITSWEEP_UNROLL
+    for (int column = 0; column < kColumns; column += strip_columns) {
+      if constexpr (kResidual == kAsRows) {
+        load_rows(staged_at(0, column), residual, staged, job.channel + column, job.row);
+      } else if constexpr (kResidual == kAsWindows) {
+        load_windows(staged_at(0, column), residual, staged, job.channel + column, first.x, first.y, first.image, 0, 0);
+      }
+    }
+  }
+
+  BITSWEEP_INLINE unsigned char* staged_at(int row, unsigned column) const {
+    return staging + column / strip_columns * (kRows * strip_bytes) +
+           swizzled_byte<strip_bytes>(row, column % strip_columns * sizeof(Out));
+  }
+
+  // The first channel of the thread's quad in the j-th 16 columns. Past the end, the last quad.
+  BITSWEEP_INLINE int quad_channel(const Job& job, int j) const {
+    const int channel = job.channel + group_column + 16 * j + lane % 4 * 4;
+    return Dst::padded % kColumns ? least(channel, Dst::padded - 4) : channel;
+  }
+
+  BITSWEEP_INLINE void start(const Job& job, Sums& sums) const {
+    BITSWEEP_UNROLL
+    for (int j = 0; j < group_columns / 16; ++j) {
+      Sum<K> starts[4] = {};
+      if (job.part == 0) start_sums(k, quad_channel(job, j), starts);
+      BITSWEEP_UNROLL
+      for (int i = 0; i < group_rows / 8; ++i) sums[i / 8][sum_index(j, i / 4 % 2, i % 4)] = starts[i % 4];
+    }
+  }
+
+  template <class Function>
+  static BITSWEEP_INLINE void for_each_sum(Sums& sums, Function visit) {
+    BITSWEEP_UNROLL
+    for (int i = 0; i < group_rows / 64 * (group_columns / 2); ++i) {
+      visit(sums[i / (group_columns / 2)][i % (group_columns / 2)], i);
+    }
+  }
+
+  BITSWEEP_INLINE void multiply_step(const unsigned char* slot, Sums& sums) const {
+    const unsigned char *x = slot + group_row * kStepBytes, *w = slot + (kRows + group_column) * kStepBytes;
+    start_wgmma();
+    BITSWEEP_UNROLL
+    for (int at = 0; at < kStepBytes; at += 32) {
+      BITSWEEP_UNROLL
+      for (int i = 0; i < group_rows / 64; ++i) {
+#ifdef BITSWEEP_WARPGROUPS
+        Wgmma<T, group_columns>::add(sums[i], descriptor<kStepBytes>(x + i * 64 * kStepBytes + at),
+                                     descriptor<kStepBytes>(w + at));
+#else
+        // Later GPUs, which compile the PTX, have the copy engine but no wgmma.
+        uint32_t a[4], b[4];
+        load_matrices(a, x + swizzled_byte<kStepBytes>(i * 64 + warp_row + lane % 16, at + lane / 16 * 16));
+        BITSWEEP_UNROLL
+        for (int j = 0; j < group_columns / 16; ++j) {
+          load_matrices(b, w + swizzled_byte<kStepBytes>(16 * j + lane / 16 * 8 + lane % 8, at + lane / 8 % 2 * 16));
+          mma(T{}, sums[i] + 8 * j, a, b[0], b[1]);
+          mma(T{}, sums[i] + 8 * j + 4, a, b[2], b[3]);
+        }
+#endif
+      }
+    }
+    commit_wgmma();
+  }
+
+  // One step is still being multiplied while the next is started, so slots are freed a step late.
+  BITSWEEP_INLINE void multiply(const Job& job, Barriers& barriers, Slot& slot, Sums& sums) const {
+    for_each_sum(sums, [](Sum<K>& sum, int) { pin(sum); });
+    int before = 0;
+    _Pragma("unroll 1")
+    for (int step = job.first_step; step < job.end_step; ++step, before = slot.index, slot.advance()) {
+      barrier_wait(barriers.filled + slot.index, slot.lap);
+      multiply_step(ring + slot.index * slot_bytes, sums);
+      wait_for_wgmma<1>();
+      if (step > job.first_step && lane == 0) barrier_arrive(barriers.emptied + before);
+    }
+    wait_for_wgmma<0>();
+    for_each_sum(sums, [](Sum<K>& sum, int) { pin(sum); });
+    if (lane == 0) barrier_arrive(barriers.emptied + before);
+  }
+
+  // Whether this block is its tile's last. That one adds all the parts, in an order that is fixed.
+  BITSWEEP_INLINE bool join_parts(const Job& job, Sums& sums) const {
+    static_assert(ceiling(K::images * Dst::area, kRows) * panels * kSplits <= kMostPartialSums / (kRows * kColumns));
+    __shared__ bool is_last;
+    Sum<K>* const parts = partial_sums<Sum<K>> + job.tile * kSplits * kRows * kColumns + threadIdx.x;
+    for_each_sum(sums, [&](Sum<K>& sum, int i) {
+      __stcg(parts + job.part * kRows * kColumns + i * multipliers, sum);
+      sum = 0;
+    });
+    __threadfence();
+    sync_first_threads<multipliers>();
+    if (threadIdx.x == 0) {
+      is_last = atomicInc(finished_parts<Sum<K>> + job.tile, kSplits - 1) == kSplits - 1;
+      __threadfence();
+    }
+    sync_first_threads<multipliers>();
+    if (!is_last) return false;
+    BITSWEEP_UNROLL
+    for (int part = 0; part < kSplits; ++part) {
+      for_each_sum(sums, [&](Sum<K>& sum, int i) { sum += __ldcg(parts + part * kRows * kColumns + i * multipliers); });
+    }
+    return true;
+  }
+
+  BITSWEEP_INLINE void finish(const Job& job, const Sums& sums) const {
+    BITSWEEP_UNROLL
+    for (int j = 0; j < group_columns / 16; ++j) {
+      if (Dst::padded % kColumns && job.channel + group_column + 16 * j >= Dst::padded) break;
+      const int channel = quad_channel(job, j);
+      BITSWEEP_UNROLL
+      for (int i = 0; i < group_rows / 32; ++i) {
+        const int row = group_row + i / 2 * 64 + warp_row + i % 2 * 8 + lane / 4;
+        auto& staged = *reinterpret_cast<Stored<Out>*>(staged_at(row, group_column + 16 * j + lane % 4 * 4));
+        auto operands = k.fetch(channel, Dst::pixel(least(job.row + row, pixels - 1)));
+        // The compiler drops the load that this replaces.
+        if constexpr (kResidual != kNoAccess) operands.quad0 = staged;
+        const Quad value = each([&](int c) { return float(sums[i / 2][sum_index(j, i % 2, c)]); });
+        staged = narrow<Out>(k.finish(value, channel, operands));
+      }
+    }
+    show_shared_to_copies();
+    sync_first_threads<multipliers>();
+  }
+
+  // Threads store what has a halo or a mirror, 16 bytes each.
+  BITSWEEP_INLINE void store(const Job& job) const {
+    if constexpr (kOut == kAsRows) {
+      if (threadIdx.x != 0) return;
+      BITSWEEP_UNROLL
+      for (int column = 0; column < kColumns; column += strip_columns) {
+        store_rows(staged_at(0, column), out, job.channel + column, job.row);
+      }
+      commit_stores();
+    } else {
+      constexpr int in_chunk = 16 / sizeof(Out), chunks = kColumns / in_chunk;
+      const int column = threadIdx.x % chunks * in_chunk;
+      const int end = job.channel + column < Dst::padded ? least(kRows, pixels - job.row) : 0;
+      _Pragma("unroll 4")
+      for (int row = threadIdx.x / chunks; row < end; row += multipliers / chunks) {
+        const uint4 chunk = *reinterpret_cast<const uint4*>(staged_at(row, column));
+        const auto at = Dst::offset(job.channel + column, Dst::pixel(job.row + row));
+        if constexpr (is<Out, float>) Dst::store(k.out, at, widen<float>(chunk));
+        else *reinterpret_cast<uint4*>(k.out + at) = chunk;
+      }
+      sync_first_threads<multipliers>();
+    }
+  }
+
+  BITSWEEP_INLINE void run() const {
+    __shared__ Barriers barriers;
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < kSlots; ++i) barrier_init(barriers.filled + i, 1), barrier_init(barriers.emptied + i, 4 * groups);
+      barrier_init(&barriers.staged, 1);
+      show_shared_to_copies();
+    }
+    if (threadIdx.x < kColumns / 4) k.prefetch_parameters(least(Job(blockIdx.x).channel + 4 * threadIdx.x, Dst::padded - 4));
+    __syncthreads();
+    wait_for_earlier_kernels();
+    if (threadIdx.x == multipliers) load_operands(barriers);
+    Dst::fill_halo(k.out, k.images);
+    if (threadIdx.x >= multipliers) return;
+
+    Slot slot;
+    for (unsigned number = blockIdx.x, lap = 0; number < jobs; number += gridDim.x, lap ^= 1) {
+      const Job job(number);
+      if (threadIdx.x == 0) load_residual(job, &barriers.staged);
+      Sums sums;
+      start(job, sums);
+      multiply(job, barriers, slot, sums);
+      barrier_wait(&barriers.staged, lap);
+      if constexpr (kSplits > 1) {
+        if (!join_parts(job, sums)) continue;
+      }
+      finish(job, sums);
+      store(job);
+    }
+    if (threadIdx.x == 0) wait_for_stores();
+  }
+};
+}  // namespace bs

@@ -1,0 +1,117 @@
+"""Hopper's kernel under the emulator: its tiles, its splits, and the faults that must show."""
+
+from itertools import cycle
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from bitsweep.compiler.backends.cuda import gpu
+from bitsweep.compiler.backends.cuda.backend import Cuda
+from bitsweep.support.errors import BitsweepError
+from helpers.cuda import Emulated, target, without_nvcc  # noqa: F401
+from helpers.graphs import Builder, reference
+from helpers.precisions import bundled
+from helpers.verifying import Row
+
+pytestmark = pytest.mark.usefixtures("without_nvcc")
+
+
+def whole_number_network(precision, shape, width):
+    """Its values are small whole numbers, so any order of sums gives the same result.
+
+    Sources, residuals and results each occur with a halo and without one.
+    """
+    rng, g = np.random.default_rng(0), Builder()
+
+    def stored(x):
+        return g.round_trip(x, 1, 3) if precision == "int8" else x
+
+    def conv(x, inputs, size, **attributes):
+        weights = rng.integers(-1, 2, (width, inputs, *size))
+        weights *= rng.random(weights.shape) < 6 / weights[0].size
+        if precision == "int8":
+            return g("Conv", x, g.dequantize(weights, 1, 0, "int8"), **attributes)
+        halves = g("Cast", x, to=TensorProto.FLOAT16), g.constant(weights, np.float16)
+        return g("Conv", *(g("Cast", half, to=TensorProto.FLOAT) for half in halves), **attributes)
+
+    def activated(x):
+        return stored(g("Relu", x))
+
+    x = stored(g.input(shape))
+    x = activated(conv(x, shape[1], (2, 3), strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 2]))
+    x = activated(g("Add", conv(x, width, (1, 1)), x))
+    x = activated(g("Add", conv(x, width, (3, 1), pads=[1, 0, 1, 0]), x))
+    return g.model(conv(x, width, (1, 1))), rng.integers(-3, 9, shape).astype(np.float32)
+
+
+def in_turn(*wanted):
+    """Each kernel gets the next of these fields."""
+    turns = cycle(wanted)
+
+    def choose(choices):
+        fields = next(turns).items()
+        return next(choice for choice in choices if fields <= vars(choice).items())
+
+    return choose
+
+
+def tiles(*sizes):
+    return in_turn(*({"rows": rows, "columns": columns, "splits": 1} for rows, columns in sizes))
+
+
+@pytest.mark.parametrize(
+    ("precision", "sizes"),
+    [
+        ("fp16", [(64, 64), (128, 256), (256, 128), (128, 64)]),
+        ("int8", [(256, 64), (128, 64), (128, 128), (64, 128)]),
+    ],
+)
+def test_a_block_takes_tile_after_tile(monkeypatch, precision, sizes):
+    monkeypatch.setitem(gpu._MULTIPROCESSORS, 90, 1)
+    model, x = whole_number_network(precision, [3, 40, 17, 13], 136)
+    compiled = Emulated(model, choose=tiles(*sizes), batch=3)
+    assert compiled.count("wgmma, tile") == 4
+    assert max(launch.grid[0] for launch in compiled.program.launches if launch.tensor_maps) <= 4
+    (expected,) = reference(model, x)
+    assert len(np.unique(expected)) > 100
+    np.testing.assert_array_equal(compiled(x), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_few_tiles_are_split_and_the_next_run_finds_its_counts_at_zero(precision):
+    model, x = whole_number_network(precision, [1, 200, 5, 5], 400)
+    compiled = Emulated(model, choose=in_turn(*({"splits": count} for count in (3, 2, 6, 2))))
+    assert compiled.count("ways") == 4
+    for given in (x, x[..., ::-1]):
+        np.testing.assert_array_equal(compiled(given), *reference(model, given.copy()))
+
+
+def test_later_gpus_multiply_the_same_tiles_with_mma(monkeypatch):
+    prelude = Cuda.prelude(None)
+    monkeypatch.setattr(Cuda, "prelude", lambda _: f"#undef BITSWEEP_WARPGROUPS\n{prelude}")
+    model, x = whole_number_network("fp16", [1, 24, 9, 9], 64)
+    np.testing.assert_array_equal(Emulated(model)(x), *reference(model, x))
+
+
+WRONG_RESULT = r"its kernel conv1x1s1_48to64_\w+ .* does not give"
+FAULTS = {
+    "a wrong phase of the multipliers": ("slot.index, slot.lap)", "slot.index, 0)", "barrier"),
+    "a wrong phase of the loader": ("slot.lap ^ 1)", "slot.lap)", "waits for ever"),
+    "a wrong swizzle of the operands": ("== 128 ? 1 : 2", "== 128 ? 2 : 1", WRONG_RESULT),
+    "a wrong swizzle of the results": ("row % 8 : row / 2", "row % 4 : row / 4", WRONG_RESULT),
+    "a store that is overtaken": ("    wait_until_stores_have_read();", "", WRONG_RESULT),
+    "a store that is left": ("== 0) wait_for_stores();", "== 0) {}", "ends before its stores"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_verification(tmp_path, monkeypatch, fault):
+    (right, wrong, message), prelude = FAULTS[fault], Cuda.prelude(None)
+    assert prelude.count(right) == 1
+    monkeypatch.setattr(Cuda, "prelude", lambda _: prelude.replace(right, wrong))
+    monkeypatch.setitem(gpu._MULTIPROCESSORS, 90, 1)
+    rng, g = np.random.default_rng(0), Builder()
+    model = g.model(g("Conv", g.input(["N", 48, 48, 50]), rng.normal(size=(64, 48, 1, 1))))
+    with pytest.raises(BitsweepError, match=message):
+        Row(model, tmp_path, bundled("fp16"), target=target()).compile().verify()
