@@ -45,13 +45,47 @@ def test_each_precision_passes_kernel_by_kernel(tmp_path, network, precision):
     assert max(arithmetic, key=arithmetic.get) == precision.replace("w4g32a16", "fp32")
 
 
-def test_only_a_residual_connection_keeps_its_floats_beside_its_halves(tmp_path):
-    row = row_of(residual_network(), tmp_path, "fp16").compile()
+def stored_types(row):
     written = [each for facts in read_info(row.library).kernels.values() for each in facts.layouts]
-    kinds = sorted((each["dtype"], each["mirror"] or "") for each in written)
-    # The stem is pooled into a residual connection, so it stays in float32.
-    assert kinds == [("float16", "")] * 4 + [("float32", "")] * 4 + [("float32", "float16")]
+    return sorted((each["dtype"], each["mirror"] or "") for each in written)
+
+
+@pytest.mark.parametrize(("precision", "half"), [("fp16", "float16"), ("bf16", "bfloat16")])
+def test_only_the_last_layer_of_a_residual_network_writes_floats(tmp_path, precision, half):
+    row = row_of(residual_network(), tmp_path, precision).compile()
+    assert stored_types(row) == [(half, "")] * 8 + [("float32", "")]
+    result = row.verify()
+    assert result["method"] == "kernels" and result["confirmed_results"] == result["kernel_results"]
+
+
+def shortcut_network(gain=1):
+    """The first layer's result is read only by a norm and as a residual, so no node rounds it."""
+    rng, g = np.random.default_rng(0), Builder()
+    first, second, third = rng.normal(0, 0.2, (3, 32, 32, 1, 1))
+    x = g("Conv", g.input(["N", 32, 4, 4]), gain * first)
+    normal = g("GroupNormalization", x, *rng.normal(size=(2, 32)), num_groups=4)
+    return g.model(g("Conv", g("Add", g("Conv", normal, second), x), third))
+
+
+def test_a_residual_may_be_rounded_to_nearest_and_in_no_other_way(tmp_path, monkeypatch):
+    row = row_of(shortcut_network(), tmp_path, "fp16").compile()
+    assert stored_types(row) == [("float16", "")] * 4 + [("float32", "")]
     assert row.verify()["method"] == "kernels"
+    # Only a layer without a residual, which the first is, now rounds towards zero.
+    right, prelude = "narrow<Out>(k.finish(value, channel, operands))", Cuda.prelude(None)
+    wrong = """narrow<Out>(each([&](int c) {
+        const float x = k.finish(value, channel, operands).at[c];
+        return sizeof(Out) == 2 && kResidual == kNoAccess ? __uint_as_float(__float_as_uint(x) & ~0x1FFF) : x;
+    }))"""
+    assert prelude.count(right) == 1
+    monkeypatch.setattr(Cuda, "prelude", lambda _: prelude.replace(right, wrong))
+    with pytest.raises(BitsweepError, match=r"its kernel conv1x1s1_32to32_4x4_ \(call 2\)"):
+        row.compile().verify()
+
+
+def test_a_residual_that_float16_cannot_hold_is_named(tmp_path):
+    with pytest.raises(BitsweepError, match=r"too large for float16.* Use the precision bf16"):
+        row_of(shortcut_network(gain=3e4), tmp_path, "fp16").compile().verify()
 
 
 WAIT = "wait_for_copies<ahead - 1>();"

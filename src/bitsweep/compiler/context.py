@@ -49,10 +49,17 @@ class Context:
     layouts: dict[str, list[Layout]] = field(default_factory=dict)
     why_no_generation: str = DecoderGraph().why_not
     linker: str = "g++"
+    is_remote: bool = False
+    """Whether the target is behind RPC."""
     cache_folder: Path | None = None
     """Where machine code is kept for other compilations."""
     processes: int = 1
     """How many generate machine code at once."""
+
+    @property
+    def rounds_residuals(self) -> bool:
+        """Only a check that watches each kernel can allow for exactly that rounding."""
+        return not (self.decoder or self.is_remote)
 
     @property
     def threads(self) -> int:

@@ -78,7 +78,11 @@ def _graph_stages(context: Context) -> _Stages:
         "cancel_layouts": [cancel_layouts()],
         # 3. Decide how they compute it.
         "choose_kernels": [
-            *([store_halves(backend)] if backend.stores_halves or backend.stores_bfloats else []),
+            *(
+                [store_halves(backend, context.rounds_residuals)]
+                if backend.stores_halves or backend.stores_bfloats
+                else []
+            ),
             choose_by_rule(context, with_winograd=False),
         ],
         "use_winograd": [choose_by_rule(context, with_winograd=True)],

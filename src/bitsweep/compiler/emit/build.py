@@ -40,7 +40,9 @@ def context_for(probed: ProbedTarget, passes: Sequence[str] | PassPlan) -> Conte
     target = tvm_target(probed.llvm, probed.cuda)
     selection = plan.args.select_kernels
     backend = backend_for(target, probed.threads, selection.block, selection.tensor_cores)
-    return Context(target, backend, plan.passes, plan=plan, linker=probed.linker)
+    return Context(
+        target, backend, plan.passes, plan=plan, linker=probed.linker, is_remote=bool(probed.rpc)
+    )
 
 
 def compile_model(

@@ -21,6 +21,16 @@ def roundings(model: onnx.ModelProto) -> set[str]:
     }
 
 
+def rounded_types(model: onnx.ModelProto) -> list[np.dtype]:
+    """The half-precision types that it rounds activations to."""
+    rounded = roundings(model)
+    casts = (
+        node for node in model.graph.node if node.op_type == "Cast" and node.output[0] in rounded
+    )
+    codes = sorted({attribute(node, "to", 0) for node in casts})
+    return list(map(onnx.helper.tensor_dtype_to_np_dtype, codes))
+
+
 def dithered(
     model: onnx.ModelProto, size: float = 2**-8, frequency: float = 12345
 ) -> onnx.ModelProto:

@@ -40,7 +40,9 @@ class LibraryCheck:
     ) -> None:
         self._library, self._info, self._model, self._probed = library, info, model, probed
         self._whole = WholeOutputs(model, [], threads)
-        self._segments = Segments(model, threads) if info and not probed.rpc else None
+        self._segments = (
+            Segments(model, threads, bool(probed.cuda)) if info and not probed.rpc else None
+        )
         self._is_recorded = bool(info and info.is_recorded)
         self._error, self._notes = 0.0, list[str]()
 

@@ -19,9 +19,19 @@ import onnx.inliner
 from bitsweep.graph.external import array_in
 from bitsweep.graph.node_runner import NodeRunner, is_float
 from bitsweep.graph.reading import attribute, captured
+from bitsweep.graph.rewrites.dither import rounded_types
 from bitsweep.measure.checking.outputs import WrongLibraryError, require_same_form
-from bitsweep.measure.checking.tolerance import LAYERS, SUMS, Tensor, as_numbers, evaluate, nonzero
+from bitsweep.measure.checking.tolerance import (
+    LAYERS,
+    SUMS,
+    Tensor,
+    as_numbers,
+    evaluate,
+    nonzero,
+    rounded_to,
+)
 from bitsweep.measure.checking.trace import KernelResult, Match, Trace, shares_used
+from bitsweep.support.errors import BitsweepError
 
 _SAME_TENSOR = 1e-3
 _KERNEL_STARTS = {*LAYERS, *SUMS, "LayerNormalization", "MaxPool", "Softmax"}
@@ -69,7 +79,10 @@ class Findings:
 
 
 class Segments:
-    def __init__(self, model: onnx.ModelProto, threads: int) -> None:
+    """With `rounds_results`, our kernels may store results in a type that the model rounds to."""
+
+    def __init__(self, model: onnx.ModelProto, threads: int, rounds_results: bool = False) -> None:
+        self._halves = rounded_types(model) if rounds_results else []
         if any(node.op_type == _SPELLED_OUT for node in model.graph.node):
             # Its rounding is only seen as one among the nodes of its definition.
             model = onnx.inliner.inline_selected_functions(
@@ -155,13 +168,34 @@ class Segments:
             if tensor.is_constant:
                 self._keep(name, tensor)
                 seen[name].depth, seen[name].is_rounded = 0, False
-            elif matches := _matches(trace, tensor, fused, depth):
+                continue
+            stored, matches = tensor, _matches(trace, tensor, fused, depth)
+            if not matches:
+                stored, matches = self._rounded_matches(name, tensor, trace)
+            if matches:
                 found.update(result.call for result, _, _ in matches)
                 first = min((result for result, _, _ in matches), key=lambda result: result.call)
                 seen[name] = _Seen(tensor.values.shape, depth if first.is_ours else 0, first)
-                tensors[name] = self._adopt(name, tensor, matches, depth)
+                adopted = self._adopt(name, stored, matches, depth)
+                tensors[name] = replace(
+                    adopted, values=np.asarray(adopted.values, tensor.values.dtype)
+                )
                 if node.op_type == "DequantizeLinear":
                     tensors[name] = self._with_scaling_error(tensors[name], node, inputs)
+
+    def _rounded_matches(
+        self, name: str, tensor: Tensor, trace: Trace
+    ) -> tuple[Tensor, list[Match]]:
+        """The tensor in half precision, and the results of our kernels that hold it so."""
+        for half in self._halves if tensor.values.dtype == np.float32 else ():
+            if not trace.computed_in(half, tensor.values.size):
+                continue
+            stored = rounded_to(tensor, half)
+            found = trace.find(stored)
+            if matches := [x for x in found if x[0].is_ours and x[0].dtype == half]:
+                _require_in_range(name, tensor.values, stored.values)
+                return stored, matches
+        return tensor, []
 
     def _with_scaling_error(
         self, adopted: Tensor, node: onnx.NodeProto, inputs: list[Tensor | None]
@@ -275,6 +309,14 @@ class Segments:
                     source for source in self._nodes[index][1] if source and not seen[source].result
                 ]
         return sorted(nodes)
+
+
+def _require_in_range(name: str, values: np.ndarray, stored: np.ndarray) -> None:
+    if (lost := np.isfinite(values) & ~np.isfinite(stored)).any():
+        raise BitsweepError(
+            f"The tensor {name!r} reaches {np.abs(values[lost]).max():.6g}, which is too large for "
+            f"{stored.dtype}, in which a GPU stores it. Use the precision bf16 or fp32."
+        )
 
 
 def _require_alike(trace: Trace, found: set[int]) -> None:

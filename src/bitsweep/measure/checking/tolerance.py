@@ -87,6 +87,14 @@ def nonzero(tolerance: Tolerance) -> Tolerance:
     return None if tolerance is None or tolerance.max(initial=0) == 0 else np.asarray(tolerance)
 
 
+def rounded_to(tensor: Tensor, half: np.dtype) -> Tensor:
+    """As a right library stores it: a step off only where it lay on the edge between two."""
+    with np.errstate(all="ignore"):
+        values, margin = tensor.values, _plus(_sizes(tensor.values, ROUNDING), tensor.tolerance)
+        nearest, above, below = (x.astype(half) for x in (values, values + margin, values - margin))
+        return Tensor(nearest, nonzero(_largest_distance(nearest, above, below)))
+
+
 def evaluate(
     node: onnx.NodeProto, inputs: Sequence[Tensor | None], runner: NodeRunner
 ) -> list[Tensor]:

@@ -41,6 +41,7 @@ class KernelResult:
     has_layout: bool
     is_whole: bool
     size: int
+    dtype: np.dtype
     values: Callable[[], np.ndarray]
 
 
@@ -91,6 +92,7 @@ class Trace:
                 has_layout=layout is not None,
                 is_whole=values.size == prod(layout.shape if layout else stored.shape),
                 size=values.size,
+                dtype=stored.dtype,
                 values=self._keep(values),
             )
             key = result.size, is_float(stored.dtype)
@@ -106,6 +108,11 @@ class Trace:
         self._file.write(values.tobytes())
         self._file.flush()
         return partial(np.memmap, self._file, values.dtype, "r", offset, values.shape)
+
+    def computed_in(self, dtype: np.dtype, size: int) -> bool:
+        """Whether one of our kernels has a result of this type and size."""
+        alike = self._alike.get((size, True), ())
+        return any(result.is_ours and result.dtype == dtype for result in alike)
 
     def find(self, tensor: Tensor) -> Iterator[Match]:
         """The results that lie within its tolerance."""

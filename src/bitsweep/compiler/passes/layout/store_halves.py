@@ -1,7 +1,7 @@
 """Rounds a tensor to half precision where it is written, so that its readers need not.
 
-A tensor that others read unrounded, as a residual connection does, is written both ways for tensor
-cores. On a CPU it stays in float32.
+On a GPU, what lies between two layers that round is stored so too, as residuals and the sources of
+norms are. A tensor that must also stay exact is written both ways there, and in float32 on a CPU.
 """
 
 from dataclasses import replace
@@ -11,6 +11,8 @@ import tvm
 from tvm.ir import Call, Expr, Var
 
 from bitsweep.compiler.backends.interface import Backend
+from bitsweep.compiler.backends.operators.group_norm import GroupNorm
+from bitsweep.compiler.backends.operators.normalize import Normalize
 from bitsweep.compiler.ir.calls import KernelCall, Pack, Unpack
 from bitsweep.compiler.ir.graph import Graph, shape_of
 from bitsweep.compiler.ir.kernel import Pool
@@ -22,10 +24,13 @@ _Change = tuple[Half, bool]
 _MOST_MIRRORED = 2**29
 
 
-def store_halves(backend: Backend) -> tvm.transform.Pass:
+def store_halves(backend: Backend, rounds_residuals: bool) -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         graph = Graph(module)
-        changes = _changes(graph) if backend.stores_halves else _bfloat_results(graph)
+        if backend.stores_halves:
+            changes = _changes(graph, _between_layers(graph) if rounds_residuals else {})
+        else:
+            changes = _bfloat_results(graph)
         renamed: dict[Expr, Expr] = {}
 
         def changed(var: Expr, layout: Layout) -> Layout:
@@ -83,8 +88,43 @@ def _bfloat_results(graph: Graph) -> dict[Expr, _Change]:
     }
 
 
-def _changes(graph: Graph) -> dict[Expr, _Change]:
-    changes: dict[Expr, _Change] = {}
+def _half_source(graph: Graph, var: Var) -> Half | None:
+    call = KernelCall.match(graph.value(var))
+    return call.kernel.half_source if call else None
+
+
+def _may_read(graph: Graph, var: Var, reader: Var, half: Half) -> bool:
+    """A softmax, TVM's kernels and a layer that does not round all get their sources exactly."""
+    if not (call := KernelCall.match(graph.value(reader))):
+        return False
+    op = call.kernel.op
+    if not any(source.same_as(var) for source in call.inputs[: op.sources]):
+        return True
+    if isinstance(op, Normalize):
+        return op.function != "softmax"
+    return isinstance(op, Pool | GroupNorm) or call.kernel.half_source == half
+
+
+def _between_layers(graph: Graph) -> dict[Expr, Half]:
+    """The results of our kernels that lead to a layer that rounds, through kernels that may read
+    halves, each with that layer's type.
+    """
+    ahead: dict[Expr, Half] = {}
+    rounded: dict[Expr, Half] = {}
+    for var, value in reversed(graph.calls()):
+        call, readers = KernelCall.match(value), graph.readers(var)
+        if not call or call.kernel.dst.dtype != "float32":
+            continue
+        halves = (_half_source(graph, reader) or ahead.get(reader) for reader in readers)
+        if half := next(filter(None, halves), None):
+            ahead[var] = half
+            if all(_may_read(graph, var, reader, half) for reader in readers):
+                rounded[var] = half
+    return rounded
+
+
+def _changes(graph: Graph, rounded: dict[Expr, Half]) -> dict[Expr, _Change]:
+    changes: dict[Expr, _Change] = {var: (half, False) for var, half in rounded.items()}
 
     def wanted(var: Var, reader: Var) -> Half | None:
         call = KernelCall.match(graph.value(reader))
@@ -95,6 +135,8 @@ def _changes(graph: Graph) -> dict[Expr, _Change]:
         return _read_as(graph, var, reader)
 
     for var, value in reversed(graph.calls()):
+        if var in rounded:
+            continue
         pack, call = Pack.match(value), KernelCall.match(value)
         if written := (pack.layout if pack else call.kernel.dst if call else None):
             halves = [wanted(var, reader) for reader in graph.readers(var)]

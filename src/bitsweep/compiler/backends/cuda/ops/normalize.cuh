@@ -59,7 +59,7 @@ BITSWEEP_INLINE void group_norm(const K& k, float epsilon) {
     auto mean_of = [&](auto term) {
       double total = 0;
       for (int i = threadIdx.x; i < kSize * area; i += kThreads) {
-        total += term(k.source[Src::offset(first + group * kSize + i % kSize, Src::pixel(image * area + i / kSize))]);
+        total += term(as_float(k.source[Src::offset(first + group * kSize + i % kSize, Src::pixel(image * area + i / kSize))]));
       }
       return across_block<kThreads>(total / (kSize * area), Plus{});
     };
