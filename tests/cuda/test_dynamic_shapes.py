@@ -38,7 +38,8 @@ def test_an_encoder_passes_verification_at_every_size(tmp_path):
     info = read_info(row.library)
     assert [size.high for size in info.program.main.dimensions] == [2, 9]
     # A residual connection must not take its dense layers off the tensor cores.
-    assert any(layout["mirror"] for facts in info.kernels.values() for layout in facts.layouts)
+    dense = [step for step in info.program.main.steps if step.function.startswith("dense")]
+    assert dense and all(step.launches[0].tensor_maps for step in dense)
 
 
 def test_a_range_of_batches_passes_verification_and_its_exports_check(tmp_path):

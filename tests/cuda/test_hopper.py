@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from bitsweep.compiler.backends.cuda import gpu
 from bitsweep.compiler.backends.cuda.backend import Cuda
+from bitsweep.results.model import SizeRange
 from bitsweep.support.errors import BitsweepError
 from helpers.cuda import Emulated, target, without_nvcc  # noqa: F401
 from helpers.graphs import Builder, reference
@@ -61,15 +62,15 @@ def tiles(*sizes):
 
 
 @pytest.mark.parametrize(
-    ("precision", "sizes"),
+    ("precision", "width", "sizes"),
     [
-        ("fp16", [(64, 64), (128, 256), (256, 128), (128, 64)]),
-        ("int8", [(256, 64), (128, 64), (128, 128), (64, 128)]),
+        ("fp16", 256, [(64, 64), (128, 256), (256, 128), (128, 128)]),
+        ("int8", 136, [(256, 64), (128, 64), (128, 128), (64, 128)]),
     ],
 )
-def test_a_block_takes_tile_after_tile(monkeypatch, precision, sizes):
+def test_a_block_takes_tile_after_tile(monkeypatch, precision, width, sizes):
     monkeypatch.setitem(gpu._MULTIPROCESSORS, 90, 1)
-    model, x = whole_number_network(precision, [3, 40, 17, 13], 136)
+    model, x = whole_number_network(precision, [3, 40, 17, 13], width)
     compiled = Emulated(model, choose=tiles(*sizes), batch=3)
     assert compiled.count("wgmma, tile") == 4
     assert max(launch.grid[0] for launch in compiled.program.launches if launch.tensor_maps) <= 4
@@ -85,6 +86,26 @@ def test_few_tiles_are_split_and_the_next_run_finds_its_counts_at_zero(precision
     assert compiled.count("ways") == 4
     for given in (x, x[..., ::-1]):
         np.testing.assert_array_equal(compiled(given), *reference(model, given.copy()))
+
+
+def test_a_dynamic_batch_whose_floats_are_also_an_output():
+    """So they have a mirror in each image, which one layer writes and the next reads."""
+    rng, g = np.random.default_rng(0), Builder()
+
+    def conv(x, size):
+        weights = rng.integers(-1, 2, (32, 32, size, size))
+        halves = g("Cast", x, to=TensorProto.FLOAT16), g.constant(weights, np.float16)
+        operands = (g("Cast", half, to=TensorProto.FLOAT) for half in halves)
+        return g("Conv", *operands, pads=[size // 2] * 4)
+
+    middle = conv(g.input(["N", 32, 5, 6]), 1)
+    model = g.model(middle, conv(middle, 3), conv(middle, 1))
+    compiled = Emulated(model, ranges={"N": SizeRange(low=1, high=5, usual=2)})
+    assert compiled.count("wgmma, tile") == 3
+    for images in (5, 1):
+        x = rng.integers(-3, 4, (images, 32, 5, 6)).astype(np.float32)
+        for got, want in zip(compiled(x), reference(model, x), strict=True):
+            np.testing.assert_array_equal(got, want)
 
 
 def test_later_gpus_multiply_the_same_tiles_with_mma(monkeypatch):

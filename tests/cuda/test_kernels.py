@@ -45,7 +45,7 @@ def with_block(block):
     ("arch", "block", "counts"),
     [
         ("sm_90", 16, {"wgmma": 3, " mma": 2}),
-        ("sm_90", 8, {"wgmma": 1, " mma": 4}),
+        ("sm_90", 8, {"wgmma": 2, " mma": 3}),
         ("sm_80", 32, {" mma": 5}),
         ("sm_75", 16, {"gemm": 5}),
     ],

@@ -63,12 +63,16 @@ def shortcut_network(gain=1):
     rng, g = np.random.default_rng(0), Builder()
     first, second, third = rng.normal(0, 0.2, (3, 32, 32, 1, 1))
     x = g("Conv", g.input(["N", 32, 4, 4]), gain * first)
-    normal = g("GroupNormalization", x, *rng.normal(size=(2, 32)), num_groups=4)
-    return g.model(g("Conv", g("Add", g("Conv", normal, second), x), third))
+
+    def normalized(x):
+        return g("GroupNormalization", x, *rng.normal(size=(2, 32)), num_groups=4)
+
+    return g.model(g("Conv", normalized(g("Add", g("Conv", normalized(x), second), x)), third))
 
 
 def test_a_residual_may_be_rounded_to_nearest_and_in_no_other_way(tmp_path, monkeypatch):
     row = row_of(shortcut_network(), tmp_path, "fp16").compile()
+    # The two norms share a function.
     assert stored_types(row) == [("float16", "")] * 4 + [("float32", "")]
     assert row.verify()["method"] == "kernels"
     # Only a layer without a residual, which the first is, now rounds towards zero.

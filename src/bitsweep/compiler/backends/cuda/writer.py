@@ -36,7 +36,7 @@ _OPERATIONS = {
     "silu": "x / (exp2f(x) * {0} + {0})",
     "hard_swish": "x * bs::clamp(x * (1 / 6.0f) + 0.5f, 0, 1)",
     "mish": "x * tanhf(log1pf(expf(x)))",
-    "gelu": f"x * 0.5f * erfcf(x * -{0.5**0.5}f)",
+    "gelu": f"x * 0.5f * (1 + erff(x * {0.5**0.5}f))",
     "gelu_tanh": f"x * bs::sigmoid({math.sqrt(8 / math.pi)}f * x * (1 + 0.044715f * x * x))",
 }
 

@@ -204,14 +204,17 @@ struct WarpgroupGemm {
   }
 
   BITSWEEP_INLINE void finish(const Job& job, const Sums& sums) const {
+    // Pinned, the addresses that follow from these are not kept in registers from tile to tile.
+    int first_row = group_row + warp_row + lane / 4, first_column = group_column + lane % 4 * 4;
+    pin(first_row), pin(first_column);
     BITSWEEP_UNROLL
     for (int j = 0; j < group_columns / 16; ++j) {
       if (Dst::padded % kColumns && job.channel + group_column + 16 * j >= Dst::padded) break;
       const int channel = quad_channel(job, j);
       BITSWEEP_UNROLL
       for (int i = 0; i < group_rows / 32; ++i) {
-        const int row = group_row + i / 2 * 64 + warp_row + i % 2 * 8 + lane / 4;
-        auto& staged = *reinterpret_cast<Stored<Out>*>(staged_at(row, group_column + 16 * j + lane % 4 * 4));
+        const int row = first_row + i / 2 * 64 + i % 2 * 8;
+        auto& staged = *reinterpret_cast<Stored<Out>*>(staged_at(row, first_column + 16 * j));
         auto operands = k.fetch(channel, Dst::pixel(least(job.row + row, pixels - 1)));
         // The compiler drops the load that this replaces.
         if constexpr (kResidual != kNoAccess) operands.quad0 = staged;

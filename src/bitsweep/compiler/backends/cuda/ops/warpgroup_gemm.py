@@ -34,7 +34,7 @@ _NARROW_STEP, _WIDE_STEP = 64, 128
 _ALIGNMENT = 1024
 _RESERVED_BYTES = 2048
 """For each block: the driver's kilobyte of shared memory, and the barriers."""
-_QUARTER_REGISTERS, _SPARE_REGISTERS = 2**14, 40
+_QUARTER_REGISTERS = 2**14
 _WGMMA_TYPES = {
     "float16": ("k16.f32.f16.f16", "1, 1, 1, 0, 0"),
     "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 1, 0, 0"),
@@ -133,12 +133,19 @@ class _Tiling:
         return self.choice.blocks_per_sm * self.gpu.multiprocessors
 
     @property
+    def registers(self) -> int:
+        """Of a thread. It needs more for a last tile that is not full, or to fetch operands."""
+        kernel = self.kernel
+        fetches = len(kernel.operands) > bool(_staged_residual(kernel))
+        is_simple = kernel.dst.padded % self.choice.columns == 0 and not fetches
+        return self.area // self.multipliers + (40 if is_simple else 56)
+
+    @property
     def is_possible(self) -> bool:
         choice, dst = self.choice, self.kernel.dst
         # A warp's registers come from one quarter of the multiprocessor.
         warps_in_quarter = -(-choice.blocks_per_sm * self.threads // 128)
-        registers = self.area // self.multipliers + _SPARE_REGISTERS
-        fits = 32 * warps_in_quarter * registers <= _QUARTER_REGISTERS and self.slots >= 2
+        fits = 32 * warps_in_quarter * self.registers <= _QUARTER_REGISTERS and self.slots >= 2
         is_filled = choice.rows < max(2 * dst.pixels, 65) and choice.columns < max(
             2 * dst.padded, 65
         )
