@@ -99,9 +99,10 @@ def test_each_convolution_has_its_instruction_and_spills_nothing(
     ptx = build_image(program.cuda.source, arch).ptx
     launchers = {launch.kernel: step.function for step in program.steps for launch in step.launches}
     listing = ptx_listing(ptx, launchers)
-    convolutions = [code for name, code in listing.items() if name.startswith("conv")]
+    # The stem, which has the largest window, comes last. It has too few channels for wgmma.
+    convolutions = [code for name, code in sorted(listing.items()) if name.startswith("conv")]
     found = [{"wgmma", "mma", "dp4a"} & {*telling_instructions(code)} for code in convolutions]
-    assert found == [{instruction}] * 5
+    assert found == [{instruction}] * 4 + [{instruction.replace("wgmma", "mma")}]
     (tmp_path / "model.ptx").write_text(ptx)
     own = re.search(r"\.target (\w+)", ptx)[1]
     command = [require_nvcc(), f"-arch={own}", "-cubin", "-Xptxas=-v", "model.ptx"]

@@ -79,7 +79,8 @@ def test_a_residual_may_be_rounded_to_nearest_and_in_no_other_way(tmp_path, monk
     right, prelude = "narrow<Out>(k.finish(value, channel, operands))", Cuda.prelude(None)
     wrong = """narrow<Out>(each([&](int c) {
         const float x = k.finish(value, channel, operands).at[c];
-        return sizeof(Out) == 2 && kResidual == kNoAccess ? __uint_as_float(__float_as_uint(x) & ~0x1FFF) : x;
+        const bool is_cut = sizeof(Out) == 2 && kResidual == kNoAccess;
+        return is_cut ? __uint_as_float(__float_as_uint(x) & ~0x1FFF) : x;
     }))"""
     assert prelude.count(right) == 1
     monkeypatch.setattr(Cuda, "prelude", lambda _: prelude.replace(right, wrong))
