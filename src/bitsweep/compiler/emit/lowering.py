@@ -12,8 +12,24 @@ UNCHECKED = "bitsweep.unchecked"
 """The attribute of a function whose code need not check its arguments."""
 _NEVER = ["tirx.AnnotateEntryFunc"]
 """It would export a function that is compiled alone as `main` too."""
-_NOT_FOR_GENERATED = ["s_tir.CompactBufferAllocation"]
-"""A generator sizes its own buffers, and finding each one's extent is half of all lowering."""
+_NOT_FOR_GENERATED = [
+    # A generator sizes its own buffers and indices.
+    "s_tir.CompactBufferAllocation",
+    "tirx.NarrowDataType",
+    # LLVM does these again, and faster. The later tirx.StmtSimplify must stay, or kernels take 20
+    # times as long, and so must CommonSubexprElim, or pooling takes half as long again.
+    "s_tir.StmtSimplify",
+    "s_tir.HoistIfThenElse",
+    "tirx.RemoveNoOp",
+    # These look for what only a schedule writes.
+    "s_tir.InjectPermutedLayout",
+    "s_tir.InjectSoftwarePipeline",
+    "s_tir.InjectVirtualThread",
+    "s_tir.LoopPartition",
+    "s_tir.LowerThreadAllreduce",
+    "s_tir.ThreadSync",
+]
+"""Together they would be most of its lowering."""
 
 
 def _pipeline() -> tuple[Pass, ...]:
