@@ -6,6 +6,7 @@ In the generators a Python `for` unrolls, and `with T.serial(...)` emits a loop.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from tvm.ir import Expr
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer
 from tvm.tirx.script import builder as T
+from tvm_ffi import Array
 
 from bitsweep.compiler.ir.graph import GENERATED, OPAQUE_PATTERN
 
@@ -116,7 +118,22 @@ def like(vector: Expr, value: float) -> Expr:
 
 
 def _indices(offset: Index, lanes: int) -> Index:
-    return offset if lanes == 1 else tirx.Ramp(offset, 1, lanes)
+    if lanes == 1:
+        return offset
+    if isinstance(offset, int):
+        return _fixed_ramp(offset, lanes)
+    return tirx.Ramp(offset, 1, lanes)
+
+
+# Made afresh, these would be most of a kernel's nodes, each to be built, saved and hashed.
+@cache
+def _fixed_ramp(first: int, lanes: int) -> Expr:
+    return tirx.Ramp(first, 1, lanes)
+
+
+@cache
+def _lane_numbers(first: int, lanes: int) -> Array:
+    return Array([tirx.IntImm("int32", lane) for lane in range(first, first + lanes)])
 
 
 def load(buffer: Buffer, offset: Index, lanes: int) -> Expr:
@@ -144,8 +161,9 @@ def _as_wide(dtype: str, value: Expr) -> str:
 
 def join(vectors: Sequence[Expr]) -> Expr:
     """Concatenate vectors, or scalars."""
-    lanes = list(range(sum(map(lanes_of, vectors))))
-    return vectors[0] if len(vectors) == 1 else tirx.Shuffle(list(vectors), lanes)
+    if len(vectors) == 1:
+        return vectors[0]
+    return tirx.Shuffle(list(vectors), _lane_numbers(0, sum(map(lanes_of, vectors))))
 
 
 def split(vector: Expr, lanes: int) -> list[Expr]:
@@ -153,7 +171,7 @@ def split(vector: Expr, lanes: int) -> list[Expr]:
     starts = range(0, lanes_of(vector), lanes)
     if len(starts) == 1:
         return [vector]
-    return [tirx.Shuffle([vector], list(range(at, at + lanes))) for at in starts]
+    return [tirx.Shuffle([vector], _lane_numbers(at, lanes)) for at in starts]
 
 
 def round_to_int32(value: Expr, has_instruction: bool) -> Expr:
@@ -207,11 +225,12 @@ class Register:
     def __init__(self, value: Expr) -> None:
         # TVM reuses dead buffers, and fails if their elements are vectors of different widths.
         element, self.lanes = element_and_lanes(value)
-        self._cell = T.alloc_buffer((self.lanes,), element)
+        self._cell = T.alloc_buffer((self.lanes,), element, layout=None)
+        self._value = load(self._cell, 0, self.lanes)
         self.set(value)
 
     def get(self) -> Expr:
-        return load(self._cell, 0, self.lanes)
+        return self._value
 
     def set(self, value: Expr) -> None:
         store(self._cell, 0, value)
