@@ -59,13 +59,24 @@ def share(total: V.Index, part: V.Index, parts: V.Index) -> tuple[V.Index, V.Ind
 
 
 def fill_halo(
-    out: Buffer, layout: Layout, block: V.Index, part: V.Index, parts: int, hidden_zero: V.Index = 0
+    out: Buffer,
+    layout: Layout,
+    block: V.Index,
+    part: V.Index,
+    parts: int,
+    hidden_zero: V.Index = 0,
+    fill_value: Expr | None = None,
 ) -> None:
-    """Write one part of a block's halo. Relax reuses storage, so every call must do this."""
+    """Write one part of a block's halo. Relax reuses storage, so every call must do this.
+
+    `fill_value` stands for the layout's own, where that is not to be part of the code.
+    """
     if not layout.has_halo:
         return
     top, left, _, right = layout.halo
     value = V.splat(layout.fill, layout.dtype, layout.block)
+    if fill_value is not None:
+        value = V.held(tirx.Broadcast(V.cast(layout.dtype, fill_value), layout.block))
     first_row, last_row = share(layout.batch * layout.rows, part, parts)
     with T.serial(first_row, last_row + hidden_zero) as row:
         y = T.Bind(row % layout.rows - top)

@@ -21,7 +21,7 @@ from bitsweep.compiler.backends.algorithm import (
 from bitsweep.compiler.backends.cpu import costs
 from bitsweep.compiler.backends.cpu.fixed_point import fixed_parameters
 from bitsweep.compiler.backends.cpu.instruction_sets import InstructionSet
-from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.cpu.writer import Writer, with_fill
 from bitsweep.compiler.ir.epilogue import Program
 from bitsweep.compiler.ir.kernel import AnyOperator, Choice, Kernel
 
@@ -51,7 +51,8 @@ class CpuAlgorithm(BlockedAlgorithm[InstructionSet, AnyOperator, AnyChoice]):
         self, kernel: Kernel[AnyOperator], program: Program, parameters: np.ndarray
     ) -> Constants:
         fixed = fixed_parameters(kernel, program, parameters)
-        return {"parameters": parameters} | ({} if fixed is None else {"fixed": fixed})
+        constants = {"parameters": with_fill(parameters, kernel.dst)}
+        return constants | ({} if fixed is None else {"fixed": fixed})
 
     def _emit_for_batch(self, writer: Writer, kernel: Kernel, choice: AnyChoice) -> None:
         if kernel.is_open and not kernel.has_open_rows:

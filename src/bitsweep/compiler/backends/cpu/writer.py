@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.sym import Analyzer
@@ -126,7 +127,9 @@ class Writer:
         if self._is_stage:
             return
         dst = replace(self._kernel.dst, dtype=_held_as(self._kernel.dst.dtype))
-        fill_halo(self.out, dst, block, part, parts, self.hidden(0))
+        parameters = self.constants["parameters"]
+        fill = parameters[parameters.shape[0] - 1] if _reads_fill(dst) else None
+        fill_halo(self.out, dst, block, part, parts, self.hidden(0), fill)
 
     @contextmanager
     def row_tasks(self, chunks: int, work: int) -> Iterator[RowTask]:
@@ -222,6 +225,15 @@ class Writer:
         if parameter.per_channel:
             return V.load(buffer, parameter.offset + block * self._kernel.block, self._kernel.block)
         return tirx.Broadcast(buffer[parameter.offset], self._kernel.block)
+
+
+def with_fill(parameters: np.ndarray, dst: Layout) -> np.ndarray:
+    """The halo's value follows them, so that layers with other zero points share a kernel."""
+    return np.append(parameters, np.float32(dst.fill)) if _reads_fill(dst) else parameters
+
+
+def _reads_fill(dst: Layout) -> bool:
+    return dst.has_halo and dst.dtype == "uint8"
 
 
 def _held_as(dtype: str) -> str:

@@ -78,8 +78,11 @@ def emit_kernels(context: Context) -> tvm.transform.Pass:
             # add_func shares kernels that are structurally equal.
             kernel = graph.builder.add_func(function.without_attr("global_symbol"), f"{name}_")
             context.work[kernel.name_hint] = work
-            if written and written not in context.layouts.setdefault(kernel.name_hint, []):
-                context.layouts[kernel.name_hint].append(written)
+            if written:
+                # Whoever reads a result skips its halo, and calls may fill that differently.
+                layout = replace(written, fill=0)
+                if layout not in context.layouts.setdefault(kernel.name_hint, []):
+                    context.layouts[kernel.name_hint].append(layout)
             return relax.call_tir(kernel, list(arguments), value.ty if result is None else result)
 
         if (source := _already_in_place(value)) is not None:

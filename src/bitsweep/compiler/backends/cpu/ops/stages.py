@@ -21,7 +21,7 @@ from bitsweep.compiler.backends.cpu.algorithm import CpuAlgorithm, RowChunks
 from bitsweep.compiler.backends.cpu.microkernels.vector import VectorMicrokernel
 from bitsweep.compiler.backends.cpu.ops import concat, depthwise, direct, pick, pooling
 from bitsweep.compiler.backends.cpu.stage_rows import SlidingRows, row_kernels, row_of, window_rows
-from bitsweep.compiler.backends.cpu.writer import Writer
+from bitsweep.compiler.backends.cpu.writer import Writer, with_fill
 from bitsweep.compiler.ir.epilogue import Operation, Program
 from bitsweep.compiler.ir.kernel import Choice, Conv, Kernel, Window
 from bitsweep.compiler.ir.operands import SourceFormat
@@ -148,7 +148,7 @@ class RowPipeline(CpuAlgorithm[Stages, RowChunks]):
         self, kernel: Kernel[Stages], choice: RowChunks, data: KernelData
     ) -> tuple[Program, Constants]:
         program: list[Operation] = []
-        constants = {"parameters": np.zeros(1, np.float32)}
+        constants = {"parameters": with_fill(np.zeros(1, np.float32), kernel.dst)}
         weights, steps = iter(data.weights), iter(data.steps)
         stages = zip(kernel.op.stages, self._parts(kernel.op), strict=True)
         for index, (stage, (algorithm, row, row_choice)) in enumerate(stages):
