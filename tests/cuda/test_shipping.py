@@ -37,7 +37,7 @@ def test_without_a_gpu_a_row_is_checked_and_scored_but_not_timed(project, capsys
     assert (row["status"], row["checked_by"], row["images"]) == ("emulated", "kernels", "4")
     assert "no CUDA GPU" in row["reason"] and not row["latency_median_ms"]
     assert main(["inspect", str(project / RUN)]) == 0
-    assert "wgmma" in capsys.readouterr().out
+    assert re.search(r"holds .* mma\n", capsys.readouterr().out)
     needed = subprocess.check_output(["objdump", "-p", project / RUN / "model.so"], text=True)
     assert not re.search(r"NEEDED.*(cuda|nvrtc)", needed)
 
