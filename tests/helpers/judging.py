@@ -9,6 +9,8 @@ from bitsweep.data.settings import Split
 from bitsweep.measure.accuracy import measure_accuracy
 from bitsweep.measure.artifact import Artifact
 from bitsweep.measure.reference import predict_reference
+from bitsweep.models.export import check_export
+from bitsweep.models.settings import Model
 from bitsweep.report.answer import answer
 from bitsweep.report.groups import grouped, merged
 from bitsweep.report.history import read_summary
@@ -17,7 +19,7 @@ from bitsweep.results.task import StatedTask
 from bitsweep.sweep.workflow import paths
 from bitsweep.tasks.preprocess import preprocess
 from bitsweep.tasks.settings import Limits
-from helpers.data import export
+from helpers.data import drawing, export
 from helpers.graphs import Builder
 from helpers.rows import finished_row
 from helpers.stored import write_result
@@ -48,6 +50,9 @@ def swept(exact, data=None, task=None, **narrow):
     rows = [finished_row(precision=name) for name in models]
     for each, content in exported.items():
         each.write_bytes(content)
+    source = Model(source=str(path.with_name("source.onnx")))
+    checked = Path(rows[0].path(paths.CHECK_EXPORT.output))
+    check_export(source, drawing(source, None, None), path, info, checked)
     for speedup, (row, model) in enumerate(zip(rows, models.values(), strict=True), 1):
         onnx.save(model, "row.onnx")
         artifact = Artifact("onnxruntime", Path("row.onnx"), 1)

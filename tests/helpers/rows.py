@@ -10,9 +10,9 @@ from helpers.stored import write_result
 MODEL = {"inputs": [], "outputs": [], "fixed_batch": None}
 
 
-def finished_row(model="m", precision="int8", integer_share=100.0, **scores):
+def finished_row(model="m", precision="int8", integer_share=100.0, statistics=None, **scores):
     names = {"model": model, "target": "host", "precision": precision, "passes": "O3"}
-    row = Row(**names, batch=1, runtime="tvm", is_quantized=True)
+    row = Row(**names, batch=1, runtime="tvm", is_quantized=True, statistics=statistics)
     for step in row.steps():
         write_text(Path(row.path(step.output)), "")
         write_text(Path(row.path(step.log)), "")

@@ -57,7 +57,6 @@ def test_weights_that_several_calls_share_count_once():
 
 def test_every_kernel_is_profiled_with_its_work(tmp_path, monkeypatch):
     monkeypatch.setattr("bitsweep.measure.profile._SECONDS", 0)
-    monkeypatch.setattr("bitsweep.measure.peaks._ROUNDS", 1)
     rng, g = np.random.default_rng(0), Builder()
     x = g.input([1, 32, 5, 6])
     for weights in rng.normal(size=(2, 32, 32, 1, 1))[[0, 1, 0]]:

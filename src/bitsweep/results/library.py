@@ -74,7 +74,7 @@ class LibraryInfo(Record):
     """`watched` names the function that shows its `kernels` as it runs.
 
     Without a `program`, TVM's virtual machine calls them. Unless it `checks_indices`, its caller
-    must.
+    must. If it `rounds_residuals`, it may store in 16 bits what its file keeps in float32.
     """
 
     MIGRATIONS = (_one_program,)
@@ -92,6 +92,7 @@ class LibraryInfo(Record):
     code_digest: str | None = None
     program: Program | None = None
     checks_indices: bool = False
+    rounds_residuals: bool = False
 
     @property
     def is_recorded(self) -> bool:

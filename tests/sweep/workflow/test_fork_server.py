@@ -16,7 +16,10 @@ def run(tmp_path, monkeypatch):
         f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\nstate = []\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    # A shell's background job ignores Ctrl-C, and so would the server's scripts.
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     server = ForkServer()
+    signal.signal(signal.SIGINT, on_interrupt)
 
     def run(source, name="script", threads=1, **variables):
         (path := tmp_path / f"{name}.py").write_text(source)

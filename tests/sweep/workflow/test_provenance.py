@@ -18,7 +18,8 @@ AXES = ["passes=[O3]", "baselines=[]", "precisions=[fp32]"]
 def earlier(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path(paths.FROZEN_SWEEPS).mkdir(parents=True)
-    row = finished_row("resnet18", "fp16")
+    precision = resolve_sweep(AXES).precision("fp16", "resnet18")
+    row = finished_row("resnet18", "fp16", statistics=precision.statistics)
     Path("mine.py").write_text("1")
     for step in row.steps():
         stamp(row.path(step.log), ["mine.py"] * (step == paths.EXPORT))

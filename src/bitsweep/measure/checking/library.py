@@ -41,7 +41,7 @@ class LibraryCheck:
         self._library, self._info, self._model, self._probed = library, info, model, probed
         self._whole = WholeOutputs(model, [], threads)
         self._segments = (
-            Segments(model, threads, bool(probed.cuda)) if info and not probed.rpc else None
+            Segments(model, threads, info.rounds_residuals) if info and not probed.rpc else None
         )
         self._is_recorded = bool(info and info.is_recorded)
         self._error, self._notes = 0.0, list[str]()
