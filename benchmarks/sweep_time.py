@@ -156,7 +156,8 @@ def plain_script(data: Path) -> None:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(self.feeds, None)
 
-    torch.onnx.export(model, (torch.zeros(1, 3, 224, 224),), "fp32.onnx", input_names=["image"])
+    example = (torch.zeros(1, 3, 224, 224),)
+    torch.onnx.export(model, example, "fp32.onnx", input_names=["image"], external_data=False)
     quantization.quant_pre_process("fp32.onnx", "prepared.onnx", skip_symbolic_shape=True)
     quantization.quantize_static("prepared.onnx", "int8.onnx", Calibration(), per_channel=True)
     listed = (data / "imagenet-val/val.txt").read_text().splitlines()[:RESNET_IMAGES]
