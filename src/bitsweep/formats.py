@@ -39,7 +39,7 @@ class NumberFormat:
     @property
     def stored_bits(self) -> int:
         """What one weight takes in a library."""
-        fitting = (each.bits for each in packed_integers() if each.bits >= self.bits)
+        fitting = (row.bits for row in packed_integers() if row.bits >= self.bits)
         return min(fitting, default=self.bits) if self.is_integer else self.bits
 
 
@@ -69,17 +69,17 @@ FORMATS = {row.name: row for row in _ROWS}
 
 
 def format_of(kind: str, bits: int) -> NumberFormat:
-    rows = [each for each in FORMATS.values() if each.kind == kind]
+    rows = [row for row in FORMATS.values() if row.kind == kind]
     if not rows:
-        kinds = dict.fromkeys(each.kind for each in FORMATS.values())
+        kinds = dict.fromkeys(row.kind for row in FORMATS.values())
         raise ValueError(f"the format must be one of {', '.join(kinds)}")
-    if found := next((each for each in rows if each.bits == bits), None):
+    if found := next((row for row in rows if row.bits == bits), None):
         return found
-    raise ValueError(f"the bits of {kind} numbers are one of {[each.bits for each in rows]}")
+    raise ValueError(f"the bits of {kind} numbers are one of {[row.bits for row in rows]}")
 
 
 def packed_integers() -> list[NumberFormat]:
-    return [each for each in FORMATS.values() if each.fields]
+    return [row for row in FORMATS.values() if row.fields]
 
 
 def label_of(dtype: str) -> str:

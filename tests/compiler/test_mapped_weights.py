@@ -3,7 +3,7 @@
 import numpy as np
 import tvm
 
-from bitsweep.compiler.ir.markers import TWIN, WEIGHT_FUNCTION
+from bitsweep.compiler.ir.markers import DEBUG_COPY, WEIGHT_FUNCTION
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from helpers.compiling import THREADS
 from helpers.graphs import Builder, reference
@@ -27,7 +27,7 @@ def test_equal_weights_are_stored_once_and_lie_inside_the_file(tmp_path):
         return 0
 
     library.machine.set_instrument(watch)
-    library.machine[TWIN](tvm.runtime.tensor(x))
+    library.machine[DEBUG_COPY](tvm.runtime.tensor(x))
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(path) in line]
     assert len(seen) == 4

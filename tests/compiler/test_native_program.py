@@ -9,7 +9,7 @@ import torch
 import tvm
 import tvm_ffi
 
-from bitsweep.compiler.ir.markers import TWIN
+from bitsweep.compiler.ir.markers import DEBUG_COPY
 from bitsweep.results.library import read_info
 from bitsweep.runtimes.tvm_library import TvmLibrary
 from helpers.compiling import THREADS
@@ -32,7 +32,7 @@ def answers(path, threads=THREADS):
 
 
 def test_any_number_of_callers_and_threads_get_the_bits_of_the_bytecode(path):
-    twin = TvmLibrary(path, THREADS, 1).machine[TWIN]
+    twin = TvmLibrary(path, THREADS, 1).machine[DEBUG_COPY]
     expected = np.array([twin(tvm.runtime.tensor(image)).numpy() for image in IMAGES])
     assert len(np.unique(expected)) == expected.size and read_info(path).program.main.functions
 

@@ -46,7 +46,7 @@ def _written(key: str, value: object) -> str:
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value))
     if isinstance(value, list | tuple | range):
-        return f"[{','.join(_written(key, each) for each in value)}]"
+        return f"[{','.join(_written(key, item) for item in value)}]"
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{_written(key, x)}" for name, x in value.items()) + "}"
     if value is None or isinstance(value, bool | int | float):

@@ -17,15 +17,15 @@ from bitsweep.sweep.workflow import paths
 def main(options: Namespace) -> int:
     axes = options.model, options.target, options.precision, options.passes
     keys = "models", "targets", "precisions", "passes"
-    own = [f"{key}=[{quoted(name)}]" for key, name in zip(keys, axes, strict=True)]
-    own += [f"batches=[{options.batch}]", "baselines=[]"]
-    sweep = resolve_sweep([*own, *options.overrides], warn_of_unused_file)
+    overrides = [f"{key}=[{quoted(name)}]" for key, name in zip(keys, axes, strict=True)]
+    overrides += [f"batches=[{options.batch}]", "baselines=[]"]
+    sweep = resolve_sweep([*overrides, *options.overrides], warn_of_unused_file)
     # A list with a user's kernel brings its base into a sweep, but only to be timed against.
     base = sweep.bases.get(options.passes) if options.passes in sweep.axes.passes else None
-    rows = [each for each in sweep.rows() if each.passes != base]
+    rows = [row for row in sweep.rows() if row.passes != base]
     # With float_layers, the precision that it changes is not wanted beside it.
-    changed = {each.float_layers.precision for each in rows if each.float_layers}
-    row, *others = (each for each in rows if each.precision not in changed)
+    changed = {row.float_layers.precision for row in rows if row.float_layers}
+    row, *others = (candidate for candidate in rows if candidate.precision not in changed)
     if others or row.unsupported:
         raise ConfigError(
             row.unsupported or "compile builds one combination. Use `bitsweep run` for several."

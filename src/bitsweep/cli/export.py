@@ -57,13 +57,13 @@ def _measured(run: Path, info: LibraryInfo) -> SummaryRow | None:
     """Its row in the latest summary, if that is still of this very code."""
     path = run.parents[_DEPTH - 2] / Path(paths.SUMMARY_JSON).name
     summary = Summary.read(path) if path.exists() else Summary(settings={}, rows=[])
-    own = Path(*run.parts[1 - _DEPTH :], _LIBRARY.name)
+    relative = Path(*run.parts[1 - _DEPTH :], _LIBRARY.name)
     return next(
         (
             line
             for line in (*summary.rows, *summary.earlier)
             if line.code_digest == info.code_digest
-            if line.details and Path(line.details.library) == paths.RESULTS / own
+            if line.details and Path(line.details.library) == paths.RESULTS / relative
         ),
         None,
     )

@@ -11,11 +11,11 @@ def main(options: Namespace) -> int:
     root, copied, kept = bundle_root(), 0, 0
     for folder in ("config", *(f"profiles/{name}" for name in ("slurm", "lsf", "cluster"))):
         for file in sorted((root / folder).rglob("*.yaml")):
-            own = Path(file.relative_to(root))
-            if own.stem in config_files(own.parent):
+            relative = Path(file.relative_to(root))
+            if relative.stem in config_files(relative.parent):
                 kept += 1
             else:
-                write_text(own, file.read_text(encoding="utf-8"))
+                write_text(relative, file.read_text(encoding="utf-8"))
                 copied += 1
     yours = f" Kept {kept} of yours as they are." if kept else ""
     print(f"Copied {copied} files to ./config and ./profiles.{yours}")

@@ -22,12 +22,12 @@ _SLOWEST_PASSES = 3
 def main(options: Namespace) -> int:
     paths = [_inspected(path) for path in filter(None, (options.path, options.other))]
     if options.kernel:
-        if not all(each.is_dir() for each in paths):
+        if not all(path.is_dir() for path in paths):
             raise BitsweepError("--kernel needs a run's folder, as a dump holds no generated code.")
-        print("\n".join(kernel_code(each, options.kernel) for each in paths))
+        print("\n".join(kernel_code(path, options.kernel) for path in paths))
         return 0
     tables: list[_Table] = [
-        inspect_run(each) if each.is_dir() else inspect_dump(each) for each in paths
+        inspect_run(path) if path.is_dir() else inspect_dump(path) for path in paths
     ]
     if options.json:
         print(json.dumps(tables[0] if len(tables) == 1 else tables, indent=1))
@@ -56,7 +56,7 @@ def _ms(value: float | None) -> str:
 
 def _print_rows(headings: Sequence[str], rows: Rows) -> None:
     """Only the last column is never cut short."""
-    cut = ([*(shortened(str(each), _WIDEST) for each in cells), last] for *cells, last in rows)
+    cut = ([*(shortened(str(cell), _WIDEST) for cell in cells), last] for *cells, last in rows)
     print(format_table(headings, cut))
 
 
@@ -75,24 +75,31 @@ def _print_run(table: _Table) -> None:
         }
         print("".join(f"    {name:9}{text}\n" for name, text in facts.items() if text), end="")
     print(f"\n{len(table['kernels'])} kernels: {_counted(table['kinds'])}")
-    slowest = sorted(table["pass_seconds"], key=lambda each: -each["seconds"])[:_SLOWEST_PASSES]
+    slowest = sorted(table["pass_seconds"], key=lambda timing: -timing["seconds"])[:_SLOWEST_PASSES]
     print(
-        "slowest passes:", ", ".join(f"{each['pass']} {each['seconds']:.1f} s" for each in slowest)
+        "slowest passes:",
+        ", ".join(f"{timing['pass']} {timing['seconds']:.1f} s" for timing in slowest),
     )
 
 
 def _print_dump(table: _Table) -> None:
     rows = (
-        (each["name"], each["kind"], each["operator"], each["tensors"], " ".join(each["fused"]))
-        for each in table["kernels"]
+        (
+            kernel["name"],
+            kernel["kind"],
+            kernel["operator"],
+            kernel["tensors"],
+            " ".join(kernel["fused"]),
+        )
+        for kernel in table["kernels"]
     )
     _print_rows(("kernel", "kind", "operator", "writes", "fused"), rows)
     print(f"\n{sum(table['kinds'].values())} nodes at the top level: {_counted(table['kinds'])}")
     count, kinds = len(table["kernels"]), _counted(table["kernel_kinds"])
     print(f"{count} without the members of fused ones: {kinds}\n")
     by_type = (
-        (name, own["buffers"], f"{own['bytes'] / 1e6:.2f}")
-        for name, own in table["buffers_by_type"].items()
+        (name, buffers["buffers"], f"{buffers['bytes'] / 1e6:.2f}")
+        for name, buffers in table["buffers_by_type"].items()
     )
     _print_rows(("type", "buffers", "MB"), by_type)
     print()
@@ -116,12 +123,12 @@ def _print_side_by_side(tables: list[_Table]) -> None:
             sides[kernel["operator"]][index].append(kernel)
 
     def time(kernels: list[_Table]) -> str:
-        known = [each["ms"] for each in kernels if each.get("ms") is not None]
+        known = [kernel["ms"] for kernel in kernels if kernel.get("ms") is not None]
         return _ms(sum(known) if known else None)
 
     def how(kernels: list[_Table]) -> str:
-        names = (each.get("algorithm", each["kind"]) for each in kernels)
-        found = (name for each in kernels for name in each.get("instructions", ()))
+        names = (kernel.get("algorithm", kernel["kind"]) for kernel in kernels)
+        found = (name for kernel in kernels for name in kernel.get("instructions", ()))
         return " ".join(dict.fromkeys([*names, *found])) or "-"
 
     rows: list[Sequence[str]] = [

@@ -15,14 +15,14 @@ def main(options: Namespace) -> int:
     for kind in [options.kind] if options.kind else LISTED:
         group = "pass_list" if kind == "passes" else kind.removesuffix("s")
         folders = (root / "config" / group for root in (bundle_root(), Path()))
-        files = {name: each for folder in folders for name, each in config_files(folder).items()}
+        files = {name: file for folder in folders for name, file in config_files(folder).items()}
         headings = [kind.upper(), *["SOURCE"] * (group == "model"), ""]
         rows = ([name, *_about(files[name]), ""][: len(headings)] for name in sorted(files))
         print(format_table(headings, rows), end="\n\n")
         if kind == "passes":
             fixed = dict.fromkeys(FIXED_PLACES, "a fixed place: ")
-            own = ((name, fixed.get(name, "") + about) for name, about in PLACES.items())
-            print(format_table(("INSIDE A PASS LIST", ""), own), end="\n\n")
+            places = ((name, fixed.get(name, "") + about) for name, about in PLACES.items())
+            print(format_table(("INSIDE A PASS LIST", ""), places), end="\n\n")
     if options.kind == "passes":
         print("TVM'S PASSES\n" + "\n".join(tvm_passes()))
     return 0

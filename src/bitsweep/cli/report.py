@@ -13,22 +13,22 @@ from bitsweep.tasks.settings import Limits
 
 def main(options: Namespace) -> int:
     summaries = list(
-        {each.path.resolve(): each for each in map(read_summary, options.folders)}.values()
+        {summary.path.resolve(): summary for summary in map(read_summary, options.folders)}.values()
     )
     if (options.output / "summary.json").exists():
         raise BitsweepError(
             f"{options.output} holds a sweep's own report. Give --output another folder."
         )
     if options.model:
-        models = {row.model for each in summaries for row in each.rows}
+        models = {row.model for summary in summaries for row in summary.rows}
         require_known("--model", options.model, models)
         summaries = [
             replace(
-                each,
-                rows=[row for row in each.rows if row.model == options.model],
-                earlier=[row for row in each.earlier if row.model == options.model],
+                summary,
+                rows=[row for row in summary.rows if row.model == options.model],
+                earlier=[row for row in summary.earlier if row.model == options.model],
             )
-            for each in summaries
+            for summary in summaries
         ]
     limits = summaries[0].limits.model_dump()
     if options.accuracy_limit is not None:

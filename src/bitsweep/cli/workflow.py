@@ -43,8 +43,8 @@ class Outcome(NamedTuple):
 def run_workflow(sweep: Sweep, for_snakemake: Sequence[str], is_verbose: bool) -> Outcome:
     given = [
         word
-        for each in for_snakemake
-        for word in (each.split("=", 1) if each.startswith("--profile=") else [each])
+        for argument in for_snakemake
+        for word in (argument.split("=", 1) if argument.startswith("--profile=") else [argument])
     ]
     words = [
         _profile(word) if before == "--profile" else word for before, word in pairwise(["", *given])
@@ -79,8 +79,14 @@ def _started(command: Sequence[str], events: str, **pipes: Any) -> Iterator[subp
             command, env=variables, preexec_fn=die_with_parent, errors="replace", **pipes
         ) as snakemake:
             if threading.current_thread() is threading.main_thread():
-                own = {signal.SIGINT: interrupt, signal.SIGTERM: lambda *_: snakemake.terminate()}
-                handlers = {number: signal.signal(number, each) for number, each in own.items()}
+                replacements = {
+                    signal.SIGINT: interrupt,
+                    signal.SIGTERM: lambda *_: snakemake.terminate(),
+                }
+                handlers = {
+                    number: signal.signal(number, handler)
+                    for number, handler in replacements.items()
+                }
             yield snakemake
     finally:
         for number, handler in handlers.items():
@@ -110,8 +116,8 @@ def _quietly(command: Sequence[str], has_options: bool) -> Outcome:
     if not display.has_started and (status or has_options):
         # It only had something to say, as in a dry run.
         sys.stderr.writelines(lines)
-    elif own := [line for line in lines if line.startswith("bitsweep: ")]:
-        sys.stderr.writelines(own)
+    elif messages := [line for line in lines if line.startswith("bitsweep: ")]:
+        sys.stderr.writelines(messages)
     elif status:
         is_explained = display.has_failed or output.result()
         quoted = [] if is_explained else lines[-_QUOTED_LINES:]
@@ -137,5 +143,5 @@ def _profile(name: str) -> str:
         return name
     if not installed_version(f"snakemake-executor-plugin-{_PLUGINS[bare]}"):
         raise ConfigError(str(missing_extra(bare, f"Sweeps under the {bare} profile")))
-    own = (Path(name), Path("profiles", bare), bundle_root() / "profiles" / bare)
-    return str(next(filter(Path.is_dir, own)))
+    folders = (Path(name), Path("profiles", bare), bundle_root() / "profiles" / bare)
+    return str(next(filter(Path.is_dir, folders)))

@@ -173,16 +173,16 @@ def _spellings(name: str) -> list[str]:
 
 def _run(module: tvm.IRModule, context: Context, stages: _Stages) -> tvm.IRModule:
     with settings_of(context):
-        for place, own in stages.items():
-            passes = own if place in context.passes or place not in OPTIONAL_PASSES else []
+        for place, listed in stages.items():
+            passes = listed if place in context.passes or place not in OPTIONAL_PASSES else []
             passes += [
-                added_pass(each, context) for each in context.plan.extras if each.after == place
+                added_pass(extra, context) for extra in context.plan.extras if extra.after == place
             ]
-            for each in passes:
+            for current in passes:
                 started = time.perf_counter()
-                module = Sequential([each])(module)
+                module = Sequential([current])(module)
                 context.pass_seconds.append(
-                    (place, str(each.info.name), time.perf_counter() - started)
+                    (place, str(current.info.name), time.perf_counter() - started)
                 )
             if context.dump_folder and (passes or place == "start"):
                 dump_module(module, context.dump_folder, place)

@@ -62,7 +62,7 @@ class Work:
 
 def _give_functions_their_facts(document: Document) -> None:
     """Format 1 had them only in its prose."""
-    entries = {each.get("function"): each for each in reversed(document["operators"])}
+    entries = {entry.get("function"): entry for entry in reversed(document["operators"])}
     for name, work in document["functions"].items():
         how = work["implementation"]
         kind = "layout" if how == "layout change" else "generic" if "TVM" in how else "kernel"

@@ -27,9 +27,9 @@ class StatedTask(Settings):
             return {"name": value}
         if not isinstance(value, dict) or "options" in value:
             return value
-        own = {key: value[key] for key in ("name", "classes") if key in value}
-        options = {key: each for key, each in value.items() if key not in own}
-        return ({"name": CUSTOM} if "_target_" in options else {}) | own | {"options": options}
+        named = {key: value[key] for key in ("name", "classes") if key in value}
+        options = {key: option for key, option in value.items() if key not in named}
+        return ({"name": CUSTOM} if "_target_" in options else {}) | named | {"options": options}
 
     def over(self, brought: "StatedTask | None") -> "StatedTask":
         """A model's file need only name the keys that it changes in its library's task."""

@@ -38,10 +38,10 @@ def _own_code(arch: str) -> str:
 
 def nvcc_options(arch: str) -> list[str]:
     """There is no fast math, so that the functions and their special values are exact."""
-    own, plain = _own_code(arch), capability_of(arch)
+    exact, plain = _own_code(arch), capability_of(arch)
     return [
         *("-std=c++17", "-O3", "-w"),
-        f"-gencode=arch=compute_{own},code=sm_{own}",
+        f"-gencode=arch=compute_{exact},code=sm_{exact}",
         f"-gencode=arch=compute_{plain},code=compute_{plain}",
     ]
 
@@ -53,6 +53,6 @@ def build_image(source: str, arch: str) -> Image:
         code.write_text(source)
         keep = ["--keep", "--keep-dir", name, "--threads=2"]
         run_tool([require_nvcc(), *nvcc_options(arch), *keep, "-fatbin", code, "-o", fatbin])
-        own = Path(name, f"model.compute_{_own_code(arch)}.ptx")
-        ptx = own if own.exists() else Path(name, "model.ptx")
+        ptx_path = Path(name, f"model.compute_{_own_code(arch)}.ptx")
+        ptx = ptx_path if ptx_path.exists() else Path(name, "model.ptx")
         return Image(fatbin.read_bytes(), ptx.read_text())

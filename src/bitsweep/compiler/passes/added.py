@@ -79,13 +79,13 @@ def _use_generator(
     name: str, generator: Callable[[OfferedOperator], Any], context: Context
 ) -> tvm.transform.Pass:
     def offer(graph: Graph, _var: Var, call: Call) -> Expr | None:
-        tensors = [each for each in call.args if isinstance(each.ty, relax.TensorType)]
+        tensors = [argument for argument in call.args if isinstance(argument.ty, relax.TensorType)]
         if op_name(call) in ("", "call_tir") or any(
-            shape_of(each) is None for each in (*tensors, call)
+            shape_of(tensor) is None for tensor in (*tensors, call)
         ):
             return None
         *inputs, output = types = [
-            (shape_of(each) or (), dtype_of(each)) for each in (*tensors, call)
+            (shape_of(tensor) or (), dtype_of(tensor)) for tensor in (*tensors, call)
         ]
         function = generator(
             OfferedOperator(op_name(call), inputs, output, call.attrs, context.target)

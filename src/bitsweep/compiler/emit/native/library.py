@@ -18,7 +18,7 @@ from bitsweep.compiler.emit.native.launcher import ALIGNMENT, HEADERS, CpuLaunch
 from bitsweep.compiler.emit.objects import compile_cached_object, compile_object
 from bitsweep.compiler.emit.wrappers import call_entry, dimensions_of, wrap_entry, wrap_tool
 from bitsweep.compiler.ir.dumps import dump_code
-from bitsweep.compiler.ir.markers import THREADS_FUNCTION, TIMED, TWIN
+from bitsweep.compiler.ir.markers import DEBUG_COPY, THREADS_FUNCTION, TIMED
 from bitsweep.compiler.pipeline import lower_to_machine
 from bitsweep.program.entries import state_allocators
 from bitsweep.program.planner import plan_program
@@ -37,7 +37,7 @@ class CpuLibrary(Library):
         self._context, self._weights = context, WeightStore(ALIGNMENT)
         self._constants = MappedConstants(self._weights)
         self.program = _planned(calls, context, self._weights)
-        self.watched = TWIN if self.program or context.plan.vm == "compiled" else "main"
+        self.watched = DEBUG_COPY if self.program or context.plan.vm == "compiled" else "main"
         module = _with_allocators(calls)
         for name, function in _wrappers(calls, self.program).items():
             module[name] = function
@@ -140,7 +140,7 @@ def _wrappers(calls: tvm.IRModule, program: Program | None) -> dict[str, relax.F
         var.name_hint: relax.utils.copy_with_new_vars(function)
         for var, function in lowered.functions_items()
     }
-    return {**functions, TWIN: main.with_attr("global_symbol", TWIN)}
+    return {**functions, DEBUG_COPY: main.with_attr("global_symbol", DEBUG_COPY)}
 
 
 def _machine_and_functions(
@@ -150,13 +150,13 @@ def _machine_and_functions(
     machine = relax.ExecBuilder()
     if context.plan.vm == "compiled":
         # Only bytecode can be watched. Its `main` shares the compiled one's kernels and weights.
-        twin = vm_build._filter_tir(lowered) or tvm.IRModule()
-        twin[TWIN] = lowered["main"].with_attr("global_symbol", TWIN)
+        debug_copy = vm_build._filter_tir(lowered) or tvm.IRModule()
+        debug_copy[DEBUG_COPY] = lowered["main"].with_attr("global_symbol", DEBUG_COPY)
         if THREADS_FUNCTION in lowered:
             # It calls the library's C, which only bytecode can.
-            lowered, twin[THREADS_FUNCTION] = lowered.clone(), lowered[THREADS_FUNCTION]
+            lowered, debug_copy[THREADS_FUNCTION] = lowered.clone(), lowered[THREADS_FUNCTION]
             del lowered[THREADS_FUNCTION]
-        vm_build._vmcodegen(machine, twin, "bytecode")
+        vm_build._vmcodegen(machine, debug_copy, "bytecode")
     mode = "compiled" if context.plan.vm == "compiled" else "bytecode"
     rest = vm_build._vmcodegen(machine, lowered, mode)
     return machine, vm_build._filter_tir(rest) or tvm.IRModule()

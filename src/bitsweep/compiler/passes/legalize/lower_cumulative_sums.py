@@ -40,12 +40,12 @@ def _lower(graph: Graph, _var: Var, call: Call) -> Expr | None:
             with (
                 T.thread_binding(0, blocks, thread="blockIdx.x") as block,
                 T.thread_binding(0, _THREADS, thread="threadIdx.x") as thread,
-                V.when((own := block * _THREADS + thread) < count),
+                V.when((position := block * _THREADS + thread) < count),
             ):
                 total = T.alloc_buffer((1,), dtype, scope="local")
                 V.store(total, 0, tirx.const(0, dtype))
                 with T.serial(length) as step:
-                    at = (own // stride * length + step) * stride + own % stride
+                    at = (position // stride * length + step) * stride + position % stride
                     summed = total[0] + tirx.Cast(dtype, source[at])
                     V.store(out, at, total[0] if call.attrs.exclusive else summed)
                     V.store(total, 0, summed)

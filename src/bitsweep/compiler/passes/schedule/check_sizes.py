@@ -22,8 +22,8 @@ def check_sizes(context: Context) -> tvm.transform.Pass:
             if not isinstance(function, relax.Function):
                 continue
             checks = []
-            for var, own in Ranges.of(function).variables.items():
-                added = builder.add_func(_check(_subject(function, var), own), "check_size_")
+            for var, bounds in Ranges.of(function).variables.items():
+                added = builder.add_func(_check(_subject(function, var), bounds), "check_size_")
                 context.work[added.name_hint] = Work("bounds check", kind="layout")
                 call = builder.normalize(Call(added, [var]))
                 checks.append(relax.VarBinding(relax.Var("checked", call.ty), call))
@@ -39,16 +39,18 @@ def check_sizes(context: Context) -> tvm.transform.Pass:
 
 def _subject(function: relax.Function, var: Var) -> str:
     return next(
-        f"axis {axis} of {each.name}"
-        for each in function.params
-        for axis, size in enumerate(each.ty.shape.values)
+        f"axis {axis} of {parameter.name}"
+        for parameter in function.params
+        for axis, size in enumerate(parameter.ty.shape.values)
         if size.same_as(var)
     )
 
 
-def _check(subject: str, own: SizeRange) -> tirx.PrimFunc:
+def _check(subject: str, bounds: SizeRange) -> tirx.PrimFunc:
     with V.prim_func() as builder:
         size = T.arg("size", tirx.Var("size", "int64"))
         with V.body():
-            V.require(tirx.all(size >= own.low, size <= own.high), own.requirement(subject))
+            V.require(
+                tirx.all(size >= bounds.low, size <= bounds.high), bounds.requirement(subject)
+            )
     return builder.get().without_attr("global_symbol")

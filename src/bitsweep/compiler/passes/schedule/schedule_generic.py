@@ -60,7 +60,7 @@ def _schedule_block(schedule: s_tir.Schedule, block: SBlockInfo, context: Contex
     is_awkward = lanes < _FEWEST_LANES
     spatial[-1], row = schedule.split(spatial[-1], [None, width if is_awkward else lanes])
     schedule.reorder(*spatial, row, *reducing)
-    if prod(_length(each, _USUAL_OPEN_SIZE) for each in extents) >= _WORTH_THREADS:
+    if prod(_length(extent, _USUAL_OPEN_SIZE) for extent in extents) >= _WORTH_THREADS:
         outer, count = [], 1
         for loop in spatial:
             if count < _TASKS_PER_THREAD * context.threads:
