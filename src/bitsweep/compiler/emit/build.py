@@ -107,7 +107,7 @@ def _library_info(
         passes=context.passes,
         target=library.Requirements(**dict(probed)),
         checks_indices=True,
-        rounds_residuals=context.backend.stores_halves and context.rounds_residuals,
+        rounds_residuals=context.rounds_residuals,
         kernels={
             name: library.KernelFacts(
                 layouts=[asdict(context.backend.as_stored(layout)) for layout in layouts],
